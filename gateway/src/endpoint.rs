@@ -1,0 +1,126 @@
+//! Endpoints: the address and headers with which an SDK reaches a port of a sandbox.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Settings;
+use crate::access::{self, Credential};
+use crate::headers::INGRESS_TO;
+use crate::host::{Host, Names};
+use crate::table::Entry;
+
+/// How to reach one port of one sandbox.
+#[derive(Clone, PartialEq, Eq, Serialize)]
+pub struct Endpoint {
+    /// A URL without its scheme or a trailing slash.
+    pub endpoint: String,
+    /// What to send with every request.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub headers: BTreeMap<String, String>,
+}
+
+impl fmt::Debug for Endpoint {
+    /// Leaves out the headers' values, which are tokens.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint")
+            .field("endpoint", &self.endpoint)
+            .field("headers", &self.headers.keys())
+            .finish()
+    }
+}
+
+/// The routing form that endpoints use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EndpointStyle {
+    /// `gateway/{id}/{port}`.
+    #[default]
+    Path,
+    /// `{id}-{port}.{domain}`.
+    Host,
+    /// `gateway`, with `OpenSandbox-Ingress-To: {id}-{port}`.
+    Header,
+}
+
+/// Why there is no endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum EndpointError {
+    /// No route is published under that id.
+    #[error("there is no such sandbox; it may have expired or been deleted")]
+    UnknownSandbox,
+    /// The route does not expose that port.
+    #[error("the port is not among the ingress ports of the sandbox's policy")]
+    PortClosed,
+}
+
+pub(crate) fn describe(
+    settings: &Settings,
+    names: &Names,
+    entry: &Entry,
+    port: u16,
+    caller_host: &str,
+) -> Result<Endpoint, EndpointError> {
+    let Entry { sandbox, route, .. } = entry;
+    if !route.exposes(port) {
+        return Err(EndpointError::PortClosed);
+    }
+
+    let authority = match (settings.endpoint_style, &settings.public_address) {
+        (EndpointStyle::Host, _) => {
+            let host = format!("{sandbox}-{port}.{}", names.domain());
+            match outside_port(settings) {
+                Some(outside) => format!("{host}:{outside}"),
+                None => host,
+            }
+        }
+        (_, Some(public)) => public.clone(),
+        (_, None) => format!(
+            "{}:{}",
+            host_for(settings, caller_host),
+            settings.address.port()
+        ),
+    };
+
+    let mut headers = BTreeMap::new();
+    // Even an open route wants its token from a caller who knows us by an unconfigured name.
+    let host_is_ours = Host::parse(&authority).is_some_and(|(host, _)| names.is_ours(host));
+    if !(access::is_open(route, port) && host_is_ours) {
+        let Credential { field, token } = Credential::for_port(route, port);
+        headers.insert(field.spelling.to_owned(), token.to_owned());
+    }
+
+    let endpoint = match settings.endpoint_style {
+        EndpointStyle::Path => format!("{authority}/{sandbox}/{port}"),
+        EndpointStyle::Host => authority,
+        EndpointStyle::Header => {
+            headers.insert(INGRESS_TO.spelling.to_owned(), format!("{sandbox}-{port}"));
+            authority
+        }
+    };
+    Ok(Endpoint { endpoint, headers })
+}
+
+/// The port at which clients reach the gateway, unless the scheme implies it.
+fn outside_port(settings: &Settings) -> Option<u16> {
+    match &settings.public_address {
+        Some(public) => Host::parse(public).and_then(|(_, port)| port),
+        None => Some(settings.address.port()).filter(|&port| port != 80),
+    }
+}
+
+/// The caller's name for this node or, if it gave none that is usable, the listener's address.
+fn host_for<'a>(settings: &Settings, caller_host: &'a str) -> Host<'a> {
+    if let Ok(unbracketed) = caller_host.parse() {
+        return Host::V6(unbracketed);
+    }
+    match (Host::parse(caller_host), settings.address.ip()) {
+        (Some((host, _)), _) => host,
+        (None, IpAddr::V4(Ipv4Addr::UNSPECIFIED)) => Host::V4(Ipv4Addr::LOCALHOST),
+        (None, IpAddr::V6(Ipv6Addr::UNSPECIFIED)) => Host::V6(Ipv6Addr::LOCALHOST),
+        (None, IpAddr::V4(address)) => Host::V4(address),
+        (None, IpAddr::V6(address)) => Host::V6(address),
+    }
+}

@@ -1,0 +1,130 @@
+//! Why the gateway did not pass a request on, and the page or JSON that says so.
+
+use bytes::Bytes;
+use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS};
+use http::{HeaderValue, Response, StatusCode};
+
+use crate::reply;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("The request is not well-formed HTTP.")]
+    InvalidRequest,
+    #[error("The route is malformed. It needs one sandbox id and a port from 1 to 65535.")]
+    InvalidRoute,
+    #[error("This port needs its token in the {0} header. The sandbox's endpoint lists it.")]
+    MissingToken(&'static str),
+    #[error("The token in the {0} header is not this sandbox's.")]
+    WrongToken(&'static str),
+    #[error(
+        "The gateway does not answer to the host \"{0}\" without a token. Use its address, \
+         or set public_address under [gateway] to this name."
+    )]
+    ForeignHost(Box<str>),
+    #[error("Port {0} is not among the ingress ports of this sandbox's policy.")]
+    PortClosed(u16),
+    #[error(
+        "The request names no sandbox. Use the path /{{id}}/{{port}}/, the host \
+         {{id}}-{{port}}.{{domain}}, or the header OpenSandbox-Ingress-To: {{id}}-{{port}}."
+    )]
+    NoRoute,
+    #[error("There is no such sandbox. It may have expired or been deleted.")]
+    UnknownSandbox,
+    #[error("The request's body did not arrive in time.")]
+    SlowBody,
+    #[error("The request's body is larger than the policy API's limit of 1 MiB.")]
+    BodyTooLarge,
+    #[error("The sandbox is still starting. Try again in a moment.")]
+    Starting,
+    #[error("The sandbox has stopped.")]
+    Stopped,
+    #[error("Nothing is listening on port {0} of the sandbox.")]
+    NotListening(u16),
+    #[error("The gateway could not connect to port {0} of the sandbox.")]
+    Unreachable(u16),
+    #[error("The service on port {0} of the sandbox hung up, or its answer was not HTTP.")]
+    BadReply(u16),
+    #[error("The gateway failed to pass the request on.")]
+    Internal,
+}
+
+impl Refusal {
+    pub(crate) fn response(&self, as_page: bool) -> Response<Bytes> {
+        let (status, code) = self.status_and_code();
+        let message = self.to_string();
+        let mut response = if as_page {
+            reply::new(
+                status,
+                "text/html; charset=utf-8",
+                page(status, code, &message),
+            )
+        } else {
+            let body = serde_json::json!({ "code": code, "message": message });
+            reply::new(status, "application/json", body.to_string())
+        };
+
+        let headers = response.headers_mut();
+        headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+        if as_page {
+            let policy = "default-src 'none'; style-src 'unsafe-inline'";
+            headers.insert(CONTENT_SECURITY_POLICY, HeaderValue::from_static(policy));
+        }
+        if *self == Self::Starting {
+            headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+
+    fn status_and_code(&self) -> (StatusCode, &'static str) {
+        match self {
+            Self::InvalidRequest => (StatusCode::BAD_REQUEST, "INVALID_REQUEST"),
+            Self::InvalidRoute => (StatusCode::BAD_REQUEST, "INVALID_ROUTE"),
+            Self::MissingToken(_) => (StatusCode::UNAUTHORIZED, "MISSING_TOKEN"),
+            Self::WrongToken(_) => (StatusCode::UNAUTHORIZED, "INVALID_TOKEN"),
+            Self::ForeignHost(_) => (StatusCode::FORBIDDEN, "HOST_NOT_ALLOWED"),
+            Self::PortClosed(_) => (StatusCode::FORBIDDEN, "PORT_NOT_ALLOWED"),
+            Self::NoRoute => (StatusCode::NOT_FOUND, "ROUTE_NOT_FOUND"),
+            Self::UnknownSandbox => (StatusCode::NOT_FOUND, "SANDBOX_NOT_FOUND"),
+            Self::SlowBody => (StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT"),
+            Self::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "BODY_TOO_LARGE"),
+            Self::Starting => (StatusCode::SERVICE_UNAVAILABLE, "SANDBOX_STARTING"),
+            Self::Stopped => (StatusCode::BAD_GATEWAY, "SANDBOX_STOPPED"),
+            Self::NotListening(_) => (StatusCode::BAD_GATEWAY, "PORT_NOT_LISTENING"),
+            Self::Unreachable(_) => (StatusCode::BAD_GATEWAY, "SANDBOX_UNREACHABLE"),
+            Self::BadReply(_) => (StatusCode::BAD_GATEWAY, "INVALID_REPLY"),
+            Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL_ERROR"),
+        }
+    }
+}
+
+fn page(status: StatusCode, code: &str, message: &str) -> String {
+    let message = escape(message);
+    format!(
+        r#"<!doctype html>
+<html lang="en">
+<meta name="viewport" content="width=device-width">
+<meta name="color-scheme" content="light dark">
+<title>{status}</title>
+<body style="font: 1rem/1.5 system-ui, sans-serif; max-width: 36rem; margin: 4rem auto; padding: 1rem">
+<h1>{status}</h1>
+<p>{message}</p>
+<p><small>Sandgate: <code>{code}</code></small></p>
+"#
+    )
+}
+
+fn escape(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            '&' => escaped.push_str("&amp;"),
+            '<' => escaped.push_str("&lt;"),
+            '>' => escaped.push_str("&gt;"),
+            '"' => escaped.push_str("&quot;"),
+            '\'' => escaped.push_str("&#39;"),
+            other => escaped.push(other),
+        }
+    }
+    escaped
+}
