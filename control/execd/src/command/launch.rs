@@ -1,0 +1,191 @@
+//! From a request to a running process: which program, where, as whom, with what environment.
+
+use std::collections::BTreeMap;
+use std::io::{ErrorKind, PipeWriter};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, fs};
+
+use nix::unistd::{AccessFlags, Gid, Uid, access};
+use serde::Deserialize;
+
+use super::env_file;
+use super::execution::{Execution, Running};
+use super::log::Log;
+use crate::accounts;
+use crate::api::{ApiError, Context};
+use crate::process::{Credentials, Placement, Reaper};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct RunRequest {
+    command: Option<String>,
+    argv: Option<Vec<String>>,
+    cwd: Option<PathBuf>,
+    envs: Option<BTreeMap<String, String>>,
+    uid: Option<u32>,
+    gid: Option<u32>,
+    /// In milliseconds. Zero means none.
+    timeout: Option<u64>,
+    #[serde(default)]
+    pub(super) background: bool,
+}
+
+/// A request that has been checked, and lacks only somewhere to send its output.
+pub(super) struct Launch {
+    command: Command,
+    content: String,
+    credentials: Option<Credentials>,
+    timeout: Option<Duration>,
+}
+
+impl TryFrom<RunRequest> for Launch {
+    type Error = ApiError;
+
+    fn try_from(request: RunRequest) -> Result<Self, ApiError> {
+        let (mut command, content) = program(request.command, request.argv)?;
+        if let Some(cwd) = request.cwd.filter(|cwd| !cwd.as_os_str().is_empty()) {
+            check_directory(&cwd)?;
+            command.current_dir(cwd);
+        }
+
+        // Later variables win: execd's own, the user's, the file's, then the request's.
+        let credentials = match (request.uid, request.gid) {
+            (Some(uid), gid) => switch_user(&mut command, uid, gid)?,
+            (None, Some(_)) => return Err(ApiError::invalid("gid needs a uid")),
+            (None, None) => None,
+        };
+        command.envs(env_file::load()?);
+        for (name, value) in request.envs.unwrap_or_default() {
+            if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+                return Err(ApiError::invalid(format!(
+                    "envs: {name:?} is not a valid variable"
+                )));
+            }
+            command.env(name, value);
+        }
+
+        let timeout = request
+            .timeout
+            .filter(|&ms| ms > 0)
+            .map(Duration::from_millis);
+        Ok(Self {
+            command,
+            content,
+            credentials,
+            timeout,
+        })
+    }
+}
+
+impl Launch {
+    pub(super) fn spawn(
+        mut self,
+        reaper: &Reaper,
+        [stdout, stderr]: [PipeWriter; 2],
+        log: Option<Arc<Log>>,
+    ) -> Result<Running, ApiError> {
+        let id = Execution::new_id().cannot("make a command id")?;
+        let program = self.command.get_program().display();
+        let action = match &self.credentials {
+            Some(Credentials { uid, gid, .. }) => format!("run {program} as {uid}:{gid}"),
+            None => format!("run {program}"),
+        };
+        self.command
+            .stdin(Stdio::null())
+            .stdout(stdout)
+            .stderr(stderr);
+        let child = reaper
+            .spawn(self.command, Placement::Session, self.credentials)
+            .map_err(|cause| match cause.kind() {
+                ErrorKind::NotFound => ApiError::invalid(format!("cannot {action}: {cause}")),
+                ErrorKind::WouldBlock => {
+                    ApiError::io(format_args!("{action} at the process limit"), &cause)
+                }
+                _ => ApiError::io(action, &cause),
+            })?;
+        Ok(Running::new(id, self.content, child, self.timeout, log))
+    }
+}
+
+/// Returns the program with its arguments, and the text that stands for it in a status.
+fn program(
+    script: Option<String>,
+    argv: Option<Vec<String>>,
+) -> Result<(Command, String), ApiError> {
+    match (script, argv.as_deref()) {
+        (Some(script), None) if !script.trim().is_empty() => {
+            let mut command = Command::new(shell());
+            command.arg("-c").arg(&script);
+            Ok((command, script))
+        }
+        (None, Some(argv @ [program, arguments @ ..])) if !program.is_empty() => {
+            let mut command = Command::new(program);
+            command.args(arguments);
+            Ok((command, argv.join(" ")))
+        }
+        (Some(_), None) => Err(ApiError::invalid("command is empty")),
+        (None, Some(_)) => Err(ApiError::invalid("argv names no program")),
+        _ => Err(ApiError::invalid("give exactly one of command and argv")),
+    }
+}
+
+/// An absolute path, so that a request which sets `PATH` still has a shell. It is sought each
+/// time, because bash may be installed later.
+fn shell() -> PathBuf {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path)
+        .chain(["/bin".into(), "/usr/bin".into()])
+        .filter(|directory| directory.is_absolute())
+        .map(|directory| directory.join("bash"))
+        .find(|bash| access(bash, AccessFlags::X_OK).is_ok())
+        .unwrap_or_else(|| "/bin/sh".into())
+}
+
+/// A failed spawn would not say whether the program or the directory was at fault.
+fn check_directory(cwd: &Path) -> Result<(), ApiError> {
+    let cause = match fs::metadata(cwd) {
+        Ok(metadata) if metadata.is_dir() => return Ok(()),
+        Ok(_) => ErrorKind::NotADirectory.into(),
+        Err(cause) => cause,
+    };
+    Err(ApiError::invalid(format!("cwd {}: {cause}", cwd.display())))
+}
+
+/// Sets the user's variables, and returns the credentials to take on unless execd has them.
+fn switch_user(
+    command: &mut Command,
+    uid: u32,
+    gid: Option<u32>,
+) -> Result<Option<Credentials>, ApiError> {
+    let uid = Uid::from_raw(uid);
+    let users = accounts::users().cannot("read /etc/passwd")?;
+    let user = users.iter().find(|user| user.uid == uid);
+    // A user with no account must not be left in execd's group.
+    let primary = user.map_or(Gid::from_raw(uid.as_raw()), |user| user.gid);
+    let gid = gid.map_or(primary, Gid::from_raw);
+    if uid == Uid::effective() && gid == Gid::effective() {
+        return Ok(None);
+    }
+
+    let mut groups = vec![gid];
+    if let Some(user) = user {
+        command
+            .env("HOME", &user.home)
+            .env("USER", &user.name)
+            .env("LOGNAME", &user.name);
+        let all = accounts::groups().cannot("read /etc/group")?;
+        let joined = all
+            .iter()
+            .filter(|group| group.members.contains(&user.name));
+        groups.extend(joined.map(|group| group.gid));
+    } else {
+        command
+            .env("HOME", "/")
+            .env_remove("USER")
+            .env_remove("LOGNAME");
+    }
+    Ok(Some(Credentials { uid, gid, groups }))
+}

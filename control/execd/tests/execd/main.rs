@@ -1,0 +1,12 @@
+//! The real binary, driven over loopback. The tests that change user or namespace need root.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a test's helper fails")]
+
+mod background;
+mod download;
+mod foreground;
+mod harness;
+mod init;
+mod launch;
+mod routes;
+mod upload;
