@@ -27,10 +27,7 @@ impl<'a> Credential<'a> {
     }
 
     fn for_user_ports(route: &'a Route) -> Self {
-        Self {
-            field: SECURE_ACCESS,
-            token: &route.tokens.access,
-        }
+        Self { field: SECURE_ACCESS, token: &route.tokens.access }
     }
 
     /// Whether the request carries this credential. Every copy of the header must be right, so

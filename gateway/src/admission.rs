@@ -29,19 +29,11 @@ pub(crate) struct Admitted {
 /// If the request is admitted, it has also lost its route prefix and the gateway's headers.
 pub(crate) fn decide(gateway: &Gateway, request: &mut RequestHeader) -> Result<Decision, Refusal> {
     make_origin_form(request)?;
-    let host = request
-        .headers
-        .get(HOST)
-        .and_then(|host| host.to_str().ok());
+    let host = request.headers.get(HOST).and_then(|host| host.to_str().ok());
     let host = host.and_then(Host::parse).map(|(host, _)| host);
 
     let target = Target::parse(&gateway.names, host, &request.headers, request.raw_path())?;
-    let Some(Target {
-        sandbox,
-        port,
-        form,
-    }) = target
-    else {
+    let Some(Target { sandbox, port, form }) = target else {
         return match request.uri.path() {
             "/status.ok" => Ok(Decision::Answer(reply::text(StatusCode::OK, "OK"))),
             _ => Err(Refusal::NoRoute),
@@ -59,11 +51,7 @@ pub(crate) fn decide(gateway: &Gateway, request: &mut RequestHeader) -> Result<D
     }
     let prefix = remove_prefix(request, form)?;
     headers::withhold(request).map_err(|_| Refusal::InvalidRequest)?;
-    Ok(Decision::Admit(Admitted {
-        entry,
-        port,
-        prefix,
-    }))
+    Ok(Decision::Admit(Admitted { entry, port, prefix }))
 }
 
 /// Reduces `http://host/path` to `/path`. Pingora has checked that `Host`, if sent, is that host.
@@ -71,9 +59,7 @@ fn make_origin_form(request: &mut RequestHeader) -> Result<(), Refusal> {
     if request.raw_path().starts_with(b"/") {
         return Ok(());
     }
-    let is_absolute = raw_target_authority(request.raw_path())
-        .authority()
-        .is_some();
+    let is_absolute = raw_target_authority(request.raw_path()).authority().is_some();
     if !(is_absolute && request.raw_path_is_utf8() && request.headers.contains_key(HOST)) {
         return Err(Refusal::InvalidRequest);
     }

@@ -83,10 +83,8 @@ impl Client {
 
     /// Starts the limits on the next request's head.
     pub(crate) fn await_head(&self) {
-        *self.head.lock() = Some(HeadAllowance {
-            deadline: Instant::now() + HEAD_TIMEOUT,
-            bytes: HEAD_LIMIT,
-        });
+        *self.head.lock() =
+            Some(HeadAllowance { deadline: Instant::now() + HEAD_TIMEOUT, bytes: HEAD_LIMIT });
     }
 
     /// Lifts the limits, for the rest of this exchange.

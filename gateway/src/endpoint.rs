@@ -77,11 +77,7 @@ pub(crate) fn describe(
             }
         }
         (_, Some(public)) => public.clone(),
-        (_, None) => format!(
-            "{}:{}",
-            host_for(settings, caller_host),
-            settings.address.port()
-        ),
+        (_, None) => format!("{}:{}", host_for(settings, caller_host), settings.address.port()),
     };
 
     let mut headers = BTreeMap::new();

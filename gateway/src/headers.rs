@@ -19,10 +19,7 @@ pub(crate) struct Field {
 macro_rules! field {
     ($name:literal, $spelling:literal) => {{
         static NAME: HeaderName = HeaderName::from_static($name);
-        Field {
-            name: &NAME,
-            spelling: $spelling,
-        }
+        Field { name: &NAME, spelling: $spelling }
     }};
 }
 
@@ -131,21 +128,10 @@ mod tests {
 
     #[test]
     fn punctuation_does_not_disguise_a_name() {
-        for name in [
-            "X_Real_IP",
-            "x.real-ip",
-            "X_Forwarded_Anything",
-            "x_api_key",
-        ] {
+        for name in ["X_Real_IP", "x.real-ip", "X_Forwarded_Anything", "x_api_key"] {
             assert!(is_withheld(name.as_bytes()), "{name}");
         }
-        for name in [
-            "authorization",
-            "x-api-key-id",
-            "x-forwarder",
-            "xxreal-ip",
-            "",
-        ] {
+        for name in ["authorization", "x-api-key-id", "x-forwarder", "xxreal-ip", ""] {
             assert!(!is_withheld(name.as_bytes()), "{name}");
         }
     }

@@ -54,10 +54,7 @@ impl Names {
             Some((Host::Name(name), _)) => Some(name.to_owned()),
             _ => None,
         };
-        Self {
-            domain: domain.trim_matches('.').to_ascii_lowercase(),
-            public,
-        }
+        Self { domain: domain.trim_matches('.').to_ascii_lowercase(), public }
     }
 
     pub(crate) fn domain(&self) -> &str {
@@ -109,9 +106,7 @@ mod tests {
 
     #[test]
     fn anything_but_an_authority_is_rejected() {
-        for text in [
-            "", ".", ":80", "a:", "a:b", "a:1:2", "[::1", "[a]", "a/b", "a b", "é",
-        ] {
+        for text in ["", ".", ":80", "a:", "a:b", "a:1:2", "[::1", "[a]", "a/b", "a b", "é"] {
             assert_eq!(Host::parse(text), None, "{text}");
         }
     }
@@ -119,21 +114,10 @@ mod tests {
     #[test]
     fn a_name_that_only_resembles_ours_is_foreign() {
         let names = Names::new("Sandbox.Test.", Some("gate.example.com:443"));
-        for name in [
-            "LOCALHOST",
-            "sandbox.test",
-            "a.SANDBOX.test",
-            "Gate.example.com",
-        ] {
+        for name in ["LOCALHOST", "sandbox.test", "a.SANDBOX.test", "Gate.example.com"] {
             assert!(names.is_ours(Host::Name(name)), "{name}");
         }
-        for name in [
-            "xsandbox.test",
-            "sandbox.test.x",
-            "localhost.x",
-            "a.gate.example.com",
-            "t",
-        ] {
+        for name in ["xsandbox.test", "sandbox.test.x", "localhost.x", "a.gate.example.com", "t"] {
             assert!(!names.is_ours(Host::Name(name)), "{name}");
         }
     }

@@ -16,21 +16,8 @@ use prometheus_client::registry::{Registry, Unit};
 const CLASSES: [&str; 6] = ["aborted", "1xx", "2xx", "3xx", "4xx", "5xx"];
 
 /// Upper bounds, in seconds.
-const BOUNDS: [f64; 13] = [
-    0.00025,
-    0.0005,
-    0.001,
-    0.0025,
-    0.005,
-    0.01,
-    0.025,
-    0.1,
-    0.25,
-    1.0,
-    5.0,
-    30.0,
-    f64::INFINITY,
-];
+const BOUNDS: [f64; 13] =
+    [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0, 30.0, f64::INFINITY];
 
 #[derive(Debug)]
 pub(crate) struct Metrics {

@@ -90,10 +90,7 @@ impl ProxyHttp for Proxy {
     type CTX = Exchange;
 
     fn new_ctx(&self) -> Exchange {
-        Exchange {
-            started: Some(Instant::now()),
-            admitted: None,
-        }
+        Exchange { started: Some(Instant::now()), admitted: None }
     }
 
     /// The default adds a compression module, which costs every request even while disabled.
@@ -195,9 +192,7 @@ impl ProxyHttp for Proxy {
         );
 
         // Once a reply has begun, cutting the connection is the only way to say that it is broken.
-        let begun = session
-            .response_written()
-            .is_some_and(|head| is_final(head.status));
+        let begun = session.response_written().is_some_and(|head| is_final(head.status));
         let port = exchange.admitted.as_ref().map(|admitted| admitted.port);
         let mut error_code = 0;
         if !begun && let Some(refusal) = port.and_then(|port| blame(error, port)) {
@@ -210,10 +205,7 @@ impl ProxyHttp for Proxy {
                 session.shutdown().await;
             }
         }
-        FailToProxy {
-            error_code,
-            can_reuse_downstream: false,
-        }
+        FailToProxy { error_code, can_reuse_downstream: false }
     }
 
     async fn logging(&self, session: &mut Session, _: Option<&Error>, exchange: &mut Exchange) {
@@ -249,10 +241,7 @@ impl Exchange {
 }
 
 fn client(session: &Session) -> Result<&Client> {
-    Client::of(session).or_err(
-        ErrorType::InternalError,
-        "the connection is not from our listener",
-    )
+    Client::of(session).or_err(ErrorType::InternalError, "the connection is not from our listener")
 }
 
 fn is_final(status: StatusCode) -> bool {

@@ -53,11 +53,7 @@ impl Refusal {
         let (status, code) = self.status_and_code();
         let message = self.to_string();
         let mut response = if as_page {
-            reply::new(
-                status,
-                "text/html; charset=utf-8",
-                page(status, code, &message),
-            )
+            reply::new(status, "text/html; charset=utf-8", page(status, code, &message))
         } else {
             let body = serde_json::json!({ "code": code, "message": message });
             reply::new(status, "application/json", body.to_string())

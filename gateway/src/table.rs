@@ -33,10 +33,7 @@ pub(crate) struct Entry {
 
 impl Table {
     pub(crate) fn new() -> Self {
-        Self {
-            shards: std::array::from_fn(|_| ArcSwap::default()),
-            hasher: RandomState::default(),
-        }
+        Self { shards: std::array::from_fn(|_| ArcSwap::default()), hasher: RandomState::default() }
     }
 
     pub(crate) fn get(&self, sandbox: &str) -> Option<Arc<Entry>> {
@@ -45,8 +42,7 @@ impl Table {
 
     /// Whether `entry` has been neither replaced nor withdrawn.
     pub(crate) fn is_current(&self, entry: &Arc<Entry>) -> bool {
-        self.get(&entry.sandbox)
-            .is_some_and(|current| Arc::ptr_eq(&current, entry))
+        self.get(&entry.sandbox).is_some_and(|current| Arc::ptr_eq(&current, entry))
     }
 
     pub(crate) fn insert(&self, sandbox: &str, route: Route) {
@@ -55,11 +51,7 @@ impl Table {
             Backend::Ready(dial) => Ok(Upstream::new(dial.clone())),
             Backend::Stopped => Err(Refusal::Stopped),
         };
-        let entry = Arc::new(Entry {
-            sandbox: sandbox.into(),
-            route,
-            upstream,
-        });
+        let entry = Arc::new(Entry { sandbox: sandbox.into(), route, upstream });
         self.update(sandbox, |shard| {
             shard.insert(entry.sandbox.clone(), entry.clone());
         });

@@ -74,11 +74,7 @@ impl<'a> Target<'a> {
             return Err(Refusal::InvalidRoute);
         }
         let port = str::from_utf8(port).ok().and_then(|port| port.parse().ok());
-        Ok(Self {
-            sandbox,
-            port: port.ok_or(Refusal::InvalidRoute)?,
-            form,
-        })
+        Ok(Self { sandbox, port: port.ok_or(Refusal::InvalidRoute)?, form })
     }
 }
 
@@ -140,10 +136,7 @@ mod tests {
     fn the_host_outranks_the_header_which_outranks_the_path() {
         let parsed = parse("A-1.Sandbox.TEST.:8", &["b-2"], b"/c/3/");
         assert_eq!(parsed, to("a", 1, Form::Host));
-        assert_eq!(
-            parse("localhost", &["b-2"], b"/c/3/"),
-            to("b", 2, Form::Header)
-        );
+        assert_eq!(parse("localhost", &["b-2"], b"/c/3/"), to("b", 2, Form::Header));
     }
 
     #[test]
@@ -155,44 +148,21 @@ mod tests {
 
     #[test]
     fn other_names_under_the_domain_are_not_host_routes() {
-        for host in [
-            "gate-1.sandbox.test",
-            "my-gate.sandbox.test",
-            "a-1.xsandbox.test",
-        ] {
-            assert_eq!(
-                parse(host, &["b-2"], b"/"),
-                to("b", 2, Form::Header),
-                "{host}"
-            );
+        for host in ["gate-1.sandbox.test", "my-gate.sandbox.test", "a-1.xsandbox.test"] {
+            assert_eq!(parse(host, &["b-2"], b"/"), to("b", 2, Form::Header), "{host}");
         }
     }
 
     #[test]
     fn an_ordinary_path_addresses_no_sandbox() {
-        for path in [
-            &b""[..],
-            b"/",
-            b"//80",
-            b"/assets/app.js",
-            b"/a?/80",
-            b"/\xff/80",
-        ] {
+        for path in [&b""[..], b"/", b"//80", b"/assets/app.js", b"/a?/80", b"/\xff/80"] {
             assert_eq!(parse("localhost", &[], path), Ok(None));
         }
     }
 
     #[test]
     fn a_port_has_one_spelling() {
-        for port in [
-            "0",
-            "080",
-            "65536",
-            "99999999999999999999",
-            "+80",
-            "http",
-            "",
-        ] {
+        for port in ["0", "080", "65536", "99999999999999999999", "+80", "http", ""] {
             let header = parse("", &[&format!("a-{port}")], b"/");
             assert_eq!(header, Err(Refusal::InvalidRoute), "{port}");
             let path = parse("", &[], format!("/abcdefghijklmnop2345/{port}/").as_bytes());
@@ -202,14 +172,8 @@ mod tests {
 
     #[test]
     fn a_malformed_route_never_falls_through_to_the_next_form() {
-        assert_eq!(
-            parse("a-0.sandbox.test", &["b-2"], b"/"),
-            Err(Refusal::InvalidRoute)
-        );
+        assert_eq!(parse("a-0.sandbox.test", &["b-2"], b"/"), Err(Refusal::InvalidRoute));
         assert_eq!(parse("", &["b"], b"/c/3/"), Err(Refusal::InvalidRoute));
-        assert_eq!(
-            parse("", &["a-1", "b-2"], b"/c/3/"),
-            Err(Refusal::InvalidRoute)
-        );
+        assert_eq!(parse("", &["a-1", "b-2"], b"/c/3/"), Err(Refusal::InvalidRoute));
     }
 }

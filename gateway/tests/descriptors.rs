@@ -38,23 +38,14 @@ async fn a_waiting_client_is_served_once_descriptors_are_free_again() {
     tokio::task::yield_now().await;
 
     let socket = TcpSocket::new_v4().unwrap();
-    let limit = Rlimit {
-        current: Some(64),
-        ..getrlimit(Resource::Nofile)
-    };
+    let limit = Rlimit { current: Some(64), ..getrlimit(Resource::Nofile) };
     setrlimit(Resource::Nofile, limit).unwrap();
     let hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
 
     let mut client = socket.connect(address).await.unwrap();
-    client
-        .write_all(b"GET /status.ok HTTP/1.0\r\n\r\n")
-        .await
-        .unwrap();
+    client.write_all(b"GET /status.ok HTTP/1.0\r\n\r\n").await.unwrap();
     let early = timeout(Duration::from_millis(200), client.read_u8()).await;
-    assert!(
-        early.is_err(),
-        "the gateway had a descriptor to accept with"
-    );
+    assert!(early.is_err(), "the gateway had a descriptor to accept with");
 
     drop(hoard);
     let mut reply = String::new();

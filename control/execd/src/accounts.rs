@@ -55,7 +55,5 @@ pub(crate) fn parse_id(digits: &str) -> Option<u32> {
 fn read_table<T>(path: &str, parse: fn(&[&str]) -> Option<T>) -> io::Result<Vec<T>> {
     let text = disk::read_settings(Path::new(path))?;
     let rows = text.lines().filter(|line| !line.starts_with('#'));
-    Ok(rows
-        .filter_map(|row| parse(&row.split(':').collect::<Vec<_>>()))
-        .collect())
+    Ok(rows.filter_map(|row| parse(&row.split(':').collect::<Vec<_>>())).collect())
 }

@@ -45,6 +45,5 @@ impl Args {
 fn value<T: FromStr<Err: Display>>(flag: &str, word: Option<OsString>) -> Result<T, String> {
     let word = word.ok_or_else(|| format!("{flag} needs a value"))?;
     let word = word.to_string_lossy();
-    word.parse()
-        .map_err(|cause| format!("{flag} {word}: {cause}"))
+    word.parse().map_err(|cause| format!("{flag} {word}: {cause}"))
 }

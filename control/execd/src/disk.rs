@@ -13,10 +13,7 @@ use nix::libc::{O_NOCTTY, O_NONBLOCK};
 const MAX_TEXT: u64 = 4 << 20;
 
 pub(crate) fn open_regular(path: &Path) -> io::Result<(File, Metadata)> {
-    let file = File::options()
-        .read(true)
-        .custom_flags(O_NONBLOCK | O_NOCTTY)
-        .open(path)?;
+    let file = File::options().read(true).custom_flags(O_NONBLOCK | O_NOCTTY).open(path)?;
     let metadata = file.metadata()?;
     require_regular(&metadata)?;
     Ok((file, metadata))
@@ -27,10 +24,7 @@ pub(crate) fn require_regular(metadata: &Metadata) -> io::Result<()> {
         return Err(ErrorKind::IsADirectory.into());
     }
     if !metadata.is_file() {
-        return Err(io::Error::new(
-            ErrorKind::InvalidInput,
-            "not a regular file",
-        ));
+        return Err(io::Error::new(ErrorKind::InvalidInput, "not a regular file"));
     }
     Ok(())
 }

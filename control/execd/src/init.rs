@@ -40,11 +40,7 @@ impl Init {
         // This replaces whatever mask was inherited. SIGTTOU would stop execd for touching the
         // terminal once the entrypoint has it, and SIGXFSZ would kill it for a large upload.
         (Signal::SIGTTOU | Signal::SIGXFSZ).thread_set_mask()?;
-        Ok(Self {
-            reaper,
-            signals,
-            on_terminal: io::stdin().is_terminal(),
-        })
+        Ok(Self { reaper, signals, on_terminal: io::stdin().is_terminal() })
     }
 
     pub(crate) fn reaper(&self) -> Reaper {
@@ -54,11 +50,8 @@ impl Init {
     pub(crate) fn spawn(&self, program: &OsStr, arguments: &[OsString]) -> io::Result<Child> {
         let mut command = Command::new(program);
         command.args(arguments);
-        let placement = if self.on_terminal {
-            Placement::ForegroundGroup
-        } else {
-            Placement::Group
-        };
+        let placement =
+            if self.on_terminal { Placement::ForegroundGroup } else { Placement::Group };
         self.reaper.spawn(command, placement, None)
     }
 
@@ -92,18 +85,13 @@ impl Drop for Init {
 
 fn catch(which: Signal) -> io::Result<BoxStream<'static, Signal>> {
     let mut caught = signal(SignalKind::from_raw(which as i32))?;
-    Ok(stream::poll_fn(move |cx| caught.poll_recv(cx))
-        .map(move |()| which)
-        .boxed())
+    Ok(stream::poll_fn(move |cx| caught.poll_recv(cx)).map(move |()| which).boxed())
 }
 
 /// No shell stands above the entrypoint to resume it, so Ctrl-Z would leave the terminal dead.
 fn undo_suspend(entrypoint: Pid) {
     // Without WEXITED this cannot take an exit status from the reaper.
-    let status = waitid(
-        Id::Pid(entrypoint),
-        WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG,
-    );
+    let status = waitid(Id::Pid(entrypoint), WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG);
     if let Ok(WaitStatus::Stopped(_, Signal::SIGTSTP)) = status {
         let _ = killpg(entrypoint, Signal::SIGCONT);
     }

@@ -26,10 +26,7 @@ impl PeerListener {
         // Accepted connections inherit this.
         socket.set_nodelay(true)?;
         socket.bind(address)?;
-        Ok(Self {
-            listener: socket.listen(BACKLOG)?,
-            peer: peer.to_canonical(),
-        })
+        Ok(Self { listener: socket.listen(BACKLOG)?, peer: peer.to_canonical() })
     }
 }
 

@@ -49,15 +49,13 @@ async fn supervise(args: Args) -> Result<u8, Fatal> {
     let listener = listener.transpose()?;
 
     let init = Init::new().map_err(|cause| Fatal::setup(format!("cannot act as init: {cause}")))?;
-    let entrypoint = init
-        .spawn(&args.program, &args.arguments)
-        .map_err(|cause| Fatal {
-            message: format!("cannot run {}: {cause}", args.program.display()),
-            code: match cause.kind() {
-                io::ErrorKind::NotFound => 127,
-                _ => 126,
-            },
-        })?;
+    let entrypoint = init.spawn(&args.program, &args.arguments).map_err(|cause| Fatal {
+        message: format!("cannot run {}: {cause}", args.program.display()),
+        code: match cause.kind() {
+            io::ErrorKind::NotFound => 127,
+            _ => 126,
+        },
+    })?;
 
     if let Some(listener) = listener {
         tokio::spawn(axum::serve(listener, api::router(init.reaper())).into_future());

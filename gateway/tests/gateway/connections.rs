@@ -45,10 +45,7 @@ async fn clients_that_share_a_pool_each_get_their_own_replies() {
         let mut client = lab.connect().await;
         clients.spawn(async move {
             for turn in 0..40 {
-                let seen = client
-                    .get(&format!("/a/80/{name}/{turn}"), &[])
-                    .await
-                    .echoed();
+                let seen = client.get(&format!("/a/80/{name}/{turn}"), &[]).await.echoed();
                 assert_eq!(seen.first_line(), format!("GET /{name}/{turn} HTTP/1.1"));
             }
         });

@@ -27,46 +27,16 @@ fn an_endpoint_names_the_public_address_or_else_the_callers_host() {
     for (style, address, public, caller, expected) in [
         (Path, any, None, "localhost:8080", "localhost:7/a/80"),
         (Path, any, None, "192.0.2.1", "192.0.2.1:7/a/80"),
-        (
-            Path,
-            any,
-            None,
-            "[2001:db8::1]:8080",
-            "[2001:db8::1]:7/a/80",
-        ),
+        (Path, any, None, "[2001:db8::1]:8080", "[2001:db8::1]:7/a/80"),
         (Path, any, None, "::1", "[::1]:7/a/80"),
         (Path, any, None, "x/y", "127.0.0.1:7/a/80"),
         (Path, "[::]:7", None, "", "[::1]:7/a/80"),
-        (
-            Path,
-            any,
-            Some("gate.example"),
-            "localhost",
-            "gate.example/a/80",
-        ),
-        (
-            Header,
-            any,
-            Some("gate.example:9"),
-            "localhost",
-            "gate.example:9",
-        ),
+        (Path, any, Some("gate.example"), "localhost", "gate.example/a/80"),
+        (Header, any, Some("gate.example:9"), "localhost", "gate.example:9"),
         (Host, any, None, "localhost:8080", "a-80.sandbox.test:7"),
         (Host, "0.0.0.0:80", None, "localhost", "a-80.sandbox.test"),
-        (
-            Host,
-            any,
-            Some("gate.example"),
-            "localhost",
-            "a-80.sandbox.test",
-        ),
-        (
-            Host,
-            any,
-            Some("gate.example:9"),
-            "localhost",
-            "a-80.sandbox.test:9",
-        ),
+        (Host, any, Some("gate.example"), "localhost", "a-80.sandbox.test"),
+        (Host, any, Some("gate.example:9"), "localhost", "a-80.sandbox.test:9"),
     ] {
         let endpoint = gateway(style, address, public).endpoint("a", 80, caller);
         assert_eq!(endpoint.unwrap().endpoint, expected);
@@ -82,30 +52,10 @@ fn an_endpoint_carries_only_the_headers_that_it_needs() {
     assert_eq!(headers(Path, 80, "localhost"), None);
     assert_eq!(headers(Host, 80, "node.example"), None);
     for (style, port, caller, expected) in [
-        (
-            Path,
-            44772,
-            "localhost",
-            json!({"X-EXECD-ACCESS-TOKEN": "secret-execd"}),
-        ),
-        (
-            Host,
-            18080,
-            "localhost",
-            json!({"OPENSANDBOX-EGRESS-AUTH": "secret-policy"}),
-        ),
-        (
-            Path,
-            80,
-            "node.example",
-            json!({"OpenSandbox-Secure-Access": "secret-access"}),
-        ),
-        (
-            Header,
-            80,
-            "localhost",
-            json!({"OpenSandbox-Ingress-To": "a-80"}),
-        ),
+        (Path, 44772, "localhost", json!({"X-EXECD-ACCESS-TOKEN": "secret-execd"})),
+        (Host, 18080, "localhost", json!({"OPENSANDBOX-EGRESS-AUTH": "secret-policy"})),
+        (Path, 80, "node.example", json!({"OpenSandbox-Secure-Access": "secret-access"})),
+        (Header, 80, "localhost", json!({"OpenSandbox-Ingress-To": "a-80"})),
     ] {
         assert_eq!(headers(style, port, caller), Some(expected));
     }
@@ -114,49 +64,25 @@ fn an_endpoint_carries_only_the_headers_that_it_needs() {
 #[test]
 fn there_is_no_endpoint_for_an_unknown_sandbox_or_a_closed_port() {
     let gateway = gateway(Path, "0.0.0.0:7", None);
-    assert_eq!(
-        gateway.endpoint("b", 80, ""),
-        Err(EndpointError::UnknownSandbox)
-    );
+    assert_eq!(gateway.endpoint("b", 80, ""), Err(EndpointError::UnknownSandbox));
     assert_eq!(gateway.endpoint("a", 0, ""), Err(EndpointError::PortClosed));
-    gateway.publish(
-        "a",
-        Route {
-            ports: Some(Vec::new()),
-            ..route(Backend::Starting)
-        },
-    );
-    assert_eq!(
-        gateway.endpoint("a", 80, ""),
-        Err(EndpointError::PortClosed)
-    );
+    gateway.publish("a", Route { ports: Some(Vec::new()), ..route(Backend::Starting) });
+    assert_eq!(gateway.endpoint("a", 80, ""), Err(EndpointError::PortClosed));
     assert!(gateway.endpoint("a", 44772, "").is_ok());
 }
 
 #[test]
 fn debug_output_shows_no_token() {
     let gateway = gateway(Path, "0.0.0.0:7", None);
-    let text = format!(
-        "{gateway:?} {:?}",
-        gateway.endpoint("a", 44772, "").unwrap()
-    );
-    assert!(
-        text.contains("Tokens") && !text.contains("secret"),
-        "{text}"
-    );
+    let text = format!("{gateway:?} {:?}", gateway.endpoint("a", 44772, "").unwrap());
+    assert!(text.contains("Tokens") && !text.contains("secret"), "{text}");
 }
 
 #[tokio::test]
 async fn replaying_an_endpoint_reaches_a_protected_port() {
     let lab = Lab::start().await;
     let sandbox = lab.echoing("a").await;
-    lab.gateway.publish(
-        "a",
-        Route {
-            access: Access::Token,
-            ..sandbox.route()
-        },
-    );
+    lab.gateway.publish("a", Route { access: Access::Token, ..sandbox.route() });
     let endpoint = lab.gateway.endpoint("a", 80, "").unwrap();
     let (host, path) = endpoint.endpoint.split_once('/').unwrap();
     let (name, token) = endpoint.headers.first_key_value().unwrap();

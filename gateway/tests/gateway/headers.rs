@@ -46,10 +46,7 @@ async fn trailers_do_not_carry_a_token_past_the_filter() {
 async fn the_users_own_credentials_pass() {
     let lab = Lab::start().await;
     lab.echoing("a").await;
-    let seen = lab
-        .get("/a/80/", &["Authorization: Bearer mine", "Cookie: a=b"])
-        .await
-        .echoed();
+    let seen = lab.get("/a/80/", &["Authorization: Bearer mine", "Cookie: a=b"]).await.echoed();
     assert_eq!(seen.header("authorization"), Some("Bearer mine"));
     assert_eq!(seen.header("cookie"), Some("a=b"));
 }
@@ -60,10 +57,7 @@ async fn our_forwarding_headers_survive_the_connection_header() {
     lab.echoing("a").await;
     let connection =
         "Connection: X-Forwarded-For, x-forwarded-host, X-Forwarded-Proto,X-Forwarded-Prefix, Hop";
-    let seen = lab
-        .get("/a/80/x", &["Host: localhost:1", connection, "Hop: 1"])
-        .await
-        .echoed();
+    let seen = lab.get("/a/80/x", &["Host: localhost:1", connection, "Hop: 1"]).await.echoed();
     assert_eq!(seen.header("host"), Some("localhost:1"));
     assert_eq!(seen.header("x-forwarded-for"), Some("127.0.0.1"));
     assert_eq!(seen.header("x-forwarded-host"), Some("localhost:1"));
@@ -77,9 +71,7 @@ async fn a_sandbox_cannot_ask_the_client_to_repeat_a_request() {
     let lab = Lab::start().await;
     let (mut client, mut service) = lab.pending_get().await;
     let headers = "OpenSandbox-Wake: 1\r\nSet-Cookie: a=b\r\nContent-Length: 0";
-    service
-        .send(format!("HTTP/1.1 503 Busy\r\n{headers}\r\n\r\n"))
-        .await;
+    service.send(format!("HTTP/1.1 503 Busy\r\n{headers}\r\n\r\n")).await;
     let reply = client.message().await;
     assert_eq!(reply.status(), 503);
     assert_eq!(reply.header("opensandbox-wake"), None);
@@ -91,9 +83,7 @@ async fn an_http_1_0_client_is_never_sent_chunks() {
     let lab = Lab::start().await;
     let head = "GET /a/80/ HTTP/1.0\r\nHost: localhost\r\n\r\n".to_owned();
     let (mut client, mut service) = lab.exchange(head).await;
-    service
-        .send("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n")
-        .await;
+    service.send("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n").await;
     assert_eq!(client.head().await.header("transfer-encoding"), None);
     assert_eq!(client.rest().await, "hi");
 }

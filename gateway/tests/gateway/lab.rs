@@ -58,13 +58,7 @@ impl Lab {
         let shutdown = CancellationToken::new();
         let serving = (gateway.clone()).serve(listener, Arc::new(EchoPolicy), shutdown.clone());
         let serving = tokio::spawn(serving);
-        Self {
-            gateway,
-            registry,
-            address,
-            shutdown,
-            serving,
-        }
+        Self { gateway, registry, address, shutdown, serving }
     }
 
     /// Publishes a sandbox whose connections the test accepts and answers itself.

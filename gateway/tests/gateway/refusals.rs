@@ -51,8 +51,7 @@ async fn a_failed_dial_says_whether_anything_is_listening() {
         (Some(io::ErrorKind::HostUnreachable), "SANDBOX_UNREACHABLE"),
         (None, "SANDBOX_UNREACHABLE"),
     ] {
-        lab.gateway
-            .publish("a", route(Backend::Ready(Arc::new(BrokenDial(kind)))));
+        lab.gateway.publish("a", route(Backend::Ready(Arc::new(BrokenDial(kind)))));
         let mut client = lab.connect().await;
         client.send(request("GET", "/a/8000/", &[])).await;
         skip_seconds(11).await;
@@ -83,14 +82,9 @@ async fn an_answer_that_is_not_http_is_a_bad_gateway() {
 async fn a_browser_gets_a_page_with_its_text_escaped() {
     let lab = Lab::start().await;
     lab.echoing("a").await;
-    let reply = lab
-        .get("/a/80/", &["Accept: text/html,*/*", "Host: <script>&'"])
-        .await;
+    let reply = lab.get("/a/80/", &["Accept: text/html,*/*", "Host: <script>&'"]).await;
     assert_eq!(reply.status(), 403);
-    assert_eq!(
-        reply.header("content-type"),
-        Some("text/html; charset=utf-8")
-    );
+    assert_eq!(reply.header("content-type"), Some("text/html; charset=utf-8"));
     assert!(reply.body.contains("&lt;script&gt;&amp;&#39;"), "{reply:?}");
     assert!(!reply.body.contains("<script>"));
 }
@@ -101,10 +95,7 @@ async fn a_refused_head_request_gets_no_body() {
     let mut client = lab.connect().await;
     client.send(request("HEAD", "/a/80/", &[])).await;
     assert_eq!(client.head().await.status(), 404);
-    assert_eq!(
-        client.get("/status.ok", &[]).await.first_line(),
-        "HTTP/1.1 200 OK"
-    );
+    assert_eq!(client.get("/status.ok", &[]).await.first_line(), "HTTP/1.1 200 OK");
 }
 
 #[tokio::test]
@@ -114,9 +105,7 @@ async fn a_refused_body_is_never_taken_for_a_request() {
     let body = request("GET", "/a/80/", &[]);
     let length = format!("Content-Length: {}", body.len());
     let mut client = lab.connect().await;
-    client
-        .send(request("POST", "/a/44772/", &[&length]) + &body)
-        .await;
+    client.send(request("POST", "/a/44772/", &[&length]) + &body).await;
     assert_eq!(client.message().await.status(), 401);
     assert_eq!(client.get("/status.ok", &[]).await.body, "OK");
     assert!(sandbox.dialled().is_empty());
@@ -126,9 +115,7 @@ async fn a_refused_body_is_never_taken_for_a_request() {
 async fn a_refusal_reaches_a_client_that_is_still_uploading() {
     let lab = Lab::start().await;
     let mut client = lab.connect().await;
-    client
-        .send(request("PUT", "/a/80/", &["Content-Length: 16000000"]))
-        .await;
+    client.send(request("PUT", "/a/80/", &["Content-Length: 16000000"])).await;
     client.send(vec![0; 16_000_000]).await;
     let reply = client.message().await;
     reply.assert_refused(404, "SANDBOX_NOT_FOUND");
@@ -170,9 +157,6 @@ async fn requests_are_counted_once_by_status_class() {
         r#"sandgate_gateway_latency_seconds_bucket{le="+Inf"} 3"#,
         r#"sandgate_gateway_latency_seconds_count 3"#,
     ] {
-        assert!(
-            text.lines().any(|found| found == line),
-            "{line} is not in\n{text}"
-        );
+        assert!(text.lines().any(|found| found == line), "{line} is not in\n{text}");
     }
 }

@@ -25,14 +25,7 @@ async fn one_connection_serves_all_three_forms() {
 async fn what_follows_the_prefix_arrives_byte_for_byte() {
     let lab = Lab::start().await;
     lab.echoing("a").await;
-    for rest in [
-        "/",
-        "//x//",
-        "/../../b/80/",
-        "/%2e%2E/%2F%zz",
-        "/é?a=%2F&&b=?+",
-        "/x?",
-    ] {
+    for rest in ["/", "//x//", "/../../b/80/", "/%2e%2E/%2F%zz", "/é?a=%2F&&b=?+", "/x?"] {
         let seen = lab.get(&format!("/a/80{rest}"), &[]).await.echoed();
         assert_eq!(seen.first_line(), format!("GET {rest} HTTP/1.1"));
     }
@@ -43,9 +36,7 @@ async fn a_path_that_is_not_utf8_is_refused_rather_than_altered() {
     let lab = Lab::start().await;
     let sandbox = lab.scripted("a").await;
     let mut client = lab.connect().await;
-    client
-        .send(b"GET /a/80/\xff?\xfe HTTP/1.1\r\nHost: localhost\r\n\r\n")
-        .await;
+    client.send(b"GET /a/80/\xff?\xfe HTTP/1.1\r\nHost: localhost\r\n\r\n").await;
     assert_eq!(client.message().await.status(), 400);
     assert!(sandbox.dialled().is_empty());
 }
@@ -73,13 +64,8 @@ async fn a_bare_prefix_redirects_only_a_navigation() {
         assert_eq!(seen.first_line(), "GET /?q HTTP/1.1");
     }
     let mut client = lab.connect().await;
-    client
-        .send(request("POST", "/a/80", &["Accept: text/html"]))
-        .await;
-    assert_eq!(
-        client.message().await.echoed().first_line(),
-        "POST / HTTP/1.1"
-    );
+    client.send(request("POST", "/a/80", &["Accept: text/html"])).await;
+    assert_eq!(client.message().await.echoed().first_line(), "POST / HTTP/1.1");
 }
 
 #[tokio::test]
@@ -93,25 +79,15 @@ async fn a_page_on_a_host_route_cannot_steer_to_another_sandbox() {
     assert!(other.dialled().is_empty());
 
     lab.gateway.withdraw("a");
-    lab.get("/b/80/", &headers)
-        .await
-        .assert_refused(404, "SANDBOX_NOT_FOUND");
+    lab.get("/b/80/", &headers).await.assert_refused(404, "SANDBOX_NOT_FOUND");
 }
 
 #[tokio::test]
 async fn the_health_path_is_ours_only_when_no_sandbox_is_addressed() {
     let lab = Lab::start().await;
     lab.echoing("a").await;
-    assert_eq!(
-        lab.get("/status.ok", &["Host: balancer.example"])
-            .await
-            .body,
-        "OK"
-    );
-    let seen = lab
-        .get("/status.ok", &["Host: a-80.sandbox.test"])
-        .await
-        .echoed();
+    assert_eq!(lab.get("/status.ok", &["Host: balancer.example"]).await.body, "OK");
+    let seen = lab.get("/status.ok", &["Host: a-80.sandbox.test"]).await.echoed();
     assert_eq!(seen.first_line(), "GET /status.ok HTTP/1.1");
 }
 

@@ -50,9 +50,7 @@ async fn events_arrive_one_by_one_through_hours_of_silence() {
 async fn a_slow_reply_of_known_length_is_not_held_back() {
     let lab = Lab::start().await;
     let (mut client, mut service) = lab.pending_get().await;
-    service
-        .send("HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\n")
-        .await;
+    service.send("HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\n").await;
     assert_eq!(client.head().await.status(), 200);
     for piece in [b"a", b"b", b"c"] {
         service.send(piece).await;
@@ -70,9 +68,7 @@ async fn large_bodies_stream_in_both_directions() {
         let ((), received) = tokio::join!(client.send(&piece), service.bytes(piece.len()));
         assert!(received == piece);
     }
-    service
-        .send(format!("HTTP/1.1 200 OK\r\n{length}\r\n\r\n"))
-        .await;
+    service.send(format!("HTTP/1.1 200 OK\r\n{length}\r\n\r\n")).await;
     assert_eq!(client.head().await.status(), 200);
     for _ in 0..256 {
         let ((), received) = tokio::join!(service.send(&piece), client.bytes(piece.len()));
@@ -93,10 +89,7 @@ async fn an_upload_may_pause_for_ten_minutes_but_not_for_ever() {
 
     let (mut client, _service) = lab.exchange(head).await;
     skip_seconds(21 * 60).await;
-    client
-        .message()
-        .await
-        .assert_refused(408, "REQUEST_TIMEOUT");
+    client.message().await.assert_refused(408, "REQUEST_TIMEOUT");
 }
 
 #[tokio::test]

@@ -32,10 +32,7 @@ pub(crate) fn request(method: &str, path: &str, headers: &[&str]) -> String {
 }
 
 pub(crate) fn ok(body: &str) -> String {
-    format!(
-        "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}",
-        body.len()
-    )
+    format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}", body.len())
 }
 
 pub(crate) struct Wire(BufReader<TcpStream>);
@@ -72,10 +69,7 @@ impl Wire {
 
     pub(crate) async fn head(&mut self) -> Message {
         let head = self.until("\r\n\r\n").await;
-        Message {
-            head,
-            body: String::new(),
-        }
+        Message { head, body: String::new() }
     }
 
     /// Reads a head, and a body of the length that it declares.
@@ -127,10 +121,7 @@ impl Message {
     pub(crate) fn echoed(&self) -> Self {
         assert_eq!(self.status(), 200, "{self:?}");
         let (head, body) = self.body.split_once("\r\n\r\n").unwrap();
-        Self {
-            head: head.to_owned(),
-            body: body.to_owned(),
-        }
+        Self { head: head.to_owned(), body: body.to_owned() }
     }
 
     #[track_caller]

@@ -13,11 +13,9 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Json<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
-        let body = Bytes::from_request(request, state)
-            .await
-            .map_err(|refusal| {
-                ApiError::new(refusal.status(), "INVALID_REQUEST", refusal.body_text())
-            })?;
+        let body = Bytes::from_request(request, state).await.map_err(|refusal| {
+            ApiError::new(refusal.status(), "INVALID_REQUEST", refusal.body_text())
+        })?;
         parse_json("request body", &body).map(Self)
     }
 }
@@ -52,11 +50,6 @@ pub(crate) fn parse_json<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result
     let mut parser = serde_json::Deserializer::from_slice(json);
     serde_path_to_error::deserialize(&mut parser)
         .map_err(|cause| cause.to_string())
-        .and_then(|value| {
-            parser
-                .end()
-                .map(|()| value)
-                .map_err(|cause| cause.to_string())
-        })
+        .and_then(|value| parser.end().map(|()| value).map_err(|cause| cause.to_string()))
         .map_err(|cause| ApiError::invalid(format!("invalid {what}: {cause}")))
 }

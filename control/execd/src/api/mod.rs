@@ -14,35 +14,18 @@ use crate::{command, files};
 
 /// Each feature of the protocol that execd lacks, and its routes.
 const UNIMPLEMENTED: &[(&str, &[&str])] = &[
-    (
-        "the code interpreter",
-        &[
-            "/code",
-            "/code/context",
-            "/code/contexts",
-            "/code/contexts/{id}",
-        ],
-    ),
-    (
-        "bash sessions",
-        &["/session", "/session/{id}", "/session/{id}/run"],
-    ),
+    ("the code interpreter", &["/code", "/code/context", "/code/contexts", "/code/contexts/{id}"]),
+    ("bash sessions", &["/session", "/session/{id}", "/session/{id}/run"]),
     ("file information", &["/files/info"]),
     ("deleting files", &["/files"]),
     ("changing file permissions", &["/files/permissions"]),
     ("moving files", &["/files/mv"]),
     ("searching for files", &["/files/search"]),
     ("replacing text in files", &["/files/replace"]),
-    (
-        "directory operations",
-        &["/directories", "/directories/list"],
-    ),
+    ("directory operations", &["/directories", "/directories/list"]),
     ("file access as another user", &["/v1/filesystem/{*rest}"]),
     ("sandbox metrics", &["/metrics", "/metrics/watch"]),
-    (
-        "isolated sessions",
-        &["/v1/isolated", "/v1/isolated/{*rest}"],
-    ),
+    ("isolated sessions", &["/v1/isolated", "/v1/isolated/{*rest}"]),
 ];
 
 pub(crate) fn router(reaper: Reaper) -> Router {
@@ -55,9 +38,7 @@ pub(crate) fn router(reaper: Reaper) -> Router {
             router = router.route(path, any(async move || ApiError::not_implemented(feature)));
         }
     }
-    router
-        .fallback(no_route)
-        .method_not_allowed_fallback(no_route)
+    router.fallback(no_route).method_not_allowed_fallback(no_route)
 }
 
 async fn no_route(method: Method, uri: Uri) -> ApiError {

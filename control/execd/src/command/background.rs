@@ -24,9 +24,7 @@ pub(super) fn start(launch: Launch, reaper: &Reaper, history: History) -> Result
     history.insert(&running.execution);
 
     let mut frames = Frames::default();
-    frames.push(Event::Init {
-        text: running.execution.id(),
-    });
+    frames.push(Event::Init { text: running.execution.id() });
     frames.push(Event::complete(Duration::ZERO));
     tokio::spawn(record(running, pipe, log, history));
     Ok(Body::from(frames.take()))

@@ -119,20 +119,13 @@ impl Running {
             outcome: SetOnce::new(),
             log,
         });
-        Self {
-            execution,
-            child,
-            started: Instant::now(),
-            timeout,
-        }
+        Self { execution, child, started: Instant::now(), timeout }
     }
 
     /// Waits for the group's leader, and kills the group if the timeout comes first.
     pub(super) async fn wait(mut self) -> Outcome {
         let waited = match self.timeout {
-            Some(limit) => time::timeout(limit, self.child.wait())
-                .await
-                .map_err(|_| limit),
+            Some(limit) => time::timeout(limit, self.child.wait()).await.map_err(|_| limit),
             None => Ok(self.child.wait().await),
         };
         let (exit, timed_out) = match waited {
@@ -142,11 +135,7 @@ impl Running {
                 (self.child.wait().await, Some(limit))
             }
         };
-        Outcome {
-            exit,
-            timed_out,
-            elapsed: self.started.elapsed(),
-        }
+        Outcome { exit, timed_out, elapsed: self.started.elapsed() }
     }
 }
 

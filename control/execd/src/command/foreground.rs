@@ -38,10 +38,7 @@ pub(super) fn start(launch: Launch, reaper: &Reaper, history: History) -> Result
         Arc::clone(&running.execution),
         Output::new(stdout, |text| Event::Stdout { text }),
         Output::new(stderr, |text| Event::Stderr { text }),
-        Client {
-            sender,
-            frames: Frames::default(),
-        },
+        Client { sender, frames: Frames::default() },
     ));
     // A task of its own, so that the timeout holds while the relay waits for the client.
     tokio::spawn(async move {
@@ -53,10 +50,7 @@ pub(super) fn start(launch: Launch, reaper: &Reaper, history: History) -> Result
 }
 
 async fn relay(execution: Arc<Execution>, mut stdout: Output, mut stderr: Output, client: Client) {
-    if stream_to_end(&execution, &mut stdout, &mut stderr, client)
-        .await
-        .is_err()
-    {
+    if stream_to_end(&execution, &mut stdout, &mut stderr, client).await.is_err() {
         let _ = execution.interrupt();
     }
     drop(execution);
@@ -69,9 +63,7 @@ async fn stream_to_end(
     stderr: &mut Output,
     mut client: Client,
 ) -> Result<(), Disconnected> {
-    client.frames.push(Event::Init {
-        text: execution.id(),
-    });
+    client.frames.push(Event::Init { text: execution.id() });
     let mut ping = interval_at(Instant::now() + PING_PERIOD, PING_PERIOD);
     ping.set_missed_tick_behavior(MissedTickBehavior::Delay);
 
@@ -101,17 +93,12 @@ struct Output {
 
 impl Output {
     fn new(pipe: Pipe, event: fn(&str) -> Event<'_>) -> Self {
-        Self {
-            pipe,
-            lines: Lines::default(),
-            event,
-        }
+        Self { pipe, lines: Lines::default(), event }
     }
 
     async fn send(&mut self, chunk: &[u8], client: &mut Client) -> Result<(), Disconnected> {
         for batch in chunk.chunks(BATCH) {
-            self.lines
-                .feed(batch, |line| client.frames.push((self.event)(line)));
+            self.lines.feed(batch, |line| client.frames.push((self.event)(line)));
             client.flush().await?;
         }
         Ok(())
@@ -120,8 +107,7 @@ impl Output {
     async fn send_rest(&mut self, client: &mut Client) -> Result<(), Disconnected> {
         let rest = self.pipe.take_buffered();
         self.send(&rest, client).await?;
-        self.lines
-            .finish(|line| client.frames.push((self.event)(line)));
+        self.lines.finish(|line| client.frames.push((self.event)(line)));
         Ok(())
     }
 }

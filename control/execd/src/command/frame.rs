@@ -22,9 +22,7 @@ pub(super) enum Event<'a> {
 
 impl Event<'_> {
     pub(super) fn complete(elapsed: Duration) -> Self {
-        Self::ExecutionComplete {
-            execution_time: elapsed.as_millis(),
-        }
+        Self::ExecutionComplete { execution_time: elapsed.as_millis() }
     }
 
     pub(super) fn ending(outcome: &Outcome) -> Self {
@@ -32,13 +30,7 @@ impl Event<'_> {
             return Self::complete(outcome.elapsed);
         };
         let evalue = outcome.exit.code().to_string();
-        Self::Error {
-            error: Failure {
-                ename: "CommandExecError",
-                evalue,
-                traceback: [cause],
-            },
-        }
+        Self::Error { error: Failure { ename: "CommandExecError", evalue, traceback: [cause] } }
     }
 }
 

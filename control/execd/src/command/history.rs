@@ -24,10 +24,7 @@ struct Entries {
 
 impl History {
     pub(super) fn insert(&self, execution: &Arc<Execution>) {
-        self.0
-            .lock()
-            .by_id
-            .insert(execution.id().to_owned(), Arc::clone(execution));
+        self.0.lock().by_id.insert(execution.id().to_owned(), Arc::clone(execution));
     }
 
     pub(super) fn get(&self, id: &str) -> Result<Arc<Execution>, ApiError> {

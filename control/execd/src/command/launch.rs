@@ -60,23 +60,13 @@ impl TryFrom<RunRequest> for Launch {
         command.envs(env_file::load()?);
         for (name, value) in request.envs.unwrap_or_default() {
             if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
-                return Err(ApiError::invalid(format!(
-                    "envs: {name:?} is not a valid variable"
-                )));
+                return Err(ApiError::invalid(format!("envs: {name:?} is not a valid variable")));
             }
             command.env(name, value);
         }
 
-        let timeout = request
-            .timeout
-            .filter(|&ms| ms > 0)
-            .map(Duration::from_millis);
-        Ok(Self {
-            command,
-            content,
-            credentials,
-            timeout,
-        })
+        let timeout = request.timeout.filter(|&ms| ms > 0).map(Duration::from_millis);
+        Ok(Self { command, content, credentials, timeout })
     }
 }
 
@@ -93,18 +83,16 @@ impl Launch {
             Some(Credentials { uid, gid, .. }) => format!("run {program} as {uid}:{gid}"),
             None => format!("run {program}"),
         };
-        self.command
-            .stdin(Stdio::null())
-            .stdout(stdout)
-            .stderr(stderr);
-        let child = reaper
-            .spawn(self.command, Placement::Session, self.credentials)
-            .map_err(|cause| match cause.kind() {
-                ErrorKind::NotFound => ApiError::invalid(format!("cannot {action}: {cause}")),
-                ErrorKind::WouldBlock => {
-                    ApiError::io(format_args!("{action} at the process limit"), &cause)
+        self.command.stdin(Stdio::null()).stdout(stdout).stderr(stderr);
+        let child =
+            reaper.spawn(self.command, Placement::Session, self.credentials).map_err(|cause| {
+                match cause.kind() {
+                    ErrorKind::NotFound => ApiError::invalid(format!("cannot {action}: {cause}")),
+                    ErrorKind::WouldBlock => {
+                        ApiError::io(format_args!("{action} at the process limit"), &cause)
+                    }
+                    _ => ApiError::io(action, &cause),
                 }
-                _ => ApiError::io(action, &cause),
             })?;
         Ok(Running::new(id, self.content, child, self.timeout, log))
     }
@@ -172,20 +160,12 @@ fn switch_user(
 
     let mut groups = vec![gid];
     if let Some(user) = user {
-        command
-            .env("HOME", &user.home)
-            .env("USER", &user.name)
-            .env("LOGNAME", &user.name);
+        command.env("HOME", &user.home).env("USER", &user.name).env("LOGNAME", &user.name);
         let all = accounts::groups().cannot("read /etc/group")?;
-        let joined = all
-            .iter()
-            .filter(|group| group.members.contains(&user.name));
+        let joined = all.iter().filter(|group| group.members.contains(&user.name));
         groups.extend(joined.map(|group| group.gid));
     } else {
-        command
-            .env("HOME", "/")
-            .env_remove("USER")
-            .env_remove("LOGNAME");
+        command.env("HOME", "/").env_remove("USER").env_remove("LOGNAME");
     }
     Ok(Some(Credentials { uid, gid, groups }))
 }

@@ -76,11 +76,7 @@ mod tests {
                 lines.feed(read, |text| texts.push(text.to_owned()));
             }
             lines.finish(|text| texts.push(text.to_owned()));
-            assert_eq!(
-                texts,
-                ["\n", "é", "\n\n", "\n", "b", "c", "d"],
-                "reads of {size}"
-            );
+            assert_eq!(texts, ["\n", "é", "\n\n", "\n", "b", "c", "d"], "reads of {size}");
         }
     }
 }

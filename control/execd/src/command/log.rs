@@ -32,8 +32,7 @@ impl Log {
 
         // Growing by powers of two ends exactly at the capacity, which plain doubling may pass.
         let length = tail.bytes.len();
-        tail.bytes
-            .reserve_exact((length + kept.len()).next_power_of_two() - length);
+        tail.bytes.reserve_exact((length + kept.len()).next_power_of_two() - length);
         tail.bytes.extend(kept);
     }
 
@@ -50,19 +49,12 @@ impl Log {
 
     /// Returns what is kept of the output from `cursor` on, and the cursor to pass next.
     pub(super) fn read(&self, cursor: u64) -> (String, u64) {
-        let Tail {
-            bytes,
-            start,
-            closed,
-        } = &mut *self.0.lock();
+        let Tail { bytes, start, closed } = &mut *self.0.lock();
         let skip = cursor.saturating_sub(*start).min(bytes.len() as u64);
         let mut unread = &bytes.make_contiguous()[skip as usize..];
         if !*closed {
             unread = utf8::without_unfinished_char(unread);
         }
-        (
-            String::from_utf8_lossy(unread).into_owned(),
-            *start + skip + unread.len() as u64,
-        )
+        (String::from_utf8_lossy(unread).into_owned(), *start + skip + unread.len() as u64)
     }
 }

@@ -31,10 +31,7 @@ pub(crate) fn router(reaper: Reaper) -> Router {
         .route("/command", post(run).delete(interrupt))
         .route("/command/status/{id}", get(status))
         .route("/command/{id}/logs", get(logs))
-        .with_state(Commands {
-            reaper,
-            history: History::default(),
-        })
+        .with_state(Commands { reaper, history: History::default() })
 }
 
 #[derive(Clone)]
@@ -47,19 +44,9 @@ async fn run(
     State(Commands { reaper, history }): State<Commands>,
     Json(request): Json<RunRequest>,
 ) -> Result<impl IntoResponse, ApiError> {
-    let start = if request.background {
-        background::start
-    } else {
-        foreground::start
-    };
+    let start = if request.background { background::start } else { foreground::start };
     let frames = start(Launch::try_from(request)?, &reaper, history)?;
-    Ok((
-        [
-            (CONTENT_TYPE, "text/event-stream"),
-            (CACHE_CONTROL, "no-cache"),
-        ],
-        frames,
-    ))
+    Ok(([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], frames))
 }
 
 #[derive(Deserialize)]
@@ -73,9 +60,7 @@ async fn interrupt(
     Query(InterruptQuery { id }): Query<InterruptQuery>,
 ) -> Result<(), ApiError> {
     let execution = commands.history.get(&id)?;
-    execution
-        .interrupt()
-        .cannot(format_args!("interrupt command {id}"))?;
+    execution.interrupt().cannot(format_args!("interrupt command {id}"))?;
     execution.finished().await;
     Ok(())
 }
@@ -101,9 +86,7 @@ async fn logs(
 ) -> Result<impl IntoResponse, ApiError> {
     let execution = commands.history.get(&id)?;
     let log = execution.log().ok_or_else(|| {
-        ApiError::invalid(format!(
-            "command {id} ran in the foreground, so it has no log"
-        ))
+        ApiError::invalid(format!("command {id} ran in the foreground, so it has no log"))
     })?;
     let (text, cursor) = log.read(cursor);
     Ok(([(CURSOR_HEADER, cursor.to_string())], text))

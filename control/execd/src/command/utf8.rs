@@ -7,7 +7,5 @@ pub(super) fn without_unfinished_char(bytes: &[u8]) -> &[u8] {
             .is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
     };
     let mut last_three = bytes.len().saturating_sub(3)..bytes.len();
-    last_three
-        .find(is_unfinished)
-        .map_or(bytes, |start| &bytes[..start])
+    last_three.find(is_unfinished).map_or(bytes, |start| &bytes[..start])
 }

@@ -31,19 +31,13 @@ pub(super) struct DownloadQuery {
 }
 
 pub(super) async fn download(
-    Query(DownloadQuery {
-        path,
-        offset,
-        limit,
-    }): Query<DownloadQuery>,
+    Query(DownloadQuery { path, offset, limit }): Query<DownloadQuery>,
     headers: HeaderMap,
 ) -> Result<Response, ApiError> {
     let range = headers.get(RANGE).map(ByteRange::parse).transpose()?;
     let by_line = offset.is_some() || limit.is_some();
     if by_line && range.is_some() {
-        return Err(ApiError::invalid(
-            "offset and limit cannot be combined with Range",
-        ));
+        return Err(ApiError::invalid("offset and limit cannot be combined with Range"));
     }
 
     let action = format!("read {}", path.display());
@@ -75,20 +69,14 @@ fn whole(mut file: File, path: &Path, size: u64) -> io::Result<Response> {
 fn part(mut file: File, path: &Path, size: u64, range: ByteRange) -> io::Result<Response> {
     let Some(bytes) = range.within(size) else {
         let message = format!("the range lies outside the file's {size} bytes");
-        let error = ApiError::new(
-            StatusCode::RANGE_NOT_SATISFIABLE,
-            "RANGE_NOT_SATISFIABLE",
-            message,
-        );
+        let error =
+            ApiError::new(StatusCode::RANGE_NOT_SATISFIABLE, "RANGE_NOT_SATISFIABLE", message);
         return Ok(([(CONTENT_RANGE, format!("bytes */{size}"))], error).into_response());
     };
     file.seek(SeekFrom::Start(bytes.start))?;
     let length = bytes.end - bytes.start;
     let headers = [
-        (
-            CONTENT_RANGE,
-            format!("bytes {}-{}/{size}", bytes.start, bytes.end - 1),
-        ),
+        (CONTENT_RANGE, format!("bytes {}-{}/{size}", bytes.start, bytes.end - 1)),
         (CONTENT_LENGTH, length.to_string()),
     ];
     let content = attachment(path, body(file.take(length)));
@@ -108,10 +96,7 @@ fn lines(mut file: File, mut window: LineWindow) -> Response {
 
 fn attachment(path: &Path, content: Body) -> Response {
     const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
-    let name = percent_encode(
-        path.file_name().unwrap_or_default().as_encoded_bytes(),
-        ESCAPED,
-    );
+    let name = percent_encode(path.file_name().unwrap_or_default().as_encoded_bytes(), ESCAPED);
     let disposition = format!("attachment; filename=\"{name}\"; filename*=UTF-8''{name}");
     let headers = [
         (CONTENT_TYPE, "application/octet-stream"),

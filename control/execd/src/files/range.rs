@@ -16,15 +16,9 @@ pub(super) enum ByteRange {
 
 impl ByteRange {
     pub(super) fn parse(header: &HeaderValue) -> Result<Self, ApiError> {
-        header
-            .to_str()
-            .ok()
-            .and_then(Self::from_text)
-            .ok_or_else(|| {
-                ApiError::invalid(format!(
-                    "Range {header:?} is not one range, such as bytes=0-1023"
-                ))
-            })
+        header.to_str().ok().and_then(Self::from_text).ok_or_else(|| {
+            ApiError::invalid(format!("Range {header:?} is not one range, such as bytes=0-1023"))
+        })
     }
 
     /// The bytes that a file of this size has in the range, if it has any.

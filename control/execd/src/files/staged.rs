@@ -32,15 +32,8 @@ impl Staged {
         let directory = destination.parent().ok_or(ErrorKind::IsADirectory)?;
         create_directories(directory, attributes)?;
         // Beside the destination, because a rename cannot cross file systems.
-        let file = tempfile::Builder::new()
-            .prefix(".upload-")
-            .tempfile_in(directory)?;
-        Ok(Self {
-            file,
-            destination,
-            replaced,
-            attributes,
-        })
+        let file = tempfile::Builder::new().prefix(".upload-").tempfile_in(directory)?;
+        Ok(Self { file, destination, replaced, attributes })
     }
 
     pub(super) fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -57,9 +50,7 @@ impl Staged {
         }
         fchown(file, uid, gid)?;
         // After the owner, because changing that clears the set-id bits.
-        let inherited = self
-            .replaced
-            .map_or(DEFAULT_MODE, |replaced| replaced.mode() & 0o777);
+        let inherited = self.replaced.map_or(DEFAULT_MODE, |replaced| replaced.mode() & 0o777);
         file.set_permissions(Permissions::from_mode(mode.unwrap_or(inherited)))?;
         self.file.persist(&self.destination)?;
         Ok(())
@@ -83,10 +74,7 @@ fn follow_links(mut path: PathBuf) -> io::Result<(PathBuf, Option<Metadata>)> {
 
 /// New directories get the file's owner, who could otherwise not work beside it.
 fn create_directories(directory: &Path, attributes: Attributes) -> io::Result<()> {
-    let missing: Vec<_> = directory
-        .ancestors()
-        .take_while(|path| !path.exists())
-        .collect();
+    let missing: Vec<_> = directory.ancestors().take_while(|path| !path.exists()).collect();
     for directory in missing.into_iter().rev() {
         match fs::create_dir(directory) {
             Ok(()) => chown(directory, attributes.uid, attributes.gid)?,

@@ -51,9 +51,7 @@ async fn store_all(headers: &HeaderMap, body: &mut BodyDataStream) -> Result<(),
     let body = body.map(|chunk| {
         let chunk = chunk.map_err(io::Error::other)?;
         if unparsed.fetch_add(chunk.len(), Relaxed) > MAX_UNPARSED {
-            return Err(io::Error::other(
-                "a boundary or the end of a part's headers is missing",
-            ));
+            return Err(io::Error::other("a boundary or the end of a part's headers is missing"));
         }
         Ok(chunk)
     });
@@ -71,9 +69,7 @@ async fn store_all(headers: &HeaderMap, body: &mut BodyDataStream) -> Result<(),
         stored_any = true;
     }
     if !stored_any {
-        return Err(ApiError::invalid(
-            "the upload has no metadata and file parts",
-        ));
+        return Err(ApiError::invalid("the upload has no metadata and file parts"));
     }
     Ok(())
 }
@@ -96,16 +92,9 @@ async fn store(
     mut content: Field<'_>,
     unparsed: &AtomicUsize,
 ) -> Result<(), ApiError> {
-    let Metadata {
-        path,
-        mode,
-        owner,
-        group,
-    } = metadata;
+    let Metadata { path, mode, owner, group } = metadata;
     if let [] | [.., b'/'] = path.as_os_str().as_encoded_bytes() {
-        return Err(ApiError::invalid(format!(
-            "path {path:?} does not name a file"
-        )));
+        return Err(ApiError::invalid(format!("path {path:?} does not name a file")));
     }
     let attributes = Attributes::resolve(mode, owner.as_deref(), group.as_deref())?;
 

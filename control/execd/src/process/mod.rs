@@ -83,9 +83,7 @@ impl Child {
 
     /// Cancel safe. Must not be called again once it has returned.
     pub(crate) async fn wait(&mut self) -> Exit {
-        (&mut self.exit)
-            .await
-            .expect("the reaper keeps a waiter until it has answered")
+        (&mut self.exit).await.expect("the reaper keeps a waiter until it has answered")
     }
 }
 

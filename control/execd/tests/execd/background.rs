@@ -15,11 +15,7 @@ fn start(execd: &Execd, command: &str) -> String {
 
 fn logs(execd: &Execd, id: &str, cursor: u64) -> (String, u64) {
     let reply = execd.call("GET", &format!("/command/{id}/logs?cursor={cursor}"));
-    let cursor = reply.headers["EXECD-COMMANDS-TAIL-CURSOR"]
-        .to_str()
-        .unwrap()
-        .parse()
-        .unwrap();
+    let cursor = reply.headers["EXECD-COMMANDS-TAIL-CURSOR"].to_str().unwrap().parse().unwrap();
     (reply.text, cursor)
 }
 
@@ -48,9 +44,7 @@ fn the_cursor_pages_through_both_streams_without_cutting_a_character() {
         &execd,
         r"echo a; printf 'b\xc3' >&2; until [ -e go ]; do sleep 0.05; done; printf '\xa9\n'",
     );
-    eventually("the first output is logged", || {
-        logs(&execd, &id, 0).0 == "a\nb"
-    });
+    eventually("the first output is logged", || logs(&execd, &id, 0).0 == "a\nb");
     let (_, cursor) = logs(&execd, &id, 0);
 
     fs::write(execd.path("go"), "").unwrap();
@@ -64,15 +58,10 @@ fn the_cursor_pages_through_both_streams_without_cutting_a_character() {
 #[test]
 fn a_server_left_running_goes_on_logging() {
     let execd = Execd::start();
-    let id = start(
-        &execd,
-        "(until [ -e go ]; do sleep 0.05; done; echo late) &",
-    );
+    let id = start(&execd, "(until [ -e go ]; do sleep 0.05; done; echo late) &");
     execd.final_status(&id);
     fs::write(execd.path("go"), "").unwrap();
-    eventually("the late output is logged", || {
-        logs(&execd, &id, 0).0 == "late\n"
-    });
+    eventually("the late output is logged", || logs(&execd, &id, 0).0 == "late\n");
 }
 
 #[test]
@@ -81,10 +70,7 @@ fn an_interrupt_returns_once_the_command_has_ended_and_may_be_repeated() {
     let id = start(&execd, "trap '' TERM; echo ready; sleep 600");
     eventually("the trap is set", || logs(&execd, &id, 0).0 == "ready\n");
     for _ in 0..2 {
-        assert_eq!(
-            execd.call("DELETE", &format!("/command?id={id}")).status,
-            200
-        );
+        assert_eq!(execd.call("DELETE", &format!("/command?id={id}")).status, 200);
         assert_eq!(execd.status(&id)["exit_code"], 137);
     }
 }
@@ -112,10 +98,5 @@ fn old_finished_commands_are_forgotten_but_running_ones_are_not() {
     }
     assert_eq!(execd.status(&finished[0])["code"], "NOT_FOUND");
     assert_eq!(execd.status(&finished[1])["exit_code"], 0);
-    assert_eq!(
-        execd
-            .call("DELETE", &format!("/command?id={running}"))
-            .status,
-        200
-    );
+    assert_eq!(execd.call("DELETE", &format!("/command?id={running}")).status, 200);
 }

@@ -10,14 +10,7 @@ fn get(execd: &Execd, query: &str) -> Reply {
 }
 
 fn get_range(execd: &Execd, query: &str, range: &str) -> Reply {
-    execd
-        .send(
-            "GET",
-            &format!("/files/download?{query}"),
-            &[("range", range)],
-            (),
-        )
-        .into()
+    execd.send("GET", &format!("/files/download?{query}"), &[("range", range)], ()).into()
 }
 
 #[test]
@@ -30,11 +23,7 @@ fn a_file_arrives_with_its_length_and_name() {
         assert!(reply.text == content);
         assert_eq!(reply.headers["content-length"], content.len().to_string());
         assert_eq!(reply.headers["content-type"], "application/octet-stream");
-        assert!(
-            reply.headers["content-disposition"]
-                .as_bytes()
-                .ends_with(b"''%C3%A9%20%22.txt")
-        );
+        assert!(reply.headers["content-disposition"].as_bytes().ends_with(b"''%C3%A9%20%22.txt"));
     }
 }
 
@@ -48,17 +37,9 @@ fn a_file_that_misstates_its_size_arrives_whole() {
 fn a_large_download_leaves_memory_flat() {
     const SIZE: u64 = 256 << 20;
     let execd = Execd::start();
-    File::create(execd.path("large"))
-        .unwrap()
-        .set_len(SIZE)
-        .unwrap();
-    let mut body = execd
-        .send("GET", "/files/download?path=large", &[], ())
-        .into_body();
-    assert_eq!(
-        io::copy(&mut body.as_reader(), &mut io::sink()).unwrap(),
-        SIZE
-    );
+    File::create(execd.path("large")).unwrap().set_len(SIZE).unwrap();
+    let mut body = execd.send("GET", "/files/download?path=large", &[], ()).into_body();
+    assert_eq!(io::copy(&mut body.as_reader(), &mut io::sink()).unwrap(), SIZE);
     execd.assert_memory_stayed_flat();
 }
 
@@ -94,10 +75,7 @@ fn offset_and_limit_select_lines() {
         ("offset=4&limit=9", "four"),
         ("offset=5", ""),
     ] {
-        assert!(
-            get(&execd, &format!("path=lines&{window}")).text == text,
-            "{window}"
-        );
+        assert!(get(&execd, &format!("path=lines&{window}")).text == text, "{window}");
     }
 }
 

@@ -62,10 +62,7 @@ fn concurrent_commands_each_get_all_their_output_and_their_own_code() {
 fn a_client_that_does_not_read_blocks_the_command_but_not_its_timeout() {
     let execd = Execd::start();
     let stream = execd.stream(json!({ "command": "yes $(seq 200)", "timeout": 2000 }));
-    assert_eq!(
-        execd.final_status(&stream.id)["error"],
-        "timed out after 2000 ms"
-    );
+    assert_eq!(execd.final_status(&stream.id)["error"], "timed out after 2000 ms");
     execd.assert_memory_stayed_flat();
 }
 
@@ -104,12 +101,7 @@ fn an_interrupt_also_ends_children_that_ignore_it() {
     let command = "(trap '' TERM; echo $BASHPID; exec sleep 600) & wait";
     let mut stream = execd.stream(json!({ "command": command }));
     let child = stream.expect("stdout");
-    assert_eq!(
-        execd
-            .call("DELETE", &format!("/command?id={}", stream.id))
-            .status,
-        200
-    );
+    assert_eq!(execd.call("DELETE", &format!("/command?id={}", stream.id)).status, 200);
     assert_eq!(stream.finish().code(), 143);
     assert_goes_away(&child);
 }
@@ -119,7 +111,5 @@ fn a_foreground_command_has_a_status_but_no_log() {
     let execd = Execd::start();
     let stream = execd.stream(json!({ "command": "exit 4" }));
     assert_eq!(execd.final_status(&stream.id)["exit_code"], 4);
-    execd
-        .call("GET", &format!("/command/{}/logs", stream.id))
-        .assert_error(400, "foreground");
+    execd.call("GET", &format!("/command/{}/logs", stream.id)).assert_error(400, "foreground");
 }

@@ -47,12 +47,7 @@ impl Execd {
             .http_status_as_error(false)
             .proxy(None)
             .timeout_global(Some(PATIENCE));
-        Self {
-            address,
-            process,
-            directory,
-            agent: config.build().into(),
-        }
+        Self { address, process, directory, agent: config.build().into() }
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
@@ -66,9 +61,8 @@ impl Execd {
         headers: &[(&str, &str)],
         body: impl AsSendBody,
     ) -> Response<Body> {
-        let mut request = Request::builder()
-            .method(method)
-            .uri(format!("http://{}{target}", self.address));
+        let mut request =
+            Request::builder().method(method).uri(format!("http://{}{target}", self.address));
         for &(name, value) in headers {
             request = request.header(name, value);
         }
@@ -88,10 +82,7 @@ impl Execd {
         assert_eq!(response.status(), 200);
         assert_eq!(response.headers()["content-type"], "text/event-stream");
         let frames = Box::new(BufReader::new(response.into_body().into_reader()));
-        let mut stream = Stream {
-            id: String::new(),
-            frames,
-        };
+        let mut stream = Stream { id: String::new(), frames };
         stream.id = stream.expect("init");
         stream
     }
@@ -109,19 +100,14 @@ impl Execd {
     }
 
     pub(crate) fn final_status(&self, id: &str) -> Value {
-        eventually("the command finishes", || {
-            self.status(id)["running"] == false
-        });
+        eventually("the command finishes", || self.status(id)["running"] == false);
         self.status(id)
     }
 
     /// Fails if execd has ever held anything near the tens of MiB that these tests move.
     pub(crate) fn assert_memory_stayed_flat(&self) {
         let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
-        let peak = status
-            .lines()
-            .find_map(|line| line.strip_prefix("VmHWM:"))
-            .unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
         let kib: u32 = peak.trim_end_matches("kB").trim().parse().unwrap();
         assert!(kib < 32 << 10, "execd grew to {kib} KiB");
     }
@@ -150,10 +136,7 @@ impl Reply {
         assert_eq!(self.status, status, "{}", self.text);
         let error = self.json();
         assert!(error["code"].is_string(), "{error}");
-        assert!(
-            error["message"].as_str().unwrap().contains(mention),
-            "{error} lacks {mention:?}"
-        );
+        assert!(error["message"].as_str().unwrap().contains(mention), "{error} lacks {mention:?}");
     }
 }
 
@@ -222,11 +205,7 @@ impl Output {
             return 0;
         }
         assert_eq!(self.last["error"]["ename"], "CommandExecError");
-        self.last["error"]["evalue"]
-            .as_str()
-            .unwrap()
-            .parse()
-            .unwrap()
+        self.last["error"]["evalue"].as_str().unwrap().parse().unwrap()
     }
 }
 
@@ -240,9 +219,7 @@ pub(crate) fn unique_address() -> SocketAddr {
 /// Reads no further than the newline.
 pub(crate) fn read_line(from: &mut impl Read) -> String {
     let mut line = String::new();
-    BufReader::with_capacity(1, from)
-        .read_line(&mut line)
-        .unwrap();
+    BufReader::with_capacity(1, from).read_line(&mut line).unwrap();
     line.trim_end().to_owned()
 }
 
@@ -258,7 +235,5 @@ pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 /// A zombie does not count as gone.
 #[track_caller]
 pub(crate) fn assert_goes_away(pid: &str) {
-    eventually("the process is reaped", || {
-        !Path::new("/proc").join(pid).exists()
-    });
+    eventually("the process is reaped", || !Path::new("/proc").join(pid).exists());
 }

@@ -43,26 +43,17 @@ fn await_line(terminal: &mut File, ending: &str) {
 
 #[test]
 fn exits_as_the_entrypoint_did() {
-    for (script, code) in [
-        ("true", 0),
-        ("exit 7", 7),
-        ("kill -KILL $$", 137),
-        ("kill -40 $$", 168),
-    ] {
-        assert_eq!(
-            shell(script).status().unwrap().code(),
-            Some(code),
-            "{script}"
-        );
+    for (script, code) in [("true", 0), ("exit 7", 7), ("kill -KILL $$", 137), ("kill -40 $$", 168)]
+    {
+        assert_eq!(shell(script).status().unwrap().code(), Some(code), "{script}");
     }
 }
 
 #[test]
 fn an_entrypoint_that_cannot_start_is_named_in_one_line() {
-    for (program, code, cause) in [
-        ("no-such-program", 127, "No such file"),
-        ("/etc/passwd", 126, "Permission denied"),
-    ] {
+    for (program, code, cause) in
+        [("no-such-program", 127, "No such file"), ("/etc/passwd", 126, "Permission denied")]
+    {
         let output = Command::new(EXECD).args(["--", program]).output().unwrap();
         let stderr = String::from_utf8(output.stderr).unwrap();
         assert_eq!(output.status.code(), Some(code));
@@ -82,21 +73,12 @@ fn a_bad_command_line_or_a_taken_port_runs_nothing() {
         (&["--verbose"][..], "unknown option --verbose"),
         (&["--listen", &taken], "must be given together"),
         (&["--peer", "gateway"], "--peer gateway"),
-        (
-            &["--listen", &taken, "--peer", "127.0.0.1"],
-            "cannot listen",
-        ),
+        (&["--listen", &taken, "--peer", "127.0.0.1"], "cannot listen"),
     ] {
-        let output = Command::new(EXECD)
-            .args(options)
-            .args(["--", "echo", "ran"])
-            .output()
-            .unwrap();
+        let output =
+            Command::new(EXECD).args(options).args(["--", "echo", "ran"]).output().unwrap();
         assert_eq!(output.status.code(), Some(125));
-        assert!(
-            String::from_utf8(output.stderr).unwrap().contains(cause),
-            "{cause}"
-        );
+        assert!(String::from_utf8(output.stderr).unwrap().contains(cause), "{cause}");
         assert!(output.stdout.is_empty());
     }
 }
@@ -104,10 +86,7 @@ fn a_bad_command_line_or_a_taken_port_runs_nothing() {
 #[test]
 fn the_entrypoint_inherits_its_surroundings_but_leads_its_own_group() {
     let script = "echo $GREETING $PWD; read -r _ _ _ _ group _ </proc/$$/stat; [ $group = $$ ]";
-    assert_eq!(
-        stdout(shell(script).env("GREETING", "hello").current_dir("/usr")),
-        "hello /usr\n"
-    );
+    assert_eq!(stdout(shell(script).env("GREETING", "hello").current_dir("/usr")), "hello /usr\n");
 }
 
 #[test]
@@ -129,10 +108,7 @@ fn children_start_with_default_signals_whatever_execd_inherited() {
     let mut execd = Command::new("env");
     execd.args(["--ignore-signal", "--block-signal", EXECD, "--"]);
     execd.args(["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]);
-    assert_eq!(
-        stdout(&mut execd),
-        "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n"
-    );
+    assert_eq!(stdout(&mut execd), "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n");
 }
 
 #[test]
@@ -144,10 +120,7 @@ fn orphans_are_adopted_and_reaped() {
         .unwrap();
     let orphan = read_line(execd.stdout.as_mut().unwrap());
     let status = fs::read_to_string(format!("/proc/{orphan}/status")).unwrap();
-    assert!(
-        status.contains(&format!("PPid:\t{}\n", execd.id())),
-        "{status}"
-    );
+    assert!(status.contains(&format!("PPid:\t{}\n", execd.id())), "{status}");
     kill(Pid::from_raw(orphan.parse().unwrap()), Signal::SIGKILL).unwrap();
     assert_goes_away(&orphan);
     execd.wait().unwrap();
@@ -171,9 +144,7 @@ fn the_oom_killer_prefers_children() {
 #[test]
 fn a_shell_on_a_terminal_has_job_control() {
     let (mut execd, mut terminal) = on_terminal(&["bash", "--norc", "+o", "history", "-i"]);
-    terminal
-        .write_all(b"sh -c 'echo job-$((1+1)); exec sleep 30'\n")
-        .unwrap();
+    terminal.write_all(b"sh -c 'echo job-$((1+1)); exec sleep 30'\n").unwrap();
     await_line(&mut terminal, "job-2");
     terminal.write_all(b"\x03").unwrap();
     await_line(&mut terminal, "^C");

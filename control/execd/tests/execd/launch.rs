@@ -16,21 +16,12 @@ fn unprivileged(processes: u32) -> Execd {
     let directory = TempDir::new().unwrap();
     fs::set_permissions(&directory, Permissions::from_mode(0o755)).unwrap();
     let copy = directory.path().join("execd");
-    assert!(
-        Command::new("install")
-            .arg(EXECD)
-            .arg(&copy)
-            .status()
-            .unwrap()
-            .success()
-    );
+    assert!(Command::new("install").arg(EXECD).arg(&copy).status().unwrap().success());
 
     let id = (processes << 24 | process::id()).to_string();
     let mut execd = Command::new("setpriv");
     execd.args(["--reuid", &id, "--regid", &id, "--clear-groups"]);
-    execd
-        .args(["prlimit", &format!("--nproc={processes}")])
-        .arg(copy);
+    execd.args(["prlimit", &format!("--nproc={processes}")]).arg(copy);
     let execd = Execd::start_with(execd, "127.0.0.1");
     fs::set_permissions(execd.path(""), Permissions::from_mode(0o755)).unwrap();
     execd
@@ -72,14 +63,7 @@ LAST=1"#;
     }));
     assert_eq!(
         output.stdout,
-        [
-            "two words",
-            r"a\n$HOME",
-            "B=c",
-            "it's \"$HOME\"\t\\",
-            "request",
-            "1"
-        ]
+        ["two words", r"a\n$HOME", "B=c", "it's \"$HOME\"\t\\", "request", "1"]
     );
 }
 
@@ -88,9 +72,7 @@ fn a_command_runs_as_the_given_user_with_none_of_execds_groups() {
     let execd = Execd::start();
     let identity = |uid: u32, gid: Option<u32>| {
         let command = "echo $(id -u) $(id -G) ${USER-none} $(</proc/self/oom_score_adj)";
-        execd
-            .run(json!({ "command": command, "cwd": "/", "uid": uid, "gid": gid }))
-            .stdout
+        execd.run(json!({ "command": command, "cwd": "/", "uid": uid, "gid": gid })).stdout
     };
     assert_eq!(identity(65534, None), ["65534 65534 nobody 1000"]);
     assert_eq!(identity(54321, None), ["54321 54321 none 1000"]);
@@ -102,29 +84,17 @@ fn a_bad_request_is_a_400_that_names_the_cause() {
     let execd = Execd::start();
     for (request, cause) in [
         (json!({}), "exactly one"),
-        (
-            json!({ "command": "true", "argv": ["true"] }),
-            "exactly one",
-        ),
+        (json!({ "command": "true", "argv": ["true"] }), "exactly one"),
         (json!({ "command": " " }), "empty"),
         (json!({ "command": "a\0b" }), "nul byte"),
         (json!({ "command": "#".repeat(200_000) }), "too long"),
         (json!({ "argv": [] }), "argv"),
         (json!({ "argv": ["no-such-program"] }), "no-such-program"),
-        (
-            json!({ "command": "true", "tty": true }),
-            "unknown field `tty`",
-        ),
+        (json!({ "command": "true", "tty": true }), "unknown field `tty`"),
         (json!({ "command": "true", "timeout": -1 }), "timeout"),
-        (
-            json!({ "command": "true", "cwd": "/no/such" }),
-            "cwd /no/such",
-        ),
+        (json!({ "command": "true", "cwd": "/no/such" }), "cwd /no/such"),
         (json!({ "command": "true", "gid": 1 }), "gid needs a uid"),
-        (
-            json!({ "command": "true", "uid": u32::MAX }),
-            "as 4294967295",
-        ),
+        (json!({ "command": "true", "uid": u32::MAX }), "as 4294967295"),
         (json!({ "command": "true", "envs": { "A=B": "" } }), "A=B"),
     ] {
         execd.post("/command", &request).assert_error(400, cause);
@@ -136,13 +106,8 @@ fn the_process_limit_refuses_commands_but_spares_execd() {
     // execd, the entrypoint and one command.
     let execd = unprivileged(3);
     let hog = execd.stream(json!({ "argv": ["sleep", "60"] }));
-    execd
-        .post("/command", &json!({ "argv": ["true"] }))
-        .assert_error(503, "process limit");
-    assert_eq!(
-        execd.call("GET", "/files/download?path=/etc/passwd").status,
-        200
-    );
+    execd.post("/command", &json!({ "argv": ["true"] })).assert_error(503, "process limit");
+    assert_eq!(execd.call("GET", "/files/download?path=/etc/passwd").status, 200);
 
     execd.call("DELETE", &format!("/command?id={}", hog.id));
     assert_eq!(execd.run(json!({ "argv": ["true"] })).code(), 0);

@@ -24,9 +24,7 @@ fn any_other_address_is_closed_unanswered() {
 #[test]
 fn a_missing_feature_is_a_501_that_names_it() {
     let execd = Execd::start();
-    execd
-        .post("/code", &json!({}))
-        .assert_error(501, "code interpreter");
+    execd.post("/code", &json!({})).assert_error(501, "code interpreter");
     for (method, target, feature) in [
         ("DELETE", "/session/1", "bash sessions"),
         ("DELETE", "/files?path=a", "deleting files"),
@@ -42,34 +40,18 @@ fn a_missing_feature_is_a_501_that_names_it() {
 #[test]
 fn anything_else_is_a_404() {
     let execd = Execd::start();
-    execd
-        .call("GET", "/nowhere")
-        .assert_error(404, "GET /nowhere");
-    execd
-        .call("DELETE", "/ping")
-        .assert_error(404, "DELETE /ping");
-    execd
-        .call("GET", "/command/status/absent")
-        .assert_error(404, "absent");
-    execd
-        .call("GET", "/command/absent/logs")
-        .assert_error(404, "absent");
-    execd
-        .call("DELETE", "/command?id=absent")
-        .assert_error(404, "absent");
+    execd.call("GET", "/nowhere").assert_error(404, "GET /nowhere");
+    execd.call("DELETE", "/ping").assert_error(404, "DELETE /ping");
+    execd.call("GET", "/command/status/absent").assert_error(404, "absent");
+    execd.call("GET", "/command/absent/logs").assert_error(404, "absent");
+    execd.call("DELETE", "/command?id=absent").assert_error(404, "absent");
 }
 
 #[test]
 fn a_bad_path_or_query_is_a_400_that_names_the_cause() {
     let execd = Execd::start();
     execd.call("DELETE", "/command").assert_error(400, "`id`");
-    execd
-        .call("DELETE", "/command?id=1&force=1")
-        .assert_error(400, "force");
-    execd
-        .call("GET", "/command/1/logs?cursor=-1")
-        .assert_error(400, "cursor");
-    execd
-        .call("GET", "/command/status/%ff")
-        .assert_error(400, "UTF-8");
+    execd.call("DELETE", "/command?id=1&force=1").assert_error(400, "force");
+    execd.call("GET", "/command/1/logs?cursor=-1").assert_error(400, "cursor");
+    execd.call("GET", "/command/status/%ff").assert_error(400, "UTF-8");
 }

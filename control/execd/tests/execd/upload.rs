@@ -19,11 +19,7 @@ fn part_head(name: &str) -> String {
 
 /// Everything that comes before a file's content.
 fn file_head(metadata: Value) -> String {
-    format!(
-        "{}{metadata}\r\n{}",
-        part_head("metadata"),
-        part_head("file")
-    )
+    format!("{}{metadata}\r\n{}", part_head("metadata"), part_head("file"))
 }
 
 fn file(metadata: Value, content: &str) -> String {
@@ -31,14 +27,7 @@ fn file(metadata: Value, content: &str) -> String {
 }
 
 fn post(execd: &Execd, body: impl AsSendBody) -> Reply {
-    execd
-        .send(
-            "POST",
-            "/files/upload",
-            &[("content-type", MULTIPART)],
-            body,
-        )
-        .into()
+    execd.send("POST", "/files/upload", &[("content-type", MULTIPART)], body).into()
 }
 
 fn attributes(execd: &Execd, name: &str) -> (u32, u32, u32) {
@@ -56,10 +45,7 @@ fn several_files_arrive_with_their_directories_and_attributes() {
     let tool =
         json!({ "path": execd.path("a/b/tool"), "mode": 4750, "owner": "nobody", "group": "777" });
     let empty = json!({ "path": "empty", "owner": null, "group": null });
-    assert_eq!(
-        post(&execd, file(tool, "one\r\n") + &file(empty, "") + END).status,
-        200
-    );
+    assert_eq!(post(&execd, file(tool, "one\r\n") + &file(empty, "") + END).status, 200);
 
     assert_eq!(content(&execd, "a/b/tool"), "one\r\n");
     assert_eq!(attributes(&execd, "a/b/tool"), (0o4750, 65534, 777));
@@ -76,10 +62,7 @@ fn replacing_a_file_keeps_its_attributes_and_the_symlinks_to_it() {
     chown(execd.path("real"), Some(12), Some(34)).unwrap();
     symlink("real", execd.path("link")).unwrap();
 
-    assert_eq!(
-        post(&execd, file(json!({ "path": "link" }), "new") + END).status,
-        200
-    );
+    assert_eq!(post(&execd, file(json!({ "path": "link" }), "new") + END).status, 200);
     assert_eq!(content(&execd, "real"), "new");
     assert_eq!(attributes(&execd, "real"), (0o640, 12, 34));
 }
@@ -89,10 +72,7 @@ fn a_large_chunked_upload_leaves_memory_flat() {
     const SIZE: u64 = 64 << 20;
     let execd = Execd::start();
     let (head, end) = (file_head(json!({ "path": "large" })), format!("\r\n{END}"));
-    let mut body = head
-        .as_bytes()
-        .chain(io::repeat(b'x').take(SIZE))
-        .chain(end.as_bytes());
+    let mut body = head.as_bytes().chain(io::repeat(b'x').take(SIZE)).chain(end.as_bytes());
     assert_eq!(post(&execd, SendBody::from_reader(&mut body)).status, 200);
     assert_eq!(fs::metadata(execd.path("large")).unwrap().len(), SIZE);
     execd.assert_memory_stayed_flat();
@@ -117,11 +97,7 @@ fn a_broken_upload_leaves_the_old_file_and_nothing_else() {
 
     let mut connection = TcpStream::connect(execd.address).unwrap();
     let head = format!("Host: execd\r\nContent-Type: {MULTIPART}\r\nContent-Length: 9999");
-    write!(
-        connection,
-        "POST /files/upload HTTP/1.1\r\n{head}\r\n\r\n{unfinished}"
-    )
-    .unwrap();
+    write!(connection, "POST /files/upload HTTP/1.1\r\n{head}\r\n\r\n{unfinished}").unwrap();
     eventually("the upload has begun", || entries() == 2);
     drop(connection);
     eventually("the upload is cleared away", || entries() == 1);
@@ -142,17 +118,12 @@ fn a_bad_upload_is_a_400_that_names_the_cause() {
         (json!({ "path": "a", "mode": 789 }), "mode 789"),
         (json!({ "path": "a", "owner": "no-one" }), "no-one"),
         (json!({ "path": "a", "group": "no-group" }), "no-group"),
-        (
-            json!({ "path": "a", "append": true }),
-            "unknown field `append`",
-        ),
+        (json!({ "path": "a", "append": true }), "unknown field `append`"),
     ] {
         post(&execd, file(metadata, "content") + END).assert_error(400, cause);
     }
     post(&execd, END).assert_error(400, "no metadata");
     post(&execd, part_head("extra") + "\r\n" + END).assert_error(400, "extra");
     post(&execd, part_head("metadata") + "{\"path\":\"a\"}\r\n" + END).assert_error(400, "no file");
-    execd
-        .post("/files/upload", &json!({}))
-        .assert_error(400, "multipart/form-data");
+    execd.post("/files/upload", &json!({})).assert_error(400, "multipart/form-data");
 }

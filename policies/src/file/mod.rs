@@ -1,0 +1,157 @@
+//! Policy files: TOML with includes, where deny beats allow and order does not matter.
+
+mod secret;
+mod syntax;
+
+use std::{
+    io,
+    path::{Component, Path, PathBuf},
+};
+
+pub use secret::Secret;
+use syntax::{Document, Mode};
+pub use syntax::{Ingress, IngressAccess, Test};
+
+use crate::{
+    Action, Invalid, Layer, PortSet, Source, SourceError, Target,
+    rule::{Rule, Targets},
+};
+
+const MAX_INCLUDE_DEPTH: usize = 16;
+
+/// A policy file with all that it includes.
+#[derive(Debug, Clone, Default)]
+pub struct PolicyFile {
+    origin: String,
+    default: Action,
+    audit: bool,
+    rules: Vec<Rule>,
+    pub secrets: Vec<Secret>,
+    pub ingress: Option<Ingress>,
+    /// The file's own tests, each with its line. Those of included files describe those files.
+    pub tests: Vec<(usize, Test)>,
+}
+
+impl PolicyFile {
+    /// A policy that denies everything. Verdicts name it `origin`.
+    pub fn empty(origin: &str) -> Self {
+        Self { origin: origin.to_owned(), ..Self::default() }
+    }
+
+    /// Loads `path`, and each file that it includes, through `read`.
+    pub fn load(
+        path: &Path,
+        read: &dyn Fn(&Path) -> io::Result<Vec<u8>>,
+    ) -> Result<Self, SourceError> {
+        let bytes = read(path).map_err(|error| SourceError::new(path, error))?;
+        let source = Source::new(path, &bytes);
+        let mut document: Document = source.parse()?;
+        let file = Self {
+            default: document.default,
+            audit: document.mode == Mode::Audit,
+            tests: document
+                .test
+                .drain(..)
+                .map(|test| (source.line(&test.span()), test.into_inner()))
+                .collect(),
+            ..Self::empty(&source.file_name())
+        };
+        let mut loader = Loader { read, file, open: vec![normalise(path)], done: Vec::new() };
+        loader.add(&source, document)?;
+        Ok(loader.file)
+    }
+
+    /// Adds an allow rule written as `TARGET` or `TARGET:PORTS`, as on a command line.
+    pub fn allow(&mut self, text: &str) -> Result<(), Invalid> {
+        let (target, ports) = match (text.parse::<Target>(), text.rsplit_once(':')) {
+            (Ok(target), _) => (target, PortSet::web()),
+            (Err(_), Some((target, ports))) if !text.contains("://") => {
+                (target.trim_matches(['[', ']']).parse()?, ports.parse()?)
+            }
+            (Err(error), _) => return Err(error),
+        };
+        let targets = Targets::from(target);
+        self.rules.push(Rule::new(format!("--allow {text}"), Action::Allow, targets, ports));
+        Ok(())
+    }
+
+    /// Whether the file allows by default and yet denies a name, which a client can get round.
+    pub fn denies_names_by_exception(&self) -> bool {
+        self.default == Action::Allow
+            && self.rules.iter().any(|rule| rule.action == Action::Deny && rule.is_by_name())
+    }
+
+    pub fn compile(&self) -> Result<Layer, Invalid> {
+        let mut rules = self.rules.clone();
+        rules.sort_by_key(|rule| rule.action != Action::Deny);
+        let layer = Layer::compile(&self.origin, self.default, rules)?.audited(self.audit);
+        Ok(self.secrets.iter().fold(layer, |layer, secret| layer.with_secret(&secret.name)))
+    }
+}
+
+struct Loader<'a> {
+    read: &'a dyn Fn(&Path) -> io::Result<Vec<u8>>,
+    file: PolicyFile,
+    /// The chain of includes that led here.
+    open: Vec<PathBuf>,
+    done: Vec<PathBuf>,
+}
+
+impl Loader<'_> {
+    fn add(&mut self, source: &Source, document: Document) -> Result<(), SourceError> {
+        for (action, tables) in [(Action::Allow, document.allow), (Action::Deny, document.deny)] {
+            for table in tables {
+                let span = table.span();
+                let place = format!("{}:{}", source.file_name(), source.line(&span));
+                let rules = table.into_inner().into_rules(action, &place);
+                self.file.rules.extend(rules.map_err(|cause| source.error(span, cause))?);
+            }
+        }
+        for secret in document.secret {
+            let span = secret.span();
+            let secret = secret.into_inner();
+            secret.validate(&self.file.secrets).map_err(|cause| source.error(span, cause))?;
+            self.file.secrets.push(secret);
+        }
+        self.file.ingress = self.file.ingress.take().or(document.ingress);
+        document.include.iter().try_for_each(|name| self.include(source, name))
+    }
+
+    fn include(&mut self, from: &Source, name: &toml::Spanned<String>) -> Result<(), SourceError> {
+        let refuse = |cause: &dyn std::fmt::Display| {
+            from.error(name.span(), format!("cannot include {:?}: {cause}", name.get_ref()))
+        };
+        if name.get_ref().starts_with("preset:") {
+            return Err(refuse(&"this version has no presets"));
+        }
+        let path = from.resolve(name.get_ref());
+        let identity = normalise(&path);
+        if self.open.contains(&identity) {
+            return Err(refuse(&"the includes form a cycle"));
+        }
+        if self.open.len() > MAX_INCLUDE_DEPTH {
+            return Err(refuse(&format!("includes nest more than {MAX_INCLUDE_DEPTH} deep")));
+        }
+        if self.done.contains(&identity) {
+            return Ok(());
+        }
+        let source = Source::new(&path, &(self.read)(&path).map_err(|error| refuse(&error))?);
+        self.open.push(identity);
+        self.add(&source, source.parse()?)?;
+        self.done.extend(self.open.pop());
+        Ok(())
+    }
+}
+
+/// Folds `.` and `..` without asking the file system.
+fn normalise(path: &Path) -> PathBuf {
+    let mut folded = PathBuf::new();
+    for part in path.components() {
+        match part {
+            Component::CurDir => {}
+            Component::ParentDir if folded.file_name().is_some() => drop(folded.pop()),
+            _ => folded.push(part),
+        }
+    }
+    folded
+}

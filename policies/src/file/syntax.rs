@@ -1,0 +1,117 @@
+//! The tables of a policy file, as written.
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::Secret;
+use crate::{
+    Action, Cidr, HostPattern, PortSet, Probe, Protocol,
+    path::PathPattern,
+    rule::{Method, Rule, Targets},
+};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Document {
+    pub default: Action,
+    pub mode: Mode,
+    pub include: Vec<Spanned<String>>,
+    pub allow: Vec<Spanned<RuleTable>>,
+    pub deny: Vec<Spanned<RuleTable>>,
+    pub secret: Vec<Spanned<Secret>>,
+    pub ingress: Option<Ingress>,
+    pub test: Vec<Spanned<Test>>,
+}
+
+#[derive(Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Mode {
+    #[default]
+    Enforce,
+    Audit,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct RuleTable {
+    name: Option<String>,
+    hosts: Option<Vec<HostPattern>>,
+    cidrs: Option<Vec<Cidr>>,
+    ports: Option<PortSet>,
+    protocol: Option<Protocol>,
+    methods: Option<Vec<Method>>,
+    paths: Option<Vec<PathPattern>>,
+    #[serde(default)]
+    private: bool,
+}
+
+/// `[ingress]`: which ports the gateway serves, and to whom.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ingress {
+    /// Absent: any port.
+    pub ports: Option<PortSet>,
+    pub access: Option<IngressAccess>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum IngressAccess {
+    Public,
+    Token,
+}
+
+/// `[[test]]`: a request, and the verdict that the author expects for it.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Test {
+    pub request: Probe,
+    pub expect: Action,
+}
+
+impl RuleTable {
+    /// One rule for the table's hosts and one for its CIDRs. `place` names a table that has no name.
+    pub(super) fn into_rules(self, action: Action, place: &str) -> Result<Vec<Rule>, String> {
+        // An empty list reads as "nothing", and must never act as "anything".
+        for (key, is_empty) in [
+            ("ports", self.ports.as_ref().is_some_and(|ports| ports.ranges().is_empty())),
+            ("methods", self.methods.as_ref().is_some_and(Vec::is_empty)),
+            ("paths", self.paths.as_ref().is_some_and(Vec::is_empty)),
+        ] {
+            if is_empty {
+                return Err(format!("`{key}` is empty: list some, or leave the key out"));
+            }
+        }
+        if self.private && action == Action::Deny {
+            return Err("`private` belongs on an allow rule".into());
+        }
+        if self.protocol == Some(Protocol::Udp) && (self.methods.is_some() || self.paths.is_some())
+        {
+            return Err("`methods` and `paths` do not apply to udp".into());
+        }
+        let mut targets = Vec::from_iter(self.hosts.map(Targets::Hosts));
+        targets.extend(self.cidrs.map(Targets::Cidrs));
+        match (targets.is_empty(), action, &self.ports) {
+            (false, ..) => {}
+            (true, Action::Deny, Some(_)) => targets.push(Targets::Everywhere),
+            (true, Action::Deny, None) => {
+                return Err("a deny rule needs `hosts`, `cidrs` or `ports`".into());
+            }
+            (true, Action::Allow, _) => return Err("an allow rule needs `hosts` or `cidrs`".into()),
+        }
+        let ports = self.ports.unwrap_or_else(|| match action {
+            Action::Allow => PortSet::web(),
+            Action::Deny => PortSet::all(),
+        });
+        let name = self.name.unwrap_or_else(|| format!("{} at {place}", action.as_str()));
+        let rule = |targets| Rule {
+            protocol: self.protocol,
+            methods: self.methods.clone().unwrap_or_default(),
+            paths: self.paths.clone().unwrap_or_default(),
+            private: self.private,
+            opaque: matches!(self.protocol, Some(Protocol::Tcp | Protocol::Udp)),
+            ..Rule::new(name.clone(), action, targets, ports.clone())
+        };
+        Ok(targets.into_iter().map(rule).collect())
+    }
+}

@@ -1,0 +1,77 @@
+//! What is asked of a policy, and what it answers.
+
+use std::net::IpAddr;
+
+use serde::Deserialize;
+
+use crate::Host;
+
+/// What is known of a connection or a request.
+#[derive(Debug, Clone, Copy)]
+pub struct Flow<'a> {
+    pub host: Option<&'a Host>,
+    /// Absent only when a name is explained without resolving it.
+    pub address: Option<IpAddr>,
+    pub port: u16,
+    pub protocol: Protocol,
+    pub request: Option<Request<'a>>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Request<'a> {
+    pub method: &'a str,
+    /// As sent, without the query.
+    pub path: &'a str,
+}
+
+/// In a flow, `Tcp` means bytes that were not seen to be TLS or HTTP. In a rule it means any TCP.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+    Tls,
+    Http,
+}
+
+/// All that the kernel knows of a flow's protocol.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Transport {
+    Tcp,
+    Udp,
+}
+
+/// A decision, and the rule behind it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Verdict<'a> {
+    pub allowed: bool,
+    /// `rule` denies the flow, and audit mode lets it through.
+    pub audited: bool,
+    pub rule: &'a str,
+}
+
+impl Protocol {
+    /// Whether the protocol names its host, so that a proxy can check it.
+    pub(crate) fn is_web(self) -> bool {
+        matches!(self, Self::Tls | Self::Http)
+    }
+}
+
+impl From<Transport> for Protocol {
+    fn from(transport: Transport) -> Self {
+        match transport {
+            Transport::Tcp => Self::Tcp,
+            Transport::Udp => Self::Udp,
+        }
+    }
+}
+
+impl<'a> Verdict<'a> {
+    pub fn allow(rule: &'a str) -> Self {
+        Self { allowed: true, audited: false, rule }
+    }
+
+    pub fn deny(rule: &'a str) -> Self {
+        Self { allowed: false, audited: false, rule }
+    }
+}

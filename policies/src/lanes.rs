@@ -1,0 +1,90 @@
+//! The decision function as the kernel needs it: by address range, transport and port.
+
+use std::{collections::BTreeSet, ops::RangeInclusive};
+
+use ipnet::IpNet;
+
+use crate::{Host, Policy, PortSet, Transport, address::Reach};
+
+/// Where the packets of a flow go. With neither flag, the flow is refused.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Lane {
+    /// The kernel may forward it.
+    pub forward: bool,
+    /// A new connection goes to the proxy, which decides on its name. If `forward` is set too, it
+    /// keeps alive the connections that the kernel lane carried before the policy changed.
+    pub checked: bool,
+}
+
+/// The ports of one address range that are not refused, in rising order.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct PortLanes {
+    pub tcp: Vec<(RangeInclusive<u16>, Lane)>,
+    pub udp: Vec<(RangeInclusive<u16>, Lane)>,
+}
+
+impl Policy {
+    /// Ranges that cover every address. All addresses that share their longest match among these
+    /// share their verdicts too.
+    pub fn prefixes(&self) -> BTreeSet<IpNet> {
+        let everything = [IpNet::V4(Default::default()), IpNet::V6(Default::default())];
+        let rules = self.layers.iter().flat_map(|layer| layer.prefixes());
+        rules.chain(self.node.prefixes()).chain(everything).collect()
+    }
+
+    /// The lanes of `net`, which is one of [`Self::prefixes`] or a single address that the sandbox
+    /// resolved `names` to.
+    pub fn lanes(&self, net: IpNet, names: &[Host]) -> PortLanes {
+        let mut starts = BTreeSet::from([0]);
+        starts.extend(self.web.edges().chain(PortSet::web().edges()));
+        for layer in &self.layers {
+            let by_name = names.iter().flat_map(|name| layer.covering(Some(name), None));
+            starts.extend(
+                layer.covering(None, Some(net)).chain(by_name).flat_map(|rule| rule.ports.edges()),
+            );
+            let checked = layer.admits.edges().chain(layer.screens.edges());
+            starts.extend(checked.filter(|port| self.web.contains(*port)));
+        }
+        let ends = starts.iter().skip(1).map(|next| next - 1).chain([u16::MAX]);
+        let spans: Vec<_> = starts.iter().copied().zip(ends).collect();
+        let [tcp, udp] = [Transport::Tcp, Transport::Udp].map(|transport| {
+            let mut runs: Vec<(RangeInclusive<u16>, Lane)> = Vec::new();
+            for &(start, end) in &spans {
+                let lane = self.lane(net, names, start, transport);
+                match runs.last_mut() {
+                    Some((run, last)) if *last == lane => *run = *run.start()..=end,
+                    _ => runs.push((start..=end, lane)),
+                }
+            }
+            runs.retain(|(_, lane)| *lane != Lane::default());
+            runs
+        });
+        PortLanes { tcp, udp }
+    }
+
+    fn lane(&self, net: IpNet, names: &[Host], port: u16, transport: Transport) -> Lane {
+        let allowed = |names| self.decide_unnamed_range(names, net, port, transport).0.allowed;
+        let name_matters = || {
+            if allowed(&[]) {
+                return self
+                    .layers
+                    .iter()
+                    .any(|layer| layer.is_audit() || layer.screens.contains(port));
+            }
+            self.layers.iter().any(|layer| layer.admits.contains(port)) && self.could_open(net)
+        };
+        Lane {
+            forward: allowed(names),
+            checked: transport == Transport::Tcp && self.web.contains(port) && name_matters(),
+        }
+    }
+
+    /// Whether a connection to `net` is worth accepting to hear its name.
+    fn could_open(&self, net: IpNet) -> bool {
+        match self.node.reach(net) {
+            Reach::Public => true,
+            Reach::Internal => false,
+            Reach::Private => self.layers.iter().any(|layer| layer.may_open(net)),
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! One source of rules, indexed by name and by address. The first rule that matches wins.
+
+use foldhash::HashMap;
+use ipnet::IpNet;
+use prefix_trie::joint::JointPrefixMap;
+
+use crate::{
+    Action, Flow, Host, HostPattern, Invalid, MAX_TARGETS, PortSet, Protocol, Verdict, address,
+    rule::{Rule, Targets},
+};
+
+const QUIC: &str = "UDP 443 hides the name that a deny rule needs";
+
+/// A compiled policy file, guardrail or `networkPolicy`.
+#[derive(Debug, Clone)]
+pub struct Layer {
+    rules: Vec<Rule>,
+    default: Action,
+    default_name: String,
+    audit: bool,
+    may_open_private: bool,
+    has_private_rule: bool,
+    /// The first rule or secret that only the inspected lane could honour.
+    inspects: Option<String>,
+    // Each list holds positions in `rules`, in rising order.
+    exact: HashMap<Host, Vec<usize>>,
+    subdomains: HashMap<Host, Vec<usize>>,
+    cidrs: JointPrefixMap<IpNet, Vec<usize>>,
+    everywhere: Vec<usize>,
+    /// Ports where a name or a web protocol can turn a denial into an allow.
+    pub(crate) admits: PortSet,
+    /// Ports where a name or a web protocol can turn an allow into a denial.
+    pub(crate) screens: PortSet,
+}
+
+impl Layer {
+    /// The policy of a sandbox that was given none.
+    pub fn public_internet() -> Self {
+        Self::empty("the public internet", Action::Allow)
+    }
+
+    /// A layer that denies everything, and gives `reason` in its verdicts.
+    pub fn closed(reason: &str) -> Self {
+        Self::empty(reason, Action::Deny)
+    }
+
+    pub(crate) fn compile(
+        origin: &str,
+        default: Action,
+        rules: Vec<Rule>,
+    ) -> Result<Self, Invalid> {
+        let targets: usize = rules.iter().map(|rule| rule.targets.len()).sum();
+        if targets > MAX_TARGETS {
+            return Err(Invalid(format!(
+                "the rules list {targets} hosts and CIDRs, and the limit is {MAX_TARGETS}"
+            )));
+        }
+        let mut layer = Self::empty(origin, default);
+        for (position, rule) in rules.iter().enumerate() {
+            layer.index(position, &rule.targets);
+        }
+        let checked_ports = |action| {
+            let checked = |rule: &&Rule| {
+                rule.action == action
+                    && rule.protocol != Some(Protocol::Udp)
+                    && (rule.is_by_name() || rule.needs_web())
+            };
+            PortSet::union(rules.iter().filter(checked).map(|rule| &rule.ports))
+        };
+        layer.admits = checked_ports(Action::Allow);
+        layer.screens = checked_ports(Action::Deny);
+        layer.inspects = (rules.iter().find(|rule| rule.reads_requests()))
+            .map(|rule| format!("rule {:?} has methods or paths", rule.name));
+        layer.has_private_rule = rules.iter().any(|rule| rule.private);
+        layer.rules = rules;
+        Ok(layer)
+    }
+
+    /// This layer as a guardrail, which only ever takes away: it opens no private range.
+    pub fn into_guardrail(self) -> Self {
+        Self { may_open_private: false, ..self }
+    }
+
+    /// Why this layer needs TLS to be opened, if it does.
+    pub fn needs_inspection(&self) -> Option<&str> {
+        self.inspects.as_deref()
+    }
+
+    pub(crate) fn audited(self, audit: bool) -> Self {
+        Self { audit, ..self }
+    }
+
+    pub(crate) fn with_secret(mut self, name: &str) -> Self {
+        self.inspects.get_or_insert_with(|| format!("secret {name:?} must be injected"));
+        self
+    }
+
+    pub(crate) fn is_audit(&self) -> bool {
+        self.audit
+    }
+
+    pub(crate) fn rules(&self) -> &[Rule] {
+        &self.rules
+    }
+
+    pub(crate) fn prefixes(&self) -> impl Iterator<Item = IpNet> {
+        self.cidrs.keys()
+    }
+
+    /// `net` stands for the flow's address, or for a whole range that no rule subdivides.
+    pub(crate) fn decide(&self, flow: &Flow, net: Option<IpNet>) -> Verdict<'_> {
+        let first = |list: &[usize]| list.iter().copied().find(|at| self.rules[*at].applies(flow));
+        let rule = self.lists(flow.host, net).filter_map(first).min().map(|at| &self.rules[at]);
+        let verdict = self.verdict(rule);
+        let hides_name = flow.protocol == Protocol::Udp
+            && flow.port == 443
+            && self.screens.contains(443)
+            && rule.is_none_or(|rule| rule.protocol != Some(Protocol::Udp));
+        self.soften(if verdict.allowed && hides_name { Verdict::deny(QUIC) } else { verdict })
+    }
+
+    /// Whether any port of `host` could be reached. `fallback` stands in for the default.
+    pub(crate) fn resolve<'a>(&'a self, host: &Host, fallback: Option<Verdict<'a>>) -> Verdict<'a> {
+        let mut positions: Vec<usize> = self.name_lists(host).flatten().copied().collect();
+        positions.sort_unstable();
+        let mut denied = PortSet::default();
+        let mut denier = None;
+        for rule in positions.into_iter().map(|at| &self.rules[at]) {
+            match rule.action {
+                Action::Allow if !denied.covers(&rule.ports) => return Verdict::allow(&rule.name),
+                Action::Deny if rule.protocol.is_none() && !rule.reads_requests() => {
+                    denied = PortSet::union([&denied, &rule.ports]);
+                    denier.get_or_insert(rule);
+                }
+                Action::Allow | Action::Deny => {}
+            }
+        }
+        let every_port = PortSet::from_iter([1..=u16::MAX]);
+        let otherwise = fallback.unwrap_or(self.verdict(None));
+        self.soften(match denier {
+            Some(rule) if !otherwise.allowed || denied.covers(&every_port) => {
+                self.verdict(Some(rule))
+            }
+            _ => otherwise,
+        })
+    }
+
+    /// Whether a rule that fits the flow names its private address on purpose.
+    pub(crate) fn opens_private(&self, flow: &Flow, net: IpNet) -> bool {
+        let allows = |rule: &Rule| rule.action == Action::Allow && rule.applies(flow);
+        let named = || {
+            (self.cidrs.cover(&net).filter(|(cidr, _)| address::is_private(*cidr)))
+                .any(|(_, list)| list.iter().any(|at| allows(&self.rules[*at])))
+        };
+        let flagged =
+            || self.covering(flow.host, Some(net)).any(|rule| rule.private && allows(rule));
+        self.may_open_private && (named() || flagged())
+    }
+
+    /// Whether some flow to the private range `net` could pass [`Self::opens_private`].
+    pub(crate) fn may_open(&self, net: IpNet) -> bool {
+        self.has_private_rule || self.cidrs.cover(&net).any(|(cidr, _)| address::is_private(cidr))
+    }
+
+    /// The rules whose target covers `host` or `net`.
+    pub(crate) fn covering(
+        &self,
+        host: Option<&Host>,
+        net: Option<IpNet>,
+    ) -> impl Iterator<Item = &Rule> {
+        self.lists(host, net).flatten().map(|at| &self.rules[*at])
+    }
+
+    fn empty(origin: &str, default: Action) -> Self {
+        Self {
+            rules: Vec::new(),
+            default,
+            default_name: format!("default {} ({origin})", default.as_str()),
+            audit: false,
+            may_open_private: true,
+            has_private_rule: false,
+            inspects: None,
+            exact: HashMap::default(),
+            subdomains: HashMap::default(),
+            cidrs: JointPrefixMap::new(),
+            everywhere: Vec::new(),
+            admits: PortSet::default(),
+            screens: PortSet::default(),
+        }
+    }
+
+    fn index(&mut self, position: usize, targets: &Targets) {
+        match targets {
+            Targets::Everywhere => self.everywhere.push(position),
+            Targets::Cidrs(cidrs) => {
+                for cidr in cidrs {
+                    self.cidrs.entry(cidr.net()).or_default().push(position);
+                }
+            }
+            Targets::Hosts(patterns) => {
+                for pattern in patterns {
+                    let (index, name) = match pattern {
+                        HostPattern::Exact(host) => (&mut self.exact, host),
+                        HostPattern::Subdomains(domain) => (&mut self.subdomains, domain),
+                    };
+                    index.entry(name.clone()).or_default().push(position);
+                }
+            }
+        }
+    }
+
+    fn lists(&self, host: Option<&Host>, net: Option<IpNet>) -> impl Iterator<Item = &[usize]> {
+        let by_name = host.into_iter().flat_map(|host| self.name_lists(host));
+        let by_address = net.into_iter().flat_map(|net| self.cidrs.cover_values(&net));
+        by_name.chain(by_address.chain([&self.everywhere]).map(Vec::as_slice))
+    }
+
+    fn name_lists(&self, host: &Host) -> impl Iterator<Item = &[usize]> {
+        let wildcards = host.parents().filter_map(|domain| self.subdomains.get(domain));
+        self.exact.get(host).into_iter().chain(wildcards).map(Vec::as_slice)
+    }
+
+    fn verdict<'a>(&'a self, rule: Option<&'a Rule>) -> Verdict<'a> {
+        match rule.map_or((self.default, &self.default_name), |rule| (rule.action, &rule.name)) {
+            (Action::Allow, name) => Verdict::allow(name),
+            (Action::Deny, name) => Verdict::deny(name),
+        }
+    }
+
+    fn soften<'a>(&self, verdict: Verdict<'a>) -> Verdict<'a> {
+        if self.audit && !verdict.allowed {
+            return Verdict { allowed: true, audited: true, ..verdict };
+        }
+        verdict
+    }
+}

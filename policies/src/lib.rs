@@ -1,0 +1,65 @@
+//! The policy model: parse, compile, decide. Nothing here does I/O.
+//!
+//! A TOML [`PolicyFile`] and OpenSandbox's [`NetworkPolicy`] each compile to a [`Layer`]. A
+//! [`Policy`] stacks layers over the closed address ranges, and [`Policy::decide`] turns a [`Flow`]
+//! into a [`Verdict`]. The kernel's tables are a projection of that same function: see
+//! [`Policy::lanes`].
+
+#![forbid(unsafe_code)]
+
+mod address;
+mod file;
+mod flow;
+mod host;
+mod json;
+mod lanes;
+mod layer;
+mod path;
+mod policy;
+mod ports;
+mod probe;
+mod rule;
+mod source;
+
+pub use address::{Cidr, Node};
+pub use file::{Ingress, IngressAccess, PolicyFile, Secret, Test};
+pub use flow::{Flow, Protocol, Request, Transport, Verdict};
+pub use host::{Host, HostPattern};
+pub use json::{NetworkPolicy, NetworkRule, Target};
+pub use lanes::{Lane, PortLanes};
+pub use layer::Layer;
+pub use policy::Policy;
+pub use ports::PortSet;
+pub use probe::Probe;
+pub use rule::Action;
+pub use source::{Source, SourceError};
+
+/// The most hosts and CIDRs that one layer may list.
+pub const MAX_TARGETS: usize = 50_000;
+
+/// A value that cannot be part of a policy. The message names the value and the cure.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(String);
+
+/// Lets serde read a type through its `FromStr`, so that errors carry the value's position.
+macro_rules! deserialize_from_str {
+    ($($name:ty),+) => {$(
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                struct Text;
+                impl serde::de::Visitor<'_> for Text {
+                    type Value = $name;
+                    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                        f.write_str("a string")
+                    }
+                    fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<$name, E> {
+                        text.parse().map_err(E::custom)
+                    }
+                }
+                input.deserialize_str(Text)
+            }
+        }
+    )+};
+}
+deserialize_from_str!(Cidr, HostPattern, Probe, Target, path::PathPattern, rule::Method);

@@ -1,0 +1,108 @@
+//! The decision function: every layer must allow a flow, and its address must not be closed.
+
+use std::{net::IpAddr, sync::Arc};
+
+use ipnet::IpNet;
+
+use crate::{Flow, Host, Layer, Node, PortSet, Transport, Verdict, address::Reach};
+
+const PRIVATE: &str = "private address: name its CIDR in a rule, or set private = true";
+const INTERNAL: &str = "internal address: only allow_internal opens it";
+const NO_LAYER: &str = "no policy";
+
+/// All that governs one sandbox.
+#[derive(Debug, Clone)]
+pub struct Policy {
+    pub(crate) layers: Vec<Arc<Layer>>,
+    pub(crate) node: Arc<Node>,
+    /// Ports that can go through the checked lane.
+    pub(crate) web: PortSet,
+}
+
+impl Policy {
+    /// An allowed flow is credited to the last layer, so give the most specific one last.
+    pub fn new(layers: Vec<Arc<Layer>>, node: Arc<Node>) -> Self {
+        let rules = layers.iter().flat_map(|layer| layer.rules());
+        // A deny rule with no ports covers all of them, which does not make them all web ports.
+        let all = PortSet::all();
+        let named = rules.filter(|rule| rule.needs_web() && rule.ports != all);
+        let web = PortSet::union(named.map(|rule| &rule.ports).chain([&PortSet::web()]));
+        Self { layers, node, web }
+    }
+
+    /// The same rules on a node whose addresses have changed.
+    pub fn on(&self, node: Arc<Node>) -> Self {
+        Self { node, ..self.clone() }
+    }
+
+    pub fn decide(&self, flow: &Flow) -> Verdict<'_> {
+        self.decide_range(flow, flow.address.map(|address| address.to_canonical().into()))
+    }
+
+    /// Decides a flow that does not name its host. `names` are those that the sandbox resolved to
+    /// `address`; one that is allowed is enough.
+    pub fn decide_unnamed<'h>(
+        &self,
+        names: &'h [Host],
+        address: IpAddr,
+        port: u16,
+        transport: Transport,
+    ) -> (Verdict<'_>, Option<&'h Host>) {
+        self.decide_unnamed_range(names, address.to_canonical().into(), port, transport)
+    }
+
+    /// Whether a query for `host` may leave the node.
+    pub fn resolve(&self, host: &Host) -> Verdict<'_> {
+        self.all(|layer| layer.resolve(host, None))
+    }
+
+    /// Whether a query may leave for `alias`, a link in the CNAME chain of `origin`.
+    pub fn resolve_alias(&self, alias: &Host, origin: &Host) -> Verdict<'_> {
+        self.all(|layer| layer.resolve(alias, Some(layer.resolve(origin, None))))
+    }
+
+    pub(crate) fn decide_unnamed_range<'h>(
+        &self,
+        names: &'h [Host],
+        net: IpNet,
+        port: u16,
+        transport: Transport,
+    ) -> (Verdict<'_>, Option<&'h Host>) {
+        let decide = |host| {
+            let flow =
+                Flow { host, address: None, port, protocol: transport.into(), request: None };
+            (self.decide_range(&flow, Some(net)), host)
+        };
+        (names.iter().map(|name| decide(Some(name))))
+            .min_by_key(|(verdict, _)| (!verdict.allowed, verdict.audited))
+            .unwrap_or_else(|| decide(None))
+    }
+
+    pub(crate) fn decide_range(&self, flow: &Flow, net: Option<IpNet>) -> Verdict<'_> {
+        let verdict = self.all(|layer| layer.decide(flow, net));
+        let Some(net) = net.filter(|_| verdict.allowed) else {
+            return verdict;
+        };
+        match self.node.reach(net) {
+            Reach::Public => verdict,
+            Reach::Private if self.layers.iter().any(|layer| layer.opens_private(flow, net)) => {
+                verdict
+            }
+            Reach::Private => Verdict::deny(PRIVATE),
+            Reach::Internal => Verdict::deny(INTERNAL),
+        }
+    }
+
+    fn all<'a>(&'a self, ask: impl Fn(&'a Layer) -> Verdict<'a>) -> Verdict<'a> {
+        let mut outcome = Verdict::deny(NO_LAYER);
+        for verdict in self.layers.iter().map(|layer| ask(layer)) {
+            if !verdict.allowed {
+                return verdict;
+            }
+            if !outcome.audited {
+                outcome = verdict;
+            }
+        }
+        outcome
+    }
+}

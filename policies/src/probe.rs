@@ -1,0 +1,103 @@
+//! A flow written as text, such as `GET https://example.com/` or `tcp://example.com:22`.
+
+use std::{fmt, net::IpAddr, str::FromStr};
+
+use url::Url;
+
+use crate::{Flow, Host, Invalid, Policy, Protocol, Request, Verdict, rule::Method};
+
+/// What `policy explain` and `[[test]]` ask about.
+#[derive(Debug, Clone)]
+pub struct Probe {
+    text: String,
+    host: Option<Host>,
+    address: Option<IpAddr>,
+    port: u16,
+    protocol: Protocol,
+    request: Option<(Method, String)>,
+}
+
+impl Policy {
+    /// Decides without resolving: a name is taken to have a public address.
+    pub fn explain(&self, probe: &Probe) -> Verdict<'_> {
+        if let Some(lookup) = probe.host.as_ref().map(|host| self.resolve(host))
+            && !lookup.allowed
+        {
+            return lookup;
+        }
+        let request =
+            probe.request.as_ref().map(|(method, path)| Request { method: method.as_str(), path });
+        let (host, address, port) = (probe.host.as_ref(), probe.address, probe.port);
+        let decide = |protocol| self.decide(&Flow { host, address, port, protocol, request });
+        if !self.web.contains(port) && probe.protocol.is_web() {
+            // No proxy sees this port, so the kernel judges it as any other TCP.
+            return decide(Protocol::Tcp);
+        }
+        let verdict = decide(probe.protocol);
+        if verdict.allowed || probe.protocol != Protocol::Tcp || !self.web.contains(port) {
+            return verdict;
+        }
+        // A TCP connection to a web port may yet turn out to carry an allowed protocol.
+        [Protocol::Tls, Protocol::Http]
+            .map(decide)
+            .into_iter()
+            .find(|web| web.allowed)
+            .unwrap_or(verdict)
+    }
+}
+
+impl FromStr for Probe {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let invalid = |cause: &dyn fmt::Display| {
+            Invalid(format!(
+                "{text:?} is not a request such as \"GET https://example.com/\" or \"tcp://example.com:22\": {cause}"
+            ))
+        };
+        let text = text.trim();
+        let (method, target) = match text.split_once(char::is_whitespace) {
+            Some((method, target)) => (Some(method), target.trim_start()),
+            None => (None, text),
+        };
+        let url = Url::parse(target).map_err(|error| invalid(&error))?;
+        let protocol = match url.scheme() {
+            "https" | "wss" => Protocol::Tls,
+            "http" | "ws" => Protocol::Http,
+            "tcp" => Protocol::Tcp,
+            "udp" => Protocol::Udp,
+            _ => return Err(invalid(&"the scheme must be https, http, tcp or udp")),
+        };
+        let request = match (protocol.is_web(), method) {
+            (true, method) => {
+                Some((method.unwrap_or("GET").parse()?, path_as_sent(target).to_owned()))
+            }
+            (false, None) => None,
+            (false, Some(_)) => return Err(invalid(&"tcp and udp take no method")),
+        };
+        let name = percent_encoding::percent_decode_str(url.host_str().unwrap_or_default())
+            .decode_utf8_lossy();
+        let address = name.trim_matches(['[', ']']).parse().ok();
+        Ok(Self {
+            text: text.to_owned(),
+            host: address.is_none().then(|| name.parse()).transpose()?,
+            address,
+            port: url.port_or_known_default().ok_or_else(|| invalid(&"it needs a port"))?,
+            protocol,
+            request,
+        })
+    }
+}
+
+/// [`Url`] resolves dot segments, but a sandbox can send them as they are.
+fn path_as_sent(url: &str) -> &str {
+    let rest = url.split_once("://").map_or(url, |(_, rest)| rest);
+    let rest = rest.split(['?', '#']).next().unwrap_or(rest);
+    rest.find('/').map_or("/", |slash| &rest[slash..])
+}
+
+impl fmt::Display for Probe {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}

@@ -1,0 +1,161 @@
+//! One rule, and whether it applies to a flow that its target covers.
+
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Cidr, Flow, HostPattern, Invalid, PortSet, Protocol, Request,
+    path::{PathPattern, Readings},
+};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Allow,
+    #[default]
+    Deny,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Rule {
+    /// What a verdict calls this rule.
+    pub name: String,
+    pub action: Action,
+    pub targets: Targets,
+    pub ports: PortSet,
+    pub protocol: Option<Protocol>,
+    /// Empty means any.
+    pub methods: Vec<Method>,
+    /// Empty means any.
+    pub paths: Vec<PathPattern>,
+    /// The target may lie in a private range.
+    pub private: bool,
+    /// The author asked for plain TCP or UDP, even on ports 80 and 443.
+    pub opaque: bool,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Targets {
+    Hosts(Vec<HostPattern>),
+    Cidrs(Vec<Cidr>),
+    Everywhere,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Method(String);
+
+impl Rule {
+    pub(crate) fn new(name: String, action: Action, targets: Targets, ports: PortSet) -> Self {
+        let (methods, paths) = (Vec::new(), Vec::new());
+        Self {
+            name,
+            action,
+            targets,
+            ports,
+            protocol: None,
+            methods,
+            paths,
+            private: false,
+            opaque: false,
+        }
+    }
+
+    pub(crate) fn applies(&self, flow: &Flow) -> bool {
+        self.ports.contains(flow.port) && self.fits_protocol(flow) && self.fits_request(flow)
+    }
+
+    pub(crate) fn reads_requests(&self) -> bool {
+        !self.methods.is_empty() || !self.paths.is_empty()
+    }
+
+    /// Whether the rule can be judged only by looking at what a connection carries.
+    pub(crate) fn needs_web(&self) -> bool {
+        self.protocol.is_some_and(Protocol::is_web) || self.reads_requests()
+    }
+
+    pub(crate) fn is_by_name(&self) -> bool {
+        matches!(self.targets, Targets::Hosts(_))
+    }
+
+    fn fits_protocol(&self, flow: &Flow) -> bool {
+        // Many sites share an address on these ports. Only SNI or Host says which is meant.
+        let unproven = matches!(flow.port, 80 | 443) && !flow.protocol.is_web();
+        if unproven && self.action == Action::Allow && self.is_by_name() && !self.opaque {
+            return false;
+        }
+        match self.protocol {
+            Some(Protocol::Tcp) => flow.protocol != Protocol::Udp,
+            Some(protocol) => flow.protocol == protocol,
+            None => true,
+        }
+    }
+
+    fn fits_request(&self, flow: &Flow) -> bool {
+        if !self.reads_requests() {
+            return true;
+        }
+        match flow.request {
+            Some(request) => self.fits_method(request) && self.fits_path(request),
+            // The connection may open, and each request on it is then decided.
+            None => self.action == Action::Allow && flow.protocol.is_web(),
+        }
+    }
+
+    fn fits_method(&self, request: Request) -> bool {
+        let same = |method: &Method| method.0.eq_ignore_ascii_case(request.method);
+        self.methods.is_empty() || self.methods.iter().any(same)
+    }
+
+    fn fits_path(&self, request: Request) -> bool {
+        if self.paths.is_empty() {
+            return true;
+        }
+        let Some(path) = Readings::of(request.path) else {
+            return self.action == Action::Deny;
+        };
+        self.paths.iter().map(|pattern| pattern.matches(&path)).any(|[whole, split]| {
+            match self.action {
+                Action::Allow => whole && split,
+                Action::Deny => whole || split,
+            }
+        })
+    }
+}
+
+impl Action {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Allow => "allow",
+            Self::Deny => "deny",
+        }
+    }
+}
+
+impl Targets {
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Hosts(hosts) => hosts.len(),
+            Self::Cidrs(cidrs) => cidrs.len(),
+            Self::Everywhere => 1,
+        }
+    }
+}
+
+impl Method {
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for Method {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let method = text.trim();
+        if method.is_empty() || !method.bytes().all(|b| b.is_ascii_alphabetic() || b == b'-') {
+            return Err(Invalid(format!("{text:?} is not an HTTP method such as GET")));
+        }
+        Ok(Self(method.to_ascii_uppercase()))
+    }
+}

@@ -1,0 +1,92 @@
+//! TOML text as an editor saved it, and errors that point into it.
+
+use std::{
+    fmt,
+    ops::Range,
+    path::{Path, PathBuf},
+};
+
+use serde::de::DeserializeOwned;
+
+/// A decoded file.
+#[derive(Debug)]
+pub struct Source {
+    path: PathBuf,
+    text: String,
+    line_starts: Vec<usize>,
+}
+
+/// `file:line:column: cause`. It never quotes the line, which may hold a key.
+#[derive(Debug, thiserror::Error)]
+pub struct SourceError {
+    path: PathBuf,
+    position: Option<(usize, usize)>,
+    cause: String,
+}
+
+impl Source {
+    /// Accepts UTF-8 and UTF-16, with or without a byte order mark, Latin-1, and any line ending.
+    pub fn new(path: &Path, bytes: &[u8]) -> Self {
+        let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+            let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+            String::from_utf16_lossy(&units)
+        };
+        let text = match bytes {
+            [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(bytes, u16::from_le_bytes),
+            [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(bytes, u16::from_be_bytes),
+            _ => String::from_utf8(bytes.to_vec())
+                .unwrap_or_else(|_| bytes.iter().copied().map(char::from).collect()),
+        };
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1));
+        Self { path: path.to_owned(), line_starts: line_starts.collect(), text }
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, SourceError> {
+        toml::from_str(&self.text).map_err(|error| match error.span() {
+            Some(span) => self.error(span, error.message()),
+            None => SourceError::new(&self.path, error.message()),
+        })
+    }
+
+    pub fn error(&self, span: Range<usize>, cause: impl fmt::Display) -> SourceError {
+        let line = self.line(&span);
+        let before = self.text.get(self.line_starts[line - 1]..span.start).unwrap_or_default();
+        let position = Some((line, before.chars().count() + 1));
+        SourceError { position, ..SourceError::new(&self.path, cause) }
+    }
+
+    /// Resolves a path that this file names, against the file's own directory.
+    pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.path.parent().unwrap_or(Path::new("")).join(path)
+    }
+
+    pub(crate) fn file_name(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    pub(crate) fn line(&self, span: &Range<usize>) -> usize {
+        self.line_starts.partition_point(|start| *start <= span.start)
+    }
+}
+
+impl SourceError {
+    /// An error about the file as a whole.
+    pub fn new(path: &Path, cause: impl fmt::Display) -> Self {
+        Self { path: path.to_owned(), position: None, cause: cause.to_string() }
+    }
+}
+
+impl fmt::Display for SourceError {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}", self.path.display())?;
+        if let Some((line, column)) = self.position {
+            write!(f, ":{line}:{column}")?;
+        }
+        write!(f, ": {}", self.cause)
+    }
+}

@@ -1,0 +1,201 @@
+//! Policy files and `networkPolicy`, as their authors meet them.
+
+#![allow(clippy::unwrap_used)]
+
+use std::{io, path::Path, sync::Arc};
+
+use sandgate_policies::{Layer, NetworkPolicy, Policy, PolicyFile, SourceError};
+use serde_json::{Value, json};
+
+fn load(files: &[(&str, &[u8])]) -> Result<PolicyFile, SourceError> {
+    let read = |path: &Path| {
+        let found = files.iter().find(|(name, _)| path.ends_with(name));
+        found.map(|(_, bytes)| bytes.to_vec()).ok_or(io::ErrorKind::NotFound.into())
+    };
+    PolicyFile::load(Path::new(files[0].0), &read)
+}
+
+fn layer(text: &str) -> Layer {
+    load(&[("p.toml", text.as_bytes())]).unwrap().compile().unwrap()
+}
+
+fn explain(layer: &Layer, request: &str) -> (bool, String) {
+    let policy = Policy::new(vec![Arc::new(layer.clone())], Arc::default());
+    let verdict = policy.explain(&request.parse().unwrap());
+    (verdict.allowed, verdict.rule.to_owned())
+}
+
+fn network_policy(value: Value) -> NetworkPolicy {
+    serde_json::from_value(value).unwrap()
+}
+
+#[test]
+fn a_verdict_names_its_rule_or_its_line() {
+    let layer = layer(
+        "[[allow]]\nname = 'docs'\nhosts = ['*.example.com']\n\n[[deny]]\nhosts = ['x.example.com']",
+    );
+    assert_eq!(explain(&layer, "GET https://a.b.example.com/"), (true, "docs".into()));
+    assert_eq!(explain(&layer, "tcp://A.Example.com.:443"), (true, "docs".into()));
+    assert_eq!(explain(&layer, "GET https://x.example.com/"), (false, "deny at p.toml:5".into()));
+    for request in ["GET https://example.com/", "tcp://a.example.com:22", "udp://a.example.com:443"]
+    {
+        assert_eq!(explain(&layer, request), (false, "default deny (p.toml)".into()), "{request}");
+    }
+}
+
+#[test]
+fn metadata_services_stay_closed_whatever_the_rules_say() {
+    let layer = layer(
+        "default = 'allow'\n[[allow]]\ncidrs = ['169.254.0.0/16', '100.64.0.0/10', 'fc00::/7']\nprivate = true",
+    );
+    for address in [
+        "169.254.169.254",
+        "[::ffff:169.254.169.254]",
+        "100.100.100.200",
+        "168.63.129.16",
+        "[fd00:ec2::254]",
+        "0xa9fea9fe",
+    ] {
+        let (allowed, rule) = explain(&layer, &format!("GET http://{address}/"));
+        assert!(!allowed && rule.starts_with("internal address"), "{address}: {rule}");
+    }
+    assert!(explain(&layer, "GET http://100.64.0.1/").0);
+    assert!(!explain(&layer, "GET http://[64:ff9b::a9fe:a9fe]/").0);
+}
+
+#[test]
+fn no_spelling_of_a_path_steps_outside_its_rule() {
+    let layer = layer(
+        "[[allow]]\nhosts = ['h.example']\npaths = ['/pub/**']\n[[deny]]\nhosts = ['h.example']\npaths = ['/pub/key/*']",
+    );
+    let allowed = |path| explain(&layer, &format!("GET https://h.example{path}")).0;
+    for path in ["/pub", "/pub/a/b?x=/../", "/pub/@scope%2fpkg", "/%70ub//a"] {
+        assert!(allowed(path), "{path}");
+    }
+    for path in [
+        "/public",
+        "/pub/../x",
+        "/pub/%2e%2e/x",
+        "/pub/..%2fx",
+        "/pub/..;/x",
+        "/pub%2fa",
+        "/pub//key/a",
+        "/pub/key%2Fa",
+    ] {
+        assert!(!allowed(path), "{path}");
+    }
+}
+
+#[test]
+fn a_mistake_is_reported_with_its_file_line_and_cause() {
+    for (text, expected) in [
+        ("[[allow]]\nhost = ['a.example']", "p.toml:2:1: unknown field `host`"),
+        (
+            "[[allow]]\nhosts = [\n'https://a.example']",
+            "p.toml:3:1: \"https://a.example\" is not a host name: write the name alone",
+        ),
+        (
+            "[[allow]]\nhosts = ['10.0.0.1']",
+            "p.toml:2:10: \"10.0.0.1\" is not a host name: addresses go under `cidrs`",
+        ),
+        (
+            "[[allow]]\nhosts = ['a*.example']",
+            "p.toml:2:10: \"a*.example\" is not a host name: a wildcard",
+        ),
+        (
+            "[[allow]]\ncidrs = ['10.0.0.1/8']",
+            "p.toml:2:10: \"10.0.0.1/8\" has bits set beyond its prefix",
+        ),
+        ("[[deny]]\nports = [70000]", "p.toml:2:10: \"70000\" is not a port"),
+        ("[[deny]]\nports = ['9-1']", "p.toml:2:10: \"9-1\" is not a port"),
+        ("\n[[allow]]\nports = [22]", "p.toml:2:1: an allow rule needs `hosts` or `cidrs`"),
+        ("[[allow]]\nhosts = ['a.example']\nmethods = []", "p.toml:1:1: `methods` is empty"),
+        ("default = 'permit'", "p.toml:1:11: unknown variant `permit`"),
+        ("include = ['gone.toml']", "p.toml:1:12: cannot include \"gone.toml\""),
+        (
+            "include = ['./p.toml']",
+            "p.toml:1:12: cannot include \"./p.toml\": the includes form a cycle",
+        ),
+        (
+            "[[test]]\nrequest = 'tcp://a.example'\nexpect = 'deny'",
+            "p.toml:2:11: \"tcp://a.example\" is not a request",
+        ),
+        (
+            "[[secret]]\nname = 's'\nsource = {}\nhosts = ['a.example']\nauth = 'bearer'",
+            "p.toml:1:1: secret \"s\": `source` needs",
+        ),
+    ] {
+        let error = load(&[("p.toml", text.as_bytes())]).unwrap_err().to_string();
+        assert!(error.starts_with(expected), "{error}");
+    }
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_was_saved() {
+    let text = "# für uns\n[[allow]]\nhosts = ['bücher.example']\n";
+    let marked = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let saved: [Vec<u8>; 5] = [
+        marked.clone().into(),
+        text.replace('\n', "\r").into(),
+        marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        text.chars().map(|c| c as u8).collect(),
+    ];
+    for bytes in saved {
+        let layer = load(&[("p.toml", &bytes)]).unwrap().compile().unwrap();
+        assert_eq!(
+            explain(&layer, "GET https://xn--bcher-kva.example/"),
+            (true, "allow at p.toml:2".into())
+        );
+    }
+}
+
+#[test]
+fn an_include_brings_its_rules_but_not_its_default_or_mode() {
+    let file = load(&[
+        ("top.toml", b"include = ['left.toml', 'base.toml']\n[[allow]]\nhosts = ['*.example']"),
+        ("left.toml", b"include = ['base.toml']"),
+        ("base.toml", b"default = 'allow'\nmode = 'audit'\n[[deny]]\nhosts = ['x.example']"),
+    ]);
+    let layer = file.unwrap().compile().unwrap();
+    assert_eq!(explain(&layer, "GET https://x.example/"), (false, "deny at base.toml:3".into()));
+    assert!(explain(&layer, "GET https://y.example/").0);
+    assert!(!explain(&layer, "GET https://y.test/").0);
+}
+
+#[test]
+fn secrets_and_request_rules_are_marked_as_needing_inspection() {
+    let secret = "[[secret]]\nname = 's'\nsource = { command = ['t'], refresh = '50m' }\nhosts = ['a.example']\nauth = { header = 'x-key' }";
+    assert_eq!(layer(secret).needs_inspection(), Some("secret \"s\" must be injected"));
+    assert!(
+        layer("[[deny]]\nhosts = ['a.example']\nmethods = ['post']").needs_inspection().is_some()
+    );
+    assert_eq!(layer("[[allow]]\nhosts = ['a.example']").needs_inspection(), None);
+}
+
+#[test]
+fn an_empty_network_policy_denies_everything() {
+    assert!(!explain(&network_policy(json!({})).compile().unwrap(), "GET https://example.com/").0);
+}
+
+#[test]
+fn a_patch_goes_first_and_replaces_equal_targets() {
+    let rule = |action, target| json!({"action": action, "target": target});
+    let mut policy = network_policy(
+        json!({"egress": [rule("allow", "a.example"), rule("allow", "203.0.113.1/32")]}),
+    );
+    let patch =
+        json!([rule("deny", "A.example."), rule("allow", "a.example"), rule("allow", "b.example")]);
+    policy.patch(serde_json::from_value(patch).unwrap());
+    assert_eq!(
+        json!(policy.egress),
+        json!([
+            rule("deny", "a.example"),
+            rule("allow", "b.example"),
+            rule("allow", "203.0.113.1")
+        ])
+    );
+
+    policy.remove(&["::ffff:203.0.113.1".parse().unwrap(), "a.example".parse().unwrap()]);
+    assert_eq!(json!(policy.egress), json!([rule("allow", "b.example")]));
+}
