@@ -1,0 +1,339 @@
+/*
+ * The tcx programs (Linux 6.6). Both run in the edge namespace, which forwards nothing and treats
+ * every address as its own. So a packet has three fates:
+ *
+ *   redirect   It crosses to the node, or from the node to a sandbox. Nothing else leaves the edge.
+ *   DELIVER    The edge's stack takes it. Our resolver, our proxy or a gateway connection answers,
+ *              or else no socket does and the kernel refuses at once, with a reset or an ICMP error.
+ *   DROP       Silence.
+ */
+
+#include <linux/pkt_cls.h>
+
+#include "packet.h"
+
+#define DELIVER TC_ACT_OK
+#define DROP TC_ACT_SHOT
+
+#define NO_LANE (-1)
+#define DNS_PORT 53
+#define EVENTS_PER_SECOND 1000
+/* How long a UDP flow stays reported, and a first fragment vouches for the rest. */
+#define MEMORY_SECONDS 10
+
+/* Set by the loader. */
+const volatile __u32 uplink_ifindex = 0;
+const volatile __u16 proxy_port = 0;
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 1 << 14);
+	__type(key, __u32); /* ifindex */
+	__type(value, struct sandbox);
+} sandboxes SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 1 << 15);
+	__type(key, struct address);
+	__type(value, __u32); /* ifindex */
+} owners SEC(".maps");
+
+/* A verdict takes two longest-prefix matches: address to class, then port to lane. */
+struct {
+	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 1 << 24);
+	__type(key, struct prefix_key);
+	__type(value, __u32); /* class */
+} prefixes SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 1 << 24);
+	__type(key, struct port_key);
+	__type(value, __u32); /* enum lane */
+} ports SEC(".maps");
+
+struct udp_key {
+	__u32 ifindex;
+	__u32 ports_or_id;
+	struct address destination;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, 1 << 13);
+	__type(key, struct udp_key);
+	__type(value, __u32); /* second */
+} reported_udp SEC(".maps");
+
+struct fate {
+	__u32 second;
+	__u32 forwarded;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, 1 << 11);
+	__type(key, struct udp_key);
+	__type(value, struct fate);
+} fragments SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 1 << 18);
+} events SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, __u64);
+} lost_events SEC(".maps");
+
+static __always_inline __u32 now(void)
+{
+	return bpf_ktime_get_coarse_ns() / 1000000000;
+}
+
+/* The budget keeps one sandbox from filling the ring. A race between CPUs only blurs it. */
+static __always_inline void report(__u32 ifindex, struct sandbox *sandbox, const struct packet *p,
+				   enum outcome outcome)
+{
+	struct event event = {
+		.ifindex = ifindex,
+		.outcome = outcome,
+		.protocol = p->protocol,
+		.port = bpf_ntohs(p->destination_port),
+		.address = p->destination,
+	};
+	__u32 second = now(), zero = 0;
+	__u64 *lost;
+
+	if (sandbox->second != second) {
+		sandbox->second = second;
+		sandbox->events = 0;
+	}
+	if (sandbox->events++ < EVENTS_PER_SECOND &&
+	    !bpf_ringbuf_output(&events, &event, sizeof(event), 0))
+		return;
+	lost = bpf_map_lookup_elem(&lost_events, &zero);
+	if (lost)
+		__sync_fetch_and_add(lost, 1);
+}
+
+static __always_inline bool starts_flow(__u32 ifindex, const struct packet *p)
+{
+	struct udp_key key = { ifindex, (__u32)p->source_port << 16 | p->destination_port, p->destination };
+	__u32 second, *seen;
+
+	if (p->protocol == IPPROTO_TCP)
+		return p->opens;
+	second = now();
+	seen = bpf_map_lookup_elem(&reported_udp, &key);
+	if (seen && second - *seen < MEMORY_SECONDS)
+		return false;
+	bpf_map_update_elem(&reported_udp, &key, &second, BPF_ANY);
+	return true;
+}
+
+/* NO_LANE means that the packet raced with a policy swap. Its retransmission will not. */
+static __always_inline int find_lane(const struct sandbox *sandbox, const struct address *remote,
+				     __u8 protocol, __be16 port)
+{
+	struct prefix_key prefix = { .bits = 32 + 128, .table = sandbox->table, .address = *remote };
+	struct port_key key = { .bits = 32 + 16 + 16, .protocol = protocol, .port = port };
+	__u32 *class, *lane;
+
+	class = bpf_map_lookup_elem(&prefixes, &prefix);
+	if (!class)
+		return NO_LANE;
+	key.class = *class;
+	lane = bpf_map_lookup_elem(&ports, &key);
+	return lane ? *lane : NO_LANE;
+}
+
+static __always_inline struct bpf_sock *find_socket(struct __sk_buff *skb, const struct packet *p,
+						    const struct address *local, __be16 port)
+{
+	struct bpf_sock_tuple tuple = {};
+
+	if (!p->is_v6) {
+		tuple.ipv4.saddr = p->source.words[3];
+		tuple.ipv4.daddr = local->words[3];
+		tuple.ipv4.sport = p->source_port;
+		tuple.ipv4.dport = port;
+		return bpf_skc_lookup_tcp(skb, &tuple, sizeof(tuple.ipv4), BPF_F_CURRENT_NETNS, 0);
+	}
+	__builtin_memcpy(tuple.ipv6.saddr, &p->source, sizeof(p->source));
+	__builtin_memcpy(tuple.ipv6.daddr, local, sizeof(*local));
+	tuple.ipv6.sport = p->source_port;
+	tuple.ipv6.dport = port;
+	return bpf_skc_lookup_tcp(skb, &tuple, sizeof(tuple.ipv6), BPF_F_CURRENT_NETNS, 0);
+}
+
+/* Whether the segment belongs to a connection that ends in the edge. */
+static __always_inline bool ends_here(struct __sk_buff *skb, const struct packet *p)
+{
+	struct bpf_sock *socket = find_socket(skb, p, &p->destination, p->destination_port);
+
+	if (!socket)
+		return false;
+	bpf_sk_release(socket);
+	return true;
+}
+
+/* The proxy listens on loopback, so that only this can reach it. Without it, the SYN is refused. */
+static __always_inline void steer(struct __sk_buff *skb, const struct packet *p)
+{
+	struct address loopback = { .words[3] = bpf_htonl(p->is_v6 ? 1 : INADDR_LOOPBACK) };
+	struct bpf_sock *listener;
+
+	if (ends_here(skb, p))
+		return;
+	listener = find_socket(skb, p, &loopback, bpf_htons(proxy_port));
+	if (!listener)
+		return;
+	bpf_sk_assign(skb, listener, 0);
+	bpf_sk_release(listener);
+}
+
+/* Returns TC_ACT_REDIRECT for the kernel lane. */
+static __always_inline int judge(struct __sk_buff *skb, __u32 ifindex, struct sandbox *sandbox,
+				 const struct packet *p)
+{
+	int lane;
+
+	/* An accepted socket inherits the mark, which tells the daemon whose connection it is. */
+	if (p->destination_port == bpf_htons(DNS_PORT)) {
+		skb->mark = ifindex;
+		return DELIVER;
+	}
+
+	lane = find_lane(sandbox, &p->destination, p->protocol, p->destination_port);
+	if (lane == NO_LANE)
+		return DROP;
+	if (p->opens && lane & LANE_CHECKED) {
+		skb->mark = ifindex;
+		steer(skb, p);
+		return DELIVER;
+	}
+	if (starts_flow(ifindex, p))
+		report(ifindex, sandbox, p, lane & LANE_FORWARD ? FORWARDED : REFUSED);
+	if (!(lane & LANE_FORWARD))
+		return DELIVER;
+	/* A connection stays in the lane where it began, even if the policy has since moved. */
+	if (p->protocol == IPPROTO_TCP && !p->opens && ends_here(skb, p))
+		return DELIVER;
+	return TC_ACT_REDIRECT;
+}
+
+/* Later fragments carry no ports, so they share the fate of their first. */
+static __always_inline int judge_fragment(struct __sk_buff *skb, __u32 ifindex,
+					  struct sandbox *sandbox, const struct packet *p)
+{
+	struct udp_key key = { ifindex, p->fragment_id, p->destination };
+	struct fate first = { .second = now() }, *fate;
+	int action;
+
+	if (p->fragment == FIRST_FRAGMENT) {
+		action = judge(skb, ifindex, sandbox, p);
+		first.forwarded = action == TC_ACT_REDIRECT;
+		bpf_map_update_elem(&fragments, &key, &first, BPF_ANY);
+		return action;
+	}
+	fate = bpf_map_lookup_elem(&fragments, &key);
+	if (fate && first.second - fate->second < MEMORY_SECONDS)
+		return fate->forwarded ? TC_ACT_REDIRECT : DELIVER;
+	report(ifindex, sandbox, p, STRAY_FRAGMENT);
+	return DROP;
+}
+
+/* What a kernel says unprompted: link-local multicast, and ICMP other than a ping. */
+static __always_inline bool is_chatter(const struct packet *p)
+{
+	if (p->is_v6 && p->destination.words[0] == bpf_htonl(0xff020000))
+		return true;
+	return is_icmp(p) && p->fragment == WHOLE && p->icmp_type != (p->is_v6 ? 128 : 8);
+}
+
+/* Destination unreachable, packet too big, time exceeded and parameter problem. */
+static __always_inline bool is_icmp_error(const struct packet *p)
+{
+	if (p->is_v6)
+		return p->icmp_type < 128;
+	return p->icmp_type == 3 || p->icmp_type == 11 || p->icmp_type == 12;
+}
+
+SEC("classifier")
+int from_sandbox(struct __sk_buff *skb)
+{
+	__u32 ifindex = skb->ingress_ifindex;
+	struct sandbox *sandbox;
+	struct packet p = {};
+	int fault, action;
+
+	sandbox = bpf_map_lookup_elem(&sandboxes, &ifindex);
+	if (!sandbox)
+		return DROP;
+
+	fault = parse(skb, &p);
+	if (is_chatter(&p))
+		return DROP;
+	if (fault == PARSED && is_icmp(&p))
+		fault = UNKNOWN_PROTOCOL;
+	if (fault == PARSED && !same_address(&p.source, p.is_v6 ? &sandbox->v6 : &sandbox->v4))
+		fault = WRONG_SOURCE;
+	if (fault != PARSED) {
+		report(ifindex, sandbox, &p, fault);
+		return DROP;
+	}
+
+	skb->mark = 0;
+	if (p.fragment == WHOLE)
+		action = judge(skb, ifindex, sandbox, &p);
+	else
+		action = judge_fragment(skb, ifindex, sandbox, &p);
+	return action == TC_ACT_REDIRECT ? bpf_redirect_peer(uplink_ifindex, 0) : action;
+}
+
+/*
+ * Admits only what could answer a flow that the sandbox may forward now. Whether the flow exists
+ * is for the node's connection tracking to say, which has also reassembled and vetted fragments.
+ */
+SEC("classifier")
+int from_node(struct __sk_buff *skb)
+{
+	struct sandbox *sandbox;
+	struct packet p = {};
+	__u32 *ifindex;
+	int lane;
+
+	if (parse(skb, &p) != PARSED)
+		return DROP;
+	ifindex = bpf_map_lookup_elem(&owners, &p.destination);
+	if (!ifindex)
+		return DROP;
+	sandbox = bpf_map_lookup_elem(&sandboxes, ifindex);
+	if (!sandbox)
+		return DROP;
+	/* Only a neighbour may open a connection, and only if `allow_internal` let it out. */
+	if (p.opens && !bpf_map_lookup_elem(&owners, &p.source))
+		return DROP;
+
+	if (is_icmp(&p)) {
+		if (!is_icmp_error(&p))
+			return DROP;
+	} else if (p.fragment != LATER_FRAGMENT) {
+		lane = find_lane(sandbox, &p.source, p.protocol, p.source_port);
+		if (lane == NO_LANE || !(lane & LANE_FORWARD))
+			return DROP;
+	}
+	return bpf_redirect_peer(*ifindex, 0);
+}
+
+char LICENSE[] SEC("license") = "Apache-2.0";

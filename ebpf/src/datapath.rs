@@ -1,0 +1,170 @@
+//! The maps that hold each sandbox's identity and verdicts.
+
+use std::{
+    collections::HashMap,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    sync::Arc,
+};
+
+use aya::maps::{self, LpmTrie, MapData, MapError};
+use ipnet::IpNet;
+use sandgate_policies::{Host, Policy, PortLanes};
+
+use crate::{
+    Error, Table,
+    classes::Classes,
+    layout::{self, Address, PrefixKey},
+    table::named_lanes,
+    take_map,
+};
+
+/// A sandbox's link, and the only source addresses that it may use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Interface {
+    pub ifindex: u32,
+    pub v4: Ipv4Addr,
+    pub v6: Ipv6Addr,
+}
+
+/// Every change is in force when its method returns.
+pub struct Datapath {
+    pub(crate) sandboxes: maps::HashMap<MapData, u32, layout::Sandbox>,
+    pub(crate) owners: maps::HashMap<MapData, Address, u32>,
+    pub(crate) prefixes: LpmTrie<MapData, PrefixKey, u32>,
+    pub(crate) classes: Classes,
+    installed: HashMap<u32, Installed>,
+    last_table: u32,
+}
+
+/// The classes that one table holds. A named address hides a prefix of the same length.
+struct Installed {
+    table: u32,
+    prefixes: HashMap<IpNet, u32>,
+    named: HashMap<IpNet, u32>,
+}
+
+impl Datapath {
+    pub(crate) fn new(ebpf: &mut aya::Ebpf) -> Result<Self, Error> {
+        Ok(Self {
+            sandboxes: take_map(ebpf, "sandboxes")?,
+            owners: take_map(ebpf, "owners")?,
+            prefixes: take_map(ebpf, "prefixes")?,
+            classes: Classes::new(take_map(ebpf, "ports")?),
+            installed: HashMap::new(),
+            last_table: 0,
+        })
+    }
+
+    /// Writes `table` beside the sandbox's current one, and then switches over in one map update.
+    /// On failure the current one stays in force.
+    pub fn install(&mut self, interface: Interface, table: &Table) -> Result<(), Error> {
+        self.last_table = self.last_table.wrapping_add(1);
+        let mut new =
+            Installed { table: self.last_table, prefixes: HashMap::new(), named: HashMap::new() };
+        let result = self.fill(&mut new, table).and_then(|()| self.activate(interface, new.table));
+        let retired = match result {
+            Ok(()) => self.installed.insert(interface.ifindex, new),
+            Err(_) => Some(new),
+        };
+        if let Some(table) = retired {
+            self.erase(table);
+        }
+        result.map_err(Error::during("write a policy to the kernel"))
+    }
+
+    /// Tells the kernel that `names`, and no others, lead this sandbox to `address`.
+    pub fn set_names(
+        &mut self,
+        ifindex: u32,
+        policy: &Policy,
+        address: IpAddr,
+        names: &[Host],
+    ) -> Result<(), Error> {
+        let Some(mut installed) = self.installed.remove(&ifindex) else { return Ok(()) };
+        let net = IpNet::from(address);
+        let result = match named_lanes(policy, address, names) {
+            Some(lanes) => self.write(installed.table, net, &lanes, &mut installed.named),
+            None => self.unname(&mut installed, net),
+        };
+        self.installed.insert(ifindex, installed);
+        result.map_err(Error::during("write a name's address to the kernel"))
+    }
+
+    /// Forgets the sandbox. From here on, its link drops everything.
+    pub fn remove(&mut self, interface: Interface) {
+        // Removal fails only for a key that is already absent.
+        let _ = self.sandboxes.remove(&interface.ifindex);
+        for address in addresses(interface) {
+            let _ = self.owners.remove(&address);
+        }
+        if let Some(table) = self.installed.remove(&interface.ifindex) {
+            self.erase(table);
+        }
+    }
+
+    fn fill(&mut self, new: &mut Installed, table: &Table) -> Result<(), MapError> {
+        for (net, lanes) in &table.prefixes {
+            self.write(new.table, *net, lanes, &mut new.prefixes)?;
+        }
+        for (address, lanes) in &table.named {
+            self.write(new.table, (*address).into(), lanes, &mut new.named)?;
+        }
+        Ok(())
+    }
+
+    fn activate(&mut self, interface: Interface, table: u32) -> Result<(), MapError> {
+        let [v4, v6] = addresses(interface);
+        self.owners.insert(v4, interface.ifindex, 0)?;
+        self.owners.insert(v6, interface.ifindex, 0)?;
+        self.sandboxes.insert(
+            interface.ifindex,
+            layout::Sandbox { v4, v6, table, event_budget: [0; 2] },
+            0,
+        )
+    }
+
+    fn write(
+        &mut self,
+        table: u32,
+        net: IpNet,
+        lanes: &Arc<PortLanes>,
+        held: &mut HashMap<IpNet, u32>,
+    ) -> Result<(), MapError> {
+        let class = self.classes.acquire(lanes)?;
+        let written = self.prefixes.insert(&layout::prefix_key(table, net), class, 0);
+        written.inspect_err(|_| self.classes.release(class))?;
+        if let Some(replaced) = held.insert(net, class) {
+            self.classes.release(replaced);
+        }
+        Ok(())
+    }
+
+    fn unname(&mut self, installed: &mut Installed, net: IpNet) -> Result<(), MapError> {
+        let Some(&class) = installed.named.get(&net) else { return Ok(()) };
+        let key = layout::prefix_key(installed.table, net);
+        match installed.prefixes.get(&net) {
+            Some(hidden) => self.prefixes.insert(&key, hidden, 0)?,
+            None => self.prefixes.remove(&key)?,
+        }
+        installed.named.remove(&net);
+        self.classes.release(class);
+        Ok(())
+    }
+
+    fn erase(&mut self, old: Installed) {
+        let entries = old.prefixes.into_iter().chain(old.named);
+        let mut entries: Vec<_> =
+            entries.map(|(net, class)| (layout::prefix_key(old.table, net), class)).collect();
+        // Widest first. A packet in flight may still read this table, and must not fall through a
+        // removed denial to the allow around it.
+        entries.sort_by_key(|(key, _)| key.prefix_len());
+        for (key, class) in entries {
+            let _ = self.prefixes.remove(&key);
+            self.classes.release(class);
+        }
+    }
+}
+
+fn addresses(interface: Interface) -> [Address; 2] {
+    [interface.v4.into(), interface.v6.into()].map(layout::address)
+}

@@ -1,0 +1,76 @@
+//! The keys and values of the maps. This file mirrors bpf/layout.h.
+
+#![allow(unsafe_code)]
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use aya::{Pod, maps::lpm_trie::Key};
+use ipnet::IpNet;
+use sandgate_policies::Lane;
+
+pub(crate) const TCP: u8 = 6;
+pub(crate) const UDP: u8 = 17;
+
+pub(crate) type Address = [u8; 16];
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Sandbox {
+    pub v4: Address,
+    pub v6: Address,
+    pub table: u32,
+    pub event_budget: [u32; 2],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct PrefixKey {
+    table: u32,
+    address: Address,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct PortKey {
+    class: u32,
+    protocol: u16,
+    port: [u8; 2],
+}
+
+// SAFETY: each is `repr(C)`, has no padding, and is made of integers alone.
+unsafe impl Pod for Sandbox {}
+// SAFETY: as above.
+unsafe impl Pod for PrefixKey {}
+// SAFETY: as above.
+unsafe impl Pod for PortKey {}
+
+pub(crate) fn address(address: IpAddr) -> Address {
+    match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+        IpAddr::V6(address) => address.octets(),
+    }
+}
+
+pub(crate) fn read_address(address: Address) -> IpAddr {
+    Ipv6Addr::from(address).to_canonical()
+}
+
+pub(crate) fn prefix_key(table: u32, net: IpNet) -> Key<PrefixKey> {
+    let open_bits = u32::from(net.max_prefix_len() - net.prefix_len());
+    Key::new(32 + 128 - open_bits, PrefixKey { table, address: address(net.addr()) })
+}
+
+/// The key for the `2^open_bits` ports that start at `first`.
+pub(crate) fn port_key(class: u32, protocol: u8, first: u16, open_bits: u32) -> Key<PortKey> {
+    let key = PortKey { class, protocol: protocol.into(), port: first.to_be_bytes() };
+    Key::new(32 + 16 + 16 - open_bits, key)
+}
+
+/// The key that every protocol and port of a class falls back to.
+pub(crate) fn class_key(class: u32) -> Key<PortKey> {
+    Key::new(32, PortKey { class, protocol: 0, port: [0; 2] })
+}
+
+pub(crate) fn lane(lane: Lane) -> u32 {
+    u32::from(lane.forward) | u32::from(lane.checked) << 1
+}

@@ -1,0 +1,55 @@
+//! A policy, compiled to what the kernel looks up.
+
+use std::{collections::HashSet, net::IpAddr, sync::Arc};
+
+use ipnet::IpNet;
+use sandgate_policies::{Host, Policy, PortLanes};
+
+/// The most port ranges that one policy may compile to, over all of its address ranges.
+const MAX_PORT_RANGES: usize = 250_000;
+
+/// One sandbox's verdicts for every address and port.
+#[derive(Debug)]
+pub struct Table {
+    pub(crate) prefixes: Vec<(IpNet, Arc<PortLanes>)>,
+    /// Addresses whose names earn them other lanes than their prefix has.
+    pub(crate) named: Vec<(IpAddr, Arc<PortLanes>)>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the policy has more than {MAX_PORT_RANGES} pairs of an address range and a port range")]
+pub struct TooComplex;
+
+impl Table {
+    pub fn compile(policy: &Policy) -> Result<Self, TooComplex> {
+        let mut distinct = HashSet::<Arc<PortLanes>>::new();
+        let mut prefixes = Vec::new();
+        let mut ranges = 0;
+        for net in policy.prefixes() {
+            let lanes = policy.lanes(net, &[]);
+            ranges += lanes.tcp.len() + lanes.udp.len();
+            if ranges > MAX_PORT_RANGES {
+                return Err(TooComplex);
+            }
+            let shared = distinct.get(&lanes).cloned().unwrap_or_else(|| Arc::new(lanes));
+            distinct.insert(shared.clone());
+            prefixes.push((net, shared));
+        }
+        Ok(Self { prefixes, named: Vec::new() })
+    }
+
+    /// Adds an address that the sandbox has resolved `names` to.
+    pub fn add_names(&mut self, policy: &Policy, address: IpAddr, names: &[Host]) {
+        self.named.extend(named_lanes(policy, address, names).map(|lanes| (address, lanes)));
+    }
+}
+
+/// The lanes of `address`, if `names` make any difference to them.
+pub(crate) fn named_lanes(
+    policy: &Policy,
+    address: IpAddr,
+    names: &[Host],
+) -> Option<Arc<PortLanes>> {
+    let lanes = policy.lanes(address.into(), names);
+    (lanes != policy.lanes(address.into(), &[])).then(|| Arc::new(lanes))
+}

@@ -1,0 +1,386 @@
+//! Runs the real programs in the kernel on crafted frames. Nothing is attached, and nothing is sent.
+
+use std::{net::IpAddr, path::Path, sync::Arc};
+
+use aya::programs::{TestRun, TestRunOptions};
+use etherparse::{IpHeaders, PacketBuilder, PacketBuilderStep};
+use proptest::{
+    collection::vec,
+    option,
+    prelude::*,
+    sample::select,
+    test_runner::{RngSeed, TestRunner},
+};
+use sandgate_policies::{Flow, Host, Node, Policy, PolicyFile, Protocol, Transport};
+
+use crate::{Datapath, Direction, Events, Interface, Links, Outcome, Table};
+
+const SANDBOX: Interface = Interface {
+    ifindex: 7,
+    v4: std::net::Ipv4Addr::new(10, 213, 0, 2),
+    v6: std::net::Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 2),
+};
+const SITE: &str = "203.0.113.9";
+const OPEN: &str = "default = 'allow'";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Forwarded,
+    /// Delivered to the resolver or the proxy.
+    Steered,
+    /// Delivered where nothing listens.
+    Refused,
+    Dropped,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Segment {
+    Syn,
+    Ack,
+    Udp,
+}
+
+struct Kernel {
+    datapath: Datapath,
+    links: Links,
+    events: Events,
+}
+
+impl Kernel {
+    fn with(text: &str) -> Self {
+        let (datapath, links, events) =
+            crate::load(2).expect("these tests need root and Linux 6.6");
+        let mut kernel = Self { datapath, links, events };
+        kernel.datapath.install(SANDBOX, &Table::compile(&policy(&[text])).unwrap()).unwrap();
+        kernel
+    }
+
+    fn run(&mut self, direction: Direction, ifindex: u32, frame: &[u8]) -> Fate {
+        // `mark` and `ingress_ifindex` in struct __sk_buff.
+        let (mut context, mut after) = ([0; 40], [0; 256]);
+        context[36..].copy_from_slice(&ifindex.to_ne_bytes());
+        let options = TestRunOptions {
+            data_in: Some(frame),
+            ctx_in: Some(&context),
+            ctx_out: Some(&mut after),
+            ..Default::default()
+        };
+        match self.links.program(direction).unwrap().test_run(options).unwrap().return_value {
+            0 if after[8..12] == ifindex.to_ne_bytes() => Fate::Steered,
+            0 => Fate::Refused,
+            2 => Fate::Dropped,
+            7 => Fate::Forwarded,
+            other => panic!("unexpected action {other}"),
+        }
+    }
+
+    fn send(&mut self, frame: &[u8]) -> Fate {
+        self.run(Direction::FromSandbox, SANDBOX.ifindex, frame)
+    }
+
+    fn receive(&mut self, frame: &[u8]) -> Fate {
+        self.run(Direction::FromNode, 2, frame)
+    }
+
+    fn entries(&self) -> usize {
+        let Datapath { sandboxes, owners, prefixes, classes, .. } = &self.datapath;
+        sandboxes.keys().count()
+            + owners.keys().count()
+            + prefixes.keys().count()
+            + classes.map.keys().count()
+    }
+}
+
+fn policy(layers: &[impl AsRef<str>]) -> Policy {
+    let layer = |text: &str| {
+        PolicyFile::load(Path::new("p"), &|_| Ok(text.into())).unwrap().compile().unwrap()
+    };
+    let node = Node::new(["198.51.100.1/32", "10.213.0.0/16"].map(|net| net.parse().unwrap()), &[]);
+    Policy::new(layers.iter().map(|text| Arc::new(layer(text.as_ref()))).collect(), Arc::new(node))
+}
+
+fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+fn own(remote: IpAddr) -> IpAddr {
+    if remote.is_ipv4() { SANDBOX.v4.into() } else { SANDBOX.v6.into() }
+}
+
+fn addressed(from: IpAddr, to: IpAddr) -> PacketBuilderStep<IpHeaders> {
+    let link = PacketBuilder::ethernet2([2; 6], [2; 6]);
+    match (from, to) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => link.ipv4(from.octets(), to.octets(), 64),
+        (IpAddr::V6(from), IpAddr::V6(to)) => link.ipv6(from.octets(), to.octets(), 64),
+        _ => panic!("two families"),
+    }
+}
+
+fn frame(from: (IpAddr, u16), to: (IpAddr, u16), segment: Segment) -> Vec<u8> {
+    let (mut bytes, builder) = (Vec::new(), addressed(from.0, to.0));
+    match segment {
+        Segment::Syn => builder.tcp(from.1, to.1, 1, 1000).syn().write(&mut bytes, &[]),
+        Segment::Ack => builder.tcp(from.1, to.1, 1, 1000).ack(1).write(&mut bytes, &[]),
+        Segment::Udp => builder.udp(from.1, to.1).write(&mut bytes, &[0; 16]),
+    }
+    .unwrap();
+    bytes
+}
+
+fn outbound(to: &str, port: u16, segment: Segment) -> Vec<u8> {
+    frame((own(ip(to)), 40000), (ip(to), port), segment)
+}
+
+fn patched(mut frame: Vec<u8>, at: usize, bytes: &[u8]) -> Vec<u8> {
+    frame[at..at + bytes.len()].copy_from_slice(bytes);
+    frame
+}
+
+const HOSTS: &[&str] = &["a.example", "b.a.example", "z.test"];
+const ADDRESSES: &[&str] = &[
+    "203.0.113.7",
+    "203.0.113.8",
+    SITE,
+    "203.0.113.12",
+    "192.0.2.1",
+    "198.51.100.1",
+    "10.1.0.1",
+    "10.2.0.1",
+    "10.213.0.3",
+    "169.254.77.10",
+    "2001:db8::1",
+    "2001:db9::1",
+    "fd00::3",
+];
+const PORTS: &[u16] = &[1, 52, 54, 79, 80, 81, 442, 443, 444, 1023, 1024, 8443, 65534, 65535];
+
+fn layer() -> impl Strategy<Value = String> {
+    let targets = select(
+        &[
+            "hosts = ['a.example']",
+            "hosts = ['*.example']",
+            "hosts = ['z.test']",
+            "cidrs = ['0.0.0.0/0']",
+            "cidrs = ['203.0.113.8/30']",
+            "cidrs = ['203.0.113.9']",
+            "cidrs = ['10.0.0.0/8']",
+            "cidrs = ['10.1.0.0/16']",
+            "cidrs = ['::/0']",
+            "cidrs = ['2001:db8::/32', 'fd00::/8']",
+        ][..],
+    );
+    let ports = option::of(
+        (select(PORTS), select(PORTS))
+            .prop_map(|(a, b)| format!("ports = ['{}-{}']", a.min(b), a.max(b))),
+    );
+    let protocol = option::of(
+        select(&["tcp", "udp", "tls", "http"][..]).prop_map(|name| format!("protocol = '{name}'")),
+    );
+    let head = select(&["[[allow]]", "[[allow]]", "[[allow]]\nprivate = true", "[[deny]]"][..]);
+    let rule = (head, targets, ports, protocol).prop_map(|(head, targets, ports, protocol)| {
+        format!(
+            "{head}\n{targets}\n{}\n{}\n",
+            ports.unwrap_or_default(),
+            protocol.unwrap_or_default()
+        )
+    });
+    (select(&["", "", OPEN, "mode = 'audit'"][..]), vec(rule, 0..6))
+        .prop_map(|(head, rules)| format!("{head}\n{}", rules.concat()))
+}
+
+#[test]
+fn the_kernel_agrees_with_the_decision_function() {
+    let kernel = std::cell::RefCell::new(Kernel::with(""));
+    let names = || vec(select(HOSTS).prop_map(|name| name.parse::<Host>().unwrap()), 0..3);
+    let resolved = vec((names(), names()), ADDRESSES.len());
+    let probes = vec((0..ADDRESSES.len(), select(PORTS)), 40);
+    let config = ProptestConfig {
+        cases: 400,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    };
+
+    let outcome = TestRunner::new(config).run(
+        &(vec(layer(), 1..3), resolved, probes),
+        |(layers, resolved, probes)| {
+            let (kernel, policy) = (&mut *kernel.borrow_mut(), policy(&layers));
+            // Each address is installed with one set of names, and then moved to another.
+            let mut table = Table::compile(&policy).unwrap();
+            ADDRESSES
+                .iter()
+                .zip(&resolved)
+                .for_each(|(address, (first, _))| table.add_names(&policy, ip(address), first));
+            kernel.datapath.install(SANDBOX, &table).unwrap();
+            for (address, (_, names)) in ADDRESSES.iter().zip(&resolved).step_by(2) {
+                kernel.datapath.set_names(SANDBOX.ifindex, &policy, ip(address), names).unwrap();
+            }
+
+            for (index, port) in probes {
+                let (to, address) = (ADDRESSES[index], ip(ADDRESSES[index]));
+                let names = if index % 2 == 0 { &resolved[index].1 } else { &resolved[index].0 };
+                let allowed =
+                    |transport| policy.decide_unnamed(names, address, port, transport).0.allowed;
+                for (segment, transport) in
+                    [(Segment::Udp, Transport::Udp), (Segment::Ack, Transport::Tcp)]
+                {
+                    let [out, back] = if allowed(transport) {
+                        [Fate::Forwarded; 2]
+                    } else {
+                        [Fate::Refused, Fate::Dropped]
+                    };
+                    prop_assert_eq!(
+                        kernel.send(&outbound(to, port, segment)),
+                        out,
+                        "{:?} to {}:{}",
+                        segment,
+                        to,
+                        port
+                    );
+                    let reply = frame((address, port), (own(address), 40000), segment);
+                    prop_assert_eq!(
+                        kernel.receive(&reply),
+                        back,
+                        "{:?} from {}:{}",
+                        segment,
+                        to,
+                        port
+                    );
+                }
+
+                // A SYN that is not steered is decided by the kernel alone. On a web port, no name that
+                // the connection could go on to give may then deserve another verdict.
+                let fate = kernel.send(&outbound(to, port, Segment::Syn));
+                if fate == Fate::Steered {
+                    continue;
+                }
+                let expected = allowed(Transport::Tcp);
+                prop_assert_eq!(
+                    fate,
+                    if expected { Fate::Forwarded } else { Fate::Refused },
+                    "SYN to {}:{}",
+                    to,
+                    port
+                );
+                for name in HOSTS.iter().filter(|_| port == 80 || port == 443) {
+                    for protocol in [Protocol::Tls, Protocol::Http] {
+                        let flow = Flow {
+                            host: Some(&name.parse().unwrap()),
+                            address: Some(address),
+                            port,
+                            protocol,
+                            request: None,
+                        };
+                        prop_assert_eq!(policy.decide(&flow).allowed, expected, "{:?}", flow);
+                    }
+                }
+            }
+            Ok(())
+        },
+    );
+    outcome.unwrap();
+
+    let mut kernel = kernel.into_inner();
+    kernel.datapath.remove(SANDBOX);
+    assert_eq!(kernel.entries(), 0);
+}
+
+#[test]
+fn only_the_ports_that_need_a_name_are_steered() {
+    let mut kernel = Kernel::with(
+        "[[allow]]\nhosts = ['a.example']\nports = [443, 22]\n[[allow]]\ncidrs = ['192.0.2.0/24']",
+    );
+    let fates = [
+        (SITE, 443),
+        (SITE, 80),
+        (SITE, 22),
+        ("192.0.2.1", 443),
+        ("10.1.0.1", 443),
+        ("10.1.0.1", 53),
+    ]
+    .map(|(to, port)| kernel.send(&outbound(to, port, Segment::Syn)));
+    assert_eq!(
+        fates,
+        [
+            Fate::Steered,
+            Fate::Refused,
+            Fate::Refused,
+            Fate::Forwarded,
+            Fate::Refused,
+            Fate::Steered
+        ]
+    );
+}
+
+#[test]
+fn the_interface_is_the_identity() {
+    let mut kernel = Kernel::with(OPEN);
+    let neighbour =
+        Interface { ifindex: 8, v4: [10, 213, 0, 3].into(), v6: "fd00::3".parse().unwrap() };
+    kernel.datapath.install(neighbour, &Table::compile(&policy(&[""])).unwrap()).unwrap();
+    let packet = outbound(SITE, 22, Segment::Syn);
+    let fates = [7, 8, 9].map(|ifindex| kernel.run(Direction::FromSandbox, ifindex, &packet));
+    assert_eq!(fates, [Fate::Forwarded, Fate::Dropped, Fate::Dropped]);
+}
+
+#[test]
+fn what_no_policy_could_allow_is_dropped_and_reported() {
+    let mut kernel = Kernel::with(OPEN);
+    let (v4, v6) =
+        (|| outbound(SITE, 22, Segment::Udp), || outbound("2001:db8::1", 22, Segment::Udp));
+    let mut ping = Vec::new();
+    addressed(own(ip(SITE)), ip(SITE)).icmpv4_echo_request(1, 1).write(&mut ping, &[]).unwrap();
+    for (packet, reason) in [
+        (frame((ip("10.213.0.3"), 1), (ip(SITE), 22), Segment::Udp), "wrong source address"),
+        (frame((ip("fd00::3"), 1), (ip("2001:db8::1"), 53), Segment::Udp), "wrong source address"),
+        (patched(v4(), 12, &[0x08, 0x06]), "neither TCP nor UDP"),
+        (patched(v4(), 23, &[47]), "neither TCP nor UDP"),
+        (patched(v6(), 20, &[43]), "neither TCP nor UDP"),
+        (ping, "neither TCP nor UDP"),
+        (patched(v4(), 20, &[0, 9]), "stray fragment"),
+        (patched(outbound(SITE, 22, Segment::Syn), 20, &[0x20, 0]), "stray fragment"),
+        (patched(v4(), 14, &[0x46]), "malformed packet"),
+        (v4()[..38].to_vec(), "malformed packet"),
+        (outbound("::ffff:203.0.113.9", 22, Segment::Udp), "malformed packet"),
+    ] {
+        assert_eq!(kernel.send(&packet), Fate::Dropped, "{reason}");
+        let outcomes: Vec<_> = kernel.events.take().iter().map(|event| event.outcome).collect();
+        assert_eq!(outcomes, [Outcome::Dropped(reason)]);
+    }
+}
+
+#[test]
+fn later_fragments_share_the_fate_of_their_first() {
+    let mut kernel = Kernel::with("[[allow]]\ncidrs = ['203.0.113.9']\nports = [7000]");
+    for (id, port, fate) in [(1, 7000, Fate::Forwarded), (2, 7001, Fate::Refused)] {
+        let first = patched(outbound(SITE, port, Segment::Udp), 18, &[0, id, 0x20, 0]);
+        let later = patched(outbound(SITE, 7000, Segment::Udp), 18, &[0, id, 0, 3]);
+        assert_eq!(
+            [&later, &first, &later].map(|packet| kernel.send(packet)),
+            [Fate::Dropped, fate, fate]
+        );
+    }
+}
+
+#[test]
+fn the_world_cannot_open_a_connection_even_from_an_allowed_address() {
+    let mut kernel = Kernel::with(OPEN);
+    assert_eq!(
+        kernel.receive(&frame((ip(SITE), 22), (own(ip(SITE)), 44772), Segment::Syn)),
+        Fate::Dropped
+    );
+}
+
+#[test]
+fn a_flood_of_events_is_cut_off_and_counted() {
+    let mut kernel = Kernel::with("");
+    let packet = outbound(SITE, 22, Segment::Syn);
+    (0..5000).for_each(|_| assert_eq!(kernel.send(&packet), Fate::Refused));
+    let (events, lost) = (kernel.events.take(), kernel.events.lost().count());
+    assert_eq!(
+        (events[0].outcome, events[0].address, events[0].port),
+        (Outcome::Refused, ip(SITE), 22)
+    );
+    assert!(lost > 0);
+    assert_eq!(events.len() as u64 + lost, 5000);
+}
