@@ -1,0 +1,197 @@
+//! The filtering resolver. It answers all of a sandbox's port 53 traffic, whatever the address.
+
+mod resolver;
+mod serve;
+
+use std::sync::Arc;
+
+use hickory_proto::{
+    op::{Edns, Message, MessageType, Metadata, OpCode, ResponseCode},
+    rr::{DNSClass, Record, RecordType, rdata::opt::EdnsOption},
+};
+use resolver::Answer;
+pub(crate) use resolver::Resolver;
+use sandgate_policies::{Host, Verdict};
+pub(crate) use serve::{datagram_socket, serve_tcp, serve_udp};
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::{FlowRecord, Kind, Sandbox};
+
+/// The largest UDP answer that crosses any IPv6 path whole.
+const MAX_DATAGRAM: u16 = 1232;
+/// RFC 8914: the option, and its code for "blocked by the operator".
+const EXTENDED_ERROR: u16 = 15;
+const BLOCKED: u16 = 15;
+
+#[derive(Clone, Copy)]
+enum Carrier {
+    Udp,
+    Tcp,
+}
+
+/// How far a query gets without waiting.
+enum Step {
+    Reply(Vec<u8>),
+    Wait(Box<Pending>),
+    /// Not a query at all.
+    Ignore,
+}
+
+/// An allowed query that needs the upstream resolver, or a change to the kernel's maps.
+struct Pending {
+    reply: Reply,
+    sandbox: Arc<Sandbox>,
+    host: Host,
+    kind: RecordType,
+    /// The names that the answer's addresses will count for.
+    credit: Vec<Host>,
+    _permit: OwnedSemaphorePermit,
+}
+
+struct Reply {
+    message: Message,
+    limit: usize,
+}
+
+fn begin(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Carrier) -> Step {
+    let Some(query) =
+        Message::from_vec(query).ok().filter(|query| query.message_type == MessageType::Query)
+    else {
+        return Step::Ignore;
+    };
+    let reply = Reply::to(query, carrier);
+    let (OpCode::Query, [question]) = (reply.message.op_code, reply.message.queries.as_slice())
+    else {
+        return Step::Reply(reply.encode(ResponseCode::NotImp));
+    };
+    let (host, kind, class) =
+        (Host::from_labels(question.name.iter()), question.query_type, question.query_class);
+    let record = |verdict: Verdict| {
+        sandbox.sink.record(&FlowRecord {
+            host: host.as_ref(),
+            ..FlowRecord::new(&sandbox.id, Kind::Dns, verdict)
+        });
+    };
+    let deny = |reply: Reply, code, verdict: Verdict| {
+        record(verdict);
+        Step::Reply(reply.denial(code, verdict.rule))
+    };
+    if !sandbox.dns_rate.admit() {
+        return deny(reply, ResponseCode::ServFail, Verdict::deny("quota: dns_per_second"));
+    }
+    let Some(name) = &host else {
+        return deny(reply, ResponseCode::NXDomain, Verdict::deny("not a host name"));
+    };
+
+    let policy = sandbox.policy.load();
+    let mut verdict = policy.resolve(name);
+    let mut credit = Vec::from_iter(verdict.allowed.then(|| name.clone()));
+    for origin in sandbox.names.read().origins(name) {
+        let as_alias = policy.resolve_alias(name, origin);
+        if as_alias.allowed {
+            credit.push(origin.clone());
+            verdict = if verdict.allowed && !verdict.audited { verdict } else { as_alias };
+        }
+    }
+    if !verdict.allowed {
+        // Not REFUSED, which would stop musl's search list.
+        return deny(reply, ResponseCode::NXDomain, verdict);
+    }
+
+    let ready = match kind {
+        _ if class != DNSClass::IN => Err(ResponseCode::NotImp),
+        RecordType::ANY | RecordType::AXFR | RecordType::IXFR => Err(ResponseCode::NotImp),
+        // These advertise ECH keys and HTTP/3, and either would hide the name from the checked lane.
+        RecordType::HTTPS | RecordType::SVCB => Err(ResponseCode::NoError),
+        _ => Ok(resolver
+            .cached(name, kind)
+            .filter(|answer| sandbox.knows(&credit, &answer.addresses, &answer.aliases))),
+    };
+    let step = match ready {
+        Err(code) => Step::Reply(reply.encode(code)),
+        Ok(Some(answer)) => Step::Reply(reply.answer(&answer)),
+        Ok(None) => match sandbox.dns_pending.clone().try_acquire_owned() {
+            Ok(_permit) => {
+                let (sandbox, host) = (sandbox.clone(), name.clone());
+                Step::Wait(Box::new(Pending { reply, sandbox, host, kind, credit, _permit }))
+            }
+            Err(_) => {
+                return deny(
+                    reply,
+                    ResponseCode::ServFail,
+                    Verdict::deny("quota: queries in flight"),
+                );
+            }
+        },
+    };
+    record(verdict);
+    step
+}
+
+impl Pending {
+    async fn finish(self, resolver: &Resolver) -> Vec<u8> {
+        let Self { reply, sandbox, host, kind, credit, _permit } = self;
+        let answer = match resolver.lookup(&host, kind).await {
+            Ok(answer) => answer,
+            Err(error) => {
+                sandbox.trouble(format_args!("cannot resolve {host}: {error}"));
+                return reply.encode(ResponseCode::ServFail);
+            }
+        };
+        // The addresses open before the client hears of them, or its first packet would be refused.
+        if !sandbox.knows(&credit, &answer.addresses, &answer.aliases) {
+            let (learner, learned) = (sandbox.clone(), answer.clone());
+            let learn = move || learner.learn(&credit, &learned.addresses, &learned.aliases);
+            if let Err(error) = crate::unblock(learn).await {
+                sandbox.trouble(format_args!("cannot open the addresses of {host}: {error}"));
+                return reply.encode(ResponseCode::ServFail);
+            }
+        }
+        reply.answer(&answer)
+    }
+}
+
+impl Reply {
+    fn to(query: Message, carrier: Carrier) -> Self {
+        let limit = match carrier {
+            Carrier::Udp => query.max_payload().min(MAX_DATAGRAM),
+            Carrier::Tcp => u16::MAX,
+        };
+        let mut message = Message::response(query.id, query.op_code);
+        message.metadata = Metadata::response_from_request(&query.metadata);
+        message.metadata.recursion_available = true;
+        message.edns = query.edns.map(|_| Edns::new().set_max_payload(MAX_DATAGRAM).clone());
+        message.queries = query.queries;
+        Self { message, limit: limit.into() }
+    }
+
+    fn answer(mut self, answer: &Answer) -> Vec<u8> {
+        let ttl = answer.ttl();
+        let aged = |record: &Record| {
+            let mut record = record.clone();
+            record.ttl = ttl;
+            record
+        };
+        self.message.answers = answer.records.iter().map(aged).collect();
+        self.message.authorities = answer.soa.iter().map(aged).collect();
+        self.encode(answer.code)
+    }
+
+    /// Carries no SOA, so that no client caches it past a change of policy.
+    fn denial(mut self, code: ResponseCode, rule: &str) -> Vec<u8> {
+        if let Some(edns) = &mut self.message.edns {
+            let reason = format!("sandgate: {}", &rule[..rule.floor_char_boundary(200)]);
+            let option = [&BLOCKED.to_be_bytes(), reason.as_bytes()].concat();
+            edns.options_mut().insert(EdnsOption::Unknown(EXTENDED_ERROR, option));
+        }
+        self.encode(code)
+    }
+
+    fn encode(mut self, code: ResponseCode) -> Vec<u8> {
+        self.message.metadata.response_code = code;
+        match self.message.to_vec() {
+            Ok(bytes) if bytes.len() <= self.limit => bytes,
+            _ => self.message.truncate().to_vec().unwrap_or_default(),
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Asking the upstream resolvers, and the cache that all sandboxes share. No policy applies here.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::StreamExt;
+use hickory_proto::{
+    op::{DnsRequestOptions, Query, ResponseCode},
+    rr::{Name, RData, Record, RecordType},
+};
+use hickory_resolver::{
+    NameServerPool, PoolContext, TlsConfig,
+    config::{NameServerConfig, ResolverOpts, ServerOrderingStrategy},
+    net::{DnsError, DnsHandle, NetError, runtime::TokioRuntimeProvider},
+    system_conf::read_system_conf,
+};
+use quick_cache::{Weighter, sync::Cache};
+use sandgate_policies::Host;
+
+const CACHE_BYTES: u64 = 16 << 20;
+const MAX_CHAIN: usize = 16;
+const MAX_TTL: u32 = 3600;
+const MAX_NEGATIVE_TTL: u32 = 60;
+const DEFAULT_NEGATIVE_TTL: u32 = 5;
+
+pub(crate) struct Resolver {
+    upstreams: NameServerPool<TokioRuntimeProvider>,
+    cache: Cache<(Host, RecordType), Arc<Answer>, BySize>,
+}
+
+/// The records that answer one question, and nothing else that the upstream sent.
+#[derive(Debug)]
+pub(crate) struct Answer {
+    pub code: ResponseCode,
+    /// The CNAME chain, and then the records at its end.
+    pub records: Vec<Record>,
+    pub soa: Option<Record>,
+    /// The names in the chain, after the first.
+    pub aliases: Vec<Host>,
+    pub addresses: Vec<IpAddr>,
+    expires: Instant,
+    size: usize,
+}
+
+#[derive(Clone)]
+struct BySize;
+
+impl Resolver {
+    /// With no `upstreams`, the node's own are used.
+    pub(crate) fn new(upstreams: &[SocketAddr]) -> io::Result<Self> {
+        let server = |address: &SocketAddr| {
+            let mut server = NameServerConfig::udp_and_tcp(address.ip());
+            server.connections.iter_mut().for_each(|connection| connection.port = address.port());
+            server
+        };
+        let mut servers: Vec<_> = upstreams.iter().map(server).collect();
+        if servers.is_empty() {
+            match read_system_conf() {
+                Ok((config, _)) => servers = config.name_servers,
+                Err(error) => {
+                    // The C library's own fallback.
+                    tracing::warn!(
+                        "using 127.0.0.1 for DNS; set [egress] dns_upstreams. /etc/resolv.conf: {error}"
+                    );
+                    servers.push(server(&([127, 0, 0, 1], 53).into()));
+                }
+            }
+        }
+        let mut options = ResolverOpts::default();
+        // Under a stub resolver's five seconds, so that it hears SERVFAIL and does not just wait.
+        options.timeout = Duration::from_secs(4);
+        options.server_ordering_strategy = ServerOrderingStrategy::QueryStatistics;
+        let context = PoolContext::new(options, TlsConfig::new().map_err(io::Error::other)?);
+        Ok(Self {
+            upstreams: NameServerPool::from_config(
+                servers,
+                Arc::new(context),
+                TokioRuntimeProvider::default(),
+            ),
+            cache: Cache::with_weighter(4096, CACHE_BYTES, BySize),
+        })
+    }
+
+    pub(crate) fn cached(&self, host: &Host, kind: RecordType) -> Option<Arc<Answer>> {
+        self.cache.get(&(host.clone(), kind)).filter(|answer| answer.expires > Instant::now())
+    }
+
+    pub(crate) async fn lookup(
+        &self,
+        host: &Host,
+        kind: RecordType,
+    ) -> Result<Arc<Answer>, NetError> {
+        if let Some(answer) = self.cached(host, kind) {
+            return Ok(answer);
+        }
+        // Boxed, so that the futures of cache hits stay small.
+        let answer = Arc::new(Box::pin(self.fetch(host, kind)).await?);
+        self.cache.insert((host.clone(), kind), answer.clone());
+        Ok(answer)
+    }
+
+    /// The query is built afresh, so nothing of a sandbox's own message leaves the node.
+    async fn fetch(&self, host: &Host, kind: RecordType) -> Result<Answer, NetError> {
+        let mut name = Name::from_labels(host.as_str().split('.').map(str::as_bytes))?;
+        let mut records = Vec::new();
+        let mut size = 0;
+        loop {
+            let query = Query::query(name.clone(), kind);
+            let reply = self.upstreams.lookup(query, DnsRequestOptions::default()).next().await;
+            let reply = match reply.unwrap_or(Err(NetError::NoConnections)) {
+                Ok(reply) => reply,
+                Err(NetError::Dns(DnsError::NoRecordsFound(none))) => {
+                    let soa = none.soa.map(|soa| soa.into_record_of_rdata());
+                    return Ok(Answer::new(
+                        none.response_code,
+                        records,
+                        soa,
+                        none.negative_ttl.or(Some(DEFAULT_NEGATIVE_TTL)),
+                        size,
+                    ));
+                }
+                Err(error) => return Err(error),
+            };
+            size += reply.as_buffer().len();
+            let asked = name.clone();
+            let found = follow(&reply.answers, &mut name, kind, &mut records)?;
+            // A server that stops at a CNAME has left the rest of the chain to us.
+            if found || name == asked || reply.response_code != ResponseCode::NoError {
+                let negative =
+                    (!found).then(|| reply.negative_ttl().unwrap_or(DEFAULT_NEGATIVE_TTL));
+                return Ok(Answer::new(reply.response_code, records, None, negative, size));
+            }
+        }
+    }
+}
+
+/// Walks the chain from `name`, moving it along, and keeps only the records on the way. Returns
+/// whether the chain ended in records of `kind`.
+fn follow(
+    section: &[Record],
+    name: &mut Name,
+    kind: RecordType,
+    kept: &mut Vec<Record>,
+) -> Result<bool, NetError> {
+    loop {
+        let here = || section.iter().filter(|record| record.name == *name);
+        let before = kept.len();
+        kept.extend(here().filter(|record| record.record_type() == kind).cloned());
+        if kept.len() > before {
+            return Ok(true);
+        }
+        let link = here().find_map(|record| match &record.data {
+            RData::CNAME(target) => Some((record, target.0.clone())),
+            _ => None,
+        });
+        let Some((record, target)) = link else { return Ok(false) };
+        if kept.len() >= MAX_CHAIN {
+            return Err("the CNAME chain is too long, or loops".into());
+        }
+        kept.push(record.clone());
+        *name = target;
+    }
+}
+
+impl Answer {
+    /// The seconds that a client may keep it.
+    pub(crate) fn ttl(&self) -> u32 {
+        self.expires.saturating_duration_since(Instant::now()).as_secs_f32().ceil() as u32
+    }
+
+    fn new(
+        code: ResponseCode,
+        records: Vec<Record>,
+        soa: Option<Record>,
+        negative_ttl: Option<u32>,
+        size: usize,
+    ) -> Self {
+        let ttls = records
+            .iter()
+            .map(|record| record.ttl)
+            .chain(negative_ttl.map(|ttl| ttl.min(MAX_NEGATIVE_TTL)));
+        let ttl = ttls.min().unwrap_or_default().clamp(1, MAX_TTL);
+        let alias = |record: &Record| match &record.data {
+            RData::CNAME(target) => Host::from_labels(target.0.iter()),
+            _ => None,
+        };
+        let addresses = records.iter().filter_map(|record| record.data.ip_addr());
+        Self {
+            code,
+            soa,
+            aliases: records.iter().filter_map(alias).collect(),
+            addresses: addresses.map(|address| address.to_canonical()).collect(),
+            expires: Instant::now() + Duration::from_secs(ttl.into()),
+            size: size + size_of::<Self>() + size_of_val(records.as_slice()),
+            records,
+        }
+    }
+}
+
+impl Weighter<(Host, RecordType), Arc<Answer>> for BySize {
+    fn weight(&self, (host, _): &(Host, RecordType), answer: &Arc<Answer>) -> u64 {
+        (host.as_str().len() + answer.size) as u64
+    }
+}

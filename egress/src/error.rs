@@ -1,0 +1,37 @@
+//! What can go wrong in setting up or changing a sandbox's network.
+
+use std::io;
+
+use ipnet::Ipv4Net;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {doing}")]
+    System { doing: &'static str, source: io::Error },
+    #[error(transparent)]
+    Kernel(#[from] sandgate_ebpf::Error),
+    #[error("every address of {0} is in use; delete a sandbox, or widen [network] subnet")]
+    SubnetFull(Ipv4Net),
+    #[error(transparent)]
+    Unenforceable(#[from] Unenforceable),
+}
+
+/// A policy that is refused whole, because part of it could not be enforced.
+#[derive(Debug, thiserror::Error)]
+pub enum Unenforceable {
+    #[error("{0}, which needs TLS inspection, and this version cannot inspect")]
+    NeedsInspection(String),
+    #[error(transparent)]
+    TooComplex(#[from] sandgate_ebpf::TooComplex),
+}
+
+pub(crate) trait Context<T> {
+    /// `doing` completes "cannot ...".
+    fn context(self, doing: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, doing: &'static str) -> Result<T, Error> {
+        self.map_err(|source| Error::System { doing, source: source.into() })
+    }
+}

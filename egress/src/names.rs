@@ -1,0 +1,178 @@
+//! Which names led one sandbox to which addresses.
+//!
+//! A pair does not expire with its TTL, because clients keep addresses for far longer. What it
+//! opens is decided afresh by each policy, so a pair that no rule matches opens nothing.
+
+use std::{
+    collections::VecDeque,
+    fs,
+    io::{self, Write},
+    net::IpAddr,
+    path::PathBuf,
+};
+
+use foldhash::{HashMap, HashSet};
+use sandgate_policies::Host;
+
+const MAX_PAIRS: usize = 4096;
+const MAX_NAMES_PER_ADDRESS: usize = 64;
+const MAX_ALIASES: usize = 4096;
+
+#[derive(Debug, Default)]
+pub(crate) struct Names {
+    by_address: HashMap<IpAddr, Vec<Host>>,
+    /// One entry for each pair, oldest first.
+    order: VecDeque<IpAddr>,
+    /// Addresses that the kernel lane has carried. They go last, since a stream may depend on one.
+    carried: HashSet<IpAddr>,
+    /// From a link in a CNAME chain to the allowed names whose chain it is in.
+    origins: HashMap<Host, Vec<Host>>,
+}
+
+/// The pairs as a file, so that open streams survive a restart of the daemon. It is never synced:
+/// sandboxes do not survive what the page cache does not.
+#[derive(Debug)]
+pub(crate) struct Journal {
+    path: PathBuf,
+    lines: usize,
+}
+
+impl Names {
+    pub(crate) fn of(&self, address: IpAddr) -> &[Host] {
+        self.by_address.get(&address).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (IpAddr, &[Host])> {
+        self.by_address.iter().map(|(address, names)| (*address, names.as_slice()))
+    }
+
+    /// Adds a pair that is new. Returns the address that lost a name to make room, if another did.
+    pub(crate) fn insert(&mut self, address: IpAddr, name: Host) -> Option<IpAddr> {
+        let names = self.by_address.entry(address).or_default();
+        names.push(name);
+        if names.len() > MAX_NAMES_PER_ADDRESS {
+            names.remove(0);
+            return None;
+        }
+        let evicted = if self.order.len() < MAX_PAIRS { None } else { self.evict() };
+        self.order.push_back(address);
+        evicted
+    }
+
+    pub(crate) fn mark_carried(&mut self, address: IpAddr) {
+        if self.by_address.contains_key(&address) {
+            self.carried.insert(address);
+        }
+    }
+
+    pub(crate) fn origins(&self, alias: &Host) -> &[Host] {
+        self.origins.get(alias).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn add_alias(&mut self, alias: &Host, origin: &Host) {
+        // A client that walks a chain has just asked for its start, so old links are not missed.
+        if self.origins.len() >= MAX_ALIASES {
+            self.origins.clear();
+        }
+        let origins = self.origins.entry(alias.clone()).or_default();
+        origins.retain(|known| known != origin);
+        origins.insert(0, origin.clone());
+        origins.truncate(4);
+    }
+
+    fn evict(&mut self) -> Option<IpAddr> {
+        let oldest = self.order.iter().position(|address| !self.carried.contains(address));
+        let address = self.order.remove(oldest.unwrap_or(0))?;
+        let names = self.by_address.get_mut(&address)?;
+        names.remove(0);
+        if names.is_empty() {
+            self.by_address.remove(&address);
+            self.carried.remove(&address);
+        }
+        Some(address)
+    }
+}
+
+impl Journal {
+    /// Reads what an earlier process wrote, if anything.
+    pub(crate) fn open(path: PathBuf) -> (Self, Names) {
+        let text = fs::read_to_string(&path).unwrap_or_default();
+        let mut names = Names::default();
+        // A last line with no newline was cut short, and may spell another name.
+        for line in text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')) {
+            if let Some((address, name)) = line.split_once(' ')
+                && let (Ok(address), Some(name)) =
+                    (address.parse(), Host::from_wire(name.as_bytes()))
+                && !names.of(address).contains(&name)
+            {
+                names.insert(address, name);
+            }
+        }
+        (Self { path, lines: text.lines().count() }, names)
+    }
+
+    /// Records `pairs`, which are in `names` already.
+    pub(crate) fn append(&mut self, pairs: &[(IpAddr, Host)], names: &Names) -> io::Result<()> {
+        self.lines += pairs.len();
+        if self.lines <= 2 * MAX_PAIRS {
+            let text = lines(pairs.iter().map(|(address, name)| (*address, name)));
+            return fs::File::options()
+                .create(true)
+                .append(true)
+                .open(&self.path)?
+                .write_all(text.as_bytes());
+        }
+        self.lines = names.order.len();
+        let all =
+            names.iter().flat_map(|(address, names)| names.iter().map(move |name| (address, name)));
+        let draft = self.path.with_extension("new");
+        fs::write(&draft, lines(all))?;
+        fs::rename(draft, &self.path)
+    }
+
+    pub(crate) fn remove(&self) -> io::Result<()> {
+        crate::network::absent_is_fine(fs::remove_file(&self.path))
+    }
+}
+
+fn lines<'a>(pairs: impl Iterator<Item = (IpAddr, &'a Host)>) -> String {
+    pairs.map(|(address, name)| format!("{address} {name}\n")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    fn pair(number: usize) -> (IpAddr, Host) {
+        (Ipv4Addr::from_bits(number as u32).into(), format!("n{number}.example").parse().unwrap())
+    }
+
+    #[test]
+    fn an_address_with_a_stream_outlives_newer_ones() {
+        let mut names = Names::default();
+        let mut evicted = Vec::new();
+        for (address, name) in (0..MAX_PAIRS + 2).map(pair) {
+            evicted.extend(names.insert(address, name));
+            names.mark_carried(pair(0).0);
+        }
+        assert_eq!(evicted, [pair(1).0, pair(2).0]);
+        assert_eq!(names.of(pair(0).0), [pair(0).1]);
+    }
+
+    #[test]
+    fn the_journal_stays_bounded_and_restores_the_pairs() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("names");
+        let (mut journal, mut names) = Journal::open(path.clone());
+        let count = 2 * MAX_PAIRS + 1;
+        for (address, name) in (0..count).map(pair) {
+            names.insert(address, name.clone());
+            journal.append(&[(address, name)], &names).unwrap();
+        }
+        let (journal, restored) = Journal::open(path);
+        assert_eq!(journal.lines, MAX_PAIRS);
+        assert_eq!(restored.by_address, names.by_address);
+    }
+}

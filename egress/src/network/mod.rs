@@ -1,0 +1,350 @@
+//! The edge: a network namespace of our own that holds the host end of every sandbox's veth.
+//!
+//! ```text
+//! sandbox eth0 ── sb2 ┐                       ┌ node
+//! sandbox eth0 ── sb3 ┼─ edge ─ uplink ── sg… ┤ masquerade
+//!      resolver, proxy┘                       └ the world
+//! ```
+//!
+//! The edge forwards nothing: only the eBPF program's redirect crosses it, so a link without its
+//! program is closed. The node's firewall and network manager see one link, however many
+//! sandboxes there are. Everything here blocks.
+
+mod conntrack;
+mod firewall;
+mod namespace;
+mod netlink;
+pub(crate) mod node;
+mod subnet;
+
+use std::{
+    collections::HashMap,
+    fs, io,
+    net::{IpAddr, Ipv4Addr},
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+};
+
+use ipnet::IpNet;
+use namespace::{Namespace, sysctl};
+use netlink::{LOOPBACK, Netlink, Via};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use parking_lot::Mutex;
+use sandgate_ebpf::{Direction, Interface, Links};
+pub use subnet::SubnetChoice;
+use subnet::{Slots, Subnet};
+
+use crate::{Context, Error, Settings};
+
+const NAMESPACE_FILE: &str = "namespace";
+const PIN_DIR: &str = "pins";
+/// Holds the name of the uplink's node end, which also names our nftables table.
+const NAME_FILE: &str = "uplink";
+const UPLINK: &str = "uplink";
+const LINK_PREFIX: &str = "sb";
+
+const EDGE_SYSCTLS: [(&str, &str); 8] = [
+    // A new namespace copies the node's settings.
+    ("ipv4/ip_forward", "0"),
+    ("ipv4/conf/all/rp_filter", "0"),
+    ("ipv4/conf/default/rp_filter", "0"),
+    ("ipv4/conf/all/src_valid_mark", "0"),
+    // An accepted socket takes the mark of its SYN: the ifindex of the sandbox.
+    ("ipv4/tcp_fwmark_accept", "1"),
+    // Only a SYN is steered. A cookie's ACK, or a SYN that meets TIME_WAIT, would find no listener.
+    ("ipv4/tcp_syncookies", "0"),
+    ("ipv4/tcp_max_tw_buckets", "0"),
+    // Every refusal of UDP is sent.
+    ("ipv4/icmp_ratemask", "0"),
+];
+const EDGE_SYSCTLS_V6: [(&str, &str); 5] = [
+    ("ipv6/conf/all/disable_ipv6", "0"),
+    ("ipv6/conf/all/forwarding", "0"),
+    ("ipv6/conf/default/addr_gen_mode", "1"),
+    ("ipv6/icmp/ratelimit", "0"),
+    ("ipv6/icmp/ratemask", "\n"),
+];
+
+pub(crate) struct Network {
+    dir: PathBuf,
+    edge: Namespace,
+    subnet: Subnet,
+    mtu: u32,
+    /// The edge's end of the uplink.
+    pub uplink_ifindex: u32,
+    pub ipv6: bool,
+    slots: Mutex<Slots>,
+}
+
+/// One sandbox's place in the edge.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Port {
+    slot: u32,
+    pub interface: Interface,
+}
+
+impl Network {
+    /// Takes over the edge that an earlier process left, if `adopt` and there is one. Otherwise
+    /// builds a new one.
+    pub(crate) fn open(settings: &Settings, adopt: bool) -> Result<Self, Error> {
+        let dir = &settings.dir;
+        let adopted =
+            if adopt { Self::adopt(dir).context("inspect the sandbox network")? } else { None };
+        let Some((network, name)) = adopted else {
+            dismantle(dir)?;
+            return Self::build(settings).inspect_err(|_| drop(dismantle(dir)));
+        };
+        if let SubnetChoice::Fixed(wanted) = settings.subnet
+            && wanted != network.subnet.0
+        {
+            let cause = format!("running sandboxes use {}; delete them first", network.subnet.0);
+            return Err(io::Error::other(cause)).context("change [network] subnet");
+        }
+        network.connect_node(&name, settings)?;
+        Ok(network)
+    }
+
+    /// The sandboxes' gateway and name server, and the source of the gateway's connections.
+    pub(crate) fn edge_address(&self) -> Ipv4Addr {
+        self.subnet.host(Subnet::EDGE).0
+    }
+
+    pub(crate) fn subnets(&self) -> [IpNet; 2] {
+        [self.subnet.0.into(), self.subnet.v6().into()]
+    }
+
+    pub(crate) fn in_edge<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        self.edge.enter(work)
+    }
+
+    /// Gives `sandbox` a filtered link. It drops everything until the maps know its interface.
+    pub(crate) fn plug(
+        &self,
+        id: &str,
+        sandbox: OwnedFd,
+        links: &Mutex<Links>,
+    ) -> Result<Port, Error> {
+        let slot = self.slots.lock().take(self.subnet).ok_or(Error::SubnetFull(self.subnet.0))?;
+        let (sandbox, name) = (Namespace::from(sandbox), link_name(slot));
+        let created = self.in_edge(Netlink::open).and_then(|edge| {
+            edge.add_veth(&name, "eth0", &sandbox, self.mtu)?;
+            Ok((self.port(slot, edge.link(&name)?.index), edge))
+        });
+        let (port, edge) = created
+            .inspect_err(|_| self.slots.lock().release(slot))
+            .context("create a veth pair")?;
+        let wired = self.filter(Some(port), links).and_then(|()| {
+            self.wire(id, port, &edge, &sandbox).context("configure the sandbox's link")
+        });
+        wired.inspect_err(|_| drop(self.unplug(port))).map(|()| port)
+    }
+
+    /// Attaches the current program to a sandbox's link, or with `None` to the uplink.
+    pub(crate) fn filter(&self, port: Option<Port>, links: &Mutex<Links>) -> Result<(), Error> {
+        let (direction, name, ifindex) = match port {
+            Some(port) => (Direction::FromSandbox, link_name(port.slot), port.interface.ifindex),
+            None => (Direction::FromNode, UPLINK.to_owned(), self.uplink_ifindex),
+        };
+        let attached =
+            self.in_edge(|| Ok(links.lock().attach(direction, &name, &self.pin(ifindex))));
+        Ok(attached.context("enter the edge namespace")??)
+    }
+
+    pub(crate) fn unplug(&self, port: Port) -> Result<(), Error> {
+        let ifindex = port.interface.ifindex;
+        // The link goes before its pin, so that it never exists without its program.
+        self.in_edge(Netlink::open)
+            .and_then(|edge| edge.delete_link(ifindex))
+            .context("delete a veth pair")?;
+        absent_is_fine(fs::remove_file(self.pin(ifindex))).context("remove an eBPF pin")?;
+        self.slots.lock().release(port.slot);
+        Ok(())
+    }
+
+    /// The ports of the sandboxes that `keep` accepts. All other links and pins are removed.
+    pub(crate) fn reclaim(&self, keep: impl Fn(&str) -> bool) -> io::Result<HashMap<String, Port>> {
+        let edge = self.in_edge(Netlink::open)?;
+        let mut ports = HashMap::new();
+        for link in edge.links()? {
+            let Some(slot) = link.name.strip_prefix(LINK_PREFIX).and_then(|slot| slot.parse().ok())
+            else {
+                continue;
+            };
+            match link.alias.filter(|id| keep(id)) {
+                Some(id) => {
+                    self.slots.lock().reserve(slot);
+                    ports.insert(id, self.port(slot, link.index));
+                }
+                None => edge.delete_link(link.index)?,
+            }
+        }
+        let live: Vec<u32> = ports
+            .values()
+            .map(|port| port.interface.ifindex)
+            .chain([self.uplink_ifindex])
+            .collect();
+        for pin in fs::read_dir(self.dir.join(PIN_DIR))? {
+            let pin = pin?;
+            if pin
+                .file_name()
+                .to_string_lossy()
+                .parse()
+                .is_ok_and(|ifindex| !live.contains(&ifindex))
+            {
+                fs::remove_file(pin.path())?;
+            }
+        }
+        Ok(ports)
+    }
+
+    fn adopt(dir: &Path) -> io::Result<Option<(Self, String)>> {
+        let (Some(edge), Some(name)) =
+            (Namespace::open(&dir.join(NAMESPACE_FILE)), uplink_name(dir))
+        else {
+            return Ok(None);
+        };
+        let node = Netlink::open()?;
+        let Some(link) = node.find_link(&name)? else { return Ok(None) };
+        let route = node.routes()?.into_iter().find(|route| route.link == Some(link.index));
+        let Some(IpNet::V4(subnet)) = route.map(|route| route.destination) else { return Ok(None) };
+        Ok(Some((Self::new(dir, edge, Subnet(subnet))?, name)))
+    }
+
+    fn build(settings: &Settings) -> Result<Self, Error> {
+        let dir = &settings.dir;
+        let name = format!(
+            "sg{:08x}",
+            getrandom::u32().map_err(io::Error::other).context("name the uplink")?
+        );
+        let pins = dir.join(PIN_DIR);
+        // The name is on disk before anything bears it, so that a crash leaves nothing unknown.
+        (fs::create_dir_all(&pins).and_then(|()| fs::write(dir.join(NAME_FILE), &name)))
+            .context("write to the state directory")?;
+        mount(Some("bpf"), &pins, Some("bpf"), MsFlags::empty(), Some("mode=700"))
+            .context("mount a BPF file system (this needs CONFIG_BPF_SYSCALL and CAP_SYS_ADMIN)")?;
+        let edge =
+            Namespace::create(&dir.join(NAMESPACE_FILE)).context("create a network namespace")?;
+
+        let node = Netlink::open().context("open a netlink socket")?;
+        let uplink = || {
+            node.add_veth(
+                &name,
+                UPLINK,
+                &edge,
+                settings.mtu.map_or_else(|| node::mtu(&node), Ok)?,
+            )?;
+            let uplink = node.link(&name)?;
+            node.set_up(uplink.index, Some("sandgate"))?;
+            Ok::<_, io::Error>(uplink)
+        };
+        let uplink = uplink().context("create the uplink (this needs CONFIG_VETH)")?;
+        let subnet = settings.subnet.claim(&node, uplink.index).context("claim a subnet")?;
+        let configure = || {
+            // IPv6 does not run on a link whose MTU is under 1280.
+            let ipv6 = uplink.mtu >= 1280 && node.addresses()?.iter().any(IpAddr::is_ipv6);
+            if ipv6 {
+                sysctl(&format!("ipv6/conf/{name}/disable_ipv6"), "0")?;
+                node.add_route(subnet.v6().into(), uplink.index, Via::Link)?;
+            }
+            edge.enter(|| configure_edge(subnet, ipv6))?;
+            Self::new(dir, edge, subnet)
+        };
+        let network = configure().context("configure the edge namespace")?;
+        network.connect_node(&name, settings)?;
+        Ok(network)
+    }
+
+    fn new(dir: &Path, edge: Namespace, subnet: Subnet) -> io::Result<Self> {
+        let inside = edge.enter(Netlink::open)?;
+        let uplink = inside.link(UPLINK)?;
+        let ipv6 = inside.addresses()?.iter().any(IpAddr::is_ipv6);
+        let (dir, slots) = (dir.to_owned(), Mutex::default());
+        Ok(Self { dir, edge, subnet, mtu: uplink.mtu, uplink_ifindex: uplink.index, ipv6, slots })
+    }
+
+    fn connect_node(&self, name: &str, settings: &Settings) -> Result<(), Error> {
+        firewall::install(name, &settings.allow_internal).context("set up masquerading")?;
+        node::enable_forwarding(self.ipv6).context("turn on forwarding")
+    }
+
+    fn wire(&self, id: &str, port: Port, edge: &Netlink, sandbox: &Namespace) -> io::Result<()> {
+        let inside = sandbox.enter(Netlink::open)?;
+        let eth0 = inside.link("eth0")?.index;
+        edge.set_up(port.interface.ifindex, Some(id))?;
+        inside.set_up(LOOPBACK, None)?;
+        inside.set_up(eth0, None)?;
+        let [own, gateways] =
+            [port.slot, Subnet::EDGE].map(|slot| hosts(self.subnet, slot, self.ipv6));
+        for (address, gateway) in own.into_iter().zip(gateways) {
+            conntrack::forget(address)?;
+            inside.add_address(eth0, address)?;
+            inside.add_route(everywhere(address), eth0, Via::Gateway(gateway))?;
+            edge.add_route(address.into(), port.interface.ifindex, Via::LinkBeforeLocal)?;
+        }
+        Ok(())
+    }
+
+    fn port(&self, slot: u32, ifindex: u32) -> Port {
+        let (v4, v6) = self.subnet.host(slot);
+        Port { slot, interface: Interface { ifindex, v4, v6 } }
+    }
+
+    fn pin(&self, ifindex: u32) -> PathBuf {
+        self.dir.join(PIN_DIR).join(ifindex.to_string())
+    }
+}
+
+/// Removes all that an edge with its state in `dir` put on the node, and then `dir`. Sandboxes
+/// that are still attached lose their network.
+pub fn dismantle(dir: &Path) -> Result<(), Error> {
+    if let Some(name) = uplink_name(dir) {
+        let node = Netlink::open().context("open a netlink socket")?;
+        let deleted = node
+            .find_link(&name)
+            .and_then(|link| link.map_or(Ok(()), |link| node.delete_link(link.index)));
+        deleted.context("delete the uplink")?;
+        // Without nft, no rules can have been written.
+        absent_is_fine(firewall::remove(&name)).context("remove our nftables rules")?;
+    }
+    for mounted in [NAMESPACE_FILE, PIN_DIR] {
+        // This fails if nothing is mounted. Any other failure shows when the directory is removed.
+        let _ = umount2(&dir.join(mounted), MntFlags::MNT_DETACH);
+    }
+    absent_is_fine(fs::remove_dir_all(dir)).context("remove the network's state")
+}
+
+fn configure_edge(subnet: Subnet, ipv6: bool) -> io::Result<()> {
+    let v6_sysctls = EDGE_SYSCTLS_V6.iter().filter(|_| ipv6);
+    EDGE_SYSCTLS.iter().chain(v6_sysctls).try_for_each(|(key, value)| sysctl(key, value))?;
+    let edge = Netlink::open()?;
+    edge.set_up(LOOPBACK, None)?;
+    edge.set_up(edge.link(UPLINK)?.index, None)?;
+    for address in hosts(subnet, Subnet::EDGE, ipv6) {
+        edge.add_address(LOOPBACK, address)?;
+        edge.add_route(everywhere(address), LOOPBACK, Via::Local)?;
+    }
+    Ok(())
+}
+
+fn hosts(subnet: Subnet, slot: u32, ipv6: bool) -> Vec<IpAddr> {
+    let (v4, v6) = subnet.host(slot);
+    [v4.into()].into_iter().chain(ipv6.then_some(v6.into())).collect()
+}
+
+/// The default route of `address`'s family.
+fn everywhere(address: IpAddr) -> IpNet {
+    IpNet::new_assert(address, 0).trunc()
+}
+
+fn link_name(slot: u32) -> String {
+    format!("{LINK_PREFIX}{slot}")
+}
+
+fn uplink_name(dir: &Path) -> Option<String> {
+    fs::read_to_string(dir.join(NAME_FILE)).ok().filter(|name| !name.is_empty())
+}
+
+pub(crate) fn absent_is_fine(result: io::Result<()>) -> io::Result<()> {
+    result
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

@@ -1,0 +1,250 @@
+//! Links, addresses and routes over a blocking netlink socket. The kernel does this work inside
+//! `send`, and deleting a link takes tens of milliseconds, so none of it belongs on an async thread.
+
+use std::{io, net::IpAddr};
+
+use ipnet::IpNet;
+use nix::errno::Errno;
+use rtnetlink::{
+    LinkMessageBuilder, LinkUnspec, LinkVeth, RouteMessageBuilder,
+    packet_core::{
+        NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST, NetlinkDeserializable,
+        NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+    },
+    packet_route::{
+        AddressFamily, RouteNetlinkMessage as Message,
+        address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
+        link::{InfoData, InfoVeth, LinkAttribute, LinkMessage},
+        route::{RouteAddress, RouteAttribute, RouteMessage, RouteScope, RouteType},
+    },
+    sys::{Socket, protocols::NETLINK_ROUTE},
+};
+
+use super::namespace::Namespace;
+
+/// Every end of every veth has this address, and ARP off. A frame is then always addressed to its
+/// receiver, however it was redirected, and there is no neighbour protocol to filter or to wait for.
+const HARDWARE_ADDRESS: [u8; 6] = [0x02, b's', b'g', b'a', b't', b'e'];
+const LOCAL_TABLE: u32 = 255;
+pub(crate) const LOOPBACK: u32 = 1;
+
+/// Bound to the namespace of the thread that opened it.
+pub(crate) struct Netlink(Socket);
+
+#[derive(Debug)]
+pub(crate) struct Link {
+    pub index: u32,
+    pub name: String,
+    pub alias: Option<String>,
+    pub mtu: u32,
+}
+
+#[derive(Debug)]
+pub(crate) struct Route {
+    pub destination: IpNet,
+    pub link: Option<u32>,
+}
+
+/// How a route reaches its destination.
+pub(crate) enum Via {
+    /// Straight out of the link.
+    Link,
+    /// As `Link`, but ahead of a `Local` route that covers it.
+    LinkBeforeLocal,
+    Gateway(IpAddr),
+    /// The destination is this host.
+    Local,
+}
+
+impl Netlink {
+    pub(crate) fn open() -> io::Result<Self> {
+        Self::with_protocol(NETLINK_ROUTE)
+    }
+
+    pub(crate) fn with_protocol(protocol: isize) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
+        socket.bind_auto()?;
+        Ok(Self(socket))
+    }
+
+    /// Makes a veth pair with its far end in `far`. Both ends start down.
+    pub(crate) fn add_veth(
+        &self,
+        name: &str,
+        peer: &str,
+        far: &Namespace,
+        mtu: u32,
+    ) -> io::Result<()> {
+        let peer = LinkUnspec::new_with_name(peer).setns_by_fd(far.fd());
+        let near = LinkMessageBuilder::<LinkVeth>::new(name, "")
+            .set_info_data(InfoData::Veth(InfoVeth::Peer(veth_end(peer, mtu).build())));
+        self.create(Message::NewLink(veth_end(near, mtu).build()))
+    }
+
+    pub(crate) fn set_up(&self, index: u32, alias: Option<&str>) -> io::Result<()> {
+        let mut link = LinkUnspec::new_with_index(index).up();
+        if let Some(alias) = alias {
+            link = link.alias(alias);
+        }
+        self.request(Message::SetLink(link.build()), NLM_F_ACK).map(drop)
+    }
+
+    /// Succeeds if the link is already gone.
+    pub(crate) fn delete_link(&self, index: u32) -> io::Result<()> {
+        let message = Message::DelLink(LinkUnspec::new_with_index(index).build());
+        unless_absent(self.request(message, NLM_F_ACK)).map(drop)
+    }
+
+    pub(crate) fn link(&self, name: &str) -> io::Result<Link> {
+        let message = Message::GetLink(LinkUnspec::new_with_name(name).build());
+        let replies = self.request(message, NLM_F_ACK)?;
+        replies.into_iter().find_map(Link::read).ok_or_else(|| Errno::ENODEV.into())
+    }
+
+    pub(crate) fn find_link(&self, name: &str) -> io::Result<Option<Link>> {
+        unless_absent(self.link(name))
+    }
+
+    pub(crate) fn links(&self) -> io::Result<Vec<Link>> {
+        let replies = self.request(Message::GetLink(LinkMessage::default()), NLM_F_DUMP)?;
+        Ok(replies.into_iter().filter_map(Link::read).collect())
+    }
+
+    pub(crate) fn add_address(&self, link: u32, address: IpAddr) -> io::Result<()> {
+        let mut message = AddressMessage::default();
+        message.header.family =
+            if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+        message.header.prefix_len = IpNet::from(address).prefix_len();
+        message.header.flags = AddressHeaderFlags::Nodad;
+        message.header.index = link;
+        message.attributes.push(AddressAttribute::Local(address));
+        self.create(Message::NewAddress(message))
+    }
+
+    /// Every address of the namespace that is not confined to one host or link.
+    pub(crate) fn addresses(&self) -> io::Result<Vec<IpAddr>> {
+        let replies = self.request(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?;
+        let own = |reply| {
+            let Message::NewAddress(message) = reply else { return None };
+            // On a point-to-point link, `Address` is the peer's and `Local` is ours.
+            let ranked = message.attributes.iter().filter_map(|attribute| match attribute {
+                AddressAttribute::Local(address) => Some((0, *address)),
+                AddressAttribute::Address(address) => Some((1, *address)),
+                _ => None,
+            });
+            let (_, address) = ranked.min()?;
+            (address.is_ipv4() || message.header.scope == AddressScope::Universe).then_some(address)
+        };
+        Ok(replies.into_iter().filter_map(own).collect())
+    }
+
+    /// Fails with `AlreadyExists` if the same destination is routed, which makes it a claim.
+    pub(crate) fn add_route(&self, destination: IpNet, link: u32, via: Via) -> io::Result<()> {
+        let route = RouteMessageBuilder::<IpAddr>::new()
+            .destination_prefix(destination.addr(), destination.prefix_len())
+            .map_err(io::Error::other)?
+            .output_interface(link);
+        let route = match via {
+            Via::Link => route.scope(RouteScope::Link),
+            Via::LinkBeforeLocal => route.scope(RouteScope::Link).table_id(LOCAL_TABLE),
+            Via::Gateway(gateway) => route.gateway(gateway).map_err(io::Error::other)?.onlink(),
+            Via::Local => {
+                route.kind(RouteType::Local).scope(RouteScope::Host).table_id(LOCAL_TABLE)
+            }
+        };
+        self.create(Message::NewRoute(route.build()))
+    }
+
+    /// The IPv4 routes of every table.
+    pub(crate) fn routes(&self) -> io::Result<Vec<Route>> {
+        let mut filter = RouteMessage::default();
+        filter.header.address_family = AddressFamily::Inet;
+        let replies = self.request(Message::GetRoute(filter), NLM_F_DUMP)?;
+        Ok(replies.into_iter().filter_map(Route::read).collect())
+    }
+
+    /// Sends one message, and collects replies up to the acknowledgement or the end of the dump.
+    pub(crate) fn request<M>(&self, message: M, flags: u16) -> io::Result<Vec<M>>
+    where
+        M: NetlinkSerializable + NetlinkDeserializable,
+    {
+        let mut request =
+            NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(message));
+        request.header.flags = NLM_F_REQUEST | flags;
+        request.finalize();
+        let mut bytes = vec![0; request.buffer_len()];
+        request.serialize(&mut bytes);
+        self.0.send(&bytes, 0)?;
+
+        let mut replies = Vec::new();
+        loop {
+            let (datagram, _) = self.0.recv_from_full()?;
+            let mut rest = datagram.as_slice();
+            while !rest.is_empty() {
+                let reply = NetlinkMessage::<M>::deserialize(rest).map_err(io::Error::other)?;
+                rest = rest
+                    .get((reply.header.length as usize).next_multiple_of(4)..)
+                    .unwrap_or_default();
+                match reply.payload {
+                    NetlinkPayload::InnerMessage(inner) => replies.push(inner),
+                    NetlinkPayload::Error(error) if error.code.is_some() => {
+                        return Err(error.to_io());
+                    }
+                    NetlinkPayload::Done(done) if done.code < 0 => {
+                        return Err(io::Error::from_raw_os_error(-done.code));
+                    }
+                    NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(replies),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn create(&self, message: Message) -> io::Result<()> {
+        self.request(message, NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL).map(drop)
+    }
+}
+
+impl Link {
+    fn read(reply: Message) -> Option<Self> {
+        let Message::NewLink(message) = reply else { return None };
+        let mut link =
+            Self { index: message.header.index, name: String::new(), alias: None, mtu: 0 };
+        for attribute in message.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => link.name = name,
+                LinkAttribute::IfAlias(alias) => link.alias = Some(alias),
+                LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+                _ => {}
+            }
+        }
+        Some(link)
+    }
+}
+
+impl Route {
+    fn read(reply: Message) -> Option<Self> {
+        let Message::NewRoute(message) = reply else { return None };
+        let (mut address, mut link) = (IpAddr::from([0; 4]), None);
+        for attribute in message.attributes {
+            match attribute {
+                RouteAttribute::Destination(RouteAddress::Inet(to)) => address = to.into(),
+                RouteAttribute::Oif(index) => link = Some(index),
+                _ => {}
+            }
+        }
+        let destination = IpNet::new(address, message.header.destination_prefix_length).ok()?;
+        Some(Self { destination, link })
+    }
+}
+
+fn veth_end<T>(link: LinkMessageBuilder<T>, mtu: u32) -> LinkMessageBuilder<T> {
+    link.address(HARDWARE_ADDRESS.to_vec()).arp(false).mtu(mtu)
+}
+
+fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.raw_os_error() == Some(Errno::ENODEV as i32) => Ok(None),
+        other => other.map(Some),
+    }
+}

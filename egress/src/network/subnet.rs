@@ -1,0 +1,123 @@
+//! Choosing the sandboxes' subnet, and numbering the hosts in it.
+
+use std::{
+    collections::HashSet,
+    io,
+    net::{Ipv4Addr, Ipv6Addr},
+};
+
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+
+use super::netlink::{Netlink, Via};
+
+/// Tried in order. The first is for single sandboxes, so that they leave the others whole.
+const POOLS: [Ipv4Net; 6] = [
+    Ipv4Net::new_assert(Ipv4Addr::new(10, 212, 0, 0), 16),
+    Ipv4Net::new_assert(Ipv4Addr::new(10, 213, 0, 0), 16),
+    Ipv4Net::new_assert(Ipv4Addr::new(10, 214, 0, 0), 15),
+    Ipv4Net::new_assert(Ipv4Addr::new(172, 28, 0, 0), 14),
+    Ipv4Net::new_assert(Ipv4Addr::new(100, 96, 0, 0), 14),
+    Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15),
+];
+
+/// A sandbox's IPv6 address is its IPv4 address under this unique local prefix.
+const V6_PREFIX: Ipv6Addr = Ipv6Addr::new(0xfd73, 0x6761, 0x7465, 0, 0, 0, 0, 0);
+
+/// Which addresses the sandboxes get.
+#[derive(Debug, Clone, Copy)]
+pub enum SubnetChoice {
+    Fixed(Ipv4Net),
+    /// Any /16 that the node does not route.
+    Free,
+    /// Any /30 that the node does not route: room for one sandbox.
+    FreeForOne,
+}
+
+/// Host 1 is the edge, and the sandboxes follow it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Subnet(pub Ipv4Net);
+
+/// The host numbers in use.
+#[derive(Debug, Default)]
+pub(crate) struct Slots {
+    taken: HashSet<u32>,
+    last: u32,
+}
+
+impl SubnetChoice {
+    /// Routes the subnet to `uplink`. The route is the claim, so two instances cannot both win it.
+    pub(crate) fn claim(self, node: &Netlink, uplink: u32) -> io::Result<Subnet> {
+        // Default routes, and the halves that a VPN splits one into, are not networks.
+        let routes = node.routes()?.into_iter().map(|route| route.destination);
+        let routes: Vec<IpNet> = routes.filter(|route| route.prefix_len() >= 8).collect();
+        let overlap =
+            |net: IpNet| routes.iter().find(|route| route.contains(&net) || net.contains(*route));
+        let (pools, prefix_len) = match self {
+            Self::Fixed(net) => match overlap(net.into()) {
+                Some(route) => {
+                    return Err(io::Error::other(format!(
+                        "{net} overlaps the node's route to {route}"
+                    )));
+                }
+                None => (&[net][..], net.prefix_len()),
+            },
+            Self::Free => (&POOLS[1..], 16),
+            Self::FreeForOne => (&POOLS[..], 30),
+        };
+        let candidates = pools.iter().filter_map(|pool| pool.subnets(prefix_len).ok()).flatten();
+        for net in candidates.filter(|net| overlap((*net).into()).is_none()) {
+            match node.add_route(net.into(), uplink, Via::Link) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                result => return result.map(|()| Subnet(net)),
+            }
+        }
+        Err(io::Error::other("every usual private range is routed already; set [network] subnet"))
+    }
+}
+
+impl Subnet {
+    pub(crate) const EDGE: u32 = 1;
+
+    pub(crate) fn v6(self) -> Ipv6Net {
+        Ipv6Net::new_assert(self.host(0).1, 96 + self.0.prefix_len())
+    }
+
+    pub(crate) fn host(self, slot: u32) -> (Ipv4Addr, Ipv6Addr) {
+        let v4 = self.0.network().to_bits() + slot;
+        (Ipv4Addr::from_bits(v4), Ipv6Addr::from_bits(V6_PREFIX.to_bits() | u128::from(v4)))
+    }
+}
+
+impl Slots {
+    /// Goes round the subnet, so that an address rests for as long as it can.
+    pub(crate) fn take(&mut self, subnet: Subnet) -> Option<u32> {
+        let (first, broadcast) = (Subnet::EDGE + 1, subnet.0.hostmask().to_bits());
+        let next = (self.last + 1).max(first);
+        self.last = (next..broadcast).chain(first..next).find(|slot| self.taken.insert(*slot))?;
+        Some(self.last)
+    }
+
+    pub(crate) fn reserve(&mut self, slot: u32) {
+        self.taken.insert(slot);
+        self.last = self.last.max(slot);
+    }
+
+    pub(crate) fn release(&mut self, slot: u32) {
+        self.taken.remove(&slot);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_freed_address_is_the_last_to_be_given_again() {
+        let subnet = Subnet("10.0.0.0/29".parse().unwrap());
+        let mut slots = Slots::default();
+        assert_eq!(slots.take(subnet), Some(2));
+        slots.release(2);
+        let order: Vec<_> = std::iter::from_fn(|| slots.take(subnet)).collect();
+        assert_eq!(order, [3, 4, 5, 6, 2]);
+    }
+}

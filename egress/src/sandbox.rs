@@ -1,0 +1,205 @@
+//! One sandbox, as the resolver and the lanes see it.
+
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use arc_swap::ArcSwap;
+use parking_lot::{Mutex, RwLock};
+use sandgate_ebpf::{Datapath, Table};
+use sandgate_policies::{Flow, Host, Policy, Protocol, Transport, Verdict};
+use tokio::sync::Semaphore;
+
+use crate::{
+    Error, FlowRecord, FlowSink, Quota, RateLimit,
+    connections::{Claim, Closing, Connections},
+    names::{Journal, Names},
+    network::Port,
+};
+
+/// The most queries that one sandbox may have waiting on the upstream resolver.
+const MAX_PENDING_QUERIES: usize = 256;
+
+pub struct Sandbox {
+    pub(crate) id: String,
+    pub(crate) port: Port,
+    pub(crate) policy: ArcSwap<Policy>,
+    pub(crate) names: RwLock<Names>,
+    pub(crate) connections: Arc<Connections>,
+    pub(crate) dns_rate: RateLimit,
+    pub(crate) dns_pending: Arc<Semaphore>,
+    pub(crate) sink: Arc<dyn FlowSink>,
+    log_rate: RateLimit,
+    datapath: Arc<Mutex<Datapath>>,
+    /// Held while the kernel's table changes, so that it always follows from one policy and one
+    /// set of names. `None` once the sandbox is retired. Never taken on an async thread.
+    writer: Mutex<Option<Journal>>,
+}
+
+impl Sandbox {
+    pub fn address(&self) -> Ipv4Addr {
+        self.port.interface.v4
+    }
+
+    /// Nothing is allowed until the first [`Self::enforce`].
+    pub(crate) fn new(
+        id: &str,
+        port: Port,
+        journal: PathBuf,
+        quota: Quota,
+        datapath: Arc<Mutex<Datapath>>,
+        sink: Arc<dyn FlowSink>,
+    ) -> Self {
+        let (journal, names) = Journal::open(journal);
+        Self {
+            id: id.to_owned(),
+            port,
+            policy: ArcSwap::from_pointee(Policy::new(Vec::new(), Arc::default())),
+            names: RwLock::new(names),
+            connections: Connections::new(quota.connections),
+            dns_rate: RateLimit::new(quota.dns_per_second),
+            dns_pending: Arc::new(Semaphore::new(MAX_PENDING_QUERIES)),
+            sink,
+            log_rate: RateLimit::new(2),
+            datapath,
+            writer: Mutex::new(Some(journal)),
+        }
+    }
+
+    /// Puts in force the policy that `next` makes from the current one. Blocks.
+    pub(crate) fn enforce(
+        &self,
+        next: impl FnOnce(&Policy) -> Result<(Policy, Table), Error>,
+    ) -> Result<Closing, Error> {
+        let writer = self.writer.lock();
+        if writer.is_none() {
+            return Ok(self.connections.seal());
+        }
+        let (policy, mut table) = next(&self.policy.load_full())?;
+        let known: Vec<_> =
+            self.names.read().iter().map(|(address, names)| (address, names.to_vec())).collect();
+        for (address, names) in known {
+            table.add_names(&policy, address, &names);
+        }
+        self.datapath.lock().install(self.port.interface, &table)?;
+        let policy = Arc::new(policy);
+        self.policy.store(policy.clone());
+        Ok(self.connections.revoke(|claim| !self.judge(&policy, claim).allowed))
+    }
+
+    /// Whether [`Self::learn`] would have nothing to do.
+    pub(crate) fn knows(&self, hosts: &[Host], addresses: &[IpAddr], aliases: &[Host]) -> bool {
+        let names = self.names.read();
+        hosts.iter().all(|host| {
+            addresses.iter().all(|address| names.of(*address).contains(host))
+                && aliases.iter().all(|alias| names.origins(alias).contains(host))
+        })
+    }
+
+    /// Opens in the kernel what the policy grants `hosts` at `addresses`. Blocks.
+    pub(crate) fn learn(
+        &self,
+        hosts: &[Host],
+        addresses: &[IpAddr],
+        aliases: &[Host],
+    ) -> Result<(), Error> {
+        let mut writer = self.writer.lock();
+        let Some(journal) = writer.as_mut() else { return Ok(()) };
+        let policy = self.policy.load_full();
+        let tell_kernel = |address, names: &[Host]| {
+            self.datapath.lock().set_names(self.port.interface.ifindex, &policy, address, names)
+        };
+        let mut new = Vec::new();
+        for host in hosts {
+            for &address in addresses {
+                let mut names = self.names.read().of(address).to_vec();
+                if names.contains(host) {
+                    continue;
+                }
+                // The kernel first: once the pair is known, other queries are answered without waiting.
+                names.push(host.clone());
+                tell_kernel(address, &names)?;
+                let evicted = self.names.write().insert(address, host.clone());
+                if let Some(address) = evicted {
+                    let names = self.names.read().of(address).to_vec();
+                    tell_kernel(address, &names)?;
+                }
+                new.push((address, host.clone()));
+            }
+            aliases.iter().for_each(|alias| self.names.write().add_alias(alias, host));
+        }
+        if let Err(error) = journal.append(&new, &self.names.read()) {
+            tracing::warn!(sandbox = self.id, "a restart would forget resolved addresses: {error}");
+        }
+        Ok(())
+    }
+
+    /// Takes the sandbox out of the kernel's maps for good. Blocks.
+    pub(crate) fn retire(&self) -> Closing {
+        if let Some(journal) = self.writer.lock().take() {
+            self.datapath.lock().remove(self.port.interface);
+            if let Err(error) = journal.remove() {
+                tracing::warn!(
+                    sandbox = self.id,
+                    "cannot remove the list of resolved addresses: {error}"
+                );
+            }
+        }
+        self.connections.seal()
+    }
+
+    /// Logs why an allowed flow failed. The sandbox can cause these at will, so they are rationed.
+    pub(crate) fn trouble(&self, what: std::fmt::Arguments) {
+        if self.log_rate.admit() {
+            tracing::warn!(sandbox = self.id, "{what}");
+        }
+    }
+
+    pub(crate) fn judge<'p>(&self, policy: &'p Policy, claim: &Claim) -> Verdict<'p> {
+        let (address, port) = (claim.destination.ip(), claim.destination.port());
+        if claim.protocol == Protocol::Tcp {
+            return policy
+                .decide_unnamed(self.names.read().of(address), address, port, Transport::Tcp)
+                .0;
+        }
+        let (host, protocol) = (claim.host.as_ref(), claim.protocol);
+        policy.decide(&Flow { host, address: Some(address), port, protocol, request: None })
+    }
+
+    /// Records what the kernel did, with the rule and the name that it does not know.
+    pub(crate) fn observe(&self, event: sandgate_ebpf::Event) {
+        use sandgate_ebpf::Outcome;
+
+        if event.outcome == Outcome::Forwarded {
+            self.names.write().mark_carried(event.address);
+        }
+        let (policy, names) = (self.policy.load(), self.names.read());
+        let (verdict, host) = match (event.outcome, event.transport) {
+            (Outcome::Dropped(reason), _) => (Verdict::deny(reason), None),
+            (_, None) => return,
+            (outcome, Some(transport)) => {
+                let (verdict, host) = policy.decide_unnamed(
+                    names.of(event.address),
+                    event.address,
+                    event.port,
+                    transport,
+                );
+                let allowed = outcome == Outcome::Forwarded;
+                let earlier =
+                    Verdict { allowed, audited: false, rule: "a policy that has since changed" };
+                (if verdict.allowed == allowed { verdict } else { earlier }, host)
+            }
+        };
+        let kind = event
+            .transport
+            .map_or(crate::Kind::Packet, |transport| Protocol::from(transport).into());
+        self.sink.record(&FlowRecord {
+            host,
+            address: Some(event.address).filter(|address| !address.is_unspecified()),
+            port: Some(event.port).filter(|port| *port != 0),
+            ..FlowRecord::new(&self.id, kind, verdict)
+        });
+    }
+}

@@ -1,0 +1,343 @@
+//! Starts the resolver and the lanes, and attaches sandboxes to them.
+
+use std::{
+    collections::HashMap,
+    fs, io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    num::NonZeroU32,
+    os::fd::OwnedFd,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use sandgate_ebpf::{Datapath, Events, Links, LostEvents, PROXY_PORT, Table};
+use sandgate_policies::{Cidr, Layer, Node, Policy};
+use socket2::SockRef;
+use tokio::net::{TcpSocket, TcpStream};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    Context, Error, FlowSink, Quota, Sandbox, SubnetChoice, Unenforceable, checked,
+    connections::Closing,
+    dns::{self, Resolver},
+    listen::{self, Registry},
+    network::{self, Network, Port, node::AddressWatch},
+    unblock,
+};
+
+const NAMES_DIR: &str = "names";
+
+#[derive(Debug, Clone)]
+pub struct Settings {
+    /// A directory of its own, for pins and other state that lasts until a reboot.
+    pub dir: PathBuf,
+    pub subnet: SubnetChoice,
+    /// Absent: that of the node's default route.
+    pub mtu: Option<u32>,
+    /// Empty: the node's resolvers.
+    pub dns_upstreams: Vec<SocketAddr>,
+    pub allow_internal: Vec<Cidr>,
+    pub quota: Quota,
+}
+
+pub struct Egress {
+    settings: Settings,
+    network: Network,
+    datapath: Arc<Mutex<Datapath>>,
+    links: Mutex<Links>,
+    lost_events: LostEvents,
+    node: ArcSwap<Node>,
+    registry: Arc<Registry>,
+    sink: Arc<dyn FlowSink>,
+    stop: CancellationToken,
+    tasks: TaskTracker,
+}
+
+/// A policy that is known to be enforceable.
+pub struct Rules {
+    policy: Policy,
+    table: Table,
+    node: Arc<Node>,
+}
+
+impl Rules {
+    /// Refuses a layer that this version could enforce only in part.
+    pub fn check(layer: &Layer) -> Result<(), Unenforceable> {
+        layer
+            .needs_inspection()
+            .map_or(Ok(()), |why| Err(Unenforceable::NeedsInspection(why.to_owned())))
+    }
+}
+
+impl Egress {
+    /// `survivors` are the sandboxes that an earlier process left running, with their policies.
+    /// Those whose link still exists are taken over and returned. Any other link is removed.
+    pub async fn start(
+        settings: Settings,
+        survivors: HashMap<String, Vec<Arc<Layer>>>,
+        sink: Arc<dyn FlowSink>,
+    ) -> Result<(Arc<Self>, HashMap<String, Arc<Sandbox>>), Error> {
+        // Opened before the addresses are read, so that no change falls between the two.
+        let watch = AddressWatch::open().context("watch the node's addresses")?;
+        unblock(move || {
+            let (dir, fresh) = (settings.dir.clone(), survivors.is_empty());
+            let started = Self::assemble(settings, survivors, sink, watch);
+            if started.is_err() && fresh {
+                let _ = network::dismantle(&dir);
+            }
+            started
+        })
+        .await
+    }
+
+    /// The sandboxes' name server, and the address that [`Self::dial`] connects from.
+    pub fn edge_address(&self) -> Ipv4Addr {
+        self.network.edge_address()
+    }
+
+    /// How many of the kernel's verdicts went unrecorded.
+    pub fn lost_events(&self) -> LostEvents {
+        self.lost_events.clone()
+    }
+
+    /// Stacks `layers`, all of which must allow a flow.
+    pub async fn compile(&self, layers: Vec<Arc<Layer>>) -> Result<Rules, Unenforceable> {
+        let node = self.node.load_full();
+        unblock(move || compile(layers, node)).await
+    }
+
+    /// Connects the network namespace `namespace`, under `rules` from its first packet on.
+    pub async fn attach(
+        self: &Arc<Self>,
+        id: &str,
+        namespace: OwnedFd,
+        rules: Rules,
+    ) -> Result<Arc<Sandbox>, Error> {
+        let (egress, id) = (self.clone(), id.to_owned());
+        unblock(move || {
+            let port = egress.network.plug(&id, namespace, &egress.links)?;
+            let sandbox = egress.register(&id, port);
+            match egress.enforce(&sandbox, rules) {
+                Ok(_) => Ok(sandbox),
+                Err(error) => egress.unregister(&sandbox).and(Err(error)),
+            }
+        })
+        .await
+    }
+
+    /// Replaces the sandbox's rules, and closes the checked connections that they no longer allow.
+    pub async fn apply(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        rules: Rules,
+    ) -> Result<(), Error> {
+        let (egress, sandbox) = (self.clone(), sandbox.clone());
+        unblock(move || egress.enforce(&sandbox, rules)).await?.wait().await;
+        Ok(())
+    }
+
+    /// Removes the sandbox's link, map entries and connections. It may be called again if it fails.
+    pub async fn detach(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<(), Error> {
+        let (egress, sandbox) = (self.clone(), sandbox.clone());
+        unblock(move || egress.unregister(&sandbox)).await?.wait().await;
+        Ok(())
+    }
+
+    /// Connects to a port of the sandbox. This is the only way in.
+    pub async fn dial(&self, sandbox: &Sandbox, port: u16) -> io::Result<TcpStream> {
+        let socket = self.network.in_edge(TcpSocket::new_v4)?;
+        // Tied to the link, so that it cannot reach the next owner of the address.
+        SockRef::from(&socket)
+            .bind_device_by_index_v4(NonZeroU32::new(sandbox.port.interface.ifindex))?;
+        socket.set_nodelay(true)?;
+        socket.connect((sandbox.address(), port).into()).await
+    }
+
+    /// Stops serving, after recording the kernel's last verdicts. Sandboxes that remain stay
+    /// filtered by the pinned programs. If none remains, the whole network is removed.
+    pub async fn stop(&self) -> Result<(), Error> {
+        self.stop.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+        if !self.registry.load().is_empty() {
+            return Ok(());
+        }
+        let dir = self.settings.dir.clone();
+        unblock(move || network::dismantle(&dir)).await
+    }
+
+    fn assemble(
+        settings: Settings,
+        mut survivors: HashMap<String, Vec<Arc<Layer>>>,
+        sink: Arc<dyn FlowSink>,
+        watch: AddressWatch,
+    ) -> Result<(Arc<Self>, HashMap<String, Arc<Sandbox>>), Error> {
+        let network = Network::open(&settings, !survivors.is_empty())?;
+        let ports =
+            network.reclaim(|id| survivors.contains_key(id)).context("remove stale links")?;
+        prune_journals(&settings, &ports).context("write to the state directory")?;
+        let addresses = network::node::addresses().context("read the node's addresses")?;
+        let (datapath, links, events) = sandgate_ebpf::load(network.uplink_ifindex)?;
+        let egress = Arc::new(Self {
+            node: ArcSwap::new(describe_node(&settings, &network, &addresses)),
+            settings,
+            network,
+            datapath: Arc::new(Mutex::new(datapath)),
+            links: Mutex::new(links),
+            lost_events: events.lost(),
+            registry: Arc::default(),
+            sink,
+            stop: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        });
+
+        // Each link moves to the new program only once the new maps hold its policy.
+        let mut adopted = HashMap::new();
+        for (id, port) in ports {
+            let rules =
+                compile(survivors.remove(&id).unwrap_or_default(), egress.node.load_full())?;
+            let sandbox = egress.register(&id, port);
+            let _none_open = egress.enforce(&sandbox, rules)?;
+            egress.network.filter(Some(port), &egress.links)?;
+            adopted.insert(id, sandbox);
+        }
+        egress.network.filter(None, &egress.links)?;
+        egress.listen().context("listen in the edge namespace")?;
+        egress.follow_events(events);
+        egress.spawn(egress.clone().follow_addresses(watch, addresses));
+        Ok((egress, adopted))
+    }
+
+    fn listen(&self) -> io::Result<()> {
+        let resolver = Arc::new(Resolver::new(&self.settings.dns_upstreams)?);
+        let v4 = (IpAddr::from(Ipv4Addr::UNSPECIFIED), IpAddr::from(Ipv4Addr::LOCALHOST));
+        let v6 = (Ipv6Addr::UNSPECIFIED.into(), Ipv6Addr::LOCALHOST.into());
+        for (any, loopback) in [v4].into_iter().chain(self.network.ipv6.then_some(v6)) {
+            let (udp, tcp, proxy) = self.network.in_edge(|| {
+                let dns = SocketAddr::new(any, 53);
+                Ok((
+                    dns::datagram_socket(dns)?,
+                    listen::listener(dns)?,
+                    listen::listener((loopback, PROXY_PORT).into())?,
+                ))
+            })?;
+            self.spawn(dns::serve_udp(udp, self.registry.clone(), resolver.clone()));
+            self.spawn(dns::serve_tcp(tcp, self.registry.clone(), resolver.clone()));
+            self.spawn(checked::serve(proxy, self.registry.clone(), resolver.clone()));
+        }
+        Ok(())
+    }
+
+    fn follow_events(&self, events: Events) {
+        let (registry, stop) = (self.registry.clone(), self.stop.clone());
+        self.tasks.spawn(async move {
+            let observe = |event: sandgate_ebpf::Event| {
+                if let Some(sandbox) = registry.load().get(&event.ifindex) {
+                    sandbox.observe(event);
+                }
+            };
+            if let Err(error) = events.follow(stop.cancelled(), observe).await {
+                tracing::error!("the kernel's verdicts are no longer recorded: {error}");
+            }
+        });
+    }
+
+    /// An address that the node gains is closed to every sandbox from then on.
+    async fn follow_addresses(self: Arc<Self>, mut watch: AddressWatch, mut known: Vec<IpAddr>) {
+        loop {
+            watch.changed().await;
+            loop {
+                let (egress, before) = (self.clone(), known.clone());
+                match unblock(move || egress.refresh_node(&before)).await {
+                    Ok(addresses) => break known = addresses,
+                    Err(error) => {
+                        tracing::error!("cannot follow a change of the node's addresses: {error}")
+                    }
+                }
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        }
+    }
+
+    fn refresh_node(&self, known: &[IpAddr]) -> Result<Vec<IpAddr>, Error> {
+        let addresses = network::node::addresses().context("read the node's addresses")?;
+        if addresses != known {
+            self.node.store(describe_node(&self.settings, &self.network, &addresses));
+            for sandbox in self.registry.load_full().values() {
+                let _closing = sandbox.enforce(|current| self.on_this_node(current))?;
+            }
+        }
+        Ok(addresses)
+    }
+
+    fn enforce(&self, sandbox: &Sandbox, rules: Rules) -> Result<Closing, Error> {
+        sandbox.enforce(|_| {
+            let is_current = Arc::ptr_eq(&rules.node, &self.node.load());
+            if is_current {
+                Ok((rules.policy, rules.table))
+            } else {
+                self.on_this_node(&rules.policy)
+            }
+        })
+    }
+
+    fn on_this_node(&self, policy: &Policy) -> Result<(Policy, Table), Error> {
+        let policy = policy.on(self.node.load_full());
+        let table = Table::compile(&policy).map_err(Unenforceable::from)?;
+        Ok((policy, table))
+    }
+
+    fn register(&self, id: &str, port: Port) -> Arc<Sandbox> {
+        let journal = self.settings.dir.join(NAMES_DIR).join(id);
+        let (datapath, sink) = (self.datapath.clone(), self.sink.clone());
+        let sandbox =
+            Arc::new(Sandbox::new(id, port, journal, self.settings.quota, datapath, sink));
+        self.registry.rcu(|all| {
+            let mut all = (**all).clone();
+            all.insert(port.interface.ifindex, sandbox.clone());
+            all
+        });
+        sandbox
+    }
+
+    fn unregister(&self, sandbox: &Sandbox) -> Result<Closing, Error> {
+        let closing = sandbox.retire();
+        self.network.unplug(sandbox.port)?;
+        self.registry.rcu(|all| {
+            let mut all = (**all).clone();
+            all.remove(&sandbox.port.interface.ifindex);
+            all
+        });
+        Ok(closing)
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(task));
+    }
+}
+
+fn compile(layers: Vec<Arc<Layer>>, node: Arc<Node>) -> Result<Rules, Unenforceable> {
+    layers.iter().try_for_each(|layer| Rules::check(layer))?;
+    let policy = Policy::new(layers, node.clone());
+    Ok(Rules { table: Table::compile(&policy)?, policy, node })
+}
+
+fn describe_node(settings: &Settings, network: &Network, addresses: &[IpAddr]) -> Arc<Node> {
+    let own = addresses.iter().map(|address| (*address).into()).chain(network.subnets());
+    Arc::new(Node::new(own, &settings.allow_internal))
+}
+
+fn prune_journals(settings: &Settings, keep: &HashMap<String, Port>) -> io::Result<()> {
+    let dir = settings.dir.join(NAMES_DIR);
+    fs::create_dir_all(&dir)?;
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        if !keep.contains_key(entry.file_name().to_string_lossy().as_ref()) {
+            fs::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
+}
