@@ -1,0 +1,61 @@
+//! What a node needs before it may start a sandbox. All that is missing is named at once.
+
+use std::{env, fs, path::Path};
+
+use anyhow::bail;
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+
+/// The first version with tcx.
+const LEAST_KERNEL: [u32; 2] = [6, 6];
+const CAPABILITIES: [(&str, u32); 2] = [("CAP_NET_ADMIN", 12), ("CAP_SYS_ADMIN", 21)];
+
+pub(crate) fn check() -> anyhow::Result<()> {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let mut missing = Vec::new();
+
+    if geteuid().is_root() {
+        let status = read("/proc/self/status");
+        let effective = status
+            .lines()
+            .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+        let lacking =
+            CAPABILITIES.iter().filter(|(_, bit)| effective.is_some_and(|set| set >> bit & 1 == 0));
+        missing.extend(
+            lacking.map(|(name, _)| {
+                format!("the capability {name}: in a container, use --privileged")
+            }),
+        );
+        for (program, package) in [("runc", "runc"), ("nft", "nftables")] {
+            if !env::split_paths(&env::var_os("PATH").unwrap_or_default())
+                .any(|dir| dir.join(program).is_file())
+            {
+                missing.push(format!("{program} on PATH: install the package {package}"));
+            }
+        }
+    } else {
+        missing.push("root, to load eBPF and make namespaces: run it with sudo".into());
+    }
+
+    let release = read("/proc/sys/kernel/osrelease");
+    let version: Vec<u32> =
+        release.split(|c: char| !c.is_ascii_digit()).take(2).flat_map(str::parse).collect();
+    if version[..] < LEAST_KERNEL[..] {
+        missing.push(format!("Linux 6.6 or later, for tcx: this is {}", release.trim()));
+    }
+    let unified = read("/sys/fs/cgroup/cgroup.controllers");
+    for controller in ["cpu", "memory", "pids"] {
+        let in_v1 = Path::new("/sys/fs/cgroup").join(controller).join("tasks").exists();
+        if !in_v1 && !unified.split_whitespace().any(|name| name == controller) {
+            missing.push(format!(
+                "the {controller} cgroup controller under /sys/fs/cgroup, to limit sandboxes"
+            ));
+        }
+    }
+
+    if !missing.is_empty() {
+        bail!("this node cannot enforce a policy. It needs:\n  - {}", missing.join("\n  - "));
+    }
+    // Each relayed connection takes two descriptors.
+    let most = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
+}

@@ -1,0 +1,184 @@
+//! `sandgate run`: one command in one sandbox. It has an edge and a runtime of its own, and shares
+//! nothing with a server or with another run.
+
+mod console;
+mod options;
+mod report;
+mod scratch;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    env,
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Context;
+use console::Attached;
+use nix::sys::signal::Signal;
+pub(crate) use options::Options;
+use report::Report;
+use sandgate_egress::{Egress, Sandbox, Settings, SubnetChoice};
+use sandgate_policies::{Layer, PolicyFile};
+use sandgate_runtime::{Limits, Local, Runtime, Spec, Stdio};
+use sandgate_server::{Catalog, new_id};
+use scratch::Scratch;
+pub(crate) use scratch::janitor;
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
+};
+
+use crate::{config::Config, preflight};
+
+/// As with `env` and `docker run`, so that it can be told from the command's own failure.
+pub(crate) const OWN_FAILURE: u8 = 125;
+
+const SIGNALS: [Signal; 7] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGWINCH,
+];
+
+/// All that was asked for, checked before anything on the node has changed.
+struct Job {
+    id: String,
+    options: Options,
+    layers: Vec<Arc<Layer>>,
+    published: Vec<(TcpListener, u16)>,
+    signals: mpsc::Receiver<Signal>,
+}
+
+/// Returns the command's exit code.
+pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
+    let config = Config::load(options.config.as_deref())?;
+    let layers = layers(&config.catalog, &options)?;
+    preflight::check()?;
+    let mut published = Vec::new();
+    for &(address, port) in &options.publish {
+        published.push((
+            TcpListener::bind(address)
+                .await
+                .with_context(|| format!("cannot publish on {address}"))?,
+            port,
+        ));
+    }
+    let report = Arc::new(Report::new(options.log.as_deref())?);
+    let job = Job { id: new_id(), options, layers, published, signals: catch_signals()? };
+
+    let scratch = Scratch::create(&config.private_dir("runs")?, &job.id).await?;
+    let outcome = async {
+        let (settings, runtime_dir) = (
+            Settings {
+                dir: scratch.network_dir(),
+                subnet: SubnetChoice::FreeForOne,
+                ..config.egress
+            },
+            scratch.runtime_dir(),
+        );
+        let (runtime, egress) = tokio::join!(
+            Local::new(&runtime_dir, &config.extra_roots),
+            Egress::start(settings, HashMap::new(), report.clone())
+        );
+        let (runtime, (egress, _)) = (runtime?, egress?);
+        let id = job.id.clone();
+        let code = job.execute(&runtime, &egress).await;
+        runtime.destroy(&id).await?;
+        egress.stop().await?;
+        // If stderr has gone, the exit code still has to be passed on.
+        let _ = report.print(egress.lost_events().count());
+        code
+    };
+    let outcome = outcome.await;
+    let removed = scratch.remove().await;
+    outcome.and_then(|code| removed.map(|()| code))
+}
+
+impl Job {
+    async fn execute(mut self, runtime: &impl Runtime, egress: &Arc<Egress>) -> anyhow::Result<u8> {
+        let Options { image, mount, env: given, cpu, memory, command, .. } = self.options;
+        let stdio = console::stdio();
+        let term = env::var("TERM").ok().filter(|_| matches!(stdio, Stdio::Terminal { .. }));
+        let spec = Spec {
+            id: self.id,
+            image,
+            entrypoint: command,
+            env: BTreeMap::from_iter(
+                term.map(|term| ("TERM".to_owned(), term)).into_iter().chain(given),
+            ),
+            limits: Limits { cpu_millis: cpu, memory_bytes: memory, ..Limits::default() },
+            mounts: mount,
+            nameserver: egress.edge_address(),
+            execd: None,
+            stdio,
+        };
+        let rules = egress.compile(self.layers).await?;
+        let sandbox = egress.attach(&spec.id, runtime.create(&spec).await?, rules).await?;
+        for (listener, port) in self.published {
+            tokio::spawn(publish(listener, egress.clone(), sandbox.clone(), port));
+        }
+        while let Ok(signal) = self.signals.try_recv() {
+            if signal != Signal::SIGWINCH {
+                return Ok(128 + signal as u8);
+            }
+        }
+
+        let attached =
+            Attached::new(runtime.start(&spec).await?).context("cannot attach to the sandbox")?;
+        let exit = loop {
+            tokio::select! {
+                exit = runtime.wait(&spec.id) => break exit,
+                Some(signal) = self.signals.recv() => match signal {
+                    Signal::SIGWINCH => attached.follow_window_size(),
+                    _ => runtime.signal(&spec.id, signal as i32).await?,
+                },
+            }
+        };
+        attached.finish();
+        exit.code.context("the command's exit code was lost")
+    }
+}
+
+fn layers(catalog: &Catalog, options: &Options) -> anyhow::Result<Vec<Arc<Layer>>> {
+    let mut file = match &options.policy {
+        Some(path) => Catalog::read(path)?,
+        None if options.allow.is_empty() => return Ok(catalog.layers(catalog.default_name(), None)),
+        None => PolicyFile::empty("not in --allow"),
+    };
+    options.allow.iter().try_for_each(|target| file.allow(target)).context("--allow")?;
+    let layer =
+        Catalog::enforceable(options.policy.as_deref().unwrap_or(Path::new("--allow")), &file)?;
+    Ok(catalog.layers(None, Some(layer)))
+}
+
+fn catch_signals() -> anyhow::Result<mpsc::Receiver<Signal>> {
+    let (sender, receiver) = mpsc::channel(SIGNALS.len());
+    for kind in SIGNALS {
+        let (mut arrivals, sender) = (signal(SignalKind::from_raw(kind as i32))?, sender.clone());
+        tokio::spawn(async move {
+            while arrivals.recv().await.is_some() && sender.send(kind).await.is_ok() {}
+        });
+    }
+    Ok(receiver)
+}
+
+async fn publish(listener: TcpListener, egress: Arc<Egress>, sandbox: Arc<Sandbox>, port: u16) {
+    loop {
+        let Ok((mut client, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let (egress, sandbox) = (egress.clone(), sandbox.clone());
+        tokio::spawn(async move {
+            client.set_nodelay(true)?;
+            tokio::io::copy_bidirectional(&mut client, &mut egress.dial(&sandbox, port).await?)
+                .await
+        });
+    }
+}

@@ -1,0 +1,91 @@
+//! The command line of `sandgate run`.
+
+use std::{
+    env,
+    net::{Ipv4Addr, SocketAddr},
+    num::NonZeroU16,
+    path::{Path, PathBuf},
+};
+
+use clap::Args;
+use sandgate_runtime::{HOST_IMAGE, Mount};
+use sandgate_server::{cpu_millis, memory_bytes};
+
+#[derive(Args)]
+#[command(
+    after_help = "With neither --policy nor --allow, the configuration's default_policy applies, \
+    or else the public internet is open."
+)]
+pub(crate) struct Options {
+    /// The server configuration, for its [egress] and [quota] keys and its state_dir
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// A policy file
+    #[arg(long, value_name = "FILE")]
+    pub policy: Option<PathBuf>,
+    /// Allow a name, wildcard, address or CIDR, on ports 80 and 443 unless others are given
+    #[arg(long, value_name = "HOST[:PORTS]", value_delimiter = ',')]
+    pub allow: Vec<String>,
+    /// The image to run in
+    #[arg(long, value_name = "REF", default_value = HOST_IMAGE)]
+    pub image: String,
+    /// Write every verdict to FILE, one JSON object a line
+    #[arg(long, value_name = "FILE")]
+    pub log: Option<PathBuf>,
+    /// Share a file or directory of this machine
+    #[arg(long, value_name = "SOURCE[:TARGET][:ro]", value_parser = mount)]
+    pub mount: Vec<Mount>,
+    /// Forward a TCP port of this machine, on loopback unless an address is given
+    #[arg(short, long, value_name = "[[ADDRESS:]LOCAL:]PORT", value_parser = publish)]
+    pub publish: Vec<(SocketAddr, u16)>,
+    /// Set a variable, or with no value pass on our own
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    pub env: Vec<(String, String)>,
+    /// Limit CPU, as in 2 or 500m
+    #[arg(long, value_name = "AMOUNT", value_parser = cpu_millis)]
+    pub cpu: Option<u64>,
+    /// Limit memory, as in 512Mi
+    #[arg(long, value_name = "AMOUNT", value_parser = memory_bytes)]
+    pub memory: Option<u64>,
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    pub command: Vec<String>,
+}
+
+fn mount(text: &str) -> Result<Mount, String> {
+    let (paths, read_only) = match text.rsplit_once(':') {
+        Some((paths, mode @ ("ro" | "rw"))) => (paths, mode == "ro"),
+        _ => (text, false),
+    };
+    let (source, target) =
+        paths.split_once(':').map_or((paths, None), |(source, target)| (source, Some(target)));
+    let source = Path::new(source).canonicalize().map_err(|error| format!("{source}: {error}"))?;
+    let target = target.map_or(source.clone(), PathBuf::from);
+    if source.to_str().is_none() {
+        return Err("the source's real path is not UTF-8".into());
+    }
+    if !target.is_absolute() || target.parent().is_none() || target.to_string_lossy().contains(':')
+    {
+        return Err("the target must be an absolute path below /, and the mode ro or rw".into());
+    }
+    Ok(Mount { source, target, read_only })
+}
+
+fn publish(text: &str) -> Result<(SocketAddr, u16), String> {
+    let port = |text: &str| {
+        text.parse().map(NonZeroU16::get).map_err(|_| format!("{text:?} is not a port"))
+    };
+    let (local, inside) = text.rsplit_once(':').unwrap_or((text, text));
+    let local =
+        local.parse().or_else(|_| port(local).map(|port| (Ipv4Addr::LOCALHOST, port).into()))?;
+    Ok((local, port(inside)?))
+}
+
+fn variable(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some(("", _)) => Err("the name is empty".into()),
+        Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
+        None => {
+            env::var(text).map(|value| (text.to_owned(), value)).map_err(|error| error.to_string())
+        }
+    }
+}

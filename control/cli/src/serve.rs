@@ -1,0 +1,130 @@
+//! `sandgate serve`: the API, the gateway and egress in one process.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{self, Write},
+    net::SocketAddr,
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, bail};
+use prometheus_client::registry::Registry;
+use sandgate_gateway::Gateway;
+use sandgate_runtime::Local;
+use sandgate_server::{Api, Lifecycle, Parts, SandboxApi, Store, new_token};
+use tokio::{
+    net::{TcpListener, TcpSocket},
+    signal::unix::{SignalKind, signal},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{config::Config, preflight};
+
+pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
+    let config = Config::load(config.as_deref())?;
+    preflight::check()?;
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    // Whatever is likely to fail comes before the first change to the node.
+    let api_listener = listen(config.api).context("the API cannot listen; set [server] port")?;
+    let gateway_listener = listen(config.gateway.address)
+        .context("the gateway cannot listen; set [gateway] listen")?;
+    let (api_address, gateway_address) =
+        (api_listener.local_addr()?, gateway_listener.local_addr()?);
+
+    let (state, node) = (config.private_dir("")?, config.private_dir("node")?);
+    let _lock = lock(&node)?;
+    let database = state.join("sandgate.db");
+    let store = Store::open(&database).with_context(|| database.display().to_string())?;
+    let (key, key_notice) = match config.api_key {
+        Some(key) => (key, "as configured".to_owned()),
+        None => stored_key(&state.join("api_key"))
+            .map(|key| (key.clone(), key))
+            .context("cannot keep an API key")?,
+    };
+
+    let mut metrics = Registry::with_prefix("sandgate");
+    let gateway = Gateway::new(
+        sandgate_gateway::Settings { address: gateway_address, ..config.gateway },
+        &mut metrics,
+    );
+    let parts = Parts {
+        store,
+        runtime: Arc::new(Local::new(&node.join("runtime"), &config.extra_roots).await?),
+        gateway: gateway.clone(),
+        egress: sandgate_egress::Settings { dir: node.join("network"), ..config.egress },
+        catalog: config.catalog,
+        access: config.access,
+    };
+    let lifecycle = Lifecycle::start(parts, &mut metrics).await?;
+
+    let shutdown = CancellationToken::new();
+    let gateway = tokio::spawn(gateway.serve(
+        gateway_listener,
+        SandboxApi::new(lifecycle.clone()),
+        shutdown.clone(),
+    ));
+    let api = tokio::spawn(
+        Api { lifecycle: lifecycle.clone(), key, metrics }.serve(api_listener, shutdown.clone()),
+    );
+    // Nobody need be reading.
+    let _ = writeln!(
+        io::stdout(),
+        "Sandgate is ready.\n  API      http://{api_address}\n  Gateway  http://{gateway_address}\n  API key  {key_notice}"
+    );
+
+    tokio::select! {
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+    }
+    shutdown.cancel();
+    gateway.await?;
+    api.await??;
+    lifecycle.stop().await?;
+    match lifecycle.running() {
+        0 => tracing::info!("stopped"),
+        count => tracing::info!(
+            "stopped; {count} sandboxes keep running, filtered, until the next start takes them over"
+        ),
+    }
+    Ok(())
+}
+
+fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(4096)
+    };
+    bind().context(address)
+}
+
+fn lock(dir: &Path) -> anyhow::Result<File> {
+    let file = File::open(dir)?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => {
+            bail!("another server is using {}; set [server] state_dir", dir.display())
+        }
+        Err(TryLockError::Error(error)) => {
+            Err(error).with_context(|| format!("cannot lock {}", dir.display()))
+        }
+    }
+}
+
+fn stored_key(path: &Path) -> io::Result<String> {
+    match fs::read_to_string(path) {
+        Ok(key) if !key.trim().is_empty() => return Ok(key.trim().to_owned()),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        _ => {}
+    }
+    let key = new_token();
+    let mut file =
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+    file.write_all(format!("{key}\n").as_bytes())?;
+    file.sync_all()?;
+    Ok(key)
+}

@@ -1,0 +1,27 @@
+//! Builds execd as a static binary, to be carried inside ours. It must run in any image, whatever
+//! C library that has, so it gets a cargo run of its own with `crt-static`.
+
+use std::{env, path::PathBuf, process::Command};
+
+fn main() {
+    for input in ["../execd/src", "../execd/Cargo.toml", "../../Cargo.toml", "../../Cargo.lock"] {
+        println!("cargo::rerun-if-changed={input}");
+    }
+    let variable = |name| env::var(name).expect("cargo sets this variable");
+    let (target, out) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")));
+    // One directory beside cargo's own, so that debug, release and lint builds share the work.
+    let shared = out.ancestors().skip(1).find(|dir| dir.join("CACHEDIR.TAG").exists());
+    let target_dir = shared.unwrap_or(&out).join("execd");
+
+    let status = Command::new(variable("CARGO"))
+        .args(["build", "--locked", "--package", "sandgate-execd", "--profile", "execd"])
+        .args(["--target", &target, "--target-dir"])
+        .arg(&target_dir)
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()
+        .expect("cargo can be run");
+    assert!(status.success(), "the static build of execd failed");
+    std::fs::copy(target_dir.join(target).join("execd/sandgate-execd"), out.join("execd"))
+        .expect("execd was built");
+}

@@ -1,0 +1,180 @@
+//! The built-in image: the node's `/usr` and its links, and a copy of chosen parts of `/etc`.
+
+use std::{
+    fs::{self, Permissions},
+    io,
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Path, PathBuf},
+};
+
+/// What programs under `/usr` need from `/etc`. A trailing `*` matches any ending. Left out is all
+/// that could hold a credential or describe the node, such as settings for pip, npm, git or ssh.
+const ETC: &[&str] = &[
+    "alternatives",
+    "bash.bashrc",
+    "ca-certificates/extracted",
+    "crypto-policies",
+    "debian_version",
+    "fonts",
+    "inputrc",
+    "java*",
+    "ld.so.cache",
+    "ld.so.conf",
+    "ld.so.conf.d",
+    "locale.alias",
+    "localtime",
+    "magic",
+    "mime.types",
+    "os-release",
+    "pki/ca-trust/extracted",
+    "pki/tls/cert.pem",
+    "pki/tls/certs",
+    "pki/tls/openssl.cnf",
+    "protocols",
+    "python3*",
+    "services",
+    "shells",
+    "ssl/cert.pem",
+    "ssl/certs",
+    "ssl/openssl.cnf",
+    "terminfo",
+];
+
+/// On most systems, all but the first are links into it.
+const SYSTEM_DIRS: [&str; 7] = ["usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32"];
+
+const EMPTY_DIRS: [(&str, u32); 12] = [
+    ("", 0o755),
+    ("home", 0o755),
+    ("mnt", 0o755),
+    ("opt", 0o755),
+    ("root", 0o700),
+    ("run", 0o755),
+    ("tmp", 0o1777),
+    ("var", 0o755),
+    ("var/lib", 0o755),
+    ("var/log", 0o755),
+    ("var/tmp", 0o1777),
+    ("workspace", 0o1777),
+];
+
+/// Where the sandbox finds the node's roots of trust, followed by the operator's.
+pub(super) const TRUST_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
+const NODE_BUNDLES: [&str; 3] =
+    [TRUST_BUNDLE, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"];
+
+/// Fills `etc`, which sandboxes then share as a read-only layer.
+pub(super) fn prepare_etc(etc: &Path, extra_roots: &str) -> io::Result<()> {
+    make_dir(etc, 0o755)?;
+    for entry in ETC {
+        for source in expand(entry)? {
+            let target = etc.join(source.strip_prefix("/etc").map_err(io::Error::other)?);
+            make_parents(&target)?;
+            copy_public(&source, &target)?;
+        }
+    }
+    write(&etc.join("nsswitch.conf"), "passwd: files\ngroup: files\nhosts: files dns\n")?;
+    write(&etc.join("passwd"), &system_accounts("/etc/passwd", |fields| fields[1] = "x")?)?;
+    write(
+        &etc.join("group"),
+        &system_accounts("/etc/group", |fields| (fields[1], fields[3]) = ("x", ""))?,
+    )?;
+    symlink("/proc/self/mounts", etc.join("mtab"))?;
+    if extra_roots.is_empty() {
+        return Ok(());
+    }
+    let node_roots =
+        NODE_BUNDLES.iter().find_map(|bundle| fs::read_to_string(bundle).ok()).unwrap_or_default();
+    // A copied link may lead back to the node's own files, so the way to the bundle is made anew.
+    let bundle = etc.join(TRUST_BUNDLE.trim_start_matches("/etc/"));
+    for link in [etc.join("ssl/certs"), bundle.clone()] {
+        if link.is_symlink() {
+            fs::remove_file(link)?;
+        }
+    }
+    make_parents(&bundle)?;
+    write(&bundle, &format!("{node_roots}\n{extra_roots}"))
+}
+
+/// Lays out `root`, and returns the node's directories that must be mounted in it.
+pub(super) fn lay_out(root: &Path) -> io::Result<Vec<&'static str>> {
+    for (dir, mode) in EMPTY_DIRS {
+        make_dir(&root.join(dir), mode)?;
+    }
+    symlink("../run", root.join("var/run"))?;
+    let mut mounted = Vec::new();
+    for name in SYSTEM_DIRS {
+        let on_node = Path::new("/").join(name);
+        match fs::read_link(&on_node) {
+            Ok(target) => symlink(target, root.join(name))?,
+            Err(_) if on_node.is_dir() => mounted.push(name),
+            Err(_) => {}
+        }
+    }
+    Ok(mounted)
+}
+
+/// Whether sandboxes would be able to read `path`.
+pub(super) fn exposes(path: &Path) -> bool {
+    SYSTEM_DIRS.iter().any(|name| path.starts_with(Path::new("/").join(name)))
+}
+
+/// Modes are set outright here, so that the daemon's umask does not shape the image.
+pub(super) fn make_dir(path: &Path, mode: u32) -> io::Result<()> {
+    fs::create_dir_all(path)?;
+    fs::set_permissions(path, Permissions::from_mode(mode))
+}
+
+pub(super) fn write(path: &Path, text: &str) -> io::Result<()> {
+    fs::write(path, text)?;
+    fs::set_permissions(path, Permissions::from_mode(0o644))
+}
+
+fn make_parents(path: &Path) -> io::Result<()> {
+    let missing: Vec<_> = path.ancestors().skip(1).take_while(|dir| !dir.exists()).collect();
+    missing.into_iter().try_for_each(|dir| make_dir(dir, 0o755))
+}
+
+fn expand(entry: &str) -> io::Result<Vec<PathBuf>> {
+    let Some(prefix) = entry.strip_suffix('*') else {
+        let path = Path::new("/etc").join(entry);
+        return Ok(Vec::from_iter(path.symlink_metadata().is_ok().then_some(path)));
+    };
+    let entries = fs::read_dir("/etc")?.flatten();
+    Ok(entries
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
+        .map(|entry| entry.path())
+        .collect())
+}
+
+/// Copies what any user of the node may read. Links stay links.
+fn copy_public(source: &Path, target: &Path) -> io::Result<()> {
+    let metadata = source.symlink_metadata()?;
+    let others = metadata.permissions().mode() & 0o005;
+    if metadata.is_symlink() {
+        symlink(fs::read_link(source)?, target)?;
+    } else if metadata.is_file() && others & 0o004 != 0 {
+        fs::copy(source, target)?;
+    } else if metadata.is_dir() && others == 0o005 {
+        make_dir(target, 0o755)?;
+        for entry in fs::read_dir(source)? {
+            let name = entry?.file_name();
+            copy_public(&source.join(&name), &target.join(&name))?;
+        }
+    }
+    Ok(())
+}
+
+/// The lines of passwd or group that belong to the system, and not to a person.
+fn system_accounts(path: &str, redact: fn(&mut [&str])) -> io::Result<String> {
+    let text = fs::read(path)?;
+    let mut kept = String::new();
+    for line in String::from_utf8_lossy(&text).lines() {
+        let mut fields: Vec<&str> = line.split(':').collect();
+        if fields.len() >= 4 && matches!(fields[2].parse::<u32>(), Ok(0..1000 | 65534)) {
+            redact(&mut fields);
+            kept += &(fields.join(":") + "\n");
+        }
+    }
+    Ok(kept)
+}

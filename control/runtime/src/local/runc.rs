@@ -1,0 +1,157 @@
+//! Driving `runc`. Containers are always detached, so that they outlive the daemon.
+
+use std::{
+    fs::{self, File},
+    io::{self, IoSliceMut},
+    mem::MaybeUninit,
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::net::UnixListener,
+    },
+    path::{Path, PathBuf},
+    process,
+};
+
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use serde::Deserialize;
+use tokio::process::Command;
+
+use crate::{Console, Stdio};
+
+pub(super) const OUTPUT_FILE: &str = "output.log";
+const CONSOLE_SOCKET: &str = "console.sock";
+
+pub(super) struct Runc {
+    pub root: PathBuf,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Container {
+    pub id: String,
+    pub pid: i32,
+    pub status: String,
+}
+
+impl Runc {
+    /// Returns the pid of the container's first process, which becomes our child.
+    pub(super) async fn run(
+        &self,
+        id: &str,
+        bundle: &Path,
+        stdio: Stdio,
+    ) -> io::Result<(i32, Console)> {
+        let mut command = self.command();
+        command.current_dir(bundle);
+        command.args([
+            "--log",
+            "runc.log",
+            "--log-format",
+            "json",
+            "run",
+            "--detach",
+            "--pid-file",
+            "pid",
+        ]);
+        let mut listener = None;
+        match stdio {
+            Stdio::Logged => {
+                let log =
+                    File::options().create(true).append(true).open(bundle.join(OUTPUT_FILE))?;
+                command.stdout(log.try_clone()?).stderr(log);
+            }
+            Stdio::Pipes => {
+                command
+                    .stdin(process::Stdio::piped())
+                    .stdout(process::Stdio::piped())
+                    .stderr(process::Stdio::piped());
+            }
+            Stdio::Terminal { .. } => {
+                // Named through a descriptor, because a socket's path is limited to 107 bytes.
+                let directory = File::open(bundle)?;
+                listener = Some(UnixListener::bind(format!(
+                    "/proc/self/fd/{}/{CONSOLE_SOCKET}",
+                    directory.as_raw_fd()
+                ))?);
+                command
+                    .args(["--console-socket", CONSOLE_SOCKET])
+                    .stdout(process::Stdio::null())
+                    .stderr(process::Stdio::null());
+            }
+        }
+        let mut child = command.arg(id).spawn().map_err(not_installed)?;
+        let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let status = child.wait().await?;
+        if !status.success() {
+            let cause = last_error(&bundle.join("runc.log"));
+            return Err(io::Error::other(
+                cause.unwrap_or_else(|| format!("runc ended with {status}")),
+            ));
+        }
+        let console = match (pipes, listener) {
+            ((Some(stdin), Some(stdout), Some(stderr)), _) => Console::Pipes(stdin, stdout, stderr),
+            (_, Some(listener)) => Console::Terminal(receive_terminal(&listener)?),
+            _ => Console::None,
+        };
+        let pid =
+            fs::read_to_string(bundle.join("pid"))?.trim().parse().map_err(io::Error::other)?;
+        Ok((pid, console))
+    }
+
+    pub(super) async fn delete(&self, id: &str) -> io::Result<()> {
+        if !self.root.join(id).exists() {
+            return Ok(());
+        }
+        self.output(&["delete", "--force", id]).await.map(drop)
+    }
+
+    pub(super) async fn list(&self) -> io::Result<Vec<Container>> {
+        let listing = self.output(&["list", "--format", "json"]).await?;
+        Ok(serde_json::from_slice::<Option<_>>(&listing)?.unwrap_or_default())
+    }
+
+    async fn output(&self, arguments: &[&str]) -> io::Result<Vec<u8>> {
+        let output = self.command().args(arguments).output().await.map_err(not_installed)?;
+        if !output.status.success() {
+            return Err(io::Error::other(format!(
+                "runc: {}",
+                String::from_utf8_lossy(&output.stderr).trim()
+            )));
+        }
+        Ok(output.stdout)
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::new("runc");
+        // In its own group, so that Ctrl-C does not stop it halfway. With systemd's variables,
+        // runc would pass our sockets on to the sandbox.
+        command.process_group(0).env_remove("NOTIFY_SOCKET").env_remove("LISTEN_FDS");
+        command.stdin(process::Stdio::null()).arg("--root").arg(&self.root);
+        command
+    }
+}
+
+fn not_installed(error: io::Error) -> io::Error {
+    let cure = if error.kind() == io::ErrorKind::NotFound { "; install runc" } else { "" };
+    io::Error::new(error.kind(), format!("cannot run runc ({error}){cure}"))
+}
+
+fn last_error(log: &Path) -> Option<String> {
+    let entry: serde_json::Value =
+        serde_json::from_str(fs::read_to_string(log).ok()?.lines().last()?).ok()?;
+    Some(entry["msg"].as_str()?.to_owned())
+}
+
+/// runc has sent the descriptor by the time it exits, so this does not wait.
+fn receive_terminal(listener: &UnixListener) -> io::Result<OwnedFd> {
+    listener.set_nonblocking(true)?;
+    let (stream, _) = listener.accept()?;
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+    recvmsg(&stream, &mut [IoSliceMut::new(&mut [0; 256])], &mut control, flags)?;
+    let terminal = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    terminal.ok_or_else(|| io::Error::other("runc sent no terminal"))
+}

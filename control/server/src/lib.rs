@@ -1,0 +1,27 @@
+//! The control plane: it stores what each sandbox should be, makes the runtime, the gateway and
+//! egress agree, and only then answers.
+
+#![forbid(unsafe_code)]
+
+mod api;
+mod catalog;
+mod lifecycle;
+mod metrics;
+mod quantity;
+mod random;
+mod record;
+mod store;
+
+pub use api::{Api, SandboxApi};
+pub use catalog::Catalog;
+pub use lifecycle::{Lifecycle, Parts};
+pub use metrics::{FlowMetrics, verdict_name};
+pub use quantity::{cpu_millis, memory_bytes};
+pub use random::{new_id, new_token};
+pub use store::Store;
+
+/// An error with all of its causes, on one line.
+fn chain(error: &dyn std::error::Error) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

@@ -1,0 +1,109 @@
+//! Starting up: the database says what should exist, and the node is brought into line with it.
+
+use std::{collections::HashMap, sync::Arc};
+
+use prometheus_client::{
+    metrics::histogram::{Histogram, exponential_buckets},
+    registry::Registry,
+};
+use sandgate_egress::{Egress, Rules};
+use sandgate_gateway::{Access, Gateway};
+use sandgate_policies::Layer;
+use sandgate_runtime::{Exit, Runtime};
+
+use super::{Error, Lifecycle, layers};
+use crate::{
+    Catalog, FlowMetrics, Store,
+    metrics::Census,
+    record::{Record, State, Status},
+};
+
+/// What a lifecycle is made of.
+pub struct Parts {
+    pub store: Store,
+    pub runtime: Arc<dyn Runtime>,
+    pub gateway: Arc<Gateway>,
+    pub egress: sandgate_egress::Settings,
+    pub catalog: Catalog,
+    /// For sandboxes whose request and policy files do not ask for a token.
+    pub access: Access,
+}
+
+impl Lifecycle {
+    /// Takes over the sandboxes that still run, and removes whatever has no record.
+    pub async fn start(parts: Parts, registry: &mut Registry) -> Result<Arc<Self>, Error> {
+        let Parts { store, runtime, gateway, egress, catalog, access } = parts;
+        let records = store.all().await?;
+        let mut found: HashMap<_, _> =
+            runtime.recover().await?.into_iter().map(|found| (found.id, found.running)).collect();
+        let survivors = (records.iter())
+            .filter(|record| {
+                record.status.state == State::Running && found.get(&record.id) == Some(&true)
+            })
+            .map(|record| (record.id.clone(), surviving_layers(&catalog, record)))
+            .collect();
+        let (egress, mut links) =
+            Egress::start(egress, survivors, FlowMetrics::new(registry)).await?;
+
+        let this = Arc::new(Self {
+            store,
+            runtime,
+            egress,
+            gateway,
+            catalog,
+            access,
+            sandboxes: Default::default(),
+            create_seconds: Histogram::new(exponential_buckets(0.0125, 2.0, 10)),
+            tasks: Default::default(),
+            stopping: Default::default(),
+        });
+        registry.register(
+            "create_seconds",
+            "Time from a create request to a ready sandbox",
+            this.create_seconds.clone(),
+        );
+        registry.register_collector(Box::new(Census(Arc::downgrade(&this))));
+
+        for record in records {
+            let link = links.remove(&record.id);
+            let was_running = found.remove(&record.id);
+            let mut held = this.admit(record.clone(), link);
+            if held.link.is_none() && record.status.state == State::Running {
+                let status = match was_running {
+                    Some(true) => Status::new(
+                        State::Failed,
+                        "NETWORK_LOST",
+                        "The sandbox's network was removed while Sandgate was stopped.",
+                    ),
+                    _ => this.exit_status(&record.id, Exit { code: None }).await,
+                };
+                this.release(&mut held).await?;
+                this.commit(&held, Record { status, ..record }).await?;
+            }
+            this.publish(&held);
+            this.supervise(held.entry.clone());
+        }
+        for id in found.keys() {
+            tracing::warn!(sandbox = id, "removing a sandbox whose creation did not finish");
+            this.runtime.destroy(id).await?;
+        }
+        Ok(this)
+    }
+}
+
+/// The files may have changed since the sandbox was created. If they can no longer be enforced, it
+/// is closed, and the other sandboxes are not held up.
+fn surviving_layers(catalog: &Catalog, record: &Record) -> Vec<Arc<Layer>> {
+    let sandbox = &record.id;
+    if let Some(name) = record.policy_file.as_ref().filter(|name| !catalog.has(name)) {
+        tracing::warn!(sandbox, "denying everything, because {name}.toml is missing");
+    }
+    let checked = layers(catalog, record).map_err(Error::from).and_then(|layers| {
+        layers.iter().try_for_each(|layer| Rules::check(layer))?;
+        Ok(layers)
+    });
+    checked.unwrap_or_else(|error| {
+        tracing::warn!(sandbox, "denying everything: {}", crate::chain(&error));
+        vec![Arc::new(Layer::closed("the policy cannot be enforced"))]
+    })
+}

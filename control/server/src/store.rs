@@ -1,0 +1,127 @@
+//! The SQLite database. A write has reached the disk when it returns.
+
+use std::{fs::File, os::unix::fs::OpenOptionsExt, path::Path, sync::Arc};
+
+use parking_lot::Mutex;
+use rusqlite::Connection;
+
+use crate::record::Record;
+
+/// The format version is the number of these that have run. A released one never changes.
+const MIGRATIONS: &[&str] = &[include_str!("../migrations/001-sandboxes.sql")];
+
+#[derive(Clone)]
+pub struct Store(Arc<Mutex<Connection>>);
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("the database has format {0}, and this version reads up to {max}; run a newer Sandgate", max = MIGRATIONS.len())]
+    TooNew(u32),
+    #[error("the database failed: {0}")]
+    Sqlite(rusqlite::Error),
+    #[error("a record in the database is damaged")]
+    Record(#[from] serde_json::Error),
+    #[error("the database cannot be used")]
+    Io(#[from] std::io::Error),
+}
+
+impl Store {
+    pub fn open(path: &Path) -> Result<Self, StoreError> {
+        // It holds tokens. SQLite gives its journal files the same mode.
+        File::options().create(true).append(true).mode(0o600).open(path)?;
+        let mut connection = Connection::open(path)?;
+        let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        let pending = MIGRATIONS.get(version as usize..).ok_or(StoreError::TooNew(version))?;
+        connection.pragma_update(None, "journal_mode", "wal")?;
+        connection.pragma_update(None, "synchronous", "full")?;
+        for (migration, version) in pending.iter().zip(version + 1..) {
+            let transaction = connection.transaction()?;
+            transaction.execute_batch(migration)?;
+            transaction.pragma_update(None, "user_version", version)?;
+            transaction.commit()?;
+        }
+        Ok(Self(Arc::new(Mutex::new(connection))))
+    }
+
+    pub(crate) async fn all(&self) -> Result<Vec<Record>, StoreError> {
+        self.with(|connection| {
+            let mut statement = connection.prepare("SELECT record FROM sandboxes")?;
+            let rows = statement.query_map([], |row| row.get::<_, String>(0))?;
+            rows.map(|text| Ok(serde_json::from_str(&text?)?)).collect()
+        })
+        .await
+    }
+
+    pub(crate) async fn put(&self, record: &Record) -> Result<(), StoreError> {
+        let row = [record.id.clone(), serde_json::to_string(record)?];
+        self.with(|connection| {
+            Ok(connection
+                .execute("REPLACE INTO sandboxes (id, record) VALUES (?, ?)", row)
+                .map(drop)?)
+        })
+        .await
+    }
+
+    pub(crate) async fn delete(&self, id: &str) -> Result<(), StoreError> {
+        let id = id.to_owned();
+        self.with(|connection| {
+            Ok(connection.execute("DELETE FROM sandboxes WHERE id = ?", [id]).map(drop)?)
+        })
+        .await
+    }
+
+    async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Connection) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let connection = self.0.clone();
+        tokio::task::spawn_blocking(move || work(&connection.lock()))
+            .await
+            .map_err(std::io::Error::from)?
+    }
+}
+
+impl From<rusqlite::Error> for StoreError {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::Sqlite(error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::record::State;
+
+    #[tokio::test]
+    async fn format_1_opens_whole() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("db");
+        Connection::open(&path)
+            .unwrap()
+            .execute_batch(include_str!("../fixtures/format-1.sql"))
+            .unwrap();
+
+        let [record] = Store::open(&path).unwrap().all().await.unwrap().try_into().unwrap();
+        assert_eq!(record.status.state, State::Running);
+        assert_eq!(record.expires_at, "2027-01-01T00:10:00Z".parse().ok());
+        assert_eq!((record.tokens.execd.as_str(), record.secure_access), ("e", true));
+        assert_eq!(
+            (record.policy_file.as_deref(), record.metadata["team"].as_str()),
+            (Some("agent"), "a")
+        );
+        assert_eq!(record.network_policy.unwrap().egress[0].target, "*.example.com".parse().ok());
+    }
+
+    #[test]
+    fn a_newer_database_is_refused_untouched() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("db");
+        Connection::open(&path).unwrap().pragma_update(None, "user_version", 999).unwrap();
+        let before = fs::read(&path).unwrap();
+
+        assert!(matches!(Store::open(&path), Err(StoreError::TooNew(999))));
+        assert_eq!(fs::read(&path).unwrap(), before);
+    }
+}
