@@ -52,7 +52,7 @@ pub(super) async fn serve(
 ) -> io::Result<()> {
     let exchange = Mutex::new(Exchange { dialer, early, origin: None, upgrade: None });
     let (read, write) = client.split();
-    let parts = hyper::server::conn::http1::Builder::new()
+    let served = hyper::server::conn::http1::Builder::new()
         .half_close(true)
         .preserve_header_case(true)
         .auto_date_header(false)
@@ -63,8 +63,12 @@ pub(super) async fn serve(
             service_fn(|request| Box::pin(async { exchange.lock().await.answer(request).await })),
         )
         .without_shutdown()
-        .await
-        .map_err(io::Error::other)?;
+        .await;
+    let parts = match served {
+        // hyper has answered with a 400, which a reset could overtake.
+        Err(error) if error.is_parse() => return Ok(()),
+        other => other.map_err(io::Error::other)?,
+    };
 
     let Some(upgrade) = exchange.lock().await.upgrade.take() else { return Ok(()) };
     let (unread, _) = parts.io.into_inner().into_inner().0.into_inner();
@@ -152,9 +156,11 @@ impl Exchange<'_> {
 /// The one host that the request names. `None` if it names an address, or nothing.
 fn host_of<B>(request: &Request<B>) -> Result<Option<Host>, &'static str> {
     let name = |authority: &Authority| {
-        let host = authority.host().as_bytes();
-        super::name_or_address(host)
-            .filter(|_| !authority.as_str().contains('@'))
+        // Only a port may accompany the name. A server might take anything else for part of it.
+        let rest = authority.as_str().strip_prefix(authority.host());
+        let is_plain = rest.is_some_and(|rest| rest.bytes().skip(1).all(|b| b.is_ascii_digit()));
+        let name = super::name_or_address(authority.host().as_bytes());
+        name.filter(|_| is_plain && !authority.as_str().contains('@'))
             .ok_or("the host is not a valid name")
     };
     let mut headers = request.headers().get_all(header::HOST).iter();

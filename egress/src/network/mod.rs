@@ -279,7 +279,7 @@ impl Network {
             conntrack::forget(address)?;
             inside.add_address(eth0, address)?;
             inside.add_route(everywhere(address), eth0, Via::Gateway(gateway))?;
-            edge.add_route(address.into(), port.interface.ifindex, Via::LinkBeforeLocal)?;
+            edge.add_route(address.into(), port.interface.ifindex, Via::Link)?;
         }
         Ok(())
     }
@@ -321,7 +321,9 @@ fn configure_edge(subnet: Subnet, ipv6: bool) -> io::Result<()> {
     edge.set_up(edge.link(UPLINK)?.index, None)?;
     for address in hosts(subnet, Subnet::EDGE, ipv6) {
         edge.add_address(LOOPBACK, address)?;
+        // Whatever a sandbox sends ends here, even to a neighbour. Only we can reach a sandbox.
         edge.add_route(everywhere(address), LOOPBACK, Via::Local)?;
+        edge.route_own_packets_first(address)?;
     }
     Ok(())
 }

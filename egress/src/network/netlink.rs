@@ -16,6 +16,7 @@ use rtnetlink::{
         address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
         link::{InfoData, InfoVeth, LinkAttribute, LinkMessage},
         route::{RouteAddress, RouteAttribute, RouteMessage, RouteScope, RouteType},
+        rule::{RuleAction, RuleAttribute, RuleMessage},
     },
     sys::{Socket, protocols::NETLINK_ROUTE},
 };
@@ -25,7 +26,8 @@ use super::namespace::Namespace;
 /// Every end of every veth has this address, and ARP off. A frame is then always addressed to its
 /// receiver, however it was redirected, and there is no neighbour protocol to filter or to wait for.
 const HARDWARE_ADDRESS: [u8; 6] = [0x02, b's', b'g', b'a', b't', b'e'];
-const LOCAL_TABLE: u32 = 255;
+const MAIN_TABLE: u8 = 254;
+const LOCAL_TABLE: u8 = 255;
 pub(crate) const LOOPBACK: u32 = 1;
 
 /// Bound to the namespace of the thread that opened it.
@@ -49,8 +51,7 @@ pub(crate) struct Route {
 pub(crate) enum Via {
     /// Straight out of the link.
     Link,
-    /// As `Link`, but ahead of a `Local` route that covers it.
-    LinkBeforeLocal,
+
     Gateway(IpAddr),
     /// The destination is this host.
     Local,
@@ -112,8 +113,7 @@ impl Netlink {
 
     pub(crate) fn add_address(&self, link: u32, address: IpAddr) -> io::Result<()> {
         let mut message = AddressMessage::default();
-        message.header.family =
-            if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+        message.header.family = family(address);
         message.header.prefix_len = IpNet::from(address).prefix_len();
         message.header.flags = AddressHeaderFlags::Nodad;
         message.header.index = link;
@@ -146,13 +146,29 @@ impl Netlink {
             .output_interface(link);
         let route = match via {
             Via::Link => route.scope(RouteScope::Link),
-            Via::LinkBeforeLocal => route.scope(RouteScope::Link).table_id(LOCAL_TABLE),
+
             Via::Gateway(gateway) => route.gateway(gateway).map_err(io::Error::other)?.onlink(),
             Via::Local => {
-                route.kind(RouteType::Local).scope(RouteScope::Host).table_id(LOCAL_TABLE)
+                route.kind(RouteType::Local).scope(RouteScope::Host).table_id(LOCAL_TABLE.into())
             }
         };
         self.create(Message::NewRoute(route.build()))
+    }
+
+    /// Lets packets that start in this namespace use the main table ahead of the local one. Packets
+    /// that arrive still see the local table first.
+    pub(crate) fn route_own_packets_first(&self, like: IpAddr) -> io::Result<()> {
+        let rule = |priority, table, from: Option<&str>| {
+            let mut rule = RuleMessage::default();
+            (rule.header.family, rule.header.table) = (family(like), table);
+            rule.header.action = RuleAction::ToTable;
+            rule.attributes.push(RuleAttribute::Priority(priority));
+            rule.attributes.extend(from.map(|link| RuleAttribute::Iifname(link.into())));
+            rule
+        };
+        self.create(Message::NewRule(rule(1, MAIN_TABLE, Some("lo"))))?;
+        self.create(Message::NewRule(rule(2, LOCAL_TABLE, None)))?;
+        self.request(Message::DelRule(rule(0, LOCAL_TABLE, None)), NLM_F_ACK).map(drop)
     }
 
     /// The IPv4 routes of every table.
@@ -236,6 +252,10 @@ impl Route {
         let destination = IpNet::new(address, message.header.destination_prefix_length).ok()?;
         Some(Self { destination, link })
     }
+}
+
+fn family(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
 
 fn veth_end<T>(link: LinkMessageBuilder<T>, mtu: u32) -> LinkMessageBuilder<T> {
