@@ -1,0 +1,49 @@
+import pytest
+
+from lab.node import Node
+from lab.world import World
+from support import Sandboxes
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    world = World(tmp_path_factory.mktemp("lab"))
+    world.serve_names()
+    world.serve_sites()
+    return world
+
+
+@pytest.fixture(scope="session")
+def shared_node(world):
+    node = Node(world)
+    node.start()
+    yield node
+    node.close()
+
+
+@pytest.fixture
+def node(shared_node):
+    """A running server that tests share. The test runs in its namespace."""
+    with shared_node.namespace.entered():
+        yield shared_node
+
+
+@pytest.fixture
+def own_node(world):
+    """A node for this test alone, with no server yet. The test runs in its namespace."""
+    node = Node(world)
+    with node.namespace.entered():
+        yield node
+    node.close()
+
+
+@pytest.fixture
+def sandboxes(node):
+    with Sandboxes(node) as sandboxes:
+        yield sandboxes
+
+
+@pytest.fixture
+def api(node):
+    with node.api() as api:
+        yield api

@@ -1,0 +1,114 @@
+"""The filtering resolver, asked with dig from inside a sandbox."""
+
+import time
+
+import pytest
+
+from lab.world import ECHO_PORT, NAME_SERVER, OTHER, SITE, SITE_V6
+from support import Sandboxes, allow, capture, deny, echoes
+
+
+def test_e2_a_denied_name_is_nxdomain_everywhere_and_no_query_leaves(sandboxes, node):
+    sandbox = sandboxes.create(allow("allowed.example"))
+    with capture(node) as reached:
+        for server in ["", f"@{NAME_SERVER}", "@192.0.2.99", "@2001:db8::99"]:
+            for transport in ["+notcp", "+tcp"]:
+                for kind in ["A", "AAAA", "TXT", "ANY", "HTTPS"]:
+                    answer = sandbox.output(f"dig {server} {transport} {kind} denied.example")
+                    assert "status: NXDOMAIN" in answer
+    assert reached == []
+    assert "sandgate: default deny (networkPolicy)" in answer
+
+
+def test_an_allowed_name_gets_its_real_addresses_from_any_resolver_address(sandboxes):
+    sandbox = sandboxes.create(allow("allowed.example"))
+    for server in ["", "@192.0.2.99", "@2001:db8::99", "+tcp @192.0.2.99"]:
+        assert sandbox.resolve(f"{server} AlLoWeD.example") == [SITE]
+    assert sandbox.resolve("allowed.example", "AAAA") == [SITE_V6]
+
+
+def test_a_name_that_only_resembles_an_allowed_one_does_not_leave(sandboxes, node):
+    sandbox = sandboxes.create(deny("no.sites.example"), allow("*.sites.example"))
+    with capture(node) as reached:
+        for name in ["sites.example", "xsites.example", r"a\.sites.example", "no.sites.example"]:
+            assert "status: NXDOMAIN" in sandbox.output(f"dig '{name}'")
+    assert reached == []
+
+
+def test_the_cache_is_shared_but_never_answers_past_a_policy(sandboxes, world):
+    world.zone.add("cached.example", "A", SITE)
+    first, second = (sandboxes.create(allow("cached.example")) for _ in range(2))
+    assert first.resolve("cached.example") == second.resolve("cached.example") == [SITE]
+    assert world.zone.queries.count("cached.example") == 1
+    assert not second.is_refused(SITE, ECHO_PORT)
+    assert sandboxes.create().resolve("cached.example") == []
+
+
+def test_a_large_answer_is_truncated_and_then_served_over_tcp(sandboxes, world):
+    addresses = [f"192.0.2.{host}" for host in range(1, 200)]
+    world.zone.add("large.example", "A", *addresses)
+    sandbox = sandboxes.create(allow("large.example"))
+    assert " tc " in sandbox.output("dig +ignore large.example")
+    assert sorted(sandbox.resolve("large.example")) == sorted(addresses)
+
+
+def test_e10_each_link_of_a_chain_resolves_and_unrelated_records_open_nothing(sandboxes, world):
+    world.zone.add("www.sites.example", "CNAME", "edge.cdn.test.")
+    world.zone.add("edge.cdn.test", "CNAME", "pop.cdn.test.")
+    world.zone.add("pop.cdn.test", "A", SITE)
+    world.zone.add("stray.test", "A", OTHER, under="www.sites.example")
+    sandbox = sandboxes.create(allow("www.sites.example"))
+    assert sandbox.resolve("edge.cdn.test") == []
+
+    assert sandbox.resolve("www.sites.example", "CNAME") == ["edge.cdn.test."]
+    assert sandbox.resolve("edge.cdn.test", "CNAME") == ["pop.cdn.test."]
+    assert sandbox.resolve("pop.cdn.test") == [SITE]
+    assert not sandbox.is_refused(SITE, ECHO_PORT)
+    assert sandbox.resolve("www.sites.example") == ["edge.cdn.test.", "pop.cdn.test.", SITE]
+    assert sandbox.fetch("https://www.sites.example")["server"] == SITE
+
+    assert sandbox.resolve("stray.test") == []
+    assert sandbox.is_refused(OTHER, ECHO_PORT)
+    sandbox.sdk.delete_egress_rules(["www.sites.example"])
+    assert sandbox.resolve("pop.cdn.test") == []
+
+
+def test_a_chain_that_loops_fails_at_once(sandboxes, world):
+    world.zone.add("loop.example", "CNAME", "loop.example.")
+    assert "status: SERVFAIL" in sandboxes.create(allow("loop.example")).output("dig loop.example")
+
+
+def test_e11_an_address_outlives_its_ttl_and_the_web_lane_follows_the_name(sandboxes, world):
+    world.zone.add("brief.sites.example", "A", SITE, ttl=2)
+    sandbox = sandboxes.create(allow("brief.sites.example"))
+    assert sandbox.resolve("brief.sites.example") == [SITE]
+    stream = sandbox.connect(SITE, ECHO_PORT)
+    world.zone.add("brief.sites.example", "A", OTHER, ttl=2)
+    time.sleep(2.5)
+
+    assert sandbox.resolve("brief.sites.example") == [OTHER]
+    assert echoes(stream)
+    assert not sandbox.is_refused(SITE, ECHO_PORT)
+    pinned = f"--resolve brief.sites.example:443:{SITE} https://brief.sites.example"
+    assert sandbox.fetch(pinned)["server"] == OTHER
+
+
+def test_a_dead_upstream_gives_servfail_and_a_reason_in_the_log(own_node):
+    own_node.configure({"egress": {"dns_upstreams": [f"{NAME_SERVER}:54"]}})
+    own_node.start()
+    sandbox = Sandboxes(own_node).create(allow("allowed.example"))
+    assert "status: SERVFAIL" in sandbox.output("dig +tries=1 allowed.example")
+    assert "cannot resolve allowed.example" in own_node.log.read_text()
+
+
+def test_quotas_throttle_only_the_sandbox_that_is_over_them(own_node):
+    own_node.configure({"quota": {"dns_per_second": 5, "connections": 2}})
+    own_node.start()
+    noisy, quiet = (Sandboxes(own_node).create(allow("allowed.example")) for _ in range(2))
+    assert "quota: dns_per_second" in noisy.output("dig" + " allowed.example" * 40)
+    held = [noisy.tls("allowed.example", SITE) for _ in range(2)]
+    with pytest.raises(ConnectionError):
+        noisy.tls("allowed.example", SITE)
+    assert quiet.fetch("https://allowed.example")["path"] == "/"
+    for connection in held:
+        connection.close()

@@ -1,0 +1,201 @@
+"""Changing a running sandbox's policy, and the operator's files beneath it."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from opensandbox.exceptions import SandboxApiException
+
+from lab.network import sh
+from lab.world import ECHO_PORT, OTHER, PRIVATE, SITE
+from support import REQUEST, Sandboxes, allow, ask, client, deny, echoes, eventually
+
+
+def test_the_sdk_opens_and_closes_a_name_while_the_sandbox_runs(sandboxes):
+    sandbox = sandboxes.create(allow("allowed.example"))
+    sandbox.curl_fails("https://other.example")
+    sandbox.sdk.patch_egress_rules([allow("other.example"), deny("allowed.example")])
+    assert sandbox.sdk.get_egress_policy().egress == [
+        allow("other.example"),
+        deny("allowed.example"),
+    ]
+    assert sandbox.fetch("-4 https://other.example")["server"] == OTHER
+    sandbox.curl_fails(f"--resolve allowed.example:443:{SITE} https://allowed.example")
+
+    sandbox.sdk.delete_egress_rules(["other.example"])
+    sandbox.curl_fails("https://other.example")
+    assert sandbox.is_refused(OTHER, ECHO_PORT)
+
+
+def test_both_places_show_and_change_one_policy(sandboxes, api):
+    sandbox = sandboxes.create(default=None)
+    path = f"/sandboxes/{sandbox.id}/networkpolicy"
+    assert api.get(path).json()["policy"] == {"defaultAction": "allow", "egress": []}
+    assert api.put(path, json={}).json()["mode"] == "deny_all"
+    assert sandbox.is_refused(SITE, ECHO_PORT)
+    api.patch(path, json=[{"action": "allow", "target": SITE}]).raise_for_status()
+    assert sandbox.sdk.get_egress_policy().egress == [allow(SITE)]
+    assert not sandbox.is_refused(SITE, ECHO_PORT)
+    assert api.request("DELETE", path, json=[SITE]).json()["policy"]["egress"] == []
+
+
+def test_a_bad_patch_names_its_fault_and_changes_nothing(sandboxes):
+    sandbox = sandboxes.create(allow("allowed.example"))
+    with pytest.raises(SandboxApiException, match="a wildcard must be") as refusal:
+        sandbox.sdk.patch_egress_rules([allow("other.example"), allow("a*b.example")])
+    assert refusal.value.status_code == 400
+    assert sandbox.sdk.get_egress_policy().egress == [allow("allowed.example")]
+    sandbox.curl_fails("https://other.example")
+
+
+def test_racing_patches_lose_no_update(sandboxes):
+    sandbox = sandboxes.create()
+    names = {f"n{number}.example" for number in range(20)}
+    with ThreadPoolExecutor(10) as pool:
+        list(pool.map(lambda name: sandbox.sdk.patch_egress_rules([allow(name)]), names))
+    assert {rule.target for rule in sandbox.sdk.get_egress_policy().egress} == names
+
+
+def test_removing_a_rule_ends_its_connections_and_no_others(sandboxes):
+    sandbox = sandboxes.create(allow("allowed.example"), allow("other.example"))
+
+    def connections(name, address):
+        sandbox.resolve(name)
+        web = [sandbox.tls(name, address), sandbox.connect(address, 80)]
+        assert all(ask(connection, name)[0] == 200 for connection in web)
+        return web, sandbox.connect(address, ECHO_PORT)
+
+    kept_web, kept_stream = connections("allowed.example", SITE)
+    lost_web, lost_stream = connections("other.example", OTHER)
+    sandbox.sdk.delete_egress_rules(["other.example"])
+
+    for connection in lost_web:
+        assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) != 0
+    with pytest.raises(ConnectionResetError):
+        echoes(lost_stream)
+    assert all(ask(connection, "allowed.example")[0] == 200 for connection in kept_web)
+    assert echoes(kept_stream)
+
+
+def test_a_connection_survives_when_its_port_changes_lane(sandboxes):
+    sandbox = sandboxes.create(default="allow")
+    in_kernel = sandbox.tls("allowed.example", SITE)
+    sandbox.sdk.patch_egress_rules([deny("denied.example")])
+    checked = sandbox.tls("allowed.example", SITE)
+    assert ask(in_kernel, "allowed.example")[0] == 200
+    sandbox.sdk.delete_egress_rules(["denied.example"])
+    assert ask(checked, "allowed.example")[0] == ask(in_kernel, "allowed.example")[0] == 200
+
+
+def test_e14_the_next_owner_of_an_address_inherits_nothing(own_node):
+    own_node.configure({"network": {"subnet": "10.50.0.0/30"}})
+    own_node.start()
+    sandboxes = Sandboxes(own_node)
+    old = sandboxes.create(allow("allowed.example"))
+    old.serve()
+    old.resolve("allowed.example")
+    with old.connect(SITE, ECHO_PORT, socket.SOCK_DGRAM) as flow:
+        assert echoes(flow)
+    address, execd, gateway = old.address, old.sdk.get_endpoint(44772), client()
+    gateway.get(f"http://{old.sdk.get_endpoint(8000).endpoint}/").raise_for_status()
+    assert SITE in sh("conntrack", "-L", "--orig-src", address)
+    with own_node.api() as api:
+        assert api.post("/sandboxes", json=REQUEST).json()["code"] == "NO_CAPACITY"
+    old.sdk.kill()
+
+    new = sandboxes.create(allow("allowed.example"))
+    assert new.address == address
+    assert sh("conntrack", "-L", "--orig-src", address) == ""
+    assert new.is_refused(SITE, ECHO_PORT)
+    assert gateway.get(f"http://{new.sdk.get_endpoint(8000).endpoint}/").status_code == 502
+    for owner, status in [(old, 404), (new, 401)]:
+        url = f"http://{execd.endpoint.replace(old.id, owner.id)}/ping"
+        assert gateway.get(url, headers=execd.headers).status_code == status
+
+
+FILES = {
+    "guardrail": 'default = "allow"\n[[deny]]\nname = "never"\nhosts = ["denied.example"]',
+    "policies/base": '[[allow]]\nhosts = ["allowed.example"]\n[ingress]\nports = [8000]',
+    "policies/audit": 'mode = "audit"',
+    "policies/fetch": '[[allow]]\nhosts = ["allowed.example"]\nmethods = ["GET"]',
+    "policies/office": """
+        [[allow]]
+        hosts = ["private.example"]
+        private = true
+        [[allow]]
+        hosts = ["allowed.example"]
+        ports = [8443]
+        protocol = "tls"
+        [[allow]]
+        hosts = ["greeter.example"]
+        protocol = "tcp"
+    """,
+}
+
+
+@pytest.fixture
+def operated(own_node):
+    (own_node.directory / "policies").mkdir()
+    for name, text in FILES.items():
+        (own_node.directory / f"{name}.toml").write_text(text)
+    keys = {"policy_dir": "policies", "default_policy": "base", "guardrail": "guardrail.toml"}
+    own_node.configure({"egress": keys})
+    own_node.start()
+    return Sandboxes(own_node)
+
+
+def picks(name):
+    return {"extensions": {"sandgate.policy": name}}
+
+
+def test_guardrail_file_and_request_must_all_allow(operated):
+    by_default = operated.create(default=None)
+    assert by_default.fetch("https://allowed.example")["path"] == "/"
+    by_default.curl_fails("https://other.example")
+    assert client().get(f"http://127.0.0.1:28888/{by_default.id}/9000/").status_code == 403
+
+    both = operated.create(allow("other.example"), **picks("base"))
+    both.curl_fails("https://allowed.example")
+    both.curl_fails("https://other.example")
+
+    own = operated.create(allow("other.example"), allow("denied.example"))
+    assert own.fetch("https://other.example")["path"] == "/"
+    assert "sandgate: never" in own.output("dig denied.example")
+
+
+def test_audit_mode_logs_names_and_never_loosens_the_guardrail(operated):
+    sandbox = operated.create(default=None, **picks("audit"))
+    assert sandbox.fetch("-4 https://other.example")["server"] == OTHER
+    assert not sandbox.is_refused(OTHER, ECHO_PORT)
+    sandbox.curl_fails(f"--resolve denied.example:443:{OTHER} https://denied.example")
+    assert sandbox.is_refused(PRIVATE, ECHO_PORT)
+    for flow in ["tls other.example:443", f"tcp other.example:{ECHO_PORT}"]:
+        eventually(lambda flow=flow: f"would deny {flow}" in operated.node.log.read_text())
+
+
+def test_a_file_can_open_a_private_name_and_choose_a_port_s_protocol(operated):
+    sandbox = operated.create(default=None, **picks("office"))
+    assert sandbox.fetch("https://private.example")["server"] == PRIVATE
+    assert sandbox.fetch("-4 https://allowed.example:8443")["server"] == SITE
+    sandbox.curl_fails(f"--resolve shared.example:8443:{SITE} https://shared.example:8443")
+    assert sandbox.output("head -c 9 </dev/tcp/greeter.example/443") == "220 hello"
+
+
+def test_a_file_that_cannot_be_enforced_or_found_is_refused(operated):
+    with operated.node.api() as api:
+        for name, status, cause in [
+            ("fetch", 501, "TLS inspection"),
+            ("../guardrail", 400, "no policy"),
+        ]:
+            reply = api.post("/sandboxes", json=REQUEST | picks(name))
+            assert (reply.status_code, cause in reply.json()["message"]) == (status, True)
+        assert api.get("/sandboxes").json()["items"] == []
+
+
+def test_a_sandbox_whose_file_has_gone_comes_back_closed(operated):
+    sandbox = operated.create(default=None, **picks("audit"))
+    operated.node.stop()
+    (operated.node.directory / "policies/audit.toml").unlink()
+    operated.node.start()
+    assert sandbox.is_refused(SITE, ECHO_PORT)
+    assert "audit.toml is missing" in operated.node.log.read_text()
