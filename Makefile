@@ -1,0 +1,63 @@
+# Each target installs what it lacks. Sandboxes need root, so some steps use sudo.
+
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+VENV := $(TARGET)/venv
+export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
+
+BUILD_PACKAGES := build-essential ca-certificates clang cmake libbpf-dev
+RUN_PACKAGES := curl nftables runc
+TEST_PACKAGES := bind9-dnsutils bpftool conntrack iproute2 iptables python3 python3-venv util-linux
+BENCH_PACKAGES := dnsmasq-base dnsperf haproxy iperf3 nginx wrk
+
+# Runs a command as root in the lab's namespaces, against the binary of cargo profile $(1).
+lab = $(SUDO) env PATH="$(PATH)" PYTHONDONTWRITEBYTECODE=1 PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/bench" \
+	SANDGATE="$(TARGET)/$(1)/sandgate" "$(VENV)/bin/python" -m lab
+pytest = $(call lab,debug) "$(VENV)/bin/pytest" -q tests
+
+.PHONY: run build test e2e debug lint bench toolchain python
+
+run: build
+	@.ci/install $(RUN_PACKAGES)
+	$(SUDO) "$(TARGET)/release/sandgate" serve $(ARGS)
+
+build: toolchain
+	cargo build --locked --release --package sandgate
+
+# The slow test only waits, so the other suites run while it does.
+test: debug
+	$(pytest) -m slow & slow=$$!; \
+	cargo test --locked --workspace --all-targets $(if $(SUDO),--config 'target."cfg(all())".runner="sudo"'); rust=$$?; \
+	$(pytest) -m 'not slow'; quick=$$?; \
+	echo "Waiting for the test of ten silent minutes."; \
+	wait $$slow && test $$rust$$quick = 00
+
+e2e: debug
+	$(pytest) -m 'not slow' $(ARGS)
+
+debug: toolchain python
+	@.ci/install $(RUN_PACKAGES)
+	cargo build --locked --workspace --all-targets
+
+lint: toolchain python
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	"$(VENV)/bin/ruff" check
+	"$(VENV)/bin/ruff" format --check tests bench
+	"$(VENV)/bin/mypy" --strict --python-version 3.11 tests/lab bench/harness
+
+bench: build python
+	@.ci/install $(RUN_PACKAGES) $(BENCH_PACKAGES)
+	$(call lab,release) "$(VENV)/bin/python" -m harness --json "$(TARGET)/bench.json" $(ARGS)
+
+toolchain:
+	@.ci/install $(BUILD_PACKAGES)
+	@command -v cargo >/dev/null || { .ci/install rustup && rustup default stable; } || \
+		{ echo "Install Rust 1.95 or later, from https://rustup.rs" >&2; exit 1; }
+
+python:
+	@.ci/install $(TEST_PACKAGES)
+	@cmp -s tests/requirements.txt "$(VENV)/installed" || { \
+		python3 -m venv "$(VENV)" && \
+		"$(VENV)/bin/pip" install --quiet --requirement tests/requirements.txt && \
+		cp tests/requirements.txt "$(VENV)/installed"; }

@@ -1,0 +1,85 @@
+"""Two nodes of the same shape: one runs Sandgate, the other runs the peers."""
+
+import os
+import subprocess
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from lab.network import Namespace, ip, sh
+from lab.node import Node
+from lab.world import SITE, World
+
+THREADS = len(os.sched_getaffinity(0))
+"""For Sandgate, which takes as many by itself, and for every peer that can use more than one."""
+PEER, GUEST = "10.77.0.1", "10.77.0.2"
+OUR_SITE, PEER_SITE = "allowed.example", "peer.sites.example"
+"""One origin. The second name leads to it through haproxy."""
+
+
+class Rig(ExitStack):
+    def __init__(self, directory: Path) -> None:
+        super().__init__()
+        self.directory = directory
+        self.world = World(directory)
+        self.world.serve_names()
+        hosts = self.write("hosts", f"127.0.0.1 localhost\n{SITE} {OUR_SITE}\n{PEER} {PEER_SITE}\n")
+        sh("mount", "--bind", hosts, "/etc/hosts")
+
+        self.node = Node(self.world)
+        # The quota is still counted, but is out of reach.
+        self.node.configure({"quota": {"dns_per_second": 10_000_000}})
+        self.node.start()
+        self.callback(self.node.close)
+        request = {
+            "image": {"uri": "host"},
+            "entrypoint": ["sleep", "infinity"],
+            "resourceLimits": {},
+            "networkPolicy": {"egress": [{"action": "allow", "target": "*.example"}]},
+        }
+        with self.node.namespace.entered(), self.node.api() as api:
+            self.sandbox_id: str = api.post("/sandboxes", json=request).json()["id"]
+        self.sandbox = Namespace(f"/proc/{self.node.pid(self.sandbox_id)}/ns/net")
+
+        # The sandbox's twin: a plain veth, routed and masqueraded, with no filter.
+        self.peer_node = Node(self.world)
+        self.guest = Namespace.create()
+        with self.peer_node.namespace.entered():
+            ip(
+                f"link add guest up type veth peer name eth0 netns {self.guest.path}",
+                f"address add {PEER}/30 dev guest",
+            )
+            Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
+            chain = "chain out { type nat hook postrouting priority srcnat; iif guest masquerade; }"
+            sh("nft", f"table ip peer {{ {chain}; }}")
+        with self.guest.entered():
+            ip(
+                "link set eth0 up",
+                f"address add {GUEST}/30 dev eth0",
+                f"route add default via {PEER}",
+            )
+
+    def write(self, name: str, text: str) -> str:
+        (self.directory / name).write_text(text)
+        return str(self.directory / name)
+
+    def daemon(self, namespace: Namespace, port: int, *argv: str) -> None:
+        """Starts a server, and waits until it listens on the TCP port."""
+        with namespace.entered():
+            process = self.enter_context(subprocess.Popen(argv, stdout=subprocess.DEVNULL))
+            self.callback(process.terminate)
+            while not sh("ss", "-Hltn", f"sport = {port}"):
+                if process.poll() is not None:
+                    raise RuntimeError(f"{argv[0]} did not start")
+                time.sleep(0.05)
+
+    def nginx(self, name: str, namespace: Namespace, port: int, workers: int, http: str) -> None:
+        config = f"""
+            daemon off; user root; worker_processes {workers};
+            pid {self.directory}/{name}.pid; error_log stderr;
+            events {{ worker_connections 4096; }}
+            http {{ access_log off; keepalive_requests 1000000000; {http} }}
+        """
+        self.daemon(
+            namespace, port, "nginx", "-e", "stderr", "-c", self.write(f"{name}.conf", config)
+        )
