@@ -16,7 +16,10 @@ use parking_lot::Mutex;
 use sandgate_ebpf::{Datapath, Events, Links, LostEvents, PROXY_PORT, Table};
 use sandgate_policies::{Cidr, Layer, Node, Policy};
 use socket2::SockRef;
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::{
+    net::{TcpSocket, TcpStream},
+    runtime::Handle,
+};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
@@ -41,6 +44,8 @@ pub struct Settings {
     pub dns_upstreams: Vec<SocketAddr>,
     pub allow_internal: Vec<Cidr>,
     pub quota: Quota,
+    /// The runtimes that carry traffic, in turn. Empty: the caller's own.
+    pub workers: Vec<Handle>,
 }
 
 pub struct Egress {
@@ -213,10 +218,16 @@ impl Egress {
 
     fn listen(&self) -> io::Result<()> {
         let resolver = Arc::new(Resolver::new(&self.settings.dns_upstreams)?);
+        let mut workers = self.settings.workers.clone();
+        if workers.is_empty() {
+            workers.push(Handle::current());
+        }
         let v4 = (IpAddr::from(Ipv4Addr::UNSPECIFIED), IpAddr::from(Ipv4Addr::LOCALHOST));
         let v6 = (Ipv6Addr::UNSPECIFIED.into(), Ipv6Addr::LOCALHOST.into());
         for (any, loopback) in [v4].into_iter().chain(self.network.ipv6.then_some(v6)) {
             let (udp, tcp, proxy) = self.network.in_edge(|| {
+                // A socket is polled by the runtime that opened it.
+                let _first = workers[0].enter();
                 let dns = SocketAddr::new(any, 53);
                 Ok((
                     dns::datagram_socket(dns)?,
@@ -224,9 +235,15 @@ impl Egress {
                     listen::listener((loopback, PROXY_PORT).into())?,
                 ))
             })?;
+            let _first = workers[0].enter();
             self.spawn(dns::serve_udp(udp, self.registry.clone(), resolver.clone()));
             self.spawn(dns::serve_tcp(tcp, self.registry.clone(), resolver.clone()));
-            self.spawn(checked::serve(proxy, self.registry.clone(), resolver.clone()));
+            self.spawn(checked::serve(
+                proxy,
+                self.registry.clone(),
+                resolver.clone(),
+                workers.clone(),
+            ));
         }
         Ok(())
     }

@@ -36,6 +36,7 @@ use std::sync::Arc;
 
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
+use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 pub use crate::endpoint::{Endpoint, EndpointError, EndpointStyle};
@@ -112,14 +113,15 @@ impl Gateway {
         endpoint::describe(&self.settings, &self.names, &entry, port, caller_host)
     }
 
-    /// Serves `listener` on the current runtime until `shutdown` is cancelled. Requests under
+    /// Serves `listener` on `workers`, in turn, until `shutdown` is cancelled. Requests under
     /// way then get two seconds to finish, and every client is disconnected.
     pub async fn serve(
         self: Arc<Self>,
         listener: TcpListener,
         policy: Arc<dyn PolicyApi>,
+        workers: Vec<Handle>,
         shutdown: CancellationToken,
     ) {
-        listener::serve(listener, Proxy::new(self, policy), shutdown).await;
+        listener::serve(listener, Proxy::new(self, policy), &workers, shutdown).await;
     }
 }

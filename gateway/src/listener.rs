@@ -1,4 +1,4 @@
-//! The accept loop. It runs pingora on the caller's runtime, with one task for each connection.
+//! The accept loop. It deals connections out to the caller's runtimes, each with a pingora of its own.
 
 use std::io;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use pingora_core::apps::ServerApp;
 use pingora_core::server::configuration::ServerConf;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -24,11 +24,20 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 /// A request that may be repeated can meet a second stale connection in the pool.
 const ATTEMPTS: usize = 3;
 
-pub(crate) async fn serve(listener: TcpListener, proxy: Proxy, shutdown: CancellationToken) {
+pub(crate) async fn serve(
+    listener: TcpListener,
+    proxy: Proxy,
+    workers: &[Handle],
+    shutdown: CancellationToken,
+) {
     if let Err(error) = probe_silent_clients(&listener) {
         warn!(%error, "the gateway cannot enable TCP keep-alive, so vanished clients will linger");
     }
-    let proxy = Arc::new(pingora_proxy::http_proxy(&configuration(), proxy));
+    // A pooled connection belongs to the runtime that opened it, so the pools are not shared.
+    let pingora =
+        || Arc::new(pingora_proxy::http_proxy(&configuration(workers.len()), proxy.clone()));
+    let proxies: Vec<_> = workers.iter().map(|worker| (worker, pingora())).collect();
+    let mut turns = proxies.iter().cycle();
     let (stop, stopping) = watch::channel(false);
     let mut connections = JoinSet::new();
     let mut failing = false;
@@ -44,12 +53,17 @@ pub(crate) async fn serve(listener: TcpListener, proxy: Proxy, shutdown: Cancell
                 if std::mem::take(&mut failing) {
                     info!("the gateway accepts connections again");
                 }
-                let (proxy, stopping) = (proxy.clone(), stopping.clone());
-                connections.spawn(async move {
-                    if let Ok(client) = Client::new(socket, address.ip()) {
+                let Some((worker, proxy)) = turns.next() else { break };
+                let (socket, proxy, stopping) =
+                    (socket.into_std(), proxy.clone(), stopping.clone());
+                let serve = async move {
+                    if let Ok(socket) = socket.and_then(TcpStream::from_std)
+                        && let Ok(client) = Client::new(socket, address.ip())
+                    {
                         proxy.process_new(Box::new(client), &stopping).await;
                     }
-                });
+                };
+                connections.spawn_on(serve, worker);
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             // Out of descriptors or memory. The listener stays readable, so an immediate retry
@@ -65,7 +79,9 @@ pub(crate) async fn serve(listener: TcpListener, proxy: Proxy, shutdown: Cancell
 
     drop(listener);
     stop.send_replace(true);
-    proxy.cleanup().await;
+    for (_, proxy) in &proxies {
+        proxy.cleanup().await;
+    }
     let finished = async { while connections.join_next().await.is_some() {} };
     if timeout(SHUTDOWN_GRACE, finished).await.is_err() {
         connections.shutdown().await;
@@ -82,12 +98,10 @@ fn probe_silent_clients(listener: &TcpListener) -> io::Result<()> {
     SockRef::from(listener).set_tcp_keepalive(&probes)
 }
 
-fn configuration() -> Arc<ServerConf> {
-    // Pingora starts no threads here. It shards by this number, and multiplies the pool by it.
-    let threads = Handle::current().metrics().num_workers();
+fn configuration(workers: usize) -> Arc<ServerConf> {
     Arc::new(ServerConf {
-        threads,
-        upstream_keepalive_pool_size: POOL_SIZE.div_ceil(threads),
+        threads: 1,
+        upstream_keepalive_pool_size: POOL_SIZE.div_ceil(workers),
         max_retries: ATTEMPTS,
         ..ServerConf::default()
     })

@@ -38,6 +38,7 @@ use crate::{Gateway, POLICY_PORT, headers, reply};
 /// silence on a WebSocket, are not stalls.
 const STALL_TIMEOUT: Duration = Duration::from_secs(20 * 60);
 
+#[derive(Clone)]
 pub(crate) struct Proxy {
     gateway: Arc<Gateway>,
     policy: Arc<dyn PolicyApi>,

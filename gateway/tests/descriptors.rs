@@ -34,7 +34,12 @@ async fn a_waiting_client_is_served_once_descriptors_are_free_again() {
         endpoint_style: EndpointStyle::Path,
     };
     let gateway = Gateway::new(settings, &mut Registry::default());
-    tokio::spawn(gateway.serve(listener, Arc::new(EmptyPolicy), CancellationToken::new()));
+    tokio::spawn(gateway.serve(
+        listener,
+        Arc::new(EmptyPolicy),
+        vec![tokio::runtime::Handle::current()],
+        CancellationToken::new(),
+    ));
     tokio::task::yield_now().await;
 
     let socket = TcpSocket::new_v4().unwrap();

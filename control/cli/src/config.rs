@@ -177,6 +177,7 @@ impl Config {
                 dns_upstreams: check.all(&egress.dns_upstreams, |text| name_server(text))?,
                 allow_internal: egress.allow_internal,
                 quota,
+                workers: Vec::new(),
             },
         })
     }

@@ -7,6 +7,7 @@ mod policy;
 mod preflight;
 mod run;
 mod serve;
+mod workers;
 
 use std::{
     io::{self, IsTerminal},

@@ -45,6 +45,7 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
             .context("cannot keep an API key")?,
     };
 
+    let workers = crate::workers::start()?;
     let mut metrics = Registry::with_prefix("sandgate");
     let gateway = Gateway::new(
         sandgate_gateway::Settings { address: gateway_address, ..config.gateway },
@@ -54,7 +55,11 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
         store,
         runtime: Arc::new(Local::new(&node.join("runtime"), &config.extra_roots).await?),
         gateway: gateway.clone(),
-        egress: sandgate_egress::Settings { dir: node.join("network"), ..config.egress },
+        egress: sandgate_egress::Settings {
+            dir: node.join("network"),
+            workers: workers.clone(),
+            ..config.egress
+        },
         catalog: config.catalog,
         access: config.access,
     };
@@ -64,6 +69,7 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
     let gateway = tokio::spawn(gateway.serve(
         gateway_listener,
         SandboxApi::new(lifecycle.clone()),
+        workers,
         shutdown.clone(),
     ));
     let api = tokio::spawn(

@@ -20,6 +20,7 @@ use sniff::{Opening, sniff};
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
+    runtime::Handle,
     time::timeout,
 };
 
@@ -38,26 +39,27 @@ const SHORT_PATIENCE: Duration = Duration::from_millis(750);
 /// A fatal TLS `access_denied` alert.
 const ACCESS_DENIED: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
 
-pub(crate) async fn serve(listener: TcpListener, registry: Arc<Registry>, resolver: Arc<Resolver>) {
-    loop {
-        let (mut client, sandbox, ticket) = listen::accept(&listener, &registry).await;
-        let resolver = resolver.clone();
-        tokio::spawn(async move {
-            let carried = ticket.unless_revoked(async {
-                let dialer = Dialer {
-                    sandbox: &sandbox,
-                    ticket: &ticket,
-                    resolver: &resolver,
-                    original: client.local_addr()?,
-                };
-                carry(dialer, &mut client).await
-            });
-            if !matches!(carried.await, Some(Ok(()))) {
+pub(crate) async fn serve(
+    listener: TcpListener,
+    registry: Arc<Registry>,
+    resolver: Arc<Resolver>,
+    workers: Vec<Handle>,
+) {
+    for worker in workers.iter().cycle() {
+        let (client, sandbox, ticket) = listen::accept(&listener, &registry).await;
+        let (client, resolver) = (client.into_std(), resolver.clone());
+        worker.spawn(async move {
+            let mut client = TcpStream::from_std(client?)?;
+            let original = client.local_addr()?;
+            let dialer =
+                Dialer { sandbox: &sandbox, ticket: &ticket, resolver: &resolver, original };
+            if !matches!(ticket.unless_revoked(carry(dialer, &mut client)).await, Some(Ok(()))) {
                 reset_on_close(&client);
             }
             // A policy change waits for the ticket, and must find the socket closed.
             drop(client);
             drop(ticket);
+            io::Result::Ok(())
         });
     }
 }

@@ -2,12 +2,13 @@
 
 mod resolver;
 mod serve;
+mod wire;
 
 use std::sync::Arc;
 
 use hickory_proto::{
     op::{Edns, Message, MessageType, Metadata, OpCode, ResponseCode},
-    rr::{DNSClass, Record, RecordType, rdata::opt::EdnsOption},
+    rr::{DNSClass, RecordType, rdata::opt::EdnsOption},
 };
 use resolver::Answer;
 pub(crate) use resolver::Resolver;
@@ -166,15 +167,12 @@ impl Reply {
     }
 
     fn answer(mut self, answer: &Answer) -> Vec<u8> {
-        let ttl = answer.ttl();
-        let aged = |record: &Record| {
-            let mut record = record.clone();
-            record.ttl = ttl;
-            record
-        };
-        self.message.answers = answer.records.iter().map(aged).collect();
-        self.message.authorities = answer.soa.iter().map(aged).collect();
-        self.encode(answer.code)
+        let bytes = answer.wire.fill(&self.message, answer.ttl());
+        if bytes.len() <= self.limit {
+            return bytes;
+        }
+        self.message.metadata.truncation = true;
+        self.encode(ResponseCode::NoError)
     }
 
     /// Carries no SOA, so that no client caches it past a change of policy.
@@ -189,9 +187,6 @@ impl Reply {
 
     fn encode(mut self, code: ResponseCode) -> Vec<u8> {
         self.message.metadata.response_code = code;
-        match self.message.to_vec() {
-            Ok(bytes) if bytes.len() <= self.limit => bytes,
-            _ => self.message.truncate().to_vec().unwrap_or_default(),
-        }
+        self.message.to_vec().unwrap_or_default()
     }
 }

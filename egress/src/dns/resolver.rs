@@ -21,6 +21,8 @@ use hickory_resolver::{
 use quick_cache::{Weighter, sync::Cache};
 use sandgate_policies::Host;
 
+use super::wire::Template;
+
 const CACHE_BYTES: u64 = 16 << 20;
 const MAX_CHAIN: usize = 16;
 const MAX_TTL: u32 = 3600;
@@ -35,15 +37,11 @@ pub(crate) struct Resolver {
 /// The records that answer one question, and nothing else that the upstream sent.
 #[derive(Debug)]
 pub(crate) struct Answer {
-    pub code: ResponseCode,
-    /// The CNAME chain, and then the records at its end.
-    pub records: Vec<Record>,
-    pub soa: Option<Record>,
+    pub(super) wire: Template,
     /// The names in the chain, after the first.
     pub aliases: Vec<Host>,
     pub addresses: Vec<IpAddr>,
     expires: Instant,
-    size: usize,
 }
 
 #[derive(Clone)]
@@ -107,7 +105,7 @@ impl Resolver {
     async fn fetch(&self, host: &Host, kind: RecordType) -> Result<Answer, NetError> {
         let mut name = Name::from_labels(host.as_str().split('.').map(str::as_bytes))?;
         let mut records = Vec::new();
-        let mut size = 0;
+        let question = Query::query(name.clone(), kind);
         loop {
             let query = Query::query(name.clone(), kind);
             let reply = self.upstreams.lookup(query, DnsRequestOptions::default()).next().await;
@@ -115,24 +113,19 @@ impl Resolver {
                 Ok(reply) => reply,
                 Err(NetError::Dns(DnsError::NoRecordsFound(none))) => {
                     let soa = none.soa.map(|soa| soa.into_record_of_rdata());
-                    return Ok(Answer::new(
-                        none.response_code,
-                        records,
-                        soa,
-                        none.negative_ttl.or(Some(DEFAULT_NEGATIVE_TTL)),
-                        size,
-                    ));
+                    let ttl = none.negative_ttl.unwrap_or(DEFAULT_NEGATIVE_TTL);
+                    return Answer::new(question, none.response_code, records, soa, Some(ttl));
                 }
                 Err(error) => return Err(error),
             };
-            size += reply.as_buffer().len();
+
             let asked = name.clone();
             let found = follow(&reply.answers, &mut name, kind, &mut records)?;
             // A server that stops at a CNAME has left the rest of the chain to us.
             if found || name == asked || reply.response_code != ResponseCode::NoError {
                 let negative =
                     (!found).then(|| reply.negative_ttl().unwrap_or(DEFAULT_NEGATIVE_TTL));
-                return Ok(Answer::new(reply.response_code, records, None, negative, size));
+                return Answer::new(question, reply.response_code, records, None, negative);
             }
         }
     }
@@ -173,12 +166,12 @@ impl Answer {
     }
 
     fn new(
+        question: Query,
         code: ResponseCode,
         records: Vec<Record>,
         soa: Option<Record>,
         negative_ttl: Option<u32>,
-        size: usize,
-    ) -> Self {
+    ) -> Result<Self, NetError> {
         let ttls = records
             .iter()
             .map(|record| record.ttl)
@@ -189,20 +182,18 @@ impl Answer {
             _ => None,
         };
         let addresses = records.iter().filter_map(|record| record.data.ip_addr());
-        Self {
-            code,
-            soa,
+        Ok(Self {
             aliases: records.iter().filter_map(alias).collect(),
             addresses: addresses.map(|address| address.to_canonical()).collect(),
             expires: Instant::now() + Duration::from_secs(ttl.into()),
-            size: size + size_of::<Self>() + size_of_val(records.as_slice()),
-            records,
-        }
+            wire: Template::new(question, code, records, soa)?,
+        })
     }
 }
 
 impl Weighter<(Host, RecordType), Arc<Answer>> for BySize {
     fn weight(&self, (host, _): &(Host, RecordType), answer: &Arc<Answer>) -> u64 {
-        (host.as_str().len() + answer.size) as u64
+        // The addresses, aliases and offsets together take about as much again as the message.
+        (size_of::<Answer>() + host.as_str().len() + 2 * answer.wire.len()) as u64
     }
 }

@@ -56,7 +56,12 @@ impl Lab {
         let mut registry = Registry::with_prefix("sandgate");
         let gateway = Gateway::new(settings, &mut registry);
         let shutdown = CancellationToken::new();
-        let serving = (gateway.clone()).serve(listener, Arc::new(EchoPolicy), shutdown.clone());
+        let serving = (gateway.clone()).serve(
+            listener,
+            Arc::new(EchoPolicy),
+            vec![tokio::runtime::Handle::current()],
+            shutdown.clone(),
+        );
         let serving = tokio::spawn(serving);
         Self { gateway, registry, address, shutdown, serving }
     }
