@@ -1,0 +1,37 @@
+//! Replaces in text that arrives in chunks, holding back only what may be the start of a match.
+
+use std::{mem, sync::Arc};
+
+use bytes::Bytes;
+
+use super::{Replacer, search::Search};
+
+pub(super) struct Stream {
+    replacer: Arc<Replacer>,
+    search: Search,
+    held: Vec<u8>,
+}
+
+impl Stream {
+    pub(super) fn new(replacer: Arc<Replacer>) -> Self {
+        Self { replacer, search: Search::default(), held: Vec::new() }
+    }
+
+    /// The output that `chunk` settles, which may be empty. After the `last` chunk of a text,
+    /// nothing is held and another text may begin.
+    pub(super) fn feed(&mut self, chunk: Bytes, last: bool) -> Bytes {
+        let (settled, mut text) = if self.held.is_empty() {
+            (self.search.run(&self.replacer, &chunk, last), chunk)
+        } else {
+            self.held.extend_from_slice(&chunk);
+            match self.search.run(&self.replacer, &self.held, last) {
+                // A long match that trickles in is not copied again for each chunk.
+                0 => return Bytes::new(),
+                settled => (settled, mem::take(&mut self.held).into()),
+            }
+        };
+        self.held.extend_from_slice(&text[settled..]);
+        text.truncate(settled);
+        self.search.release(&self.replacer, &text).map_or(text, Bytes::from)
+    }
+}

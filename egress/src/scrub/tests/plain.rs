@@ -1,0 +1,117 @@
+//! Matching and holding back, checked against naive models.
+
+use proptest::{collection::vec, prelude::*, sample::Index};
+use zeroize::Zeroizing;
+
+use super::{super::forms, *};
+
+fn swapping(pairs: &[(String, String)]) -> Replacer {
+    let pairs = pairs.iter().cloned();
+    Replacer::swapping(pairs.map(|(from, to)| (from.into_bytes(), Zeroizing::new(to.into_bytes()))))
+}
+
+/// Noise between whole and partial patterns, which random text alone would seldom contain.
+fn weave(patterns: &[&String], pieces: &[(Index, Index, String)]) -> String {
+    let piece = |(which, length, noise): &(Index, Index, String)| {
+        let pattern = which.get(patterns);
+        format!("{}{noise}", &pattern[..length.index(pattern.len() * 2).min(pattern.len())])
+    };
+    pieces.iter().map(piece).collect()
+}
+
+fn pieces() -> impl Strategy<Value = Vec<(Index, Index, String)>> {
+    vec((any::<Index>(), any::<Index>(), "|[ab]{1,3}|[ab.]{0,20}"), 0..8)
+}
+
+#[test]
+fn text_without_a_match_gives_none() {
+    assert_eq!(Replacer::masking([SECRET]).replace(b"sk-live-012345678"), None);
+    assert_eq!(Replacer::masking([]).replace(&[b'a'; 100]), None);
+    assert_eq!(swapping(&[(String::new(), "x".into())]).replace(b"text"), None);
+}
+
+#[test]
+fn overlapping_secrets_are_all_masked() {
+    let replacer = Replacer::masking(["abcdefgh", "fghijklm"]);
+    assert_eq!(replacer.replace(b"<abcdefghijklm>").unwrap(), b"<*************>");
+}
+
+#[test]
+fn only_the_start_of_a_secret_is_held_back() {
+    let mut filter = masking(Framing::Plain);
+    assert_eq!(feed(&mut filter, b"data: sk-li").unwrap(), b"data: ");
+    assert_eq!(feed(&mut filter, b"on\n\n").unwrap(), b"sk-lion\n\n");
+    assert_eq!(feed(&mut filter, SECRET.as_bytes()).unwrap(), MASK.as_bytes());
+}
+
+#[test]
+fn a_clean_chunk_is_not_copied() {
+    assert_passes_uncopied(Framing::Plain, b"data: hello\n\n".to_vec());
+}
+
+#[test]
+fn a_long_secret_that_matches_at_every_byte_is_masked() {
+    let replacer = Arc::new(Replacer::masking(["a".repeat(16 * 1024).as_str()]));
+    let output = run(Filter::new(replacer, Framing::Plain), &vec![b'a'; 1 << 20], 1000).unwrap();
+    assert!(output == vec![b'*'; 1 << 20]);
+}
+
+#[test]
+fn a_filter_can_move_to_another_thread() {
+    let mut filter = masking(Framing::Plain);
+    let output = std::thread::spawn(move || feed(&mut filter, SECRET.as_bytes())).join().unwrap();
+    assert_eq!(output.unwrap(), MASK.as_bytes());
+}
+
+proptest! {
+    #![proptest_config(seeded(1000))]
+
+    #[test]
+    fn masking_covers_every_match_and_holds_only_a_proper_prefix(
+        secrets in vec("[ab]{6,14}", 1..4),
+        pieces in pieces(),
+        size in 1..40usize,
+    ) {
+        let text = weave(&secrets.iter().collect::<Vec<_>>(), &pieces).into_bytes();
+        let forms = forms::of(secrets.iter().map(String::as_str));
+        let mut expected = text.clone();
+        for (start, form) in (0..text.len()).flat_map(|at| forms.iter().map(move |f| (at, f))) {
+            if text[start..].starts_with(form) {
+                expected[start..start + form.len()].fill(b'*');
+            }
+        }
+        let replacer = Arc::new(Replacer::masking(secrets.iter().map(String::as_str)));
+        prop_assert_eq!(&replacer.replace(&text).unwrap_or(text.clone()), &expected);
+
+        let (mut filter, mut output, mut fed) = (Filter::new(replacer, Framing::Plain), vec![], 0);
+        for chunk in text.chunks(size) {
+            output.extend(feed(&mut filter, chunk).unwrap());
+            fed += chunk.len();
+            let held = &text[output.len()..fed];
+            prop_assert!(forms.iter().any(|f| f.len() > held.len() && f.starts_with(held)));
+        }
+        filter.end();
+        output.extend(drain(&mut filter).unwrap());
+        prop_assert_eq!(output, expected);
+    }
+
+    #[test]
+    fn swapping_is_leftmost_then_longest_and_never_rescans(
+        pairs in vec(("[ab]{1,4}|[ab]{4,12}", "[abX]{0,9}"), 1..5),
+        pieces in pieces(),
+        size in 1..40usize,
+    ) {
+        let text = weave(&pairs.iter().map(|pair| &pair.0).collect::<Vec<_>>(), &pieces);
+        let (mut expected, mut rest) = (Vec::new(), text.as_str());
+        while !rest.is_empty() {
+            let matches = pairs.iter().rev().filter(|pair| rest.starts_with(&pair.0));
+            let longest = matches.max_by_key(|pair| pair.0.len());
+            let (length, value) = longest.map_or((1, &rest[..1]), |(from, to)| (from.len(), to));
+            expected.extend(value.bytes());
+            rest = &rest[length..];
+        }
+        let (replacer, text) = (Arc::new(swapping(&pairs)), text.into_bytes());
+        prop_assert_eq!(&replacer.replace(&text).unwrap_or(text.clone()), &expected);
+        prop_assert_eq!(run(Filter::new(replacer, Framing::Plain), &text, size), Ok(expected));
+    }
+}
