@@ -5,8 +5,8 @@ use std::{collections::HashSet, net::IpAddr, sync::Arc};
 use ipnet::IpNet;
 use sandgate_policies::{Host, Policy, PortLanes};
 
-/// The most port ranges that one policy may compile to, over all of its address ranges.
-const MAX_PORT_RANGES: usize = 250_000;
+/// Bounds the time to compile a policy, at about a second, and with it the size of its table.
+const MAX_COST: usize = 2_000_000;
 
 /// One sandbox's verdicts for every address and port.
 #[derive(Debug)]
@@ -17,20 +17,20 @@ pub struct Table {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("the policy has more than {MAX_PORT_RANGES} pairs of an address range and a port range")]
+#[error("too many port rules apply to too many address ranges; merge some of either")]
 pub struct TooComplex;
 
 impl Table {
     pub fn compile(policy: &Policy) -> Result<Self, TooComplex> {
         let mut distinct = HashSet::<Arc<PortLanes>>::new();
         let mut prefixes = Vec::new();
-        let mut ranges = 0;
+        let mut cost = 0;
         for net in policy.prefixes() {
-            let lanes = policy.lanes(net, &[]);
-            ranges += lanes.tcp.len() + lanes.udp.len();
-            if ranges > MAX_PORT_RANGES {
+            cost += policy.cost(net);
+            if cost > MAX_COST {
                 return Err(TooComplex);
             }
+            let lanes = policy.lanes(net, &[]);
             let shared = distinct.get(&lanes).cloned().unwrap_or_else(|| Arc::new(lanes));
             distinct.insert(shared.clone());
             prefixes.push((net, shared));

@@ -384,3 +384,16 @@ fn a_flood_of_events_is_cut_off_and_counted() {
     assert!(lost > 0);
     assert_eq!(events.len() as u64 + lost, 5000);
 }
+
+#[test]
+fn a_long_list_compiles_and_an_explosive_one_is_refused() {
+    let addresses = |count| {
+        (0..count)
+            .map(|n| format!("'{}',", std::net::Ipv4Addr::from_bits(0xc612_0000 + n)))
+            .collect::<String>()
+    };
+    let listed = format!("[[allow]]\ncidrs = [{}]\n", addresses(20_000));
+    assert!(Table::compile(&policy(&[&listed])).is_ok());
+    let ports: String = (1..1000).map(|n| format!("[[deny]]\nports = [{}]\n", 2 * n)).collect();
+    assert!(Table::compile(&policy(&[listed + &ports])).is_err());
+}

@@ -17,6 +17,8 @@ pub(crate) struct Claim {
     pub host: Option<Host>,
     pub destination: SocketAddr,
     pub protocol: Protocol,
+    /// We see its requests.
+    pub inspected: bool,
 }
 
 #[derive(Debug)]
@@ -41,9 +43,15 @@ struct Entry {
 
 /// One connection's place in the list. Drop it after its sockets.
 pub(crate) struct Ticket {
+    pub pass: Pass,
+    revoked: CancellationToken,
+}
+
+/// The right to make claims for a connection, which its requests share.
+#[derive(Clone)]
+pub(crate) struct Pass {
     connections: Arc<Connections>,
     id: u64,
-    revoked: CancellationToken,
 }
 
 /// Connections that have been told to close.
@@ -69,7 +77,7 @@ impl Connections {
             id,
             Entry { claim: None, revoked: revoked.clone(), closed: CancellationToken::new() },
         );
-        Some(Ticket { connections: self.clone(), id, revoked })
+        Some(Ticket { pass: Pass { connections: self.clone(), id }, revoked })
     }
 
     pub(crate) fn revoke(&self, denied: impl Fn(&Claim) -> bool) -> Closing {
@@ -90,16 +98,18 @@ impl Connections {
     }
 }
 
-impl Ticket {
+impl Pass {
     /// Records `claim`, and runs `judge` before any policy change can look at the list again.
-    pub(crate) fn claim<T>(&self, claim: &Claim, judge: impl FnOnce() -> T) -> T {
+    pub(crate) fn claim<T>(&self, claim: Claim, judge: impl FnOnce() -> T) -> T {
         let mut state = self.connections.state.lock();
         if let Some(entry) = state.open.get_mut(&self.id) {
-            entry.claim = Some(claim.clone());
+            entry.claim = Some(claim);
         }
         judge()
     }
+}
 
+impl Ticket {
     /// Runs `work` unless and until the connection is revoked.
     pub(crate) async fn unless_revoked<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         self.revoked.run_until_cancelled(work).await
@@ -108,7 +118,7 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        if let Some(entry) = self.connections.state.lock().open.remove(&self.id) {
+        if let Some(entry) = self.pass.connections.state.lock().open.remove(&self.pass.id) {
             entry.closed.cancel();
         }
     }

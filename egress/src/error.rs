@@ -19,8 +19,8 @@ pub enum Error {
 /// A policy that is refused whole, because part of it could not be enforced.
 #[derive(Debug, thiserror::Error)]
 pub enum Unenforceable {
-    #[error("{0}, which needs TLS inspection, and this version cannot inspect")]
-    NeedsInspection(String),
+    #[error("bindings {0:?} and {1:?} match some requests equally well")]
+    Tie(String, String),
     #[error(transparent)]
     TooComplex(#[from] sandgate_ebpf::TooComplex),
 }

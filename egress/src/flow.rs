@@ -19,6 +19,8 @@ pub struct FlowRecord<'a> {
     pub address: Option<IpAddr>,
     pub port: Option<u16>,
     pub request: Option<Request<'a>>,
+    /// The name of the secret that the request is given.
+    pub secret: Option<&'a str>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -34,7 +36,16 @@ pub enum Kind {
 
 impl<'a> FlowRecord<'a> {
     pub(crate) fn new(sandbox: &'a str, kind: Kind, verdict: Verdict<'a>) -> Self {
-        Self { sandbox, kind, verdict, host: None, address: None, port: None, request: None }
+        Self {
+            sandbox,
+            kind,
+            verdict,
+            host: None,
+            address: None,
+            port: None,
+            request: None,
+            secret: None,
+        }
     }
 }
 

@@ -1,28 +1,39 @@
-//! Everything between a sandbox and the world: its link, its resolver, and the lanes.
+//! Everything between a sandbox and the world: its link, its resolver, the lanes and the vault.
 //!
 //! [`Egress`] is the control side. Each of its changes is in force when the call returns.
 
 #![forbid(unsafe_code)]
 
+mod authority;
 mod checked;
 mod connections;
+mod dial;
 mod dns;
 mod error;
 mod flow;
 mod listen;
 mod names;
 mod network;
+mod outside;
 mod quota;
+mod rules;
 mod sandbox;
+mod scrub;
 mod service;
+mod vault;
+mod web;
 
+pub use authority::{Authority, AuthorityError};
 use error::Context;
 pub use error::{Error, Unenforceable};
 pub use flow::{FlowRecord, FlowSink, Kind};
 pub use network::{SubnetChoice, dismantle};
+pub use outside::UpstreamProxy;
 pub use quota::{Quota, RateLimit};
+pub use rules::{Grants, Rules};
 pub use sandbox::Sandbox;
-pub use service::{Egress, Rules, Settings};
+pub use service::{Adopted, Egress, Settings};
+pub use vault::{Binding, Credential, Form, HeaderRule, KEY_VARIABLE, Secret, Substitution};
 
 /// Runs blocking work off the async threads, and passes on its panic.
 async fn unblock<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

@@ -39,9 +39,9 @@ pub(crate) fn listener(address: SocketAddr) -> io::Result<TcpListener> {
 
 /// Relayed bytes are sent at once, and a peer that vanishes is noticed.
 pub(crate) fn tune(socket: &Socket) -> io::Result<()> {
-    let minute = Duration::from_secs(60);
+    let (idle, interval) = (Duration::from_secs(65), Duration::from_secs(15));
     socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(minute).with_interval(minute))
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(interval))
 }
 
 /// The next connection of a known sandbox that is within its quota.

@@ -21,10 +21,10 @@ const MAX_ALIASES: usize = 4096;
 #[derive(Debug, Default)]
 pub(crate) struct Names {
     by_address: HashMap<IpAddr, Vec<Host>>,
-    /// One entry for each pair, oldest first.
-    order: VecDeque<IpAddr>,
-    /// Addresses that the kernel lane has carried. They go last, since a stream may depend on one.
-    carried: HashSet<IpAddr>,
+    /// Oldest first.
+    order: VecDeque<(IpAddr, Host)>,
+    /// Pairs that the kernel lane has carried. They go last, since a stream may depend on one.
+    carried: HashSet<(IpAddr, Host)>,
     /// From a link in a CNAME chain to the allowed names whose chain it is in.
     origins: HashMap<Host, Vec<Host>>,
 }
@@ -46,22 +46,22 @@ impl Names {
         self.by_address.iter().map(|(address, names)| (*address, names.as_slice()))
     }
 
-    /// Adds a pair that is new. Returns the address that lost a name to make room, if another did.
+    /// Adds a pair that is new. Returns the address that lost a name to make room, if one did.
     pub(crate) fn insert(&mut self, address: IpAddr, name: Host) -> Option<IpAddr> {
-        let names = self.by_address.entry(address).or_default();
-        names.push(name);
-        if names.len() > MAX_NAMES_PER_ADDRESS {
-            names.remove(0);
-            return None;
-        }
-        let evicted = if self.order.len() < MAX_PAIRS { None } else { self.evict() };
-        self.order.push_back(address);
+        let crowded = self.of(address).len() >= MAX_NAMES_PER_ADDRESS;
+        let evicted = if crowded || self.order.len() >= MAX_PAIRS {
+            self.evict(crowded.then_some(address))
+        } else {
+            None
+        };
+        self.by_address.entry(address).or_default().push(name.clone());
+        self.order.push_back((address, name));
         evicted
     }
 
-    pub(crate) fn mark_carried(&mut self, address: IpAddr) {
-        if self.by_address.contains_key(&address) {
-            self.carried.insert(address);
+    pub(crate) fn mark_carried(&mut self, address: IpAddr, name: Host) {
+        if self.of(address).contains(&name) {
+            self.carried.insert((address, name));
         }
     }
 
@@ -80,16 +80,25 @@ impl Names {
         origins.truncate(4);
     }
 
-    fn evict(&mut self) -> Option<IpAddr> {
-        let oldest = self.order.iter().position(|address| !self.carried.contains(address));
-        let address = self.order.remove(oldest.unwrap_or(0))?;
-        let names = self.by_address.get_mut(&address)?;
-        names.remove(0);
+    /// Drops the oldest pair, of one address or of any.
+    fn evict(&mut self, of: Option<IpAddr>) -> Option<IpAddr> {
+        let candidates = || {
+            self.order
+                .iter()
+                .enumerate()
+                .filter(|(_, pair)| of.is_none_or(|address| pair.0 == address))
+        };
+        let (at, _) = candidates()
+            .find(|(_, pair)| !self.carried.contains(pair))
+            .or_else(|| candidates().next())?;
+        let pair = self.order.remove(at)?;
+        self.carried.remove(&pair);
+        let names = self.by_address.get_mut(&pair.0)?;
+        names.retain(|name| *name != pair.1);
         if names.is_empty() {
-            self.by_address.remove(&address);
-            self.carried.remove(&address);
+            self.by_address.remove(&pair.0);
         }
-        Some(address)
+        Some(pair.0)
     }
 }
 
@@ -123,8 +132,7 @@ impl Journal {
                 .write_all(text.as_bytes());
         }
         self.lines = names.order.len();
-        let all =
-            names.iter().flat_map(|(address, names)| names.iter().map(move |name| (address, name)));
+        let all = names.order.iter().map(|(address, name)| (*address, name));
         let draft = self.path.with_extension("new");
         fs::write(&draft, lines(all))?;
         fs::rename(draft, &self.path)
@@ -155,10 +163,23 @@ mod tests {
         let mut evicted = Vec::new();
         for (address, name) in (0..MAX_PAIRS + 2).map(pair) {
             evicted.extend(names.insert(address, name));
-            names.mark_carried(pair(0).0);
+            names.mark_carried(pair(0).0, pair(0).1);
         }
         assert_eq!(evicted, [pair(1).0, pair(2).0]);
         assert_eq!(names.of(pair(0).0), [pair(0).1]);
+    }
+
+    #[test]
+    fn a_name_with_a_stream_outlives_newer_ones_at_its_address() {
+        let (mut names, (address, first)) = (Names::default(), pair(0));
+        for (_, name) in (0..2 * MAX_NAMES_PER_ADDRESS).map(pair) {
+            names.insert(address, name);
+            names.mark_carried(address, first.clone());
+        }
+        assert_eq!(
+            (names.of(address).len(), &names.of(address)[0]),
+            (MAX_NAMES_PER_ADDRESS, &first)
+        );
     }
 
     #[test]

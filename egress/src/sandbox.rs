@@ -1,7 +1,7 @@
 //! One sandbox, as the resolver and the lanes see it.
 
 use std::{
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     path::PathBuf,
     sync::Arc,
 };
@@ -9,7 +9,7 @@ use std::{
 use arc_swap::ArcSwap;
 use parking_lot::{Mutex, RwLock};
 use sandgate_ebpf::{Datapath, Table};
-use sandgate_policies::{Flow, Host, Policy, Protocol, Transport, Verdict};
+use sandgate_policies::{Flow, Host, Policy, Protocol, Request, Transport, Verdict};
 use tokio::sync::Semaphore;
 
 use crate::{
@@ -17,6 +17,8 @@ use crate::{
     connections::{Claim, Closing, Connections},
     names::{Journal, Names},
     network::Port,
+    vault::Vault,
+    web::Pool,
 };
 
 /// The most queries that one sandbox may have waiting on the upstream resolver.
@@ -26,6 +28,8 @@ pub struct Sandbox {
     pub(crate) id: String,
     pub(crate) port: Port,
     pub(crate) policy: ArcSwap<Policy>,
+    pub(crate) vault: ArcSwap<Vault>,
+    pub(crate) pool: Arc<Pool>,
     pub(crate) names: RwLock<Names>,
     pub(crate) connections: Arc<Connections>,
     pub(crate) dns_rate: RateLimit,
@@ -57,6 +61,8 @@ impl Sandbox {
             id: id.to_owned(),
             port,
             policy: ArcSwap::from_pointee(Policy::new(Vec::new(), Arc::default())),
+            vault: ArcSwap::default(),
+            pool: Pool::new(quota.connections),
             names: RwLock::new(names),
             connections: Connections::new(quota.connections),
             dns_rate: RateLimit::new(quota.dns_per_second),
@@ -68,9 +74,10 @@ impl Sandbox {
         }
     }
 
-    /// Puts in force the policy that `next` makes from the current one. Blocks.
+    /// Puts in force the policy that `next` makes from the current one, and `vault` if given. Blocks.
     pub(crate) fn enforce(
         &self,
+        vault: Option<Vault>,
         next: impl FnOnce(&Policy) -> Result<(Policy, Table), Error>,
     ) -> Result<Closing, Error> {
         let writer = self.writer.lock();
@@ -85,8 +92,12 @@ impl Sandbox {
         }
         self.datapath.lock().install(self.port.interface, &table)?;
         let policy = Arc::new(policy);
+        if let Some(vault) = vault {
+            self.vault.store(Arc::new(vault.after(&self.vault.load())));
+        }
         self.policy.store(policy.clone());
-        Ok(self.connections.revoke(|claim| !self.judge(&policy, claim).allowed))
+        self.pool.clear();
+        Ok(self.connections.revoke(|claim| !self.judge(&policy, claim, None).allowed))
     }
 
     /// Whether [`Self::learn`] would have nothing to do.
@@ -138,6 +149,8 @@ impl Sandbox {
 
     /// Takes the sandbox out of the kernel's maps for good. Blocks.
     pub(crate) fn retire(&self) -> Closing {
+        self.pool.close();
+        self.vault.store(Arc::default());
         if let Some(journal) = self.writer.lock().take() {
             self.datapath.lock().remove(self.port.interface);
             if let Err(error) = journal.remove() {
@@ -157,36 +170,66 @@ impl Sandbox {
         }
     }
 
-    pub(crate) fn judge<'p>(&self, policy: &'p Policy, claim: &Claim) -> Verdict<'p> {
+    pub(crate) fn judge<'p>(
+        &self,
+        policy: &'p Policy,
+        claim: &Claim,
+        request: Option<Request>,
+    ) -> Verdict<'p> {
         let (address, port) = (claim.destination.ip(), claim.destination.port());
-        if claim.protocol == Protocol::Tcp {
-            return policy
-                .decide_unnamed(self.names.read().of(address), address, port, Transport::Tcp)
-                .0;
+        let as_plain_tcp =
+            |names: &[Host]| policy.decide_unnamed(names, address, port, Transport::Tcp).0;
+        if claim.host.is_none() {
+            // A name rule that lets any bytes reach this address lets these, whatever they look like.
+            let verdict = as_plain_tcp(self.names.read().of(address));
+            if claim.protocol == Protocol::Tcp || verdict.allowed && !as_plain_tcp(&[]).allowed {
+                return verdict;
+            }
         }
         let (host, protocol) = (claim.host.as_ref(), claim.protocol);
-        policy.decide(&Flow { host, address: Some(address), port, protocol, request: None })
+        let verdict =
+            policy.decide(&Flow { host, address: Some(address), port, protocol, request });
+        if verdict.allowed
+            && protocol == Protocol::Tls
+            && !claim.inspected
+            && self.must_inspect(policy, host, claim.destination)
+        {
+            return Verdict::deny("the connection is not inspected, and now has to be");
+        }
+        verdict
+    }
+
+    /// Whether TLS to `destination` has to end here.
+    pub(crate) fn must_inspect(
+        &self,
+        policy: &Policy,
+        host: Option<&Host>,
+        destination: SocketAddr,
+    ) -> bool {
+        policy.inspects(host, destination)
+            || self.vault.load().binds(host, Protocol::Tls, destination.port())
     }
 
     /// Records what the kernel did, with the rule and the name that it does not know.
     pub(crate) fn observe(&self, event: sandgate_ebpf::Event) {
         use sandgate_ebpf::Outcome;
 
-        if event.outcome == Outcome::Forwarded {
-            self.names.write().mark_carried(event.address);
-        }
-        let (policy, names) = (self.policy.load(), self.names.read());
+        let policy = self.policy.load();
         let (verdict, host) = match (event.outcome, event.transport) {
             (Outcome::Dropped(reason), _) => (Verdict::deny(reason), None),
             (_, None) => return,
             (outcome, Some(transport)) => {
+                let mut names = self.names.write();
                 let (verdict, host) = policy.decide_unnamed(
                     names.of(event.address),
                     event.address,
                     event.port,
                     transport,
                 );
-                let allowed = outcome == Outcome::Forwarded;
+                let (host, allowed) = (host.cloned(), outcome == Outcome::Forwarded);
+                if let Some(host) = host.clone().filter(|_| allowed) {
+                    names.mark_carried(event.address, host);
+                }
                 let earlier =
                     Verdict { allowed, audited: false, rule: "a policy that has since changed" };
                 (if verdict.allowed == allowed { verdict } else { earlier }, host)
@@ -196,7 +239,7 @@ impl Sandbox {
             .transport
             .map_or(crate::Kind::Packet, |transport| Protocol::from(transport).into());
         self.sink.record(&FlowRecord {
-            host,
+            host: host.as_ref(),
             address: Some(event.address).filter(|address| !address.is_unspecified()),
             port: Some(event.port).filter(|port| *port != 0),
             ..FlowRecord::new(&self.id, kind, verdict)

@@ -14,7 +14,7 @@ use std::{
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use sandgate_ebpf::{Datapath, Events, Links, LostEvents, PROXY_PORT, Table};
-use sandgate_policies::{Cidr, Layer, Node, Policy};
+use sandgate_policies::{Cidr, Node, Policy};
 use socket2::SockRef;
 use tokio::{
     net::{TcpSocket, TcpStream},
@@ -23,17 +23,18 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    Context, Error, FlowSink, Quota, Sandbox, SubnetChoice, Unenforceable, checked,
+    Authority, Context, Error, FlowSink, Grants, Quota, Rules, Sandbox, SubnetChoice,
+    Unenforceable, UpstreamProxy, checked,
     connections::Closing,
-    dns::{self, Resolver},
+    dns,
     listen::{self, Registry},
     network::{self, Network, Port, node::AddressWatch},
+    outside::Outside,
     unblock,
 };
 
 const NAMES_DIR: &str = "names";
 
-#[derive(Debug, Clone)]
 pub struct Settings {
     /// A directory of its own, for pins and other state that lasts until a reboot.
     pub dir: PathBuf,
@@ -42,11 +43,17 @@ pub struct Settings {
     pub mtu: Option<u32>,
     /// Empty: the node's resolvers.
     pub dns_upstreams: Vec<SocketAddr>,
+    /// PEM certificates that origins may chain to, besides the node's roots.
+    pub extra_roots: String,
+    pub upstream_proxy: Option<UpstreamProxy>,
     pub allow_internal: Vec<Cidr>,
     pub quota: Quota,
     /// The runtimes that carry traffic, in turn. Empty: the caller's own.
     pub workers: Vec<Handle>,
 }
+
+/// The sandboxes that were taken over from an earlier process, by id.
+pub type Adopted = HashMap<String, Arc<Sandbox>>;
 
 pub struct Egress {
     settings: Settings,
@@ -61,35 +68,20 @@ pub struct Egress {
     tasks: TaskTracker,
 }
 
-/// A policy that is known to be enforceable.
-pub struct Rules {
-    policy: Policy,
-    table: Table,
-    node: Arc<Node>,
-}
-
-impl Rules {
-    /// Refuses a layer that this version could enforce only in part.
-    pub fn check(layer: &Layer) -> Result<(), Unenforceable> {
-        layer
-            .needs_inspection()
-            .map_or(Ok(()), |why| Err(Unenforceable::NeedsInspection(why.to_owned())))
-    }
-}
-
 impl Egress {
     /// `survivors` are the sandboxes that an earlier process left running, with their policies.
     /// Those whose link still exists are taken over and returned. Any other link is removed.
     pub async fn start(
         settings: Settings,
-        survivors: HashMap<String, Vec<Arc<Layer>>>,
+        authority: Arc<Authority>,
+        survivors: HashMap<String, Grants>,
         sink: Arc<dyn FlowSink>,
-    ) -> Result<(Arc<Self>, HashMap<String, Arc<Sandbox>>), Error> {
+    ) -> Result<(Arc<Self>, Adopted), Error> {
         // Opened before the addresses are read, so that no change falls between the two.
         let watch = AddressWatch::open().context("watch the node's addresses")?;
         unblock(move || {
             let (dir, fresh) = (settings.dir.clone(), survivors.is_empty());
-            let started = Self::assemble(settings, survivors, sink, watch);
+            let started = Self::assemble(settings, authority, survivors, sink, watch);
             if started.is_err() && fresh {
                 let _ = network::dismantle(&dir);
             }
@@ -108,10 +100,9 @@ impl Egress {
         self.lost_events.clone()
     }
 
-    /// Stacks `layers`, all of which must allow a flow.
-    pub async fn compile(&self, layers: Vec<Arc<Layer>>) -> Result<Rules, Unenforceable> {
-        let node = self.node.load_full();
-        unblock(move || compile(layers, node)).await
+    pub async fn compile(self: &Arc<Self>, grants: Grants) -> Result<Rules, Unenforceable> {
+        let egress = self.clone();
+        unblock(move || egress.compile_now(grants)).await
     }
 
     /// Connects the network namespace `namespace`, under `rules` from its first packet on.
@@ -176,10 +167,11 @@ impl Egress {
 
     fn assemble(
         settings: Settings,
-        mut survivors: HashMap<String, Vec<Arc<Layer>>>,
+        authority: Arc<Authority>,
+        mut survivors: HashMap<String, Grants>,
         sink: Arc<dyn FlowSink>,
         watch: AddressWatch,
-    ) -> Result<(Arc<Self>, HashMap<String, Arc<Sandbox>>), Error> {
+    ) -> Result<(Arc<Self>, Adopted), Error> {
         let network = Network::open(&settings, !survivors.is_empty())?;
         let ports =
             network.reclaim(|id| survivors.contains_key(id)).context("remove stale links")?;
@@ -202,22 +194,26 @@ impl Egress {
         // Each link moves to the new program only once the new maps hold its policy.
         let mut adopted = HashMap::new();
         for (id, port) in ports {
+            // Its files may have changed. It is then closed, and the others are not held up.
             let rules =
-                compile(survivors.remove(&id).unwrap_or_default(), egress.node.load_full())?;
+                egress.compile_now(survivors.remove(&id).unwrap_or_default()).or_else(|error| {
+                    tracing::warn!(sandbox = id, "denying everything: {error}");
+                    egress.compile_now(Grants::closed("the policy cannot be enforced"))
+                })?;
             let sandbox = egress.register(&id, port);
             let _none_open = egress.enforce(&sandbox, rules)?;
             egress.network.filter(Some(port), &egress.links)?;
             adopted.insert(id, sandbox);
         }
         egress.network.filter(None, &egress.links)?;
-        egress.listen().context("listen in the edge namespace")?;
+        egress.listen(&authority).context("listen in the edge namespace")?;
         egress.follow_events(events);
         egress.spawn(egress.clone().follow_addresses(watch, addresses));
         Ok((egress, adopted))
     }
 
-    fn listen(&self) -> io::Result<()> {
-        let resolver = Arc::new(Resolver::new(&self.settings.dns_upstreams)?);
+    fn listen(&self, authority: &Arc<Authority>) -> io::Result<()> {
+        let outside = Arc::new(Outside::new(&self.settings)?);
         let mut workers = self.settings.workers.clone();
         if workers.is_empty() {
             workers.push(Handle::current());
@@ -236,12 +232,13 @@ impl Egress {
                 ))
             })?;
             let _first = workers[0].enter();
-            self.spawn(dns::serve_udp(udp, self.registry.clone(), resolver.clone()));
-            self.spawn(dns::serve_tcp(tcp, self.registry.clone(), resolver.clone()));
+            self.spawn(dns::serve_udp(udp, self.registry.clone(), outside.clone()));
+            self.spawn(dns::serve_tcp(tcp, self.registry.clone(), outside.clone()));
             self.spawn(checked::serve(
                 proxy,
                 self.registry.clone(),
-                resolver.clone(),
+                outside.clone(),
+                authority.clone(),
                 workers.clone(),
             ));
         }
@@ -279,19 +276,23 @@ impl Egress {
         }
     }
 
+    fn compile_now(&self, grants: Grants) -> Result<Rules, Unenforceable> {
+        Rules::compile(grants, self.node.load_full(), self.settings.upstream_proxy.is_some())
+    }
+
     fn refresh_node(&self, known: &[IpAddr]) -> Result<Vec<IpAddr>, Error> {
         let addresses = network::node::addresses().context("read the node's addresses")?;
         if addresses != known {
             self.node.store(describe_node(&self.settings, &self.network, &addresses));
             for sandbox in self.registry.load_full().values() {
-                let _closing = sandbox.enforce(|current| self.on_this_node(current))?;
+                let _closing = sandbox.enforce(None, |current| self.on_this_node(current))?;
             }
         }
         Ok(addresses)
     }
 
     fn enforce(&self, sandbox: &Sandbox, rules: Rules) -> Result<Closing, Error> {
-        sandbox.enforce(|_| {
+        sandbox.enforce(Some(rules.vault), |_| {
             let is_current = Arc::ptr_eq(&rules.node, &self.node.load());
             if is_current {
                 Ok((rules.policy, rules.table))
@@ -334,12 +335,6 @@ impl Egress {
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(task));
     }
-}
-
-fn compile(layers: Vec<Arc<Layer>>, node: Arc<Node>) -> Result<Rules, Unenforceable> {
-    layers.iter().try_for_each(|layer| Rules::check(layer))?;
-    let policy = Policy::new(layers, node.clone());
-    Ok(Rules { table: Table::compile(&policy)?, policy, node })
 }
 
 fn describe_node(settings: &Settings, network: &Network, addresses: &[IpAddr]) -> Arc<Node> {

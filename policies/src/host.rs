@@ -58,6 +58,36 @@ impl Host {
     }
 }
 
+impl HostPattern {
+    pub fn matches(&self, host: &Host) -> bool {
+        match self {
+            Self::Exact(name) => name == host,
+            Self::Subdomains(domain) => host.parents().any(|parent| parent == domain.as_str()),
+        }
+    }
+
+    /// Higher for a pattern that says more of a name.
+    pub(crate) fn precision(&self) -> usize {
+        match self {
+            Self::Exact(_) => usize::MAX,
+            Self::Subdomains(domain) => domain.0.len(),
+        }
+    }
+
+    /// A name that matches, and that no narrower pattern is likely to.
+    pub(crate) fn example(&self) -> Option<Host> {
+        match self {
+            Self::Exact(host) => Some(host.clone()),
+            Self::Subdomains(domain) => Host::from_wire(format!("_.{domain}").as_bytes()),
+        }
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let within = |a: &Self, b: &Self| a.example().is_some_and(|host| b.matches(&host));
+        within(self, other) || within(other, self)
+    }
+}
+
 impl FromStr for Host {
     type Err = Invalid;
 

@@ -48,9 +48,10 @@ impl NetworkPolicy {
         Layer::compile(ORIGIN, self.default_action, rules)
     }
 
-    /// Puts `rules` first, and drops every later rule with the same target and ports. A rule with
-    /// no ports replaces all rules for its target, since they could never match again.
+    /// Puts `rules` first, in place of the older rules for their targets. A rule that an earlier
+    /// one hides whole is dropped.
     pub fn patch(&mut self, rules: Vec<NetworkRule>) {
+        self.remove(&rules.iter().filter_map(|rule| rule.target.clone()).collect::<Vec<_>>());
         let mut seen = HashSet::default();
         self.egress.splice(..0, rules);
         self.egress.retain(|rule| {

@@ -32,11 +32,18 @@ impl Policy {
         rules.chain(self.node.prefixes()).chain(everything).collect()
     }
 
+    /// About how many steps [`Self::lanes`] takes for `net`. This itself is cheap.
+    pub fn cost(&self, net: IpNet) -> usize {
+        let rules = || self.layers.iter().flat_map(|layer| layer.covering(None, Some(net)));
+        let ranges: usize = rules().map(|rule| rule.ports.ranges().len()).sum();
+        (ranges + self.web.ranges().len()) * (rules().count() + 1)
+    }
+
     /// The lanes of `net`, which is one of [`Self::prefixes`] or a single address that the sandbox
     /// resolved `names` to.
     pub fn lanes(&self, net: IpNet, names: &[Host]) -> PortLanes {
         let mut starts = BTreeSet::from([0]);
-        starts.extend(self.web.edges().chain(PortSet::web().edges()));
+        starts.extend(self.web.edges().chain(PortSet::web().edges()).chain(self.steered.edges()));
         for layer in &self.layers {
             let by_name = names.iter().flat_map(|name| layer.covering(Some(name), None));
             starts.extend(
@@ -66,10 +73,11 @@ impl Policy {
         let allowed = |names| self.decide_unnamed_range(names, net, port, transport).0.allowed;
         let name_matters = || {
             if allowed(&[]) {
-                return self
-                    .layers
-                    .iter()
-                    .any(|layer| layer.is_audit() || layer.screens.contains(port));
+                return self.steered.contains(port)
+                    || self
+                        .layers
+                        .iter()
+                        .any(|layer| layer.is_audit() || layer.screens.contains(port));
             }
             self.layers.iter().any(|layer| layer.admits.contains(port)) && self.could_open(net)
         };

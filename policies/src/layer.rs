@@ -1,6 +1,6 @@
 //! One source of rules, indexed by name and by address. The first rule that matches wins.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
 
@@ -9,6 +9,7 @@ use crate::{
     rule::{Rule, Targets},
 };
 
+const MAX_PORT_RANGES: usize = 1024;
 const QUIC: &str = "UDP 443 hides the name that a deny rule needs";
 
 /// A compiled policy file, guardrail or `networkPolicy`.
@@ -20,8 +21,6 @@ pub struct Layer {
     audit: bool,
     may_open_private: bool,
     has_private_rule: bool,
-    /// The first rule or secret that only the inspected lane could honour.
-    inspects: Option<String>,
     // Each list holds positions in `rules`, in rising order.
     exact: HashMap<Host, Vec<usize>>,
     subdomains: HashMap<Host, Vec<usize>>,
@@ -55,6 +54,13 @@ impl Layer {
                 "the rules list {targets} hosts and CIDRs, and the limit is {MAX_TARGETS}"
             )));
         }
+        let ranges: HashSet<_> = rules.iter().flat_map(|rule| rule.ports.ranges()).collect();
+        if ranges.len() > MAX_PORT_RANGES {
+            let count = ranges.len();
+            return Err(Invalid(format!(
+                "the rules list {count} different ports and ranges, and the limit is {MAX_PORT_RANGES}"
+            )));
+        }
         let mut layer = Self::empty(origin, default);
         for (position, rule) in rules.iter().enumerate() {
             layer.index(position, &rule.targets);
@@ -69,30 +75,21 @@ impl Layer {
         };
         layer.admits = checked_ports(Action::Allow);
         layer.screens = checked_ports(Action::Deny);
-        layer.inspects = (rules.iter().find(|rule| rule.reads_requests()))
-            .map(|rule| format!("rule {:?} has methods or paths", rule.name));
         layer.has_private_rule = rules.iter().any(|rule| rule.private);
         layer.rules = rules;
         Ok(layer)
     }
 
     /// This layer as a guardrail, which only ever takes away: it opens no private range.
-    pub fn into_guardrail(self) -> Self {
-        Self { may_open_private: false, ..self }
-    }
-
-    /// Why this layer needs TLS to be opened, if it does.
-    pub fn needs_inspection(&self) -> Option<&str> {
-        self.inspects.as_deref()
+    pub fn into_guardrail(self) -> Result<Self, Invalid> {
+        if self.audit {
+            return Err(Invalid("a guardrail is always enforced; remove mode = \"audit\"".into()));
+        }
+        Ok(Self { may_open_private: false, ..self })
     }
 
     pub(crate) fn audited(self, audit: bool) -> Self {
         Self { audit, ..self }
-    }
-
-    pub(crate) fn with_secret(mut self, name: &str) -> Self {
-        self.inspects.get_or_insert_with(|| format!("secret {name:?} must be injected"));
-        self
     }
 
     pub(crate) fn is_audit(&self) -> bool {
@@ -179,7 +176,7 @@ impl Layer {
             audit: false,
             may_open_private: true,
             has_private_rule: false,
-            inspects: None,
+
             exact: HashMap::default(),
             subdomains: HashMap::default(),
             cidrs: JointPrefixMap::new(),

@@ -19,10 +19,14 @@ mod policy;
 mod ports;
 mod probe;
 mod rule;
+mod scope;
 mod source;
 
 pub use address::{Cidr, Node};
-pub use file::{Ingress, IngressAccess, PolicyFile, Secret, Test};
+pub use file::{
+    Auth, AwsSigV4, Ingress, IngressAccess, OAuth2, PolicyFile, SecretRule, SecretSource, Test,
+    is_injectable_header,
+};
 pub use flow::{Flow, Protocol, Request, Transport, Verdict};
 pub use host::{Host, HostPattern};
 pub use json::{NetworkPolicy, NetworkRule, Target};
@@ -32,6 +36,7 @@ pub use policy::Policy;
 pub use ports::PortSet;
 pub use probe::Probe;
 pub use rule::Action;
+pub use scope::{Place, Rank, Scheme, Scope};
 pub use source::{Source, SourceError};
 
 /// The most hosts and CIDRs that one layer may list.

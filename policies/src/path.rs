@@ -1,14 +1,17 @@
 //! Path patterns: `*` matches within one segment, and `**` matches any number of segments.
 //!
-//! Servers disagree on what a path means, so a path has two readings: with an encoded slash or a
-//! backslash as a separator, and as part of its segment. An allow rule must match both, and a
-//! deny rule need match only one. A path with dot segments has no safe reading at all.
+//! Servers disagree on what a path means, so a path has two readings. In one, an encoded slash or a
+//! backslash is part of its segment. In the other it is a separator, and `;parameters` are dropped.
+//! An allow rule must match both, and a deny rule need match only one. A path with dot segments, or
+//! that starts with two slashes, has no safe reading at all.
 
 use std::str::FromStr;
 
-use percent_encoding::percent_decode_str;
+use percent_encoding::percent_decode;
 
 use crate::Invalid;
+
+const ANY: &[u8] = b"**";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct PathPattern(Readings);
@@ -20,35 +23,85 @@ pub(crate) struct Readings {
 }
 
 impl Readings {
-    /// `None` if any server might take a segment for `.` or `..`.
+    /// `None` if any server might take a segment for `.`, `..` or a host.
     pub(crate) fn of(path: &str) -> Option<Self> {
-        let whole: Vec<Vec<u8>> = path
+        let decode = |text: &[u8]| percent_decode(text).collect::<Vec<u8>>();
+        let whole: Vec<_> = path
             .split('/')
             .filter(|segment| !segment.is_empty())
-            .map(|segment| percent_decode_str(segment).collect())
+            .map(|segment| decode(segment.as_bytes()))
             .collect();
-        let split: Vec<Vec<u8>> = whole
-            .iter()
-            .flat_map(|segment| segment.split(|byte| matches!(byte, b'/' | b'\\')))
-            .filter(|segment| !segment.is_empty())
-            .map(<[u8]>::to_vec)
-            .collect();
-        // Servlet containers drop `;parameters` before they resolve dots.
-        let is_dots = |segment: &Vec<u8>| {
-            matches!(segment.split(|byte| *byte == b';').next(), Some(b"." | b".."))
-        };
-        (!split.iter().any(is_dots)).then_some(Self { whole, split })
+        let decoded = decode(path.as_bytes());
+        // Some servers decode twice.
+        let has_dots = pieces(&decode(&decoded))
+            .chain(pieces(&decoded))
+            .any(|piece| matches!(piece, b"." | b".."));
+        if has_dots || matches!(decoded[..], [_, b'/' | b'\\', ..]) && decoded[0] == b'/' {
+            return None;
+        }
+        Some(Self { whole, split: pieces(&decoded).map(<[u8]>::to_vec).collect() })
+    }
+
+    /// npm writes `@scope/name` as one segment, and a registry takes it either way.
+    fn differ_only_in_a_package_name(&self) -> bool {
+        let is_package = |segment: &Vec<u8>| segment.starts_with(b"@") && segment.contains(&b'/');
+        self.split.len() == self.whole.len() + 1
+            && self.whole.iter().any(is_package)
+            && !self.whole.iter().any(|segment| segment.contains(&b';'))
     }
 }
 
 impl PathPattern {
-    /// Whether the pattern matches each of the two readings.
-    pub(crate) fn matches(&self, path: &Readings) -> [bool; 2] {
-        [(&self.0.whole, &path.whole), (&self.0.split, &path.split)].map(|(pattern, path)| {
-            let segment = |glob: &Vec<u8>, text: &Vec<u8>| {
-                wildcard_match(glob, text, |byte| *byte == b'*', u8::eq)
+    pub(crate) fn any() -> Self {
+        Self(Readings { whole: vec![ANY.to_vec()], split: vec![ANY.to_vec()] })
+    }
+
+    pub(crate) fn surely_matches(&self, path: &Readings) -> bool {
+        match self.matches(path) {
+            [true, true] => true,
+            [whole, split] => (whole || split) && path.differ_only_in_a_package_name(),
+        }
+    }
+
+    pub(crate) fn may_match(&self, path: &Readings) -> bool {
+        self.matches(path) != [false, false]
+    }
+
+    /// Higher for a pattern that says more of a path. Zero for one that matches any.
+    pub(crate) fn precision(&self) -> usize {
+        let fixed = self.0.whole.iter().filter(|segment| *segment != ANY);
+        let literal: usize =
+            fixed.map(|segment| 1 + segment.iter().filter(|byte| **byte != b'*').count()).sum();
+        2 * literal + usize::from(!self.0.whole.iter().any(|segment| segment.contains(&b'*')))
+    }
+
+    /// False only if no path matches both.
+    pub(crate) fn may_overlap(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.0.whole, &other.0.whole);
+        for (a, b) in ours.iter().zip(theirs) {
+            if a == ANY || b == ANY {
+                return true;
+            }
+            let start = |glob: &[u8]| glob.iter().position(|byte| *byte == b'*');
+            let compatible = match start(a).zip(start(b)) {
+                Some((i, j)) => a[..i.min(j)] == b[..i.min(j)],
+                None => segment_matches(a, b) || segment_matches(b, a),
             };
-            wildcard_match(pattern, path, |glob| glob == b"**", segment)
+            if !compatible {
+                return false;
+            }
+        }
+        ours.iter().skip(theirs.len()).chain(theirs.iter().skip(ours.len())).all(|rest| rest == ANY)
+    }
+
+    fn matches(&self, path: &Readings) -> [bool; 2] {
+        [(&self.0.whole, &path.whole), (&self.0.split, &path.split)].map(|(pattern, path)| {
+            wildcard_match(
+                pattern,
+                path,
+                |glob| glob == ANY,
+                |glob, text| segment_matches(glob, text),
+            )
         })
     }
 }
@@ -67,8 +120,21 @@ impl FromStr for PathPattern {
         if text.split('/').any(|segment| segment.contains("**") && segment != "**") {
             return Err(invalid("** must be a whole segment"));
         }
-        Readings::of(text).map(Self).ok_or_else(|| invalid("leave out . and .. segments"))
+        Readings::of(text)
+            .map(Self)
+            .ok_or_else(|| invalid("leave out . and .. segments, and a doubled first slash"))
     }
+}
+
+fn pieces(decoded: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let segments = decoded.split(|byte| matches!(byte, b'/' | b'\\'));
+    segments
+        .filter_map(|segment| segment.split(|byte| *byte == b';').next())
+        .filter(|piece| !piece.is_empty())
+}
+
+fn segment_matches(glob: &[u8], text: &[u8]) -> bool {
+    wildcard_match(glob, text, |byte| *byte == b'*', u8::eq)
 }
 
 /// Matches in time proportional to `pattern × text`: only the latest star is ever retried.

@@ -1,6 +1,9 @@
 //! The decision function: every layer must allow a flow, and its address must not be closed.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use ipnet::IpNet;
 
@@ -17,17 +20,41 @@ pub struct Policy {
     pub(crate) node: Arc<Node>,
     /// Ports that can go through the checked lane.
     pub(crate) web: PortSet,
+    /// Those that always do.
+    pub(crate) steered: PortSet,
 }
 
 impl Policy {
     /// An allowed flow is credited to the last layer, so give the most specific one last.
     pub fn new(layers: Vec<Arc<Layer>>, node: Arc<Node>) -> Self {
-        let rules = layers.iter().flat_map(|layer| layer.rules());
+        let rules = || layers.iter().flat_map(|layer| layer.rules());
         // A deny rule with no ports covers all of them, which does not make them all web ports.
+        // If it reads requests, it does make web ports of those that are allowed on its hosts.
         let all = PortSet::all();
-        let named = rules.filter(|rule| rule.needs_web() && rule.ports != all);
+        let blanket: Vec<_> =
+            rules().filter(|rule| rule.reads_requests() && rule.ports == all).collect();
+        let named = rules().filter(|rule| {
+            rule.ports != all
+                && (rule.needs_web() || blanket.iter().any(|deny| deny.shares_a_name_with(rule)))
+        });
         let web = PortSet::union(named.map(|rule| &rule.ports).chain([&PortSet::web()]));
-        Self { layers, node, web }
+        Self { layers, node, web, steered: PortSet::default() }
+    }
+
+    /// Sends `ports` through the checked lane even where no name could change the verdict.
+    pub fn steering(self, ports: PortSet) -> Self {
+        Self { web: PortSet::union([&self.web, &ports]), steered: ports, ..self }
+    }
+
+    pub fn web_ports(&self) -> &PortSet {
+        &self.web
+    }
+
+    /// Whether a rule needs to see the requests of a connection to `destination`.
+    pub fn inspects(&self, host: Option<&Host>, destination: SocketAddr) -> bool {
+        let net = Some(destination.ip().to_canonical().into());
+        let mut rules = self.layers.iter().flat_map(|layer| layer.covering(host, net));
+        rules.any(|rule| rule.reads_requests() && rule.ports.contains(destination.port()))
     }
 
     /// The same rules on a node whose addresses have changed.

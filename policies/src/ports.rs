@@ -40,7 +40,7 @@ impl PortSet {
         })
     }
 
-    pub(crate) fn union<'a>(sets: impl IntoIterator<Item = &'a Self>) -> Self {
+    pub fn union<'a>(sets: impl IntoIterator<Item = &'a Self>) -> Self {
         sets.into_iter().flat_map(|set| set.0.iter().cloned()).collect()
     }
 

@@ -20,6 +20,9 @@ pub struct Probe {
 impl Policy {
     /// Decides without resolving: a name is taken to have a public address.
     pub fn explain(&self, probe: &Probe) -> Verdict<'_> {
+        if probe.port == 53 {
+            return Verdict::deny("port 53 never leaves: Sandgate's resolver answers it");
+        }
         if let Some(lookup) = probe.host.as_ref().map(|host| self.resolve(host))
             && !lookup.allowed
         {
@@ -31,7 +34,13 @@ impl Policy {
         let decide = |protocol| self.decide(&Flow { host, address, port, protocol, request });
         if !self.web.contains(port) && probe.protocol.is_web() {
             // No proxy sees this port, so the kernel judges it as any other TCP.
-            return decide(Protocol::Tcp);
+            return self.decide(&Flow {
+                host,
+                address,
+                port,
+                protocol: Protocol::Tcp,
+                request: None,
+            });
         }
         let verdict = decide(probe.protocol);
         if verdict.allowed || probe.protocol != Protocol::Tcp || !self.web.contains(port) {

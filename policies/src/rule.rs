@@ -74,6 +74,14 @@ impl Rule {
         self.protocol.is_some_and(Protocol::is_web) || self.reads_requests()
     }
 
+    /// Whether some name is a target of both rules.
+    pub(crate) fn shares_a_name_with(&self, other: &Self) -> bool {
+        let (Targets::Hosts(ours), Targets::Hosts(theirs)) = (&self.targets, &other.targets) else {
+            return false;
+        };
+        ours.iter().any(|ours| theirs.iter().any(|theirs| ours.overlaps(theirs)))
+    }
+
     pub(crate) fn is_by_name(&self) -> bool {
         matches!(self.targets, Targets::Hosts(_))
     }
@@ -96,15 +104,13 @@ impl Rule {
             return true;
         }
         match flow.request {
-            Some(request) => self.fits_method(request) && self.fits_path(request),
-            // The connection may open, and each request on it is then decided.
-            None => self.action == Action::Allow && flow.protocol.is_web(),
+            Some(request) => {
+                Method::any_is(&self.methods, request.method) && self.fits_path(request)
+            }
+            // A web connection may open, and each request on it is then decided. Any other could
+            // carry requests unseen, so only a denial applies to it.
+            None => (self.action == Action::Allow) == flow.protocol.is_web(),
         }
-    }
-
-    fn fits_method(&self, request: Request) -> bool {
-        let same = |method: &Method| method.0.eq_ignore_ascii_case(request.method);
-        self.methods.is_empty() || self.methods.iter().any(same)
     }
 
     fn fits_path(&self, request: Request) -> bool {
@@ -114,11 +120,9 @@ impl Rule {
         let Some(path) = Readings::of(request.path) else {
             return self.action == Action::Deny;
         };
-        self.paths.iter().map(|pattern| pattern.matches(&path)).any(|[whole, split]| {
-            match self.action {
-                Action::Allow => whole && split,
-                Action::Deny => whole || split,
-            }
+        self.paths.iter().any(|pattern| match self.action {
+            Action::Allow => pattern.surely_matches(&path),
+            Action::Deny => pattern.may_match(&path),
         })
     }
 }
@@ -143,6 +147,11 @@ impl Targets {
 }
 
 impl Method {
+    /// An empty list stands for every method.
+    pub(crate) fn any_is(list: &[Self], method: &str) -> bool {
+        list.is_empty() || list.iter().any(|listed| listed.0.eq_ignore_ascii_case(method))
+    }
+
     pub(crate) fn as_str(&self) -> &str {
         &self.0
     }

@@ -81,6 +81,9 @@ fn no_spelling_of_a_path_steps_outside_its_rule() {
         "/pub%2fa",
         "/pub//key/a",
         "/pub/key%2Fa",
+        "//pub/a",
+        "/pub/key;x/a",
+        "/pub/%252e%252e/x",
     ] {
         assert!(!allowed(path), "{path}");
     }
@@ -164,13 +167,35 @@ fn an_include_brings_its_rules_but_not_its_default_or_mode() {
 }
 
 #[test]
-fn secrets_and_request_rules_are_marked_as_needing_inspection() {
-    let secret = "[[secret]]\nname = 's'\nsource = { command = ['t'], refresh = '50m' }\nhosts = ['a.example']\nauth = { header = 'x-key' }";
-    assert_eq!(layer(secret).needs_inspection(), Some("secret \"s\" must be injected"));
-    assert!(
-        layer("[[deny]]\nhosts = ['a.example']\nmethods = ['post']").needs_inspection().is_some()
+fn a_request_rule_cannot_be_avoided_on_another_port() {
+    let layer = layer(
+        "[[allow]]\nhosts = ['h.example']\nports = [8443]\n[[deny]]\nhosts = ['*.example']\nmethods = ['POST']",
     );
-    assert_eq!(layer("[[allow]]\nhosts = ['a.example']").needs_inspection(), None);
+    assert!(explain(&layer, "GET https://h.example:8443/").0);
+    assert!(!explain(&layer, "POST https://h.example:8443/").0);
+}
+
+#[test]
+fn secrets_tie_only_if_one_request_could_fit_both_equally() {
+    let secret = |name, scope| {
+        format!("[[secret]]\nname = '{name}'\nsource = {{ env = 'X' }}\nauth = 'bearer'\n{scope}\n")
+    };
+    let base = "hosts = ['a.example']\npaths = ['/v1/*/x']\nmethods = ['GET']";
+    for (other, ties) in [
+        ("hosts = ['A.example']\npaths = ['/v1/x/*']", true),
+        ("hosts = ['*.example']\npaths = ['/v1/*/x']", false),
+        ("hosts = ['a.example']\npaths = ['/v2/*/x']", false),
+        ("hosts = ['a.example']\npaths = ['/v1/**']", false),
+        ("hosts = ['a.example']\npaths = ['/v1/*/x']\nmethods = ['PUT']", false),
+        ("hosts = ['a.example']\npaths = ['/v1/*/x']\nschemes = ['http']", false),
+    ] {
+        let loaded = load(&[("p.toml", (secret("a", base) + &secret("b", other)).as_bytes())]);
+        assert_eq!(
+            loaded.is_err_and(|error| error.to_string().contains("exactly as well")),
+            ties,
+            "{other}"
+        );
+    }
 }
 
 #[test]
@@ -195,6 +220,14 @@ fn a_patch_goes_first_and_replaces_equal_targets() {
             rule("allow", "203.0.113.1")
         ])
     );
+
+    policy.patch(
+        serde_json::from_value(
+            json!([{"action": "allow", "target": "203.0.113.1", "ports": [443]}]),
+        )
+        .unwrap(),
+    );
+    assert!(!explain(&policy.compile().unwrap(), "tcp://203.0.113.1:22").0);
 
     policy.remove(&["::ffff:203.0.113.1".parse().unwrap(), "a.example".parse().unwrap()]);
     assert_eq!(json!(policy.egress), json!([rule("allow", "b.example")]));

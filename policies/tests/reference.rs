@@ -121,7 +121,7 @@ fn rule(is_json: bool) -> impl Strategy<Value = Rule> {
 fn layer() -> impl Strategy<Value = Layer> {
     (any::<[bool; 2]>(), prop::bool::weighted(0.15), prop::bool::weighted(0.2)).prop_flat_map(
         |([is_json, default_allow], audit, guardrail)| {
-            let audit = audit && !is_json;
+            let audit = audit && !is_json && !guardrail;
             vec(rule(is_json), 0..6).prop_map(move |rules| Layer {
                 is_json,
                 default_allow,
@@ -196,7 +196,7 @@ impl Rule {
         };
         let request = match q.request {
             _ if !self.reads_requests() => true,
-            None => self.allow && is_web(q.protocol),
+            None => self.allow == is_web(q.protocol),
             Some((method, path)) => {
                 self.method.is_none_or(|wanted| wanted == method)
                     && self.path.is_none_or(|wanted| glob(&segments(wanted), &segments(path)))
@@ -290,7 +290,7 @@ impl Layer {
             PolicyFile::load(Path::new("p.toml"), &|_| Ok(text.clone().into())).unwrap().compile()
         };
         let layer = layer.unwrap();
-        Arc::new(if self.guardrail { layer.into_guardrail() } else { layer })
+        Arc::new(if self.guardrail { layer.into_guardrail().unwrap() } else { layer })
     }
 }
 

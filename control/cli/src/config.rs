@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::Context;
 use ipnet::{IpNet, Ipv4Net};
-use sandgate_egress::{Quota, SubnetChoice};
+use sandgate_egress::{Authority, Quota, SubnetChoice, UpstreamProxy};
 use sandgate_gateway::{Access, EndpointStyle};
 use sandgate_policies::{Cidr, Host, Source, SourceError};
 use sandgate_server::Catalog;
@@ -23,8 +23,8 @@ pub(crate) struct Config {
     pub gateway: sandgate_gateway::Settings,
     pub access: Access,
     pub catalog: Catalog,
-    /// PEM certificates that sandboxes trust besides the node's.
-    pub extra_roots: String,
+    /// Absent: beside the state directory.
+    pub vault_key_file: Option<PathBuf>,
     /// Its `dir` is the whole state directory, until a command takes its own part of it.
     pub egress: sandgate_egress::Settings,
 }
@@ -39,6 +39,7 @@ struct File {
     network: Network,
     quota: Quota,
     storage: Storage,
+    vault: Vault,
     pool: Vec<Spanned<IgnoredAny>>,
 }
 
@@ -76,7 +77,7 @@ struct Egress {
     default_policy: Option<Spanned<String>>,
     guardrail: Option<String>,
     allow_internal: Vec<Cidr>,
-    upstream_proxy: Option<Spanned<IgnoredAny>>,
+    upstream_proxy: Option<UpstreamProxy>,
 }
 
 #[derive(Default, Deserialize)]
@@ -92,6 +93,12 @@ struct Storage {
     allowed_host_paths: Vec<Spanned<String>>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Vault {
+    key_file: Option<String>,
+}
+
 /// Checks values, and points at the one that is wrong.
 struct Checker<'a>(&'a Source);
 
@@ -103,7 +110,7 @@ impl Config {
             }
             None => Source::new(Path::new(""), b""),
         };
-        let File { server, runtime, gateway, egress, network, quota, storage, pool } =
+        let File { server, runtime, gateway, egress, network, quota, storage, vault, pool } =
             source.parse()?;
         let check = Checker(&source);
 
@@ -115,9 +122,6 @@ impl Config {
             _ => Err(format!("{name:?} is not a runtime; use \"local\"")),
         })?;
         check.all(&pool, |_| Err::<(), _>("this version has no warm pools".into()))?;
-        check.all(&egress.upstream_proxy, |_| {
-            Err::<(), _>("this version cannot use an upstream_proxy".into())
-        })?;
         check.all(&storage.allowed_host_paths, |path| match path.starts_with('/') {
             true => Ok(()),
             false => Err(format!("{path:?} is not an absolute path")),
@@ -162,9 +166,7 @@ impl Config {
                 default.as_deref(),
                 guardrail.as_deref(),
             )?,
-            extra_roots: check
-                .all(&egress.extra_ca_files, |path| certificates(&source.resolve(path)))?
-                .concat(),
+            vault_key_file: vault.key_file.map(|path| source.resolve(path)),
             egress: sandgate_egress::Settings {
                 dir: state_dir.unwrap_or("/var/lib/sandgate".into()),
                 subnet: check
@@ -175,11 +177,20 @@ impl Config {
                     _ => Err("mtu must be from 576 to 65535".into()),
                 })?,
                 dns_upstreams: check.all(&egress.dns_upstreams, |text| name_server(text))?,
+                extra_roots: check
+                    .all(&egress.extra_ca_files, |path| certificates(&source.resolve(path)))?
+                    .concat(),
+                upstream_proxy: egress.upstream_proxy,
                 allow_internal: egress.allow_internal,
                 quota,
                 workers: Vec::new(),
             },
         })
+    }
+
+    /// The PEM certificates that sandboxes trust besides the node's.
+    pub(crate) fn sandbox_roots(&self, authority: &Authority) -> String {
+        [&self.egress.extra_roots, authority.certificate()].concat()
     }
 
     /// Makes a directory in the state directory that only root can enter, and returns its real path.

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod config;
+mod keys;
 mod policy;
 mod preflight;
 mod run;
@@ -48,7 +49,19 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let (outcome, failure) = match Cli::parse().command {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // A mistake in a run's options must not look like its command's exit code.
+        Err(usage)
+            if usage.use_stderr()
+                && std::env::args_os().nth(1).is_some_and(|word| word == "run") =>
+        {
+            eprint!("{usage}");
+            return run::OWN_FAILURE.into();
+        }
+        Err(usage) => usage.exit(),
+    };
+    let (outcome, failure) = match cli.command {
         Command::Serve { config } => (block_on("info", serve::serve(config)).map(|()| 0), 1),
         Command::Run(options) => (block_on("warn", run::run(*options)), run::OWN_FAILURE),
         Command::Policy(command) => (policy::execute(command), 1),

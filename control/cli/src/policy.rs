@@ -7,7 +7,7 @@ use std::{
 };
 
 use clap::Subcommand;
-use sandgate_egress::Rules;
+
 use sandgate_policies::{Action, Layer, Policy, PolicyFile, Probe, SourceError, Verdict};
 use sandgate_server::Catalog;
 
@@ -70,9 +70,6 @@ pub(crate) fn execute(command: Command) -> anyhow::Result<u8> {
 fn check(path: &Path) -> Result<usize, Vec<String>> {
     let (file, layer) = load(path).map_err(|error| vec![error.to_string()])?;
     let name = path.display();
-    if let Err(refusal) = Rules::check(&layer) {
-        eprintln!("{name}: warning: no sandbox can use this file: {refusal}");
-    }
     if file.denies_names_by_exception() {
         eprintln!(
             "{name}: warning: denying a name under default = \"allow\" is best effort, since a client can use its address"

@@ -3,7 +3,9 @@
 use std::{env, fs, path::Path};
 
 use anyhow::bail;
-use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use rustix::process::{
+    DumpableBehavior, Resource, Rlimit, geteuid, getrlimit, set_dumpable_behavior, setrlimit,
+};
 
 /// The first version with tcx.
 const LEAST_KERNEL: [u32; 2] = [6, 6];
@@ -42,6 +44,9 @@ pub(crate) fn check() -> anyhow::Result<()> {
     if version[..] < LEAST_KERNEL[..] {
         missing.push(format!("Linux 6.6 or later, for tcx: this is {}", release.trim()));
     }
+    if !read("/proc/self/status").contains("Seccomp_filters:") {
+        missing.push("a kernel with CONFIG_SECCOMP_FILTER".into());
+    }
     let unified = read("/sys/fs/cgroup/cgroup.controllers");
     for controller in ["cpu", "memory", "pids"] {
         let in_v1 = Path::new("/sys/fs/cgroup").join(controller).join("tasks").exists();
@@ -55,6 +60,8 @@ pub(crate) fn check() -> anyhow::Result<()> {
     if !missing.is_empty() {
         bail!("this node cannot enforce a policy. It needs:\n  - {}", missing.join("\n  - "));
     }
+    // A core dump would hold secrets. This leaves the sandboxes' own limit alone.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     // Each relayed connection takes two descriptors.
     let most = getrlimit(Resource::Nofile).maximum;
     Ok(setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)

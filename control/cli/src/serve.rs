@@ -1,10 +1,9 @@
 //! `sandgate serve`: the API, the gateway and egress in one process.
 
 use std::{
-    fs::{self, File, TryLockError},
+    fs::{File, TryLockError},
     io::{self, Write},
     net::SocketAddr,
-    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -13,14 +12,14 @@ use anyhow::{Context, bail};
 use prometheus_client::registry::Registry;
 use sandgate_gateway::Gateway;
 use sandgate_runtime::Local;
-use sandgate_server::{Api, Lifecycle, Parts, SandboxApi, Store, new_token};
+use sandgate_server::{Api, Lifecycle, Parts, SandboxApi, Store, open_authority};
 use tokio::{
     net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{config::Config, preflight};
+use crate::{config::Config, keys, preflight};
 
 pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
     let config = Config::load(config.as_deref())?;
@@ -38,11 +37,15 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
     let _lock = lock(&node)?;
     let database = state.join("sandgate.db");
     let store = Store::open(&database).with_context(|| database.display().to_string())?;
+    let key_file =
+        config.vault_key_file.clone().unwrap_or_else(|| state.with_added_extension("key"));
+    let vault_key = keys::vault_key(&key_file, store.authority().await?.is_some())?;
+    let authority = open_authority(&store, &vault_key).await?;
+    let runtime =
+        Arc::new(Local::new(&node.join("runtime"), &config.sandbox_roots(&authority)).await?);
     let (key, key_notice) = match config.api_key {
         Some(key) => (key, "as configured".to_owned()),
-        None => stored_key(&state.join("api_key"))
-            .map(|key| (key.clone(), key))
-            .context("cannot keep an API key")?,
+        None => keys::api_key(&state.join("api_key")).map(|key| (key.clone(), key))?,
     };
 
     let workers = crate::workers::start()?;
@@ -53,7 +56,9 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
     );
     let parts = Parts {
         store,
-        runtime: Arc::new(Local::new(&node.join("runtime"), &config.extra_roots).await?),
+        runtime,
+        key: vault_key,
+        authority,
         gateway: gateway.clone(),
         egress: sandgate_egress::Settings {
             dir: node.join("network"),
@@ -119,18 +124,4 @@ fn lock(dir: &Path) -> anyhow::Result<File> {
             Err(error).with_context(|| format!("cannot lock {}", dir.display()))
         }
     }
-}
-
-fn stored_key(path: &Path) -> io::Result<String> {
-    match fs::read_to_string(path) {
-        Ok(key) if !key.trim().is_empty() => return Ok(key.trim().to_owned()),
-        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-        _ => {}
-    }
-    let key = new_token();
-    let mut file =
-        File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
-    file.write_all(format!("{key}\n").as_bytes())?;
-    file.sync_all()?;
-    Ok(key)
 }

@@ -1,20 +1,19 @@
 //! The operator's policy files: the guardrail, and those that a sandbox may pick by name.
 
-use std::{collections::BTreeMap, fs, path::Path, sync::Arc};
+use std::{collections::BTreeMap, fs, path::Path};
 
-use sandgate_egress::Rules;
+use sandgate_egress::{Binding, Grants};
 use sandgate_policies::{Ingress, Layer, PolicyFile, SourceError};
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Catalog {
     guardrail: Option<Loaded>,
     files: BTreeMap<String, Loaded>,
     default: Option<String>,
 }
 
-#[derive(Debug)]
 struct Loaded {
-    layer: Arc<Layer>,
+    grants: Grants,
     ingress: Option<Ingress>,
 }
 
@@ -28,8 +27,12 @@ impl Catalog {
         let mut catalog = Self { default: default.map(str::to_owned), ..Self::default() };
         if let Some(path) = guardrail {
             let file = Self::read(path)?;
-            let layer = Self::enforceable(path, &file)?.into_guardrail();
-            catalog.guardrail = Some(Loaded { layer: Arc::new(layer), ingress: file.ingress });
+            let layer = file
+                .compile()
+                .and_then(Layer::into_guardrail)
+                .map_err(|error| SourceError::new(path, error))?;
+            catalog.guardrail =
+                Some(Loaded { grants: with_secrets(layer, &file), ingress: file.ingress });
         }
         let Some(dir) = dir else { return Ok(catalog) };
         for entry in fs::read_dir(dir).map_err(|error| SourceError::new(dir, error))? {
@@ -38,15 +41,10 @@ impl Catalog {
             // Editors keep their lock and backup files under hidden names.
             let Some(name) = name.filter(|name| !name.starts_with('.')) else { continue };
             let file = Self::read(&path)?;
-            // A file that cannot be enforced is refused when a sandbox picks it. The default is
-            // picked by all, so it is refused now.
-            let layer = match default == Some(name) {
-                true => Self::enforceable(&path, &file)?,
-                false => file.compile().map_err(|error| SourceError::new(&path, error))?,
-            };
-            catalog
-                .files
-                .insert(name.to_owned(), Loaded { layer: Arc::new(layer), ingress: file.ingress });
+            catalog.files.insert(
+                name.to_owned(),
+                Loaded { grants: Self::compile(&path, &file)?, ingress: file.ingress },
+            );
         }
         match default {
             Some(name) if !catalog.has(name) => {
@@ -60,11 +58,8 @@ impl Catalog {
         PolicyFile::load(path, &|path| fs::read(path))
     }
 
-    /// Compiles `file`, and refuses it if this version could enforce only part of it.
-    pub fn enforceable(path: &Path, file: &PolicyFile) -> Result<Layer, SourceError> {
-        let layer = file.compile().map_err(|error| SourceError::new(path, error))?;
-        Rules::check(&layer).map_err(|error| SourceError::new(path, error))?;
-        Ok(layer)
+    pub fn compile(path: &Path, file: &PolicyFile) -> Result<Grants, SourceError> {
+        Ok(with_secrets(file.compile().map_err(|error| SourceError::new(path, error))?, file))
     }
 
     /// The file for sandboxes that are created with no policy at all.
@@ -74,13 +69,16 @@ impl Catalog {
 
     /// The guardrail, the file and the sandbox's own rules, all of which must allow a flow. With
     /// neither of the last two, the public internet stands in. A file that has gone denies all.
-    pub fn layers(&self, file: Option<&str>, own: Option<Layer>) -> Vec<Arc<Layer>> {
+    pub fn grants(&self, file: Option<&str>, own: Option<Grants>) -> Grants {
         let named = file.map(|name| match self.files.get(name) {
-            Some(loaded) => loaded.layer.clone(),
-            None => Arc::new(Layer::closed(&format!("{name}.toml is missing"))),
+            Some(loaded) => loaded.grants.clone(),
+            None => Grants::closed(&format!("{name}.toml is missing")),
         });
-        let own = own.or_else(|| file.is_none().then(Layer::public_internet)).map(Arc::new);
-        self.guardrail.iter().map(|loaded| loaded.layer.clone()).chain(named).chain(own).collect()
+        let own = own.or_else(|| file.is_none().then(|| Layer::public_internet().into()));
+        let mut grants =
+            self.guardrail.as_ref().map(|loaded| loaded.grants.clone()).unwrap_or_default();
+        named.into_iter().chain(own).for_each(|more| grants.extend(more));
+        grants
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
@@ -95,4 +93,8 @@ impl Catalog {
         });
         self.guardrail.iter().filter_map(|loaded| loaded.ingress.clone()).chain(named).collect()
     }
+}
+
+fn with_secrets(layer: Layer, file: &PolicyFile) -> Grants {
+    Grants { bindings: file.secrets.iter().map(Binding::from_file).collect(), ..layer.into() }
 }

@@ -4,20 +4,25 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod authority;
 mod catalog;
 mod lifecycle;
 mod metrics;
 mod quantity;
 mod random;
 mod record;
+mod seal;
 mod store;
+mod vault;
 
 pub use api::{Api, SandboxApi};
+pub use authority::open_authority;
 pub use catalog::Catalog;
 pub use lifecycle::{Lifecycle, Parts};
 pub use metrics::{FlowMetrics, verdict_name};
 pub use quantity::{cpu_millis, memory_bytes};
 pub use random::{new_id, new_token};
+pub use seal::VaultKey;
 pub use store::Store;
 
 /// An error with all of its causes, on one line.

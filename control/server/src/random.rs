@@ -13,8 +13,12 @@ pub fn new_token() -> String {
     random_text(40)
 }
 
-fn random_text(length: usize) -> String {
-    let mut bytes = [0; 25];
+pub(crate) fn bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("Linux always has getrandom");
-    BASE32_NOPAD.encode(&bytes)[..length].to_ascii_lowercase()
+    bytes
+}
+
+fn random_text(length: usize) -> String {
+    BASE32_NOPAD.encode(&bytes::<25>())[..length].to_ascii_lowercase()
 }

@@ -21,6 +21,9 @@ pub(crate) struct Record {
     pub network_policy: Option<NetworkPolicy>,
     /// The name of a file in `policy_dir`.
     pub policy_file: Option<String>,
+    /// See `Vault::seal`.
+    #[serde(default)]
+    pub sealed_vault: Option<String>,
     pub secure_access: bool,
     pub tokens: Tokens,
 }

@@ -3,12 +3,15 @@
 use std::{fs::File, os::unix::fs::OpenOptionsExt, path::Path, sync::Arc};
 
 use parking_lot::Mutex;
-use rusqlite::Connection;
+use rusqlite::{Connection, OptionalExtension};
 
 use crate::record::Record;
 
 /// The format version is the number of these that have run. A released one never changes.
-const MIGRATIONS: &[&str] = &[include_str!("../migrations/001-sandboxes.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("../migrations/001-sandboxes.sql"),
+    include_str!("../migrations/002-authority.sql"),
+];
 
 #[derive(Clone)]
 pub struct Store(Arc<Mutex<Connection>>);
@@ -70,6 +73,27 @@ impl Store {
         .await
     }
 
+    /// The certificate, and its sealed key.
+    pub async fn authority(&self) -> Result<Option<(String, String)>, StoreError> {
+        let query = "SELECT certificate, sealed_key FROM authority";
+        self.with(|connection| {
+            Ok(connection.query_row(query, [], |row| row.try_into()).optional()?)
+        })
+        .await
+    }
+
+    pub(crate) async fn put_authority(
+        &self,
+        certificate: String,
+        sealed_key: String,
+    ) -> Result<(), StoreError> {
+        let insert = "INSERT INTO authority VALUES (1, ?, ?)";
+        self.with(|connection| {
+            Ok(connection.execute(insert, [certificate, sealed_key]).map(drop)?)
+        })
+        .await
+    }
+
     async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Connection) -> Result<T, StoreError> + Send + 'static,
@@ -92,18 +116,20 @@ mod tests {
     use std::fs;
 
     use super::*;
-    use crate::record::State;
+    use crate::{VaultKey, open_authority, record::State, vault::Vault};
+
+    fn restore(dump: &str) -> (tempfile::TempDir, Store) {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("db");
+        Connection::open(&path).unwrap().execute_batch(dump).unwrap();
+        (dir, Store::open(&path).unwrap())
+    }
 
     #[tokio::test]
     async fn format_1_opens_whole() {
-        let dir = tempfile::tempdir().unwrap();
-        let path = dir.path().join("db");
-        Connection::open(&path)
-            .unwrap()
-            .execute_batch(include_str!("../fixtures/format-1.sql"))
-            .unwrap();
-
-        let [record] = Store::open(&path).unwrap().all().await.unwrap().try_into().unwrap();
+        let (_dir, store) = restore(include_str!("../fixtures/format-1.sql"));
+        let [record] = store.all().await.unwrap().try_into().unwrap();
+        assert_eq!(store.authority().await.unwrap(), None);
         assert_eq!(record.status.state, State::Running);
         assert_eq!(record.expires_at, "2027-01-01T00:10:00Z".parse().ok());
         assert_eq!((record.tokens.execd.as_str(), record.secure_access), ("e", true));
@@ -112,6 +138,24 @@ mod tests {
             (Some("agent"), "a")
         );
         assert_eq!(record.network_policy.unwrap().egress[0].target, "*.example.com".parse().ok());
+    }
+
+    #[tokio::test]
+    async fn format_2_opens_whole() {
+        let (_dir, store) = restore(include_str!("../fixtures/format-2.sql"));
+        let key = VaultKey::parse(&data_encoding::BASE64.encode(&[0; 32]).into()).unwrap();
+        let (certificate, _) = store.authority().await.unwrap().unwrap();
+        assert_eq!(open_authority(&store, &key).await.unwrap().certificate(), certificate);
+
+        let [record] = store.all().await.unwrap().try_into().unwrap();
+        let vault = Vault::unseal(&key, &record.id, &record.sealed_vault.unwrap()).unwrap();
+        let stored = serde_json::to_value(&vault).unwrap();
+        assert_eq!(stored["credentials"]["token"]["entry"], "fixture-value");
+        assert_eq!(
+            stored["bindings"]["api"]["entry"]["auth"]["substitutions"][0]["placeholder"],
+            "HERE"
+        );
+        assert_eq!(vault.compile().unwrap().len(), 1);
     }
 
     #[test]

@@ -1,20 +1,19 @@
 //! The checked lane: connections that the kernel steers here are decided by SNI or Host.
 //!
 //! ```text
-//! accept ─ sniff ┬ TLS ──── decide on SNI ───── dial ─ relay
-//!                ├ HTTP ─── decide each Host ── dial ─ forward
-//!                └ other ── decide on address ─ dial ─ relay
+//! accept ─ sniff ┬ TLS ──┬ decide on SNI ─────── dial ─ relay
+//!                │       └ secrets or paths ──── inspect, in `web`
+//!                ├ HTTP ── decide each Host ──── forward, in `web`
+//!                └ other ─ decide on address ─── dial ─ relay
 //! ```
 
-mod dial;
 mod hello;
-mod http;
+
 mod sniff;
 mod splice;
 
 use std::{io, net::IpAddr, sync::Arc, time::Duration};
 
-use dial::{Dialer, Refusal};
 use sandgate_policies::{Host, Protocol, Verdict};
 use sniff::{Opening, sniff};
 use tokio::{
@@ -25,8 +24,11 @@ use tokio::{
 };
 
 use crate::{
-    dns::Resolver,
+    Authority,
+    dial::{Refusal, Steered},
     listen::{self, Registry, reset_on_close},
+    outside::Outside,
+    web,
 };
 
 /// How long a client that may use any protocol is given to speak before its server is.
@@ -42,18 +44,21 @@ const ACCESS_DENIED: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
 pub(crate) async fn serve(
     listener: TcpListener,
     registry: Arc<Registry>,
-    resolver: Arc<Resolver>,
+    outside: Arc<Outside>,
+    authority: Arc<Authority>,
     workers: Vec<Handle>,
 ) {
     for worker in workers.iter().cycle() {
         let (client, sandbox, ticket) = listen::accept(&listener, &registry).await;
-        let (client, resolver) = (client.into_std(), resolver.clone());
+        let (client, outside, authority) = (client.into_std(), outside.clone(), authority.clone());
         worker.spawn(async move {
             let mut client = TcpStream::from_std(client?)?;
             let original = client.local_addr()?;
-            let dialer =
-                Dialer { sandbox: &sandbox, ticket: &ticket, resolver: &resolver, original };
-            if !matches!(ticket.unless_revoked(carry(dialer, &mut client)).await, Some(Ok(()))) {
+            let steered = Steered { sandbox, outside, pass: ticket.pass.clone(), original };
+            if !matches!(
+                ticket.unless_revoked(carry(&steered, &authority, &mut client)).await,
+                Some(Ok(()))
+            ) {
                 reset_on_close(&client);
             }
             // A policy change waits for the ticket, and must find the socket closed.
@@ -64,17 +69,17 @@ pub(crate) async fn serve(
     }
 }
 
-async fn carry(dialer: Dialer<'_>, client: &mut TcpStream) -> io::Result<()> {
-    let sandbox = dialer.sandbox;
+async fn carry(steered: &Steered, authority: &Authority, client: &mut TcpStream) -> io::Result<()> {
+    let Steered { sandbox, outside, original, .. } = steered;
     let any_protocol =
-        sandbox.judge(&sandbox.policy.load(), &dialer.unnamed(Protocol::Tcp)).allowed;
-    let resolved = !sandbox.names.read().of(dialer.original.ip()).is_empty();
+        steered.dialer(None, Protocol::Tcp).judge(&sandbox.policy.load(), *original).allowed;
+    let resolved = !sandbox.names.read().of(original.ip()).is_empty();
     let mut seen = Vec::new();
     let mut early = None;
     let mut server_spoke = false;
     if any_protocol && timeout(HEAD_START, client.peek(&mut [0])).await.is_err() {
         // The client may be waiting for a greeting. If it does speak first, it is still checked.
-        let (origin, _) = dial::connect(&[dialer.original]).await?;
+        let (origin, _) = outside.connect(None, false, &[*original]).await?;
         let (mut ours, mut theirs) = ([0], [0]);
         server_spoke = tokio::select! {
             biased;
@@ -88,20 +93,37 @@ async fn carry(dialer: Dialer<'_>, client: &mut TcpStream) -> io::Result<()> {
         if server_spoke { Opening::Other } else { sniff(client, &mut seen, patience).await? };
 
     let (host, protocol) = match opening {
-        Opening::Http => return Box::pin(http::serve(dialer, client, &seen, early)).await,
+        Opening::Http => return Box::pin(web::serve_plain(steered, client, &seen, early)).await,
         Opening::Tls(host) => (host, Protocol::Tls),
         Opening::Other => (None, Protocol::Tcp),
         Opening::BrokenTls => {
-            let refusal = dialer.report(
-                &dialer.unnamed(Protocol::Tls),
-                None,
-                Verdict::deny("malformed ClientHello"),
-            );
+            let refusal = steered
+                .dialer(None, Protocol::Tls)
+                .report(*original, Verdict::deny("malformed ClientHello"));
             return refusal.map_err(io::Error::other);
         }
     };
-    let mut origin = match dialer.open(host, protocol, None, early).await {
-        Ok((origin, _)) => origin,
+    let mut dialer = steered.dialer(host.as_ref(), protocol);
+    dialer.inspected = protocol == Protocol::Tls
+        && sandbox.must_inspect(&sandbox.policy.load(), host.as_ref(), *original);
+    let opened = if dialer.inspected {
+        // Each request dials for itself, so that a failure can be explained in a reply.
+        drop(early);
+        match dialer.destinations(dialer.goes_by_name()).await {
+            Ok(allowed) => {
+                allowed.first().map_or(Ok(()), |first| dialer.authorise(*first)).map(|()| None)
+            }
+            Err(Refusal::Failed(_)) => Ok(None),
+            Err(denial) => Err(denial),
+        }
+    } else {
+        dialer.open(dialer.goes_by_name(), early).await.map(|(origin, _)| Some(origin))
+    };
+    let mut origin = match opened {
+        Ok(Some(origin)) => origin,
+        Ok(None) => {
+            return Box::pin(web::serve_inspected(steered, authority, host, client, &seen)).await;
+        }
         Err(Refusal::Denied(_)) if protocol == Protocol::Tls => {
             return client.write_all(&ACCESS_DENIED).await;
         }
@@ -113,7 +135,7 @@ async fn carry(dialer: Dialer<'_>, client: &mut TcpStream) -> io::Result<()> {
 }
 
 /// Reads what a client calls its server. An address gives no name; anything else odd gives `None`.
-fn name_or_address(text: &[u8]) -> Option<Option<Host>> {
+pub(crate) fn name_or_address(text: &[u8]) -> Option<Option<Host>> {
     if let Some(host) = Host::from_wire(text) {
         return Some(Some(host));
     }

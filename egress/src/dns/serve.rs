@@ -26,6 +26,7 @@ use super::{Carrier, Resolver, Step, begin};
 use crate::{
     Sandbox,
     listen::{self, Registry},
+    outside::Outside,
 };
 
 const MAX_QUERY: usize = 4096;
@@ -55,7 +56,7 @@ pub(crate) fn datagram_socket(address: SocketAddr) -> io::Result<UdpSocket> {
     UdpSocket::from_std(socket.into())
 }
 
-pub(crate) async fn serve_udp(socket: UdpSocket, registry: Arc<Registry>, resolver: Arc<Resolver>) {
+pub(crate) async fn serve_udp(socket: UdpSocket, registry: Arc<Registry>, outside: Arc<Outside>) {
     let socket = Arc::new(socket);
     let mut query = vec![0; MAX_QUERY];
     let mut control = nix::cmsg_space!(in6_pktinfo);
@@ -66,13 +67,13 @@ pub(crate) async fn serve_udp(socket: UdpSocket, registry: Arc<Registry>, resolv
         let Ok(Some((length, envelope))) = received else { continue };
         let sandboxes = registry.load();
         let Some(sandbox) = sandboxes.get(&envelope.ifindex()) else { continue };
-        match begin(&resolver, sandbox, &query[..length], Carrier::Udp) {
+        match begin(&outside.resolver, sandbox, &query[..length], Carrier::Udp) {
             Step::Reply(reply) => envelope.reply(&socket, &reply),
             Step::Wait(pending) => {
-                let (socket, resolver) = (socket.clone(), resolver.clone());
-                tokio::spawn(
-                    async move { envelope.reply(&socket, &pending.finish(&resolver).await) },
-                );
+                let (socket, outside) = (socket.clone(), outside.clone());
+                tokio::spawn(async move {
+                    envelope.reply(&socket, &pending.finish(&outside.resolver).await)
+                });
             }
             Step::Ignore => {}
         }
@@ -82,14 +83,14 @@ pub(crate) async fn serve_udp(socket: UdpSocket, registry: Arc<Registry>, resolv
 pub(crate) async fn serve_tcp(
     listener: TcpListener,
     registry: Arc<Registry>,
-    resolver: Arc<Resolver>,
+    outside: Arc<Outside>,
 ) {
     loop {
         let (stream, sandbox, ticket) = listen::accept(&listener, &registry).await;
-        let resolver = resolver.clone();
-        tokio::spawn(
-            async move { ticket.unless_revoked(converse(stream, &sandbox, &resolver)).await },
-        );
+        let outside = outside.clone();
+        tokio::spawn(async move {
+            ticket.unless_revoked(converse(stream, &sandbox, &outside.resolver)).await
+        });
     }
 }
 

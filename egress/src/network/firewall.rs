@@ -45,6 +45,7 @@ pub(crate) fn install(uplink: &str, allow_internal: &[Cidr]) -> io::Result<()> {
                 type filter hook forward priority filter - 10
                 ct state established,related accept
                 iifname {uplink} ct state invalid drop
+                oifname {uplink} iifname != {uplink} iifname \"sg*\" meta l4proto tcp reject with tcp reset
                 oifname {uplink} iifname != {uplink} drop
             }}
             chain output {{

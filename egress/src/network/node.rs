@@ -49,7 +49,12 @@ pub(crate) fn mtu(node: &Netlink) -> io::Result<u32> {
 }
 
 pub(crate) fn enable_forwarding(ipv6: bool) -> io::Result<()> {
-    sysctl("ipv4/ip_forward", "1")?;
+    if read_sysctl("ipv4/ip_forward")? == "0" {
+        tracing::info!(
+            "turning on IP forwarding, so this node routes between all of its links unless its firewall says otherwise"
+        );
+        sysctl("ipv4/ip_forward", "1")?;
+    }
     if !ipv6 || read_sysctl("ipv6/conf/all/forwarding")? == "1" {
         return Ok(());
     }

@@ -56,7 +56,7 @@ impl SubnetChoice {
             Self::Fixed(net) => match overlap(net.into()) {
                 Some(route) => {
                     return Err(io::Error::other(format!(
-                        "{net} overlaps the node's route to {route}"
+                        "[network] subnet {net} overlaps the node's route to {route}"
                     )));
                 }
                 None => (&[net][..], net.prefix_len()),

@@ -8,7 +8,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-pub use secret::Secret;
+pub use secret::{Auth, AwsSigV4, OAuth2, SecretRule, SecretSource, is_injectable_header};
 use syntax::{Document, Mode};
 pub use syntax::{Ingress, IngressAccess, Test};
 
@@ -26,7 +26,7 @@ pub struct PolicyFile {
     default: Action,
     audit: bool,
     rules: Vec<Rule>,
-    pub secrets: Vec<Secret>,
+    pub secrets: Vec<SecretRule>,
     pub ingress: Option<Ingress>,
     /// The file's own tests, each with its line. Those of included files describe those files.
     pub tests: Vec<(usize, Test)>,
@@ -84,8 +84,7 @@ impl PolicyFile {
     pub fn compile(&self) -> Result<Layer, Invalid> {
         let mut rules = self.rules.clone();
         rules.sort_by_key(|rule| rule.action != Action::Deny);
-        let layer = Layer::compile(&self.origin, self.default, rules)?.audited(self.audit);
-        Ok(self.secrets.iter().fold(layer, |layer, secret| layer.with_secret(&secret.name)))
+        Ok(Layer::compile(&self.origin, self.default, rules)?.audited(self.audit))
     }
 }
 
@@ -109,9 +108,8 @@ impl Loader<'_> {
         }
         for secret in document.secret {
             let span = secret.span();
-            let secret = secret.into_inner();
-            secret.validate(&self.file.secrets).map_err(|cause| source.error(span, cause))?;
-            self.file.secrets.push(secret);
+            let rule = secret.into_inner().into_rule(source, &self.file.secrets);
+            self.file.secrets.push(rule.map_err(|cause| source.error(span, cause))?);
         }
         self.file.ingress = self.file.ingress.take().or(document.ingress);
         document.include.iter().try_for_each(|name| self.include(source, name))

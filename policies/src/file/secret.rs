@@ -1,17 +1,69 @@
 //! `[[secret]]`: where a credential comes from and which requests get it. Never its value.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use serde::Deserialize;
 
-use crate::{HostPattern, path::PathPattern, rule::Method};
+use crate::{HostPattern, Place, PortSet, Scheme, Scope, Source, path::PathPattern, rule::Method};
+
+const DEFAULT_REFRESH: Duration = Duration::from_secs(300);
+
+#[derive(Debug, Clone)]
+pub struct SecretRule {
+    pub name: String,
+    pub source: SecretSource,
+    pub scope: Scope,
+    pub auth: Auth,
+    /// The variable that holds the stand-in, and where the stand-in is swapped.
+    pub placeholder: Option<(String, Vec<Place>)>,
+}
+
+#[derive(Debug, Clone)]
+pub enum SecretSource {
+    Env(String),
+    File(PathBuf),
+    Command { argv: Vec<String>, dir: PathBuf, lifetime: Duration },
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Auth {
+    Bearer,
+    Basic,
+    Placeholder,
+    Header(String),
+    Oauth2(OAuth2),
+    AwsSigv4(AwsSigV4),
+}
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Secret {
-    pub name: String,
-    source: Origin,
+pub struct OAuth2 {
+    pub token_url: String,
+    pub client_id: String,
+    #[serde(default)]
+    pub scopes: Vec<String>,
+    #[serde(default)]
+    pub credentials_in_body: bool,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AwsSigV4 {
+    pub region: String,
+    pub service: String,
+    /// Absent: the source gives the key's id too, in AWS's JSON.
+    pub access_key_id: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct SecretTable {
+    name: String,
+    source: SourceTable,
     hosts: Vec<HostPattern>,
+    schemes: Option<Vec<Scheme>>,
+    ports: Option<PortSet>,
     methods: Option<Vec<Method>>,
     paths: Option<Vec<PathPattern>>,
     auth: Auth,
@@ -20,63 +72,148 @@ pub struct Secret {
     places: Option<Vec<Place>>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Origin {
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with `env`, `file` or `command`")]
+struct SourceTable {
     env: Option<String>,
     file: Option<PathBuf>,
     command: Option<Vec<String>>,
     refresh: Option<String>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Auth {
-    Bearer,
-    Basic,
-    Placeholder,
-    Header(String),
+/// Whether a secret may be sent under this header name. Some names frame or route the request.
+pub fn is_injectable_header(name: &str) -> bool {
+    let reserved = [
+        "host",
+        "content-length",
+        "transfer-encoding",
+        "connection",
+        "upgrade",
+        "te",
+        "trailer",
+        "keep-alive",
+        "expect",
+        "accept-encoding",
+    ];
+    (1..=256).contains(&name.len())
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte))
+        && !reserved.iter().any(|reserved| reserved.eq_ignore_ascii_case(name))
 }
 
-/// Where in a request a placeholder is swapped.
-#[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Place {
-    Header,
-    Path,
-    Query,
-    Body,
+impl SecretRule {
+    /// Whether it applies beside other secrets, and so cannot tie with them.
+    pub fn is_additive(&self) -> bool {
+        matches!(self.auth, Auth::Placeholder)
+    }
 }
 
-impl Secret {
-    pub(super) fn validate(&self, earlier: &[Self]) -> Result<(), String> {
-        let Origin { env, file, command, refresh } = &self.source;
-        let sources =
-            [env.is_some(), file.is_some(), command.as_ref().is_some_and(|argv| !argv.is_empty())];
-        let is_token = |name: &str| {
-            !name.is_empty()
-                && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
-        };
-        let fault = if earlier.iter().any(|other| other.name == self.name) {
-            "another secret has this name"
-        } else if sources.iter().filter(|given| **given).count() != 1 {
-            "`source` needs exactly one of `env`, `file` and `command`"
-        } else if refresh.as_deref().is_some_and(|text| humantime::parse_duration(text).is_err()) {
-            "`refresh` must be a duration such as \"50m\""
-        } else if self.hosts.is_empty()
+impl SecretTable {
+    pub(super) fn into_rule(
+        self,
+        file: &Source,
+        earlier: &[SecretRule],
+    ) -> Result<SecretRule, String> {
+        let name = self.name.clone();
+        let checked =
+            self.check().and_then(|()| self.build(file)).map_err(str::to_owned).and_then(|rule| {
+                let variable = |rule: &SecretRule| {
+                    rule.placeholder.as_ref().map(|(variable, _)| variable.clone())
+                };
+                for other in earlier {
+                    if other.name == rule.name
+                        || variable(other).is_some_and(|used| Some(used) == variable(&rule))
+                    {
+                        return Err("another secret has this name or this `placeholder_env`".into());
+                    }
+                    if !rule.is_additive()
+                        && !other.is_additive()
+                        && rule.scope.ties_with(&other.scope)
+                    {
+                        return Err(format!(
+                            "it matches some requests exactly as well as secret {:?} does",
+                            other.name
+                        ));
+                    }
+                }
+                Ok(rule)
+            });
+        checked.map_err(|fault| format!("secret {name:?}: {fault}"))
+    }
+
+    fn check(&self) -> Result<(), &'static str> {
+        let any_empty = self.hosts.is_empty()
+            || self.schemes.as_ref().is_some_and(Vec::is_empty)
+            || self.ports.as_ref().is_some_and(|ports| ports.ranges().is_empty())
             || self.methods.as_ref().is_some_and(Vec::is_empty)
-            || self.paths.as_ref().is_some_and(Vec::is_empty)
-        {
-            "`hosts`, `methods` and `paths` cannot be empty lists"
-        } else if matches!(&self.auth, Auth::Header(name) if !is_token(name)) {
-            "`auth.header` is not a header name"
-        } else if (matches!(self.auth, Auth::Placeholder) || self.places.is_some())
-            && self.placeholder_env.is_none()
-        {
-            "a placeholder needs `placeholder_env`"
-        } else {
-            return Ok(());
+            || self.paths.as_ref().is_some_and(Vec::is_empty);
+        if self.name.is_empty() || any_empty {
+            return Err(
+                "`name`, `hosts`, `schemes`, `ports`, `methods` and `paths` cannot be empty",
+            );
+        }
+        let is_https = |url: &str| {
+            url::Url::parse(url).is_ok_and(|url| {
+                url.scheme() == "https"
+                    && url.authority() == url.authority().rsplit('@').next().unwrap_or_default()
+            })
         };
-        Err(format!("secret {:?}: {fault}", self.name))
+        match (&self.auth, &self.placeholder_env) {
+            (Auth::Header(name), _) if !is_injectable_header(name) => {
+                Err("`auth.header` is not a header that can carry a secret")
+            }
+            (Auth::Oauth2(oauth), _) if !is_https(&oauth.token_url) => {
+                Err("`token_url` must be an https URL with no user or password")
+            }
+            (Auth::AwsSigv4(_), _) if self.places.is_some() => {
+                Err("a signing key is never sent, so `in` does not apply")
+            }
+            (Auth::Placeholder, None) => Err("a placeholder needs `placeholder_env`"),
+            (_, None) if self.places.is_some() => Err("`in` needs `placeholder_env`"),
+            (_, Some(variable)) if variable.is_empty() || variable.contains(['=', '\0']) => {
+                Err("`placeholder_env` is not a variable name")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn build(self, file: &Source) -> Result<SecretRule, &'static str> {
+        let SourceTable { env, file: path, command, refresh } = self.source;
+        let source = match (env, path, command, refresh) {
+            (Some(variable), None, None, None) => SecretSource::Env(variable),
+            (None, Some(path), None, None) => SecretSource::File(file.resolve(path)),
+            (None, None, Some(argv), refresh) if !argv.is_empty() => {
+                let lifetime =
+                    refresh.map_or(Ok(DEFAULT_REFRESH), |text| humantime::parse_duration(&text));
+                let lifetime = lifetime
+                    .ok()
+                    .filter(|lifetime| (1..=366 * 86_400).contains(&lifetime.as_secs()));
+                let lifetime = lifetime
+                    .ok_or("`refresh` must be a duration from \"1s\" to a year, such as \"50m\"")?;
+                SecretSource::Command { argv, dir: file.resolve("."), lifetime }
+            }
+            _ => {
+                return Err(
+                    "`source` needs exactly one of `env`, `file` and `command`, and only `command` takes `refresh`",
+                );
+            }
+        };
+        let mut places = self.places.unwrap_or_default();
+        places.extend((!matches!(self.auth, Auth::AwsSigv4(_))).then_some(Place::Header));
+        let schemes = self.schemes.unwrap_or(vec![Scheme::Https]);
+        Ok(SecretRule {
+            name: self.name,
+            source,
+            scope: Scope::new(
+                self.hosts,
+                &schemes,
+                self.ports,
+                self.methods.unwrap_or_default(),
+                self.paths.unwrap_or_default(),
+            ),
+            auth: self.auth,
+            placeholder: self.placeholder_env.map(|variable| (variable, places)),
+        })
     }
 }

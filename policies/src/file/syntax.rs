@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::Secret;
+use super::secret::SecretTable;
 use crate::{
     Action, Cidr, HostPattern, PortSet, Probe, Protocol,
     path::PathPattern,
@@ -18,7 +18,7 @@ pub(super) struct Document {
     pub include: Vec<Spanned<String>>,
     pub allow: Vec<Spanned<RuleTable>>,
     pub deny: Vec<Spanned<RuleTable>>,
-    pub secret: Vec<Spanned<Secret>>,
+    pub secret: Vec<Spanned<SecretTable>>,
     pub ingress: Option<Ingress>,
     pub test: Vec<Spanned<Test>>,
 }

@@ -19,8 +19,8 @@ use console::Attached;
 use nix::sys::signal::Signal;
 pub(crate) use options::Options;
 use report::Report;
-use sandgate_egress::{Egress, Sandbox, Settings, SubnetChoice};
-use sandgate_policies::{Layer, PolicyFile};
+use sandgate_egress::{Authority, Egress, Grants, Sandbox, Settings, SubnetChoice};
+use sandgate_policies::PolicyFile;
 use sandgate_runtime::{Limits, Local, Runtime, Spec, Stdio};
 use sandgate_server::{Catalog, new_id};
 use scratch::Scratch;
@@ -50,7 +50,7 @@ const SIGNALS: [Signal; 7] = [
 struct Job {
     id: String,
     options: Options,
-    layers: Vec<Arc<Layer>>,
+    grants: Grants,
     published: Vec<(TcpListener, u16)>,
     signals: mpsc::Receiver<Signal>,
 }
@@ -58,7 +58,7 @@ struct Job {
 /// Returns the command's exit code.
 pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
     let config = Config::load(options.config.as_deref())?;
-    let layers = layers(&config.catalog, &options)?;
+    let grants = grants(&config.catalog, &options)?;
     preflight::check()?;
     let mut published = Vec::new();
     for &(address, port) in &options.publish {
@@ -70,7 +70,11 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
         ));
     }
     let report = Arc::new(Report::new(options.log.as_deref())?);
-    let job = Job { id: new_id(), options, layers, published, signals: catch_signals()? };
+    let job = Job { id: new_id(), options, grants, published, signals: catch_signals()? };
+
+    let (certificate, key) = Authority::generate()?;
+    let authority = Authority::new(certificate, &key)?;
+    let roots = config.sandbox_roots(&authority);
 
     let scratch = Scratch::create(&config.private_dir("runs")?, &job.id).await?;
     let outcome = async {
@@ -83,8 +87,8 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
             scratch.runtime_dir(),
         );
         let (runtime, egress) = tokio::join!(
-            Local::new(&runtime_dir, &config.extra_roots),
-            Egress::start(settings, HashMap::new(), report.clone())
+            Local::new(&runtime_dir, &roots),
+            Egress::start(settings, authority, HashMap::new(), report.clone())
         );
         let (runtime, (egress, _)) = (runtime?, egress?);
         let id = job.id.clone();
@@ -110,7 +114,10 @@ impl Job {
             image,
             entrypoint: command,
             env: BTreeMap::from_iter(
-                term.map(|term| ("TERM".to_owned(), term)).into_iter().chain(given),
+                term.map(|term| ("TERM".to_owned(), term))
+                    .into_iter()
+                    .chain(given)
+                    .chain(self.grants.placeholders()),
             ),
             limits: Limits { cpu_millis: cpu, memory_bytes: memory, ..Limits::default() },
             mounts: mount,
@@ -118,7 +125,7 @@ impl Job {
             execd: None,
             stdio,
         };
-        let rules = egress.compile(self.layers).await?;
+        let rules = egress.compile(self.grants).await?;
         let sandbox = egress.attach(&spec.id, runtime.create(&spec).await?, rules).await?;
         for (listener, port) in self.published {
             tokio::spawn(publish(listener, egress.clone(), sandbox.clone(), port));
@@ -145,16 +152,15 @@ impl Job {
     }
 }
 
-fn layers(catalog: &Catalog, options: &Options) -> anyhow::Result<Vec<Arc<Layer>>> {
+fn grants(catalog: &Catalog, options: &Options) -> anyhow::Result<Grants> {
     let mut file = match &options.policy {
         Some(path) => Catalog::read(path)?,
-        None if options.allow.is_empty() => return Ok(catalog.layers(catalog.default_name(), None)),
+        None if options.allow.is_empty() => return Ok(catalog.grants(catalog.default_name(), None)),
         None => PolicyFile::empty("not in --allow"),
     };
     options.allow.iter().try_for_each(|target| file.allow(target)).context("--allow")?;
-    let layer =
-        Catalog::enforceable(options.policy.as_deref().unwrap_or(Path::new("--allow")), &file)?;
-    Ok(catalog.layers(None, Some(layer)))
+    let own = Catalog::compile(options.policy.as_deref().unwrap_or(Path::new("--allow")), &file)?;
+    Ok(catalog.grants(None, Some(own)))
 }
 
 fn catch_signals() -> anyhow::Result<mpsc::Receiver<Signal>> {

@@ -24,7 +24,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "FILE")]
     pub policy: Option<PathBuf>,
     /// Allow a name, wildcard, address or CIDR, on ports 80 and 443 unless others are given
-    #[arg(long, value_name = "HOST[:PORTS]", value_delimiter = ',')]
+    #[arg(long, value_name = "HOST[:PORT[-PORT]]")]
     pub allow: Vec<String>,
     /// The image to run in
     #[arg(long, value_name = "REF", default_value = HOST_IMAGE)]

@@ -43,6 +43,8 @@ struct Line<'a> {
     method: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     path: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    secret: Option<&'a str>,
 }
 
 impl Report {
@@ -110,6 +112,7 @@ fn write_line(log: &mut File, flow: &FlowRecord) -> io::Result<()> {
         port: flow.port,
         method: flow.request.map(|request| request.method),
         path: flow.request.map(|request| request.path),
+        secret: flow.secret,
     })?;
     line.push(b'\n');
     log.write_all(&line)

@@ -41,7 +41,9 @@ pub(super) struct CreateRequest {
     resource_requests: Option<Map>,
     lifecycle: Option<BTreeMap<String, IgnoredAny>>,
     volumes: Option<Vec<IgnoredAny>>,
-    credential_proxy: Option<CredentialProxy>,
+    /// Every sandbox can have a vault, so there is nothing to turn on.
+    #[serde(rename = "credentialProxy")]
+    _credential_proxy: Option<CredentialProxy>,
 }
 
 #[derive(Deserialize)]
@@ -61,8 +63,8 @@ struct Platform {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct CredentialProxy {
-    #[serde(default)]
-    enabled: bool,
+    #[serde(default, rename = "enabled")]
+    _enabled: bool,
 }
 
 pub(super) async fn create(
@@ -85,7 +87,6 @@ impl CreateRequest {
                 self.resource_requests.as_ref().is_some_and(|map| !map.is_empty()),
             ),
             ("volumes", self.volumes.as_ref().is_some_and(|volumes| !volumes.is_empty())),
-            ("credentialProxy", self.credential_proxy.as_ref().is_some_and(|proxy| proxy.enabled)),
         ];
         let fields = asked.into_iter().filter(|(_, asked)| *asked).map(|(name, _)| name.to_owned());
         let hooks = self.lifecycle.iter().flatten().map(|(key, _)| format!("lifecycle.{key}"));

@@ -7,11 +7,11 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http::{StatusCode, request::Parts};
-use sandgate_egress::Unenforceable;
+
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::{chain, lifecycle};
+use crate::{chain, lifecycle, vault::VaultError};
 
 #[derive(Debug)]
 pub(crate) struct ApiError {
@@ -22,6 +22,9 @@ pub(crate) struct ApiError {
 
 /// A JSON body, whatever its content type says. An error names the field.
 pub(super) struct Body<T>(pub T);
+
+/// A JSON body that holds secrets. An error names the field, and quotes nothing.
+pub(super) struct Private<T>(pub T);
 
 pub(super) struct Path<T>(pub T);
 
@@ -56,9 +59,12 @@ impl From<lifecycle::Error> for ApiError {
             E::NotFound(_) => (StatusCode::NOT_FOUND, "SANDBOX_NOT_FOUND"),
             E::NotRunning => (StatusCode::CONFLICT, "SANDBOX_NOT_RUNNING"),
             E::NoExpiry => (StatusCode::CONFLICT, "INVALID_EXPIRATION"),
-            E::Unenforceable(Unenforceable::NeedsInspection(_)) => {
-                (StatusCode::NOT_IMPLEMENTED, "NOT_IMPLEMENTED")
+            E::Vault(VaultError::Absent) => (StatusCode::NOT_FOUND, "VAULT_NOT_FOUND"),
+            E::Vault(VaultError::Exists | VaultError::Stale { .. }) => {
+                (StatusCode::CONFLICT, "VAULT_CONFLICT")
             }
+            E::Vault(VaultError::Exchange(_)) => (StatusCode::NOT_IMPLEMENTED, "NOT_IMPLEMENTED"),
+            E::Vault(VaultError::Invalid(_)) => (StatusCode::BAD_REQUEST, "INVALID_VAULT"),
             E::UnknownPolicy(_) | E::Policy(_) | E::Unenforceable(_) => {
                 (StatusCode::BAD_REQUEST, "INVALID_POLICY")
             }
@@ -69,7 +75,14 @@ impl From<lifecycle::Error> for ApiError {
             E::Egress(sandgate_egress::Error::SubnetFull(_)) => {
                 (StatusCode::SERVICE_UNAVAILABLE, "NO_CAPACITY")
             }
-            E::Unresponsive | E::Interrupted | E::Runtime(_) | E::Egress(_) | E::Store(_) => {
+            E::Unresponsive
+            | E::Interrupted
+            | E::Runtime(_)
+            | E::Egress(_)
+            | E::Store(_)
+            | E::Seal(_)
+            | E::DamagedVault
+            | E::Authority(_) => {
                 tracing::error!("{}", chain(&error));
                 (StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL_ERROR")
             }
@@ -87,26 +100,52 @@ impl IntoResponse for ApiError {
 impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
-        let bytes = Bytes::from_request(request, state).await;
-        let bytes = bytes.map_err(|refusal| {
-            ApiError::new(refusal.status(), "INVALID_REQUEST", refusal.body_text())
-        })?;
-        let not_json = |error: &serde_json::Error| {
-            ApiError::malformed(format!("the body is not JSON: {error}"))
-        };
-        let mut json = serde_json::Deserializer::from_slice(
-            bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes),
-        );
-        let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
-            match error.inner().is_data() {
-                true => ApiError::invalid(error.to_string()),
-                false => not_json(error.inner()),
-            }
-        })?;
-        json.end().map_err(|error| not_json(&error))?;
-        Ok(Self(value))
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        read_json(request, |cause| cause).await.map(Self)
     }
+}
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Private<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        // serde quotes what it found, and then says what it expected.
+        let redact = |cause: String| match cause.rsplit_once(", expected ") {
+            Some((found, expected)) if !found.starts_with("unknown field") => {
+                format!("expected {expected}")
+            }
+            _ => cause,
+        };
+        read_json(request, redact).await.map(Self)
+    }
+}
+
+async fn read_json<T: DeserializeOwned>(
+    request: Request,
+    word: fn(String) -> String,
+) -> Result<T, ApiError> {
+    let bytes = Bytes::from_request(request, &()).await;
+    let bytes = bytes.map_err(|refusal| {
+        ApiError::new(refusal.status(), "INVALID_REQUEST", refusal.body_text())
+    })?;
+    let not_json =
+        |error: &serde_json::Error| ApiError::malformed(format!("the body is not JSON: {error}"));
+    let mut json = serde_json::Deserializer::from_slice(
+        bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes),
+    );
+    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
+        if !error.inner().is_data() {
+            return not_json(error.inner());
+        }
+        let field = if error.path().iter().len() == 0 {
+            "the body".into()
+        } else {
+            error.path().to_string()
+        };
+        ApiError::invalid(format!("{field}: {}", word(error.inner().to_string())))
+    })?;
+    json.end().map_err(|error| not_json(&error))?;
+    Ok(value)
 }
 
 impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T> {

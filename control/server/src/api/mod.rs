@@ -5,6 +5,8 @@ mod error;
 mod list;
 mod policy;
 mod sandboxes;
+mod subject;
+mod vault;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -18,9 +20,9 @@ use axum::{
 };
 use error::ApiError;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
-pub use policy::SandboxApi;
 use prometheus_client::registry::Registry;
 use serde_json::json;
+pub use subject::SandboxApi;
 use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -32,7 +34,7 @@ const REQUEST_ID: &str = "x-request-id";
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
 /// OpenSandbox's routes that this version answers with 501. Each covers all that lies beneath it.
-const UNIMPLEMENTED: [(&str, &str); 9] = [
+const UNIMPLEMENTED: [(&str, &str); 8] = [
     ("/snapshots", "snapshots"),
     ("/templates", "templates"),
     ("/sandboxes/{id}/snapshots", "snapshots"),
@@ -41,7 +43,6 @@ const UNIMPLEMENTED: [(&str, &str); 9] = [
     ("/sandboxes/{id}/metadata", "metadata patches"),
     ("/sandboxes/{id}/proxy", "the server proxy"),
     ("/sandboxes/{id}/diagnostics", "diagnostics"),
-    ("/sandboxes/{id}/credential-vault", "the credential vault"),
 ];
 
 pub struct Api {
@@ -74,6 +75,7 @@ impl Api {
             .route("/sandboxes/{id}/renew-expiration", post(sandboxes::renew))
             .route("/sandboxes/{id}/endpoints/{port}", get(sandboxes::endpoint))
             .route("/sandboxes/{id}/networkpolicy", policy::routes())
+            .nest("/sandboxes/{id}/credential-vault", vault::routes())
             // The clients report their own timings here. We measure ours.
             .route("/metrics/events", post(async || StatusCode::NO_CONTENT));
         let lifecycle = UNIMPLEMENTED

@@ -19,12 +19,14 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Error, Held, Lifecycle};
+use super::{Error, Held, Lifecycle, edit::grants};
 use crate::{
     chain, new_id, new_token,
     record::{self, Record, State, Status},
 };
 
+/// How execd begins its own complaint, which tells that from an entrypoint that ran and failed.
+const EXECD_SAYS: &str = "sandgate: ";
 const READY_TIME: Duration = Duration::from_secs(30);
 
 /// A create request that has been validated.
@@ -44,8 +46,10 @@ impl Lifecycle {
     /// Returns once the policy is in force and execd answers.
     pub(crate) async fn create(self: &Arc<Self>, order: Order) -> Result<Arc<Record>, Error> {
         let started = Instant::now();
-        let (record, spec) = self.plan(order)?;
-        let rules = self.rules(&record).await?;
+        let (record, mut spec) = self.plan(order)?;
+        let grants = grants(&self.catalog, &self.key, &record)?;
+        spec.env.extend(grants.placeholders());
+        let rules = self.egress.compile(grants).await?;
         let this = self.clone();
         let task = self.tasks.spawn(async move {
             let mut held = this.admit(record, None);
@@ -98,6 +102,7 @@ impl Lifecycle {
             status: Status::new(State::Pending, "STARTING", "The sandbox is starting."),
             network_policy: order.network_policy,
             policy_file,
+            sealed_vault: None,
             secure_access: order.secure_access,
             tokens: Tokens { execd: new_token(), policy: new_token(), access: new_token() },
         };
@@ -114,11 +119,13 @@ impl Lifecycle {
         };
         let status = match exit {
             None => Status::new(State::Running, "STARTED", "The sandbox is running."),
-            // These are execd's own codes for "could not run it".
-            Some(exit) if matches!(exit.code, Some(125..=127)) => {
-                return Err(Error::Entrypoint(self.runtime.last_output(&spec.id).await));
-            }
             Some(exit) => {
+                let output = self.runtime.last_output(&spec.id).await;
+                if let Some(cause) =
+                    output.strip_prefix(EXECD_SAYS).filter(|_| matches!(exit.code, Some(125..=127)))
+                {
+                    return Err(Error::Entrypoint(cause.to_owned()));
+                }
                 let status = self.exit_status(&spec.id, exit).await;
                 self.release(held).await?;
                 status

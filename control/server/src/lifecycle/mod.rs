@@ -5,6 +5,7 @@
 //! hangs up cannot stop one halfway.
 
 mod create;
+mod edit;
 mod recover;
 mod route;
 mod supervise;
@@ -12,21 +13,24 @@ mod supervise;
 use std::{collections::HashMap, fmt, sync::Arc};
 
 pub(crate) use create::Order;
+pub(crate) use edit::own_policy;
 use jiff::Timestamp;
 use parking_lot::RwLock;
 use prometheus_client::metrics::histogram::Histogram;
 pub use recover::Parts;
-use sandgate_egress::{Egress, Rules, Sandbox, Unenforceable};
+use sandgate_egress::{AuthorityError, Egress, Sandbox, Unenforceable};
 use sandgate_gateway::{Access, Gateway};
-use sandgate_policies::{Action, Invalid, Layer, NetworkPolicy};
+use sandgate_policies::Invalid;
 use sandgate_runtime::Runtime;
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    Catalog, Store,
+    Catalog, Store, VaultKey,
     record::{Record, State},
+    seal::SealError,
     store::StoreError,
+    vault::VaultError,
 };
 
 pub struct Lifecycle {
@@ -35,6 +39,7 @@ pub struct Lifecycle {
     egress: Arc<Egress>,
     pub(crate) gateway: Arc<Gateway>,
     catalog: Catalog,
+    key: VaultKey,
     access: Access,
     sandboxes: RwLock<HashMap<String, Arc<Entry>>>,
     create_seconds: Histogram,
@@ -82,6 +87,14 @@ pub enum Error {
     Egress(#[from] sandgate_egress::Error),
     #[error(transparent)]
     Store(#[from] StoreError),
+    #[error(transparent)]
+    Vault(#[from] VaultError),
+    #[error(transparent)]
+    Seal(#[from] SealError),
+    #[error("the sandbox's stored vault is damaged")]
+    DamagedVault,
+    #[error(transparent)]
+    Authority(#[from] AuthorityError),
 }
 
 impl Lifecycle {
@@ -127,30 +140,6 @@ impl Lifecycle {
         .await
     }
 
-    /// Edits the sandbox's own rules, and returns them once they are on disk and in force.
-    pub(crate) async fn edit_policy(
-        self: &Arc<Self>,
-        id: &str,
-        edit: impl FnOnce(&mut NetworkPolicy) + Send + 'static,
-    ) -> Result<NetworkPolicy, Error> {
-        self.change(id, async move |this, held| {
-            let link = held.link.as_ref().ok_or(Error::NotRunning)?;
-            let old = held.entry.record();
-            let mut policy = own_policy(&old);
-            edit(&mut policy);
-            let new = Record { network_policy: Some(policy.clone()), ..Record::clone(&old) };
-            let rules = this.rules(&new).await?;
-            this.store.put(&new).await?;
-            if let Err(error) = this.egress.apply(link, rules).await {
-                this.store.put(&old).await?;
-                return Err(error.into());
-            }
-            held.entry.record.send_replace(Arc::new(new));
-            Ok(policy)
-        })
-        .await
-    }
-
     fn entry(&self, id: &str) -> Result<Arc<Entry>, Error> {
         self.sandboxes.read().get(id).cloned().ok_or_else(|| Error::NotFound(id.to_owned()))
     }
@@ -172,10 +161,6 @@ impl Lifecycle {
         self.store.put(&record).await?;
         held.entry.record.send_replace(Arc::new(record));
         Ok(())
-    }
-
-    async fn rules(&self, record: &Record) -> Result<Rules, Error> {
-        Ok(self.egress.compile(layers(&self.catalog, record)?).await?)
     }
 
     /// Frees all that the sandbox holds on the node. Its processes go first, so that their
@@ -236,15 +221,4 @@ impl fmt::Debug for Lifecycle {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Lifecycle").finish_non_exhaustive()
     }
-}
-
-/// The sandbox's `networkPolicy`. One that was created without it has no rules of its own.
-pub(crate) fn own_policy(record: &Record) -> NetworkPolicy {
-    let unrestricted = || NetworkPolicy { default_action: Action::Allow, egress: Vec::new() };
-    record.network_policy.clone().unwrap_or_else(unrestricted)
-}
-
-fn layers(catalog: &Catalog, record: &Record) -> Result<Vec<Arc<Layer>>, Invalid> {
-    let own = record.network_policy.as_ref().map(NetworkPolicy::compile).transpose()?;
-    Ok(catalog.layers(record.policy_file.as_deref(), own))
 }

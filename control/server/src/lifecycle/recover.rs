@@ -6,14 +6,14 @@ use prometheus_client::{
     metrics::histogram::{Histogram, exponential_buckets},
     registry::Registry,
 };
-use sandgate_egress::{Egress, Rules};
+use sandgate_egress::{Authority, Egress, Grants};
 use sandgate_gateway::{Access, Gateway};
-use sandgate_policies::Layer;
+
 use sandgate_runtime::{Exit, Runtime};
 
-use super::{Error, Lifecycle, layers};
+use super::{Error, Lifecycle, edit::grants};
 use crate::{
-    Catalog, FlowMetrics, Store,
+    Catalog, FlowMetrics, Store, VaultKey,
     metrics::Census,
     record::{Record, State, Status},
 };
@@ -25,6 +25,8 @@ pub struct Parts {
     pub gateway: Arc<Gateway>,
     pub egress: sandgate_egress::Settings,
     pub catalog: Catalog,
+    pub key: VaultKey,
+    pub authority: Arc<Authority>,
     /// For sandboxes whose request and policy files do not ask for a token.
     pub access: Access,
 }
@@ -32,7 +34,7 @@ pub struct Parts {
 impl Lifecycle {
     /// Takes over the sandboxes that still run, and removes whatever has no record.
     pub async fn start(parts: Parts, registry: &mut Registry) -> Result<Arc<Self>, Error> {
-        let Parts { store, runtime, gateway, egress, catalog, access } = parts;
+        let Parts { store, runtime, gateway, egress, catalog, key, authority, access } = parts;
         let records = store.all().await?;
         let mut found: HashMap<_, _> =
             runtime.recover().await?.into_iter().map(|found| (found.id, found.running)).collect();
@@ -40,10 +42,10 @@ impl Lifecycle {
             .filter(|record| {
                 record.status.state == State::Running && found.get(&record.id) == Some(&true)
             })
-            .map(|record| (record.id.clone(), surviving_layers(&catalog, record)))
+            .map(|record| (record.id.clone(), surviving_grants(&catalog, &key, record)))
             .collect();
         let (egress, mut links) =
-            Egress::start(egress, survivors, FlowMetrics::new(registry)).await?;
+            Egress::start(egress, authority, survivors, FlowMetrics::new(registry)).await?;
 
         let this = Arc::new(Self {
             store,
@@ -51,6 +53,7 @@ impl Lifecycle {
             egress,
             gateway,
             catalog,
+            key,
             access,
             sandboxes: Default::default(),
             create_seconds: Histogram::new(exponential_buckets(0.0125, 2.0, 10)),
@@ -91,19 +94,14 @@ impl Lifecycle {
     }
 }
 
-/// The files may have changed since the sandbox was created. If they can no longer be enforced, it
-/// is closed, and the other sandboxes are not held up.
-fn surviving_layers(catalog: &Catalog, record: &Record) -> Vec<Arc<Layer>> {
+/// If they cannot be read, the sandbox is closed, and the others are not held up.
+fn surviving_grants(catalog: &Catalog, key: &VaultKey, record: &Record) -> Grants {
     let sandbox = &record.id;
     if let Some(name) = record.policy_file.as_ref().filter(|name| !catalog.has(name)) {
         tracing::warn!(sandbox, "denying everything, because {name}.toml is missing");
     }
-    let checked = layers(catalog, record).map_err(Error::from).and_then(|layers| {
-        layers.iter().try_for_each(|layer| Rules::check(layer))?;
-        Ok(layers)
-    });
-    checked.unwrap_or_else(|error| {
+    grants(catalog, key, record).unwrap_or_else(|error| {
         tracing::warn!(sandbox, "denying everything: {}", crate::chain(&error));
-        vec![Arc::new(Layer::closed("the policy cannot be enforced"))]
+        Grants::closed("the policy cannot be read")
     })
 }

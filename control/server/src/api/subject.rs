@@ -1,0 +1,67 @@
+//! Policy and vault are served in two places: on the lifecycle API under the API key, and at the
+//! sandbox's port 18080 endpoint under that sandbox's token. The same handlers serve both.
+
+use std::{collections::HashMap, sync::Arc};
+
+use async_trait::async_trait;
+use axum::{Router, extract::FromRequestParts, routing::get};
+use bytes::Bytes;
+use http::request::Parts;
+use sandgate_gateway::PolicyApi;
+use tower::ServiceExt;
+
+use super::{
+    error::{ApiError, Path},
+    finish, policy, vault,
+};
+use crate::Lifecycle;
+
+/// What the gateway serves in place of a sandbox's port 18080.
+pub struct SandboxApi(Router);
+
+/// The sandbox that the gateway routed to, or else the one in the path.
+#[derive(Clone)]
+pub(super) struct Subject(pub String);
+
+impl SandboxApi {
+    pub fn new(lifecycle: Arc<Lifecycle>) -> Arc<Self> {
+        let router = Router::new()
+            .route("/policy", policy::routes())
+            .nest("/credential-vault", vault::routes())
+            .route("/healthz", get(async || "ok"));
+        Arc::new(Self(finish(router).with_state(lifecycle)))
+    }
+}
+
+#[async_trait]
+impl PolicyApi for SandboxApi {
+    async fn answer(
+        &self,
+        sandbox: &str,
+        mut request: http::Request<Bytes>,
+    ) -> http::Response<Bytes> {
+        request.extensions_mut().insert(Subject(sandbox.to_owned()));
+        let Ok(response) = self.0.clone().oneshot(request.map(axum::body::Body::from)).await;
+        let (head, body) = response.into_parts();
+        // These handlers answer from memory, so reading the body cannot fail.
+        http::Response::from_parts(
+            head,
+            axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default(),
+        )
+    }
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Subject {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        match parts.extensions.remove() {
+            Some(routed) => Ok(routed),
+            None => {
+                let Path(mut path) =
+                    Path::<HashMap<String, String>>::from_request_parts(parts, state).await?;
+                Ok(Self(path.remove("id").unwrap_or_default()))
+            }
+        }
+    }
+}

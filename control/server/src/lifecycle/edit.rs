@@ -1,0 +1,91 @@
+//! Changing a running sandbox's policy or vault: compile, store, enforce, and only then publish.
+
+use std::sync::Arc;
+
+use sandgate_egress::{Grants, Rules};
+use sandgate_policies::{Action, NetworkPolicy};
+use serde_json::Value;
+
+use super::{Error, Held, Lifecycle};
+use crate::{
+    Catalog, VaultKey,
+    record::Record,
+    vault::{Vault, VaultError},
+};
+
+impl Lifecycle {
+    /// Edits the sandbox's own rules, and returns them once they are on disk and in force.
+    pub(crate) async fn edit_policy(
+        self: &Arc<Self>,
+        id: &str,
+        edit: impl FnOnce(&mut NetworkPolicy) + Send + 'static,
+    ) -> Result<NetworkPolicy, Error> {
+        self.change(id, async move |this, held| {
+            let old = held.entry.record();
+            let mut policy = own_policy(&old);
+            edit(&mut policy);
+            let new = Record { network_policy: Some(policy.clone()), ..Record::clone(&old) };
+            let rules = this.rules(&new).await?;
+            this.enforce(&held, new, rules).await.map(|()| policy)
+        })
+        .await
+    }
+
+    /// As [`Self::edit_policy`]. Returns what a caller may see of the new vault, if there is one.
+    pub(crate) async fn edit_vault(
+        self: &Arc<Self>,
+        id: &str,
+        edit: impl FnOnce(Option<Vault>) -> Result<Option<Vault>, VaultError> + Send + 'static,
+    ) -> Result<Option<Value>, Error> {
+        self.change(id, async move |this, held| {
+            let old = held.entry.record();
+            let vault = edit(this.vault_of(&old)?)?;
+            let sealed_vault =
+                vault.as_ref().map(|vault| vault.seal(&this.key, &old.id)).transpose()?;
+            let new = Record { sealed_vault, ..Record::clone(&old) };
+            let rules = this.rules(&new).await?;
+            vault.iter().try_for_each(|vault| vault.check_hosts(rules.policy()))?;
+            this.enforce(&held, new, rules).await.map(|()| vault.as_ref().map(Vault::describe))
+        })
+        .await
+    }
+
+    pub(crate) fn vault_of(&self, record: &Record) -> Result<Option<Vault>, Error> {
+        unseal(&self.key, record)
+    }
+
+    async fn rules(&self, record: &Record) -> Result<Rules, Error> {
+        Ok(self.egress.compile(grants(&self.catalog, &self.key, record)?).await?)
+    }
+
+    async fn enforce(&self, held: &Held, new: Record, rules: Rules) -> Result<(), Error> {
+        let link = held.link.as_ref().ok_or(Error::NotRunning)?;
+        self.store.put(&new).await?;
+        if let Err(error) = self.egress.apply(link, rules).await {
+            self.store.put(&held.entry.record()).await?;
+            return Err(error.into());
+        }
+        held.entry.record.send_replace(Arc::new(new));
+        Ok(())
+    }
+}
+
+/// The sandbox's `networkPolicy`. One that was created without it has no rules of its own.
+pub(crate) fn own_policy(record: &Record) -> NetworkPolicy {
+    let unrestricted = || NetworkPolicy { default_action: Action::Allow, egress: Vec::new() };
+    record.network_policy.clone().unwrap_or_else(unrestricted)
+}
+
+/// All that the operator's files and the record give the sandbox.
+pub(super) fn grants(catalog: &Catalog, key: &VaultKey, record: &Record) -> Result<Grants, Error> {
+    let own = record.network_policy.as_ref().map(NetworkPolicy::compile).transpose()?;
+    let mut grants = catalog.grants(record.policy_file.as_deref(), own.map(Grants::from));
+    grants.bindings.extend(
+        unseal(key, record)?.map(|vault| vault.compile()).transpose()?.into_iter().flatten(),
+    );
+    Ok(grants)
+}
+
+fn unseal(key: &VaultKey, record: &Record) -> Result<Option<Vault>, Error> {
+    record.sealed_vault.as_ref().map(|sealed| Vault::unseal(key, &record.id, sealed)).transpose()
+}

@@ -1,0 +1,256 @@
+//! A sandbox's vault as the API sees it: named credentials and bindings, with revisions.
+
+mod binding;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+pub(crate) use binding::BindingSpec;
+use sandgate_egress::{Binding, Credential, Secret};
+use sandgate_policies::Policy;
+use serde::{Deserialize, Serialize, Serializer, de::IgnoredAny};
+use serde_json::{Value, json};
+use zeroize::Zeroizing;
+
+use crate::{VaultKey, lifecycle::Error};
+
+const MAX_ENTRIES: usize = 256;
+const MAX_NAME: usize = 128;
+const MAX_VALUE: usize = 16 << 10;
+/// Scrubbing takes several hundred bytes of memory for each byte of a secret.
+const MAX_ALL_VALUES: usize = 64 << 10;
+
+/// This is a stored format, and is only ever stored sealed.
+#[derive(Default, Deserialize, Serialize)]
+pub(crate) struct Vault {
+    revision: u64,
+    credentials: BTreeMap<String, Revised<Stored>>,
+    bindings: BTreeMap<String, Revised<BindingSpec>>,
+}
+
+/// An entry, and the revision of the vault that last wrote it.
+#[derive(Deserialize, Serialize)]
+struct Revised<T> {
+    revision: u64,
+    entry: T,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Stored(#[serde(serialize_with = "expose")] Secret);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Contents {
+    credentials: Vec<CredentialSpec>,
+    bindings: Vec<BindingSpec>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Patch {
+    expected_revision: Option<u64>,
+    credentials: Option<Changes<CredentialSpec>>,
+    bindings: Option<Changes<BindingSpec>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Changes<T> {
+    add: Option<Vec<T>>,
+    replace: Option<Vec<T>>,
+    delete: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct CredentialSpec {
+    name: String,
+    source: SourceSpec,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SourceSpec {
+    r#type: Option<SourceKind>,
+    value: Option<Secret>,
+    endpoint: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum SourceKind {
+    Inline,
+    Exchange,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum VaultError {
+    #[error("the sandbox has no credential vault")]
+    Absent,
+    #[error("the sandbox has a credential vault already; patch it, or delete it first")]
+    Exists,
+    #[error("expectedRevision is {expected}, but the vault is at revision {actual}")]
+    Stale { expected: u64, actual: u64 },
+    #[error("credential {0:?}: this version does not implement exchange sources")]
+    Exchange(String),
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl Vault {
+    pub(crate) fn create(contents: Contents) -> Result<Self, VaultError> {
+        fn adding<T>(entries: Vec<T>) -> Option<Changes<T>> {
+            Some(Changes { add: Some(entries), replace: None, delete: None })
+        }
+        Self::default().patch(Patch {
+            expected_revision: None,
+            credentials: adding(contents.credentials),
+            bindings: adding(contents.bindings),
+        })
+    }
+
+    /// Takes the vault, so that a patch which fails halfway leaves nothing to be stored.
+    pub(crate) fn patch(mut self, patch: Patch) -> Result<Self, VaultError> {
+        if let Some(expected) =
+            patch.expected_revision.filter(|expected| *expected != self.revision)
+        {
+            return Err(VaultError::Stale { expected, actual: self.revision });
+        }
+        self.revision += 1;
+        if let Some(changes) = patch.credentials {
+            changes.apply(
+                "credential",
+                &mut self.credentials,
+                self.revision,
+                CredentialSpec::into_entry,
+            )?;
+        }
+        if let Some(changes) = patch.bindings {
+            changes.apply("binding", &mut self.bindings, self.revision, |spec| {
+                Ok((spec.name.clone(), spec))
+            })?;
+        }
+        if self.credentials.values().map(|stored| stored.entry.0.expose().len()).sum::<usize>()
+            > MAX_ALL_VALUES
+        {
+            return Err(VaultError::Invalid("the values of a vault may have 64 KiB in all".into()));
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn compile(&self) -> Result<Vec<Arc<Binding>>, VaultError> {
+        let credentials: BTreeMap<&str, _> = (self.credentials.iter())
+            .map(|(name, stored)| (name.as_str(), Credential::fixed(name, stored.entry.0.clone())))
+            .collect();
+        let compile = |spec: &BindingSpec| {
+            spec.compile(|name| credentials.get(name).cloned())
+                .map_err(|cause| invalid("binding", &spec.name, &cause))
+        };
+        self.bindings.values().map(|binding| compile(&binding.entry).map(Arc::new)).collect()
+    }
+
+    /// Checks only what the last change wrote, so that a token can be rotated while its host is denied.
+    pub(crate) fn check_hosts(&self, policy: &Policy) -> Result<(), VaultError> {
+        for (name, binding) in
+            self.bindings.iter().filter(|(_, binding)| binding.revision == self.revision)
+        {
+            if let Some(at) =
+                binding.entry.scope().ok().and_then(|scope| scope.first_denied_host(policy))
+            {
+                return Err(invalid(
+                    "binding",
+                    name,
+                    &format!("match.hosts[{at}] needs an allow rule in the sandbox's policy"),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// All that a caller may see.
+    pub(crate) fn describe(&self) -> Value {
+        let credentials = self.credentials.iter().map(|(name, stored)| json!({"name": name, "sourceType": "inline", "revision": stored.revision}));
+        let bindings =
+            self.bindings.values().map(|binding| binding.entry.describe(binding.revision));
+        json!({"revision": self.revision, "credentials": credentials.collect::<Value>(), "bindings": bindings.collect::<Value>()})
+    }
+
+    pub(crate) fn seal(&self, key: &VaultKey, sandbox: &str) -> Result<String, Error> {
+        // The values come first, and fit, so that growing leaves no copy of them behind.
+        let mut json = Zeroizing::new(Vec::with_capacity(4 * MAX_ALL_VALUES));
+        serde_json::to_writer(&mut *json, self).map_err(|_| Error::DamagedVault)?;
+        Ok(key.seal(&label(sandbox), &json)?)
+    }
+
+    pub(crate) fn unseal(key: &VaultKey, sandbox: &str, sealed: &str) -> Result<Self, Error> {
+        serde_json::from_slice(&key.unseal(&label(sandbox), sealed)?)
+            .map_err(|_| Error::DamagedVault)
+    }
+}
+
+impl<T> Changes<T> {
+    /// Deletes first, so that one patch can delete a name and add it again.
+    fn apply<U>(
+        self,
+        kind: &str,
+        entries: &mut BTreeMap<String, Revised<U>>,
+        revision: u64,
+        read: impl Fn(T) -> Result<(String, U), VaultError>,
+    ) -> Result<(), VaultError> {
+        for name in self.delete.into_iter().flatten() {
+            entries.remove(&name).ok_or_else(|| invalid(kind, &name, "there is none to delete"))?;
+        }
+        for (list, is_new) in [(self.replace, false), (self.add, true)] {
+            for item in list.into_iter().flatten() {
+                let (name, entry) = read(item)?;
+                if name.trim().is_empty()
+                    || name.len() > MAX_NAME
+                    || name.contains(char::is_control)
+                {
+                    return Err(VaultError::Invalid(format!(
+                        "a {kind}'s name must be one line of 1 to {MAX_NAME} bytes"
+                    )));
+                }
+                match (entries.insert(name.clone(), Revised { revision, entry }), is_new) {
+                    (None, false) => return Err(invalid(kind, &name, "there is none to replace")),
+                    (Some(old), _) if is_new || old.revision == revision => {
+                        return Err(invalid(kind, &name, "the name is taken"));
+                    }
+                    _ => {}
+                }
+            }
+        }
+        if entries.len() > MAX_ENTRIES {
+            return Err(VaultError::Invalid(format!("a vault may hold {MAX_ENTRIES} {kind}s")));
+        }
+        Ok(())
+    }
+}
+
+impl CredentialSpec {
+    fn into_entry(self) -> Result<(String, Stored), VaultError> {
+        let SourceSpec { r#type, value, endpoint } = self.source;
+        match (r#type, value, endpoint) {
+            (Some(SourceKind::Exchange), ..) => Err(VaultError::Exchange(self.name)),
+            (_, Some(value), None) if value.is_one_line() && value.expose().len() <= MAX_VALUE => {
+                Ok((self.name, Stored(value)))
+            }
+            _ => Err(invalid(
+                "credential",
+                &self.name,
+                "its source needs only a value: one line of up to 16 KiB, with no CR, LF or other control character",
+            )),
+        }
+    }
+}
+
+fn invalid(kind: &str, name: &str, cause: &str) -> VaultError {
+    VaultError::Invalid(format!("{kind} {name:?}: {cause}"))
+}
+
+fn label(sandbox: &str) -> String {
+    format!("vault of {sandbox}")
+}
+
+fn expose<S: Serializer>(secret: &Secret, output: S) -> Result<S::Ok, S::Error> {
+    output.serialize_str(secret.expose())
+}

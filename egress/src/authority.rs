@@ -1,0 +1,121 @@
+//! The certificate authority that sandboxes trust, and the certificates that it makes for
+//! inspected hosts.
+
+use std::sync::Arc;
+
+use quick_cache::sync::Cache;
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    Issuer, KeyPair, KeyUsagePurpose, SerialNumber,
+};
+use rustls::{
+    ServerConfig,
+    crypto::ring::sign::any_ecdsa_type,
+    pki_types::PrivatePkcs8KeyDer,
+    server::ResolvesServerCertUsingSni,
+    sign::{CertifiedKey, SigningKey, SingleCertAndKey},
+};
+use time::{Duration, OffsetDateTime};
+use zeroize::Zeroizing;
+
+use crate::Secret;
+
+const AUTHORITY_LIFE: Duration = Duration::days(3650);
+const LEAF_LIFE: Duration = Duration::days(30);
+const LEAF_REUSE: Duration = Duration::days(7);
+const LEAVES_CACHED: usize = 2048;
+
+pub struct Authority {
+    certificate: String,
+    issuer: Issuer<'static, KeyPair>,
+    /// One key serves every leaf. It lasts only as long as this process.
+    leaf_key: KeyPair,
+    leaf_signer: Arc<dyn SigningKey>,
+    base: ServerConfig,
+    leaves: Cache<String, (OffsetDateTime, Arc<ServerConfig>)>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum AuthorityError {
+    #[error("cannot make a certificate")]
+    Certificate(#[from] rcgen::Error),
+    #[error("cannot set up TLS")]
+    Tls(#[from] rustls::Error),
+}
+
+impl Authority {
+    /// A new certificate and its key, both in PEM.
+    pub fn generate() -> Result<(String, Secret), AuthorityError> {
+        let key = Zeroizing::new(KeyPair::generate()?);
+        Ok((own_parameters().self_signed(&*key)?.pem(), key.serialize_pem().into()))
+    }
+
+    pub fn new(certificate: String, key: &Secret) -> Result<Arc<Self>, AuthorityError> {
+        let leaf_key = KeyPair::generate()?;
+        let leaf_signer =
+            any_ecdsa_type(&PrivatePkcs8KeyDer::from(leaf_key.serialized_der()).into())?;
+        let mut base = ServerConfig::builder_with_provider(crate::outside::cryptography())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(ResolvesServerCertUsingSni::new()));
+        base.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+        let issuer = Issuer::new(own_parameters(), KeyPair::from_pem(key.expose())?);
+        Ok(Arc::new(Self {
+            certificate,
+            issuer,
+            leaf_key,
+            leaf_signer,
+            base,
+            leaves: Cache::new(LEAVES_CACHED),
+        }))
+    }
+
+    /// In PEM.
+    pub fn certificate(&self) -> &str {
+        &self.certificate
+    }
+
+    /// How to serve TLS as `name`, which may be an address.
+    pub(crate) fn server(&self, name: &str) -> Result<Arc<ServerConfig>, AuthorityError> {
+        let now = OffsetDateTime::now_utc();
+        if let Some((_, config)) =
+            self.leaves.get(name).filter(|(made, _)| (*made..*made + LEAF_REUSE).contains(&now))
+        {
+            return Ok(config);
+        }
+        let mut leaf = CertificateParams::new([name.to_owned()])?;
+        leaf.distinguished_name = named(&name[..name.len().min(64)]);
+        leaf.is_ca = IsCa::ExplicitNoCa;
+        leaf.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        leaf.use_authority_key_identifier_extension = true;
+        // The default is derived from the key, and NSS refuses two certificates with one serial.
+        let serial = getrandom::u64().map_err(|_| rustls::Error::FailedToGetRandomBytes)?;
+        leaf.serial_number = Some(SerialNumber::from(serial >> 2 | 1 << 62));
+        (leaf.not_before, leaf.not_after) = (now - Duration::DAY, now + LEAF_LIFE);
+        let chain = vec![leaf.signed_by(&self.leaf_key, &self.issuer)?.der().clone()];
+
+        let mut config = self.base.clone();
+        config.cert_resolver =
+            Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, self.leaf_signer.clone())));
+        let config = Arc::new(config);
+        self.leaves.insert(name.to_owned(), (now, config.clone()));
+        Ok(config)
+    }
+}
+
+/// A stored authority is rebuilt from these, so its name can never change.
+fn own_parameters() -> CertificateParams {
+    let (mut parameters, now) = (CertificateParams::default(), OffsetDateTime::now_utc());
+    parameters.distinguished_name = named("Sandgate inspection CA");
+    parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    (parameters.not_before, parameters.not_after) = (now - Duration::DAY, now + AUTHORITY_LIFE);
+    parameters
+}
+
+fn named(common_name: &str) -> DistinguishedName {
+    let mut name = DistinguishedName::new();
+    name.push(DnType::CommonName, common_name);
+    name
+}

@@ -1,0 +1,219 @@
+//! A sandbox's secrets, and the requests that each is bound to.
+
+mod credential;
+mod inject;
+mod oauth;
+mod secret;
+mod sigv4;
+mod source;
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwapOption;
+pub use credential::Credential;
+use credential::Origin;
+use http::{HeaderName, header::AUTHORIZATION};
+pub(crate) use inject::inject;
+use sandgate_policies::{
+    Auth, AwsSigV4, Host, Place, PortSet, Protocol, Request, Scope, SecretRule,
+};
+pub use secret::Secret;
+
+use crate::{Unenforceable, scrub::Replacer};
+
+/// Holds the key that secrets are stored under. No program that we start inherits it.
+pub const KEY_VARIABLE: &str = "SANDGATE_VAULT_KEY";
+const RETIRED_REMEMBERED: usize = 32;
+
+/// What to add to which requests.
+pub struct Binding {
+    name: String,
+    scope: Scope,
+    headers: Vec<HeaderRule>,
+    substitutions: Vec<Substitution>,
+    signer: Option<(AwsSigV4, Arc<Credential>)>,
+    /// It applies beside the best match, and does not compete to be it.
+    additive: bool,
+    /// A variable for the sandbox, and the stand-in that it holds.
+    variable: Option<(String, String)>,
+}
+
+pub struct HeaderRule {
+    pub name: HeaderName,
+    pub form: Form,
+    pub credential: Arc<Credential>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Form {
+    Verbatim,
+    Bearer,
+    Basic,
+}
+
+pub struct Substitution {
+    pub placeholder: String,
+    pub places: Vec<Place>,
+    pub credential: Arc<Credential>,
+}
+
+#[derive(Default)]
+pub(crate) struct Vault {
+    bindings: Vec<Arc<Binding>>,
+    /// Values that were rotated or deleted, newest first. An origin may still echo them.
+    retired: Vec<Secret>,
+    masks: ArcSwapOption<(u64, Arc<Replacer>)>,
+}
+
+impl Binding {
+    pub fn new(
+        name: &str,
+        scope: Scope,
+        headers: Vec<HeaderRule>,
+        substitutions: Vec<Substitution>,
+    ) -> Self {
+        Self {
+            name: name.to_owned(),
+            scope,
+            headers,
+            substitutions,
+            signer: None,
+            additive: false,
+            variable: None,
+        }
+    }
+
+    /// Share the result among all sandboxes of the file, so that its source is asked once for all.
+    pub fn from_file(rule: &SecretRule) -> Arc<Self> {
+        let (name, source) = (&rule.name, rule.source.clone());
+        let origin = match &rule.auth {
+            Auth::Oauth2(client) => {
+                Origin::OAuth2(client.clone(), Credential::new(name, Origin::Text(source)))
+            }
+            Auth::AwsSigv4(AwsSigV4 { access_key_id: None, .. }) => Origin::AwsSession(source),
+            _ => Origin::Text(source),
+        };
+        let credential = Credential::new(name, origin);
+        let mut binding = Self::new(name, rule.scope.clone(), Vec::new(), Vec::new());
+        let header = |name, form| HeaderRule { name, form, credential: credential.clone() };
+        match &rule.auth {
+            Auth::Bearer | Auth::Oauth2(_) => {
+                binding.headers.push(header(AUTHORIZATION, Form::Bearer))
+            }
+            Auth::Basic => binding.headers.push(header(AUTHORIZATION, Form::Basic)),
+            // The name was checked when the file was read.
+            Auth::Header(name) => {
+                binding.headers.extend(name.parse().map(|name| header(name, Form::Verbatim)))
+            }
+            Auth::AwsSigv4(signer) => binding.signer = Some((signer.clone(), credential.clone())),
+            Auth::Placeholder => {}
+        }
+        if let Some((variable, places)) = &rule.placeholder {
+            let safe_name = name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-");
+            let placeholder = format!("sandgate-{safe_name}-placeholder");
+            binding.variable = Some((variable.clone(), placeholder.clone()));
+            binding.substitutions.push(Substitution {
+                placeholder,
+                places: places.clone(),
+                credential,
+            });
+        }
+        binding.additive = rule.is_additive();
+        Arc::new(binding)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn variable(&self) -> Option<(String, String)> {
+        self.variable.clone()
+    }
+
+    fn credentials(&self) -> impl Iterator<Item = &Arc<Credential>> {
+        let in_headers = self.headers.iter().map(|rule| &rule.credential);
+        in_headers
+            .chain(self.substitutions.iter().map(|swap| &swap.credential))
+            .chain(self.signer.iter().map(|(_, key)| key))
+    }
+}
+
+impl Vault {
+    pub(crate) fn new(bindings: Vec<Arc<Binding>>) -> Result<Self, Unenforceable> {
+        let rivals: Vec<_> = bindings.iter().filter(|binding| !binding.additive).collect();
+        for (at, one) in rivals.iter().enumerate() {
+            if let Some(other) = rivals[..at].iter().find(|other| other.scope.ties_with(&one.scope))
+            {
+                return Err(Unenforceable::Tie(other.name.clone(), one.name.clone()));
+            }
+        }
+        Ok(Self { bindings, ..Self::default() })
+    }
+
+    /// This vault, as the one that follows `previous`.
+    pub(crate) fn after(self, previous: &Self) -> Self {
+        let current = self.secrets();
+        let gone = previous.secrets().into_iter().filter(|secret| !current.contains(secret));
+        Self { retired: gone.take(RETIRED_REMEMBERED).collect(), ..self }
+    }
+
+    /// The ports that must come through the proxy for a secret to be added.
+    pub(crate) fn ports(&self) -> PortSet {
+        self.bindings.iter().flat_map(|binding| binding.scope.ports().ranges().to_vec()).collect()
+    }
+
+    pub(crate) fn binds(&self, host: Option<&Host>, protocol: Protocol, port: u16) -> bool {
+        host.is_some_and(|host| {
+            self.bindings.iter().any(|binding| binding.scope.covers(host, protocol, port))
+        })
+    }
+
+    /// Whether `host` may have been sent a secret, on whatever port or path.
+    pub(crate) fn trusts(&self, host: Option<&Host>) -> bool {
+        host.is_some_and(|host| self.bindings.iter().any(|binding| binding.scope.covers_host(host)))
+    }
+
+    /// The bindings for a request, with the best match last.
+    pub(crate) fn select(
+        &self,
+        host: Option<&Host>,
+        protocol: Protocol,
+        port: u16,
+        request: Request,
+    ) -> Vec<&Binding> {
+        let ranked = self.bindings.iter().filter_map(|binding| {
+            Some((binding.scope.rank(host?, protocol, port, request)?, &**binding))
+        });
+        let (mut chosen, mut best) = (Vec::new(), None);
+        for (rank, binding) in ranked {
+            if binding.additive {
+                chosen.push(binding);
+            } else if best.is_none_or(|(best, _)| rank > best) {
+                best = Some((rank, binding));
+            }
+        }
+        chosen.extend(best.map(|(_, binding)| binding));
+        chosen
+    }
+
+    /// Masks every secret that the sandbox's requests may have carried.
+    pub(crate) fn masks(&self) -> Arc<Replacer> {
+        let generation = credential::generation();
+        if let Some((_, masks)) =
+            self.masks.load().as_deref().filter(|(built, _)| *built == generation)
+        {
+            return masks.clone();
+        }
+        let masks = Arc::new(Replacer::masking(self.secrets().iter().map(Secret::expose)));
+        self.masks.store(Some(Arc::new((generation, masks.clone()))));
+        masks
+    }
+
+    fn secrets(&self) -> Vec<Secret> {
+        let credentials = self.bindings.iter().flat_map(|binding| binding.credentials());
+        credentials
+            .flat_map(|credential| credential.known_values())
+            .chain(self.retired.iter().cloned())
+            .collect()
+    }
+}

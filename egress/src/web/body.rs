@@ -1,0 +1,134 @@
+//! Bodies that stream through a filter, and the few that must be read whole.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Request, header};
+use http_body_util::{BodyExt, Full, combinators::BoxBody};
+use hyper::body::{Frame, Incoming};
+
+use crate::scrub::{Filter, Framing, Replacer, Unreadable};
+
+pub(crate) type Body = BoxBody<Bytes, BodyError>;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum BodyError {
+    #[error(transparent)]
+    Http(#[from] hyper::Error),
+    #[error(transparent)]
+    Unreadable(#[from] Unreadable),
+    #[error("it is over {0} bytes")]
+    TooLong(usize),
+}
+
+struct Filtered {
+    inner: Body,
+    filter: Filter,
+    /// For the trailers, if they are to be filtered too.
+    replacer: Option<Arc<Replacer>>,
+    ended: bool,
+    trailers: Option<HeaderMap>,
+}
+
+pub(super) fn streamed(body: Incoming) -> Body {
+    body.map_err(Into::into).boxed()
+}
+
+pub(super) fn whole(bytes: Bytes) -> Body {
+    Full::new(bytes).map_err(|never| match never {}).boxed()
+}
+
+pub(crate) fn filtered(
+    inner: Body,
+    replacer: Arc<Replacer>,
+    framing: Framing,
+    trailers_too: bool,
+) -> Body {
+    let for_trailers = trailers_too.then(|| replacer.clone());
+    Filtered {
+        inner,
+        filter: Filter::new(replacer, framing),
+        replacer: for_trailers,
+        ended: false,
+        trailers: None,
+    }
+    .boxed()
+}
+
+/// Reads the request's body, and leaves it in place to be sent.
+pub(crate) async fn buffer(request: &mut Request<Body>, limit: usize) -> Result<Bytes, BodyError> {
+    let mut bytes = Vec::new();
+    while let Some(frame) = request.body_mut().frame().await {
+        bytes.extend_from_slice(&frame?.into_data().unwrap_or_default());
+        if bytes.len() > limit {
+            return Err(BodyError::TooLong(limit));
+        }
+    }
+    let bytes = Bytes::from(bytes);
+    if bytes.is_empty() {
+        *request.body_mut() = Body::default();
+    } else {
+        set(request, bytes.clone());
+    }
+    Ok(bytes)
+}
+
+pub(crate) fn set(request: &mut Request<Body>, bytes: Bytes) {
+    request.headers_mut().remove(header::TRANSFER_ENCODING);
+    request.headers_mut().insert(header::CONTENT_LENGTH, bytes.len().into());
+    *request.body_mut() = whole(bytes);
+}
+
+/// In lower case, without its parameters.
+pub(crate) fn content_type(headers: &HeaderMap) -> String {
+    let value =
+        headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    value.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
+}
+
+pub(super) fn mask_values(headers: &mut HeaderMap, masks: &Replacer) {
+    for value in headers.values_mut() {
+        if let Some(masked) = masks.replace(value.as_bytes()) {
+            *value = HeaderValue::try_from(masked).unwrap_or(HeaderValue::from_static("*"));
+        }
+    }
+}
+
+impl hyper::body::Body for Filtered {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        let this = &mut *self;
+        loop {
+            if let Some(piece) = this.filter.pull()? {
+                return Poll::Ready(Some(Ok(Frame::data(piece))));
+            }
+            if this.ended {
+                let mut trailers = this.trailers.take();
+                if let Some((trailers, masks)) = trailers.as_mut().zip(this.replacer.as_ref()) {
+                    mask_values(trailers, masks);
+                }
+                return Poll::Ready(trailers.map(|trailers| Ok(Frame::trailers(trailers))));
+            }
+            match ready!(Pin::new(&mut this.inner).poll_frame(context))
+                .transpose()?
+                .map(Frame::into_data)
+            {
+                Some(Ok(chunk)) => this.filter.push(chunk),
+                last => {
+                    this.trailers = last.and_then(|frame| frame.err()?.into_trailers().ok());
+                    this.ended = true;
+                    this.filter.end();
+                }
+            }
+        }
+    }
+}

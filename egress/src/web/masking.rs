@@ -1,0 +1,102 @@
+//! Keeping secrets out of replies: asking for a form that we can read, and masking what comes.
+
+use std::{io, sync::Arc};
+
+use bytes::BytesMut;
+use http::{HeaderMap, HeaderValue, Response, header};
+use hyper::{body::Body as _, ext::ReasonPhrase};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::body::{self, Body};
+use crate::scrub::{Filter, Framing, Replacer};
+
+pub(super) fn ask_for_readable(request: &mut HeaderMap) {
+    let accepts_gzip = request
+        .get(header::ACCEPT_ENCODING)
+        .and_then(|value| value.to_str().ok())
+        .is_some_and(|list| list.contains("gzip"));
+    // A range of a compressed body cannot be decoded.
+    let offer =
+        if accepts_gzip && !request.contains_key(header::RANGE) { "gzip" } else { "identity" };
+    request.insert(header::ACCEPT_ENCODING, HeaderValue::from_static(offer));
+    request.remove(header::SEC_WEBSOCKET_EXTENSIONS);
+    if let Some(value) = request.get_mut("grpc-accept-encoding") {
+        *value = HeaderValue::from_static("identity");
+    }
+}
+
+/// Fails if the body is in a form that could hide a secret from us.
+pub(super) fn mask(
+    response: &mut Response<Body>,
+    masks: Arc<Replacer>,
+) -> Result<(), &'static str> {
+    response.extensions_mut().remove::<ReasonPhrase>();
+    let has_body = !response.body().is_end_stream();
+    let headers = response.headers_mut();
+    body::mask_values(headers, &masks);
+    if !has_body {
+        return Ok(());
+    }
+    let only = |name, plain: &str| {
+        let mut codings = headers
+            .get_all(name)
+            .iter()
+            .filter(|value| !value.as_bytes().eq_ignore_ascii_case(plain.as_bytes()));
+        (
+            codings.next().map(|value| value.as_bytes().to_ascii_lowercase()),
+            codings.next().is_none(),
+        )
+    };
+    let kind = body::content_type(headers);
+    let framing = match (
+        only(header::CONTENT_ENCODING, "identity"),
+        only(header::TRANSFER_ENCODING, "chunked"),
+    ) {
+        ((None, _), (None, _))
+            if kind.starts_with("application/grpc") && !kind.contains("-text") =>
+        {
+            Framing::Grpc
+        }
+        ((None, _), (None, _)) => Framing::Plain,
+        ((Some(coding), true), (None, _))
+            if matches!(&coding[..], b"gzip" | b"x-gzip" | b"deflate") =>
+        {
+            headers.remove(header::CONTENT_ENCODING);
+            headers.remove(header::CONTENT_LENGTH);
+            Framing::Compressed
+        }
+        _ => return Err("the reply is in an encoding that cannot be scrubbed of secrets"),
+    };
+    *response.body_mut() =
+        body::filtered(std::mem::take(response.body_mut()), masks, framing, true);
+    Ok(())
+}
+
+/// Relays a WebSocket, masking what the origin sends.
+pub(super) async fn relay_frames(
+    client: impl AsyncRead + AsyncWrite,
+    origin: impl AsyncRead + AsyncWrite,
+    masks: Arc<Replacer>,
+) -> io::Result<()> {
+    let ((mut from_client, mut to_client), (mut from_origin, mut to_origin)) =
+        (tokio::io::split(client), tokio::io::split(origin));
+    let up = async {
+        tokio::io::copy(&mut from_client, &mut to_origin).await?;
+        to_origin.shutdown().await
+    };
+    let down = async {
+        let (mut filter, mut buffer) = (Filter::new(masks, Framing::WebSocket), BytesMut::new());
+        loop {
+            buffer.reserve(8 << 10);
+            if from_origin.read_buf(&mut buffer).await? == 0 {
+                return to_client.shutdown().await;
+            }
+            filter.push(buffer.split().freeze());
+            while let Some(piece) = filter.pull().map_err(io::Error::other)? {
+                to_client.write_all(&piece).await?;
+            }
+            to_client.flush().await?;
+        }
+    };
+    tokio::try_join!(up, down).map(drop)
+}

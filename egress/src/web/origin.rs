@@ -1,0 +1,195 @@
+//! Connections to origins, and each sandbox's pool of idle ones.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use http::{Request, Response};
+use hyper::{
+    body::Incoming,
+    client::conn::{TrySendError, http1, http2},
+};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use parking_lot::Mutex;
+use sandgate_policies::{Host, Protocol};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::{OwnedSemaphorePermit, Semaphore},
+};
+
+use super::{WINDOW, body::Body};
+
+const MAX_IDLE: usize = 32;
+const IDLE_TIME: Duration = Duration::from_secs(30);
+
+/// What a connection must have been opened for, to be of use to a request.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Purpose {
+    pub host: Option<Host>,
+    pub protocol: Protocol,
+    pub port: u16,
+    /// The address that the sandbox chose, if it was kept. No secret goes to one.
+    pub kept: Option<SocketAddr>,
+    pub wants_http2: bool,
+}
+
+pub(super) struct Origin {
+    pub purpose: Purpose,
+    pub address: SocketAddr,
+    sender: Sender,
+}
+
+enum Sender {
+    Http1(http1::SendRequest<Body>),
+    Http2(http2::SendRequest<Body>),
+}
+
+/// One sandbox's. Nothing in it is ever lent to another.
+pub(crate) struct Pool {
+    idle: Mutex<Vec<(Instant, Origin)>>,
+    /// Whether a task is expiring the idle connections. Changed only under their lock.
+    watched: AtomicBool,
+    /// One HTTP/2 client can ask for many connections to an HTTP/1.1 origin.
+    pub(super) permits: Arc<Semaphore>,
+}
+
+impl Origin {
+    /// The connection ends by itself once this is dropped and its exchanges are over.
+    pub(super) async fn start(
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        is_http2: bool,
+        purpose: Purpose,
+        address: SocketAddr,
+        permit: OwnedSemaphorePermit,
+    ) -> hyper::Result<Self> {
+        let stream = TokioIo::new(stream);
+        let sender = if is_http2 {
+            let mut builder = http2::Builder::new(TokioExecutor::new());
+            let (sender, connection) = builder
+                .initial_stream_window_size(WINDOW)
+                .initial_connection_window_size(8 * WINDOW)
+                .handshake(stream)
+                .await?;
+            tokio::spawn(async move { (connection.await, drop(permit)) });
+            Sender::Http2(sender)
+        } else {
+            let is_plain = purpose.protocol == Protocol::Http;
+            let mut builder = http1::Builder::new();
+            builder.preserve_header_case(is_plain).title_case_headers(true);
+            let (sender, connection) = builder.handshake(stream).await?;
+            tokio::spawn(async move { (connection.with_upgrades().await, drop(permit)) });
+            Sender::Http1(sender)
+        };
+        Ok(Self { purpose, address, sender })
+    }
+
+    pub(super) fn is_http2(&self) -> bool {
+        matches!(self.sender, Sender::Http2(_))
+    }
+
+    /// Another handle on the same connection, if that can carry several exchanges at once.
+    pub(super) fn share(&self) -> Option<Self> {
+        let Sender::Http2(sender) = &self.sender else { return None };
+        Some(Self {
+            purpose: self.purpose.clone(),
+            address: self.address,
+            sender: Sender::Http2(sender.clone()),
+        })
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        match &self.sender {
+            Sender::Http1(sender) => sender.is_closed(),
+            Sender::Http2(sender) => sender.is_closed(),
+        }
+    }
+
+    pub(super) fn is_free(&self) -> bool {
+        match &self.sender {
+            Sender::Http1(sender) => sender.is_ready(),
+            Sender::Http2(sender) => !sender.is_closed(),
+        }
+    }
+
+    /// Waits for the last exchange to finish. False if the connection has closed.
+    pub(super) async fn become_free(&mut self) -> bool {
+        match &mut self.sender {
+            Sender::Http1(sender) => sender.ready().await.is_ok(),
+            Sender::Http2(sender) => sender.ready().await.is_ok(),
+        }
+    }
+
+    /// The error gives the request back only if none of it was written.
+    pub(super) async fn send(
+        &mut self,
+        request: Request<Body>,
+    ) -> Result<Response<Incoming>, TrySendError<Request<Body>>> {
+        match &mut self.sender {
+            Sender::Http1(sender) => sender.try_send_request(request).await,
+            Sender::Http2(sender) => sender.try_send_request(request).await,
+        }
+    }
+}
+
+impl Pool {
+    /// Zero means no limit.
+    pub(crate) fn new(connections: u32) -> Arc<Self> {
+        let permits =
+            if connections == 0 { Semaphore::MAX_PERMITS } else { connections as usize + MAX_IDLE };
+        Arc::new(Self {
+            idle: Mutex::default(),
+            watched: false.into(),
+            permits: Arc::new(Semaphore::new(permits)),
+        })
+    }
+
+    /// Closes the idle connections.
+    pub(crate) fn clear(&self) {
+        self.idle.lock().clear();
+    }
+
+    /// Closes them, and opens or keeps no more.
+    pub(crate) fn close(&self) {
+        self.permits.close();
+        self.clear();
+    }
+
+    pub(super) fn take(&self, purpose: &Purpose) -> Option<Origin> {
+        let mut idle = self.idle.lock();
+        let at =
+            idle.iter().rposition(|(_, origin)| origin.purpose == *purpose && origin.is_free())?;
+        Some(idle.remove(at).1)
+    }
+
+    pub(super) fn keep(self: &Arc<Self>, origins: Vec<Origin>) {
+        let mut idle = self.idle.lock();
+        if origins.is_empty() || self.permits.is_closed() {
+            return;
+        }
+        if !self.watched.swap(true, Relaxed) {
+            tokio::spawn(expire(Arc::downgrade(self)));
+        }
+        idle.extend(origins.into_iter().map(|origin| (Instant::now(), origin)));
+        let excess = idle.len().saturating_sub(MAX_IDLE);
+        idle.drain(..excess);
+    }
+}
+
+/// Runs while the pool holds anything.
+async fn expire(pool: Weak<Pool>) {
+    loop {
+        tokio::time::sleep(IDLE_TIME / 4).await;
+        let Some(pool) = pool.upgrade() else { return };
+        let mut idle = pool.idle.lock();
+        idle.retain(|(since, origin)| since.elapsed() < IDLE_TIME && !origin.is_closed());
+        if idle.is_empty() {
+            pool.watched.store(false, Relaxed);
+            return;
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Reading a request's host, and writing the request in the form that each HTTP version wants.
+
+use http::{
+    HeaderMap, HeaderValue, Request, Uri, Version, header,
+    uri::{Authority, Scheme},
+};
+use sandgate_policies::Host;
+
+use crate::checked::name_or_address;
+
+/// The one host that the request names. `None` if it names an address, or nothing.
+pub(super) fn host_of<B>(request: &Request<B>) -> Result<Option<Host>, &'static str> {
+    let name = |authority: &Authority| {
+        // Only a port may accompany the name. A server might take anything else for part of it.
+        let rest = authority.as_str().strip_prefix(authority.host());
+        let is_plain = rest.is_some_and(|rest| rest.bytes().skip(1).all(|b| b.is_ascii_digit()));
+        let name = name_or_address(authority.host().as_bytes());
+        name.filter(|_| is_plain && !authority.as_str().contains('@'))
+            .ok_or("the host is not a valid name")
+    };
+    let mut headers = request.headers().get_all(header::HOST).iter();
+    let in_header = match (headers.next(), headers.next()) {
+        (Some(_), Some(_)) => return Err("the request has two Host headers"),
+        (Some(value), None) => {
+            Some(name(&value.as_bytes().try_into().map_err(|_| "the Host header is not valid")?)?)
+        }
+        (None, _) => None,
+    };
+    match (request.uri().authority().map(name).transpose()?, in_header) {
+        (Some(in_target), Some(in_header)) if in_target != in_header => {
+            Err("the request target and the Host header differ")
+        }
+        (in_target, in_header) => Ok(in_target.or(in_header).flatten()),
+    }
+}
+
+/// Leaves a Host header and a bare path, which is the form that everything else works on.
+pub(super) fn to_http1<B>(request: &mut Request<B>) -> Result<(), http::Error> {
+    if let Some(authority) = request.uri().authority() {
+        let host = HeaderValue::try_from(authority.as_str())?;
+        request.headers_mut().insert(header::HOST, host);
+        *request.uri_mut() =
+            request.uri().path_and_query().cloned().map_or_else(Uri::default, Uri::from);
+    }
+    if request.version() == Version::HTTP_2 {
+        *request.version_mut() = Version::HTTP_11;
+        // HTTP/2 may send each cookie by itself.
+        let cookies: Vec<_> =
+            request.headers().get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+        if cookies.len() > 1 {
+            let joined = HeaderValue::try_from(cookies.join(&b"; "[..]))?;
+            request.headers_mut().insert(header::COOKIE, joined);
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn to_http2<B>(request: &mut Request<B>) -> Result<(), http::Error> {
+    if let Some(host) = request.headers_mut().remove(header::HOST) {
+        let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
+        *request.uri_mut() = Uri::builder()
+            .scheme(Scheme::HTTPS)
+            .authority(host.as_bytes())
+            .path_and_query(target)
+            .build()?;
+    }
+    *request.version_mut() = Version::HTTP_2;
+    Ok(())
+}
+
+/// Removes the headers with which a framework lets a client claim another method or path than the
+/// one that was decided, or lets it have the next hop drop a header of ours.
+pub(super) fn remove_overrides(headers: &mut HeaderMap, upgrading: bool) {
+    for name in [
+        "x-http-method-override",
+        "x-http-method",
+        "x-method-override",
+        "x-original-url",
+        "x-rewrite-url",
+    ] {
+        headers.remove(name);
+    }
+    let closing = headers.remove(header::CONNECTION).filter(|value| value == "close");
+    if let Some(value) = upgrading.then(|| HeaderValue::from_static("Upgrade")).or(closing) {
+        headers.insert(header::CONNECTION, value);
+    }
+}
+
+pub(super) fn is_websocket(headers: &HeaderMap) -> bool {
+    let mut protocols = headers.get_all(header::UPGRADE).iter();
+    protocols.next().is_some_and(|name| name.as_bytes().eq_ignore_ascii_case(b"websocket"))
+        && protocols.next().is_none()
+}
