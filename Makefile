@@ -52,7 +52,8 @@ bench: build python
 
 toolchain:
 	@.ci/install $(BUILD_PACKAGES)
-	@command -v cargo >/dev/null || { .ci/install rustup && rustup default stable; } || \
+	@command -v cargo >/dev/null || { .ci/install rustup && rustup default stable; } || true
+	@printf '1.95\n%s\n' "$$(cargo --version | cut -d ' ' -f 2)" | sort -CV || \
 		{ echo "Install Rust 1.95 or later, from https://rustup.rs" >&2; exit 1; }
 
 python:
