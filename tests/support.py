@@ -228,7 +228,7 @@ def held_by_server(node):
                 for line in descriptor.read_text().splitlines()
                 if ":\t" in line
             )
-            # Hash maps and LPM tries. The LRU maps are caches, keyed by an ifindex that never returns.
+            # Hash maps and LPM tries. The LRU maps are only caches.
             if info.get("map_type") in ("1", "11"):
                 entries += len(json.loads(sh("bpftool", "-j", "map", "dump", "id", info["map_id"])))
     edge = f"--net={node.state}/node/network/namespace"

@@ -5,13 +5,15 @@ import json
 import os
 import socket
 import ssl
+import struct
 import time
 
 import pytest
 from websockets.sync.client import connect
 
+from lab.network import ip, sh
 from lab.world import FAREWELL, GREETER, GREETING, OTHER, SITE
-from support import allow, ask, capture, deny, read_all
+from support import Sandboxes, allow, ask, capture, deny, eventually, read_all
 
 ALERT, SERVER_HELLO = 21, 22
 
@@ -66,6 +68,7 @@ HIDDEN = "GET /hidden HTTP/1.1\r\nHost: shared.example\r\n\r\n"
 def test_e4_a_second_host_cannot_hide_behind_an_allowed_one(sandbox, stream, last_status):
     connection = sandbox.connect(SITE, 80)
     connection.sendall(stream.encode())
+    connection.shutdown(socket.SHUT_WR)
     replies = read_all(connection).decode()
     assert replies.split("HTTP/1.1 ")[-1].startswith(str(last_status))
     assert "/hidden" not in replies
@@ -163,3 +166,22 @@ def test_e16_a_server_may_speak_first_on_a_checked_port(sandboxes):
     connection.sendall(b"bye ")
     connection.shutdown(socket.SHUT_WR)
     assert read_all(connection) == b"bye " + FAREWELL
+
+
+def test_a_client_that_gives_up_on_a_silent_origin_is_forgotten(sandbox):
+    def upstream():
+        return sh("ss", "-Htn", "state", "established", f"dst {SITE}:80")
+
+    with sandbox.connect(SITE, 80) as stream:
+        stream.sendall(b"GET /events?pause=600 HTTP/1.1\r\nHost: allowed.example\r\n\r\n")
+        assert stream.recv(12) == b"HTTP/1.1 200"
+        assert upstream()
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    eventually(lambda: not upstream())
+
+
+def test_e9_a_name_is_reached_over_ipv4_when_the_node_cannot_route_ipv6(own_node):
+    ip("route delete ::/0")
+    own_node.start()
+    sandbox = Sandboxes(own_node).create(allow("allowed.example"))
+    assert sandbox.fetch("-6 https://allowed.example")["server"] == SITE

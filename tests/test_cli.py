@@ -71,7 +71,9 @@ def test_runs_work_beside_each_other_and_a_server_with_the_same_file(own_node):
     before = footprint(own_node)
     command = [
         "--allow",
-        "example.com:443,example.com:8443",
+        "example.com:443",
+        "--allow",
+        "example.com:8443",
         "curl",
         "-sS",
         "https://example.com",
@@ -142,17 +144,14 @@ def test_run_mounts_and_publishes(own_node, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["made", "page"]
 
 
-@pytest.mark.parametrize(
-    ("policy", "cause"),
-    [
-        ('[[allow]]\nhosts = ["https://example.com"]', "p.toml:2:10: "),
-        ('[[allow]]\nhosts = ["example.com"]\npaths = ["/a"]', "needs TLS inspection"),
-    ],
-)
-def test_run_refuses_a_policy_that_it_cannot_enforce_whole(own_node, tmp_path, policy, cause):
-    (tmp_path / "p.toml").write_text(policy)
-    done = run(own_node, "--policy", tmp_path / "p.toml", "--", "echo", "ran")
-    assert (done.returncode, done.stdout, cause in done.stderr) == (125, "", True)
+def test_run_refuses_a_bad_policy_or_option_and_changes_nothing(own_node, tmp_path):
+    (tmp_path / "p.toml").write_text('[[allow]]\nhosts = ["https://example.com"]')
+    for options, cause in [
+        (["--policy", tmp_path / "p.toml"], "p.toml:2:10: "),
+        (["--memory", "1x"], "1x"),
+    ]:
+        done = run(own_node, *options, "--", "echo", "ran")
+        assert (done.returncode, done.stdout, cause in done.stderr) == (125, "", True)
     assert not own_node.state.exists()
 
 
@@ -176,11 +175,8 @@ def test_policy_check_and_explain(tmp_path):
         ('[runtime]\ntype = "docker"', "2:8: this version has no docker runtime"),
         ('[egress]\n\ndns_upstreams = ["dns"]', '3:18: "dns" is not a name server'),
         ('[egress]\nextra_ca_files = ["c.toml"]', "holds no PEM certificate"),
-        (
-            '[egress]\nupstream_proxy = { url = "http://proxy.example" }',
-            "2:18: this version cannot",
-        ),
-        ('[egress.upstream_proxy]\nurl = "http://proxy.example"', "1:1: this version cannot"),
+        ('[egress]\nupstream_proxy = { url = "proxy.example" }', "2:18: upstream_proxy.url must"),
+        ('[[pool]]\nname = "warm"', "1:1: this version has no warm pools"),
         ('[network]\nsubnet = "fd00::/64"', "2:10: subnet must be"),
     ],
 )
@@ -241,7 +237,7 @@ def test_a_node_that_cannot_enforce_says_what_it_lacks(own_node, prefix, missing
 
 
 def test_the_readme_works_with_no_configuration(own_node, world):
-    """The node's own resolver, trust and state directory are replaced, in the lab's mounts only."""
+    """The node's resolver, trust and state directory are replaced, in the lab only."""
     resolv_conf = own_node.directory / "resolv.conf"
     resolv_conf.write_text("nameserver 203.0.113.53\n")
     replaced = {
@@ -256,7 +252,9 @@ def test_the_readme_works_with_no_configuration(own_node, world):
         done = sandgate("run", "--allow", "example.com", "--", "curl", "-sS", "https://example.com")
         assert json.loads(done.stdout)["server"] == SITE
 
-        [program] = re.findall(r"```python\n(.*?)```", (REPOSITORY / "README.md").read_text(), re.DOTALL)
+        [program] = re.findall(
+            r"```python\n(.*?)```", (REPOSITORY / "README.md").read_text(), re.DOTALL
+        )
         printed = sh("env", f"OPEN_SANDBOX_API_KEY={own_node.key}", sys.executable, "-c", program)
         assert printed.splitlines() == re.findall(r"# prints: (.*)", program)
         own_node.stop()

@@ -169,11 +169,12 @@ def test_e8_forged_and_odd_frames_are_dropped(sandboxes, node):
         "neither TCP nor UDP": frame(own, OTHER, protocol=253),
         "stray fragment": frame(own, OTHER, fragment=9),
     }
-    with capture(node) as reached, sandbox.network():
-        with socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as raw:
-            raw.bind(("eth0", 0))
-            for packet in [*odd.values(), frame(own, SITE)]:
-                raw.send(packet)
+    with sandbox.network():
+        raw = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
+        raw.bind(("eth0", 0))
+    with raw, capture(node) as reached:
+        for packet in [*odd.values(), frame(own, SITE)]:
+            raw.send(packet)
     assert set(reached) == {SITE}
     logged = [f'sandbox="{sandbox.id}" rule="{reason}"' for reason in odd]
     eventually(lambda: all(line in node.log.read_text() for line in logged))

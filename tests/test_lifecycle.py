@@ -68,7 +68,7 @@ def test_every_route_but_health_needs_the_key(node):
         ({"networkpolicy": {}}, 400, "networkpolicy"),
         ({"resourceLimits": {"gpu": "1"}}, 501, "resourceLimits.gpu"),
         ({"volumes": [{"name": "v"}]}, 501, "volumes"),
-        ({"credentialProxy": {"enabled": True}}, 501, "credentialProxy"),
+        ({"snapshotId": "s"}, 501, "snapshotId"),
         ({"extensions": {"poolRef": "warm"}}, 501, "poolRef"),
         ({"platform": {"os": "windows", "arch": "amd64"}}, 501, "windows"),
     ],
@@ -124,6 +124,13 @@ def test_an_entrypoint_that_ends_is_reported_and_its_resources_are_freed(sandbox
     assert sandbox.sdk.get_info().status.message.endswith("code 3. Its last output: last words")
     assert cgroups(sandbox.id) == []
     assert client().get(f"http://{GATEWAY}/{sandbox.id}/80/").json()["code"] == "SANDBOX_STOPPED"
+
+
+def test_an_entrypoint_that_runs_and_fails_at_once_is_not_a_bad_request(api):
+    for _ in range(6):
+        reply = api.post("/sandboxes", json=REQUEST | {"entrypoint": ["sh", "-c", "exit 127"]})
+        assert reply.status_code == 202
+        api.delete(f"/sandboxes/{reply.json()['id']}")
 
 
 def test_killing_sandboxes_and_stopping_leaves_nothing_behind(own_node):

@@ -117,7 +117,6 @@ FILES = {
     "guardrail": 'default = "allow"\n[[deny]]\nname = "never"\nhosts = ["denied.example"]',
     "policies/base": '[[allow]]\nhosts = ["allowed.example"]\n[ingress]\nports = [8000]',
     "policies/audit": 'mode = "audit"',
-    "policies/fetch": '[[allow]]\nhosts = ["allowed.example"]\nmethods = ["GET"]',
     "policies/office": """
         [[allow]]
         hosts = ["private.example"]
@@ -127,7 +126,7 @@ FILES = {
         ports = [8443]
         protocol = "tls"
         [[allow]]
-        hosts = ["greeter.example"]
+        hosts = ["greeter.example", "other.example"]
         protocol = "tcp"
     """,
 }
@@ -179,17 +178,22 @@ def test_a_file_can_open_a_private_name_and_choose_a_port_s_protocol(operated):
     assert sandbox.fetch("-4 https://allowed.example:8443")["server"] == SITE
     sandbox.curl_fails(f"--resolve shared.example:8443:{SITE} https://shared.example:8443")
     assert sandbox.output("head -c 9 </dev/tcp/greeter.example/443") == "220 hello"
+    assert sandbox.is_refused(OTHER, 443)
+    sandbox.resolve("other.example")
+    assert sandbox.fetch(f"https://{OTHER}")["server"] == OTHER
 
 
-def test_a_file_that_cannot_be_enforced_or_found_is_refused(operated):
+def test_a_name_outside_the_policy_directory_is_refused(operated):
     with operated.node.api() as api:
-        for name, status, cause in [
-            ("fetch", 501, "TLS inspection"),
-            ("../guardrail", 400, "no policy"),
-        ]:
-            reply = api.post("/sandboxes", json=REQUEST | picks(name))
-            assert (reply.status_code, cause in reply.json()["message"]) == (status, True)
-        assert api.get("/sandboxes").json()["items"] == []
+        reply = api.post("/sandboxes", json=REQUEST | picks("../guardrail"))
+    assert (reply.status_code, reply.json()["code"]) == (400, "INVALID_POLICY")
+
+
+def test_a_guardrail_cannot_be_in_audit_mode(own_node):
+    (own_node.directory / "guardrail.toml").write_text('mode = "audit"')
+    own_node.configure({"egress": {"guardrail": "guardrail.toml"}})
+    with pytest.raises(RuntimeError, match="a guardrail is always enforced"):
+        own_node.start()
 
 
 def test_a_sandbox_whose_file_has_gone_comes_back_closed(operated):

@@ -18,7 +18,8 @@ def sandbox(sandboxes):
 def test_output_is_streamed_while_the_command_runs(sandbox):
     # The command cannot end until its first line has reached us.
     handlers = ExecutionHandlersSync(on_stdout=lambda _: sandbox.output("touch /seen"))
-    command = "echo first; timeout 10 sh -c 'until [ -e /seen ]; do sleep 0.01; done' && echo oops >&2; exit 3"
+    wait = "timeout 10 sh -c 'until [ -e /seen ]; do sleep 0.01; done'"
+    command = f"echo first; {wait} && echo oops >&2; exit 3"
     execution = sandbox.sdk.commands.run(command, handlers=handlers)
     assert [line.text for line in execution.logs.stdout] == ["first"]
     assert [line.text for line in execution.logs.stderr] == ["oops"]

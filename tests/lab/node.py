@@ -94,7 +94,7 @@ class Node:
         return int((self.state / "node/runtime/bundles" / sandbox / "pid").read_text())
 
     def close(self) -> None:
-        """Cgroups belong to no namespace, so sandboxes must be deleted, and not just left to die."""
+        """Cgroups belong to no namespace, so sandboxes must be deleted and not left to die."""
         if self.server:
             with self.namespace.entered(), self.api() as api, suppress(httpx.TransportError):
                 while items := api.get("/sandboxes").json()["items"]:
