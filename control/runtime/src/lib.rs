@@ -3,6 +3,7 @@
 
 mod local;
 mod spec;
+mod trust;
 
 use std::{error::Error as StdError, io, os::fd::OwnedFd};
 

@@ -12,7 +12,7 @@ use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 
 use super::{host_image, seccomp};
-use crate::{Limits, Spec, Stdio};
+use crate::{Limits, Spec, Stdio, trust};
 
 /// A link to the copy of `/etc` that the bundle uses, which keeps that copy from being collected.
 pub(super) const ETC_LINK: &str = "etc";
@@ -55,7 +55,6 @@ const READ_ONLY: [&str; 5] =
 pub(super) struct Shared {
     pub etc: PathBuf,
     pub execd: PathBuf,
-    pub has_extra_roots: bool,
 }
 
 /// `network` is the path of the namespace to join.
@@ -91,7 +90,7 @@ pub(super) fn write(dir: &Path, spec: &Spec, shared: &Shared, network: &str) -> 
         "ociVersion": "1.0.2",
         "hostname": id,
         "root": {"path": "rootfs"},
-        "process": process(spec, shared),
+        "process": process(spec),
         "mounts": mounts,
         "linux": {
             "namespaces": namespaces,
@@ -105,7 +104,7 @@ pub(super) fn write(dir: &Path, spec: &Spec, shared: &Shared, network: &str) -> 
     fs::write(dir.join("config.json"), config.to_string())
 }
 
-fn process(spec: &Spec, shared: &Shared) -> Value {
+fn process(spec: &Spec) -> Value {
     let mut arguments = vec![EXECD.to_owned()];
     if let Some(execd) = spec.execd {
         arguments.extend([
@@ -124,11 +123,7 @@ fn process(spec: &Spec, shared: &Shared) -> Value {
         ("LANG", "C.UTF-8"),
     ]);
     env.extend(spec.execd.map(|_| ("EXECD_ENVS", "/run/execd.env")));
-    if shared.has_extra_roots {
-        let readers =
-            ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
-        env.extend(readers.map(|name| (name, host_image::TRUST_BUNDLE)));
-    }
+    env.extend(trust::VARIABLES);
     env.extend(spec.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
 
     let open_files = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).min(MAX_OPEN_FILES);

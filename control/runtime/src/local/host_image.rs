@@ -13,6 +13,8 @@ const ETC: &[&str] = &[
     "alternatives",
     "bash.bashrc",
     "ca-certificates/extracted",
+    // Debian's launcher fails if this directory is empty.
+    "chromium.d/default-flags",
     "crypto-policies",
     "debian_version",
     "fonts",
@@ -58,13 +60,8 @@ const EMPTY_DIRS: [(&str, u32); 12] = [
     ("workspace", 0o1777),
 ];
 
-/// Where the sandbox finds the node's roots of trust, followed by the operator's.
-pub(super) const TRUST_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
-const NODE_BUNDLES: [&str; 3] =
-    [TRUST_BUNDLE, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"];
-
 /// Fills `etc`, which sandboxes then share as a read-only layer.
-pub(super) fn prepare_etc(etc: &Path, extra_roots: &str) -> io::Result<()> {
+pub(super) fn prepare_etc(etc: &Path) -> io::Result<()> {
     make_dir(etc, 0o755)?;
     for entry in ETC {
         for source in expand(entry)? {
@@ -79,21 +76,7 @@ pub(super) fn prepare_etc(etc: &Path, extra_roots: &str) -> io::Result<()> {
         &etc.join("group"),
         &system_accounts("/etc/group", |fields| (fields[1], fields[3]) = ("x", ""))?,
     )?;
-    symlink("/proc/self/mounts", etc.join("mtab"))?;
-    if extra_roots.is_empty() {
-        return Ok(());
-    }
-    let node_roots =
-        NODE_BUNDLES.iter().find_map(|bundle| fs::read_to_string(bundle).ok()).unwrap_or_default();
-    // A copied link may lead back to the node's own files, so the way to the bundle is made anew.
-    let bundle = etc.join(TRUST_BUNDLE.trim_start_matches("/etc/"));
-    for link in [etc.join("ssl/certs"), bundle.clone()] {
-        if link.is_symlink() {
-            fs::remove_file(link)?;
-        }
-    }
-    make_parents(&bundle)?;
-    write(&bundle, &format!("{node_roots}\n{extra_roots}"))
+    symlink("/proc/self/mounts", etc.join("mtab"))
 }
 
 /// Lays out `root`, and returns the node's directories that must be mounted in it.

@@ -29,7 +29,7 @@ use runc::Runc;
 use rustix::process::{Signal, getpid, set_child_subreaper};
 use tree::remove_tree;
 
-use crate::{Console, Error, Exit, Found, Runtime, Spec};
+use crate::{Console, Error, Exit, Found, Runtime, Spec, trust};
 
 pub const HOST_IMAGE: &str = "host";
 
@@ -200,8 +200,9 @@ fn prepare(dir: &Path, extra_roots: &str) -> io::Result<Shared> {
     let etc = copies.join(
         SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().to_string(),
     );
-    host_image::prepare_etc(&etc, extra_roots)?;
-    Ok(Shared { etc, execd, has_extra_roots: !extra_roots.is_empty() })
+    host_image::prepare_etc(&etc)?;
+    trust::install(extra_roots, Path::new("/etc"), &etc)?;
+    Ok(Shared { etc, execd })
 }
 
 /// The thread that enters the namespace ends with it, so no other code ever runs there.

@@ -1,0 +1,112 @@
+//! Images that are laid out unlike the node's. Real clients read the stores in `test_trust.py`.
+
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::{PermissionsExt, symlink},
+    path::PathBuf,
+};
+
+use tempfile::TempDir;
+
+use super::*;
+
+/// Its subject has capitals, spare spaces, letters beyond ASCII, and two attributes in one part.
+const ROOT: &str = include_str!("test_root.pem");
+/// From `openssl x509 -subject_hash`.
+const HASH: &str = "239a79f5";
+
+struct Scene(TempDir);
+
+impl Scene {
+    fn new() -> Self {
+        let scene = Self(TempDir::new().unwrap());
+        fs::create_dir(scene.0.path().join("layer")).unwrap();
+        scene
+    }
+
+    fn path(&self, path: &str) -> PathBuf {
+        let path = self.0.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        path
+    }
+
+    fn put(&self, path: &str, contents: &str, mode: u32) {
+        fs::write(self.path(path), contents).unwrap();
+        fs::set_permissions(self.path(path), Permissions::from_mode(mode)).unwrap();
+    }
+
+    fn text(&self, path: &str) -> String {
+        fs::read_to_string(self.path(path)).unwrap()
+    }
+
+    fn install(&self, pem: &str) -> io::Result<()> {
+        install(pem, &self.path("image"), &self.path("layer"))
+    }
+}
+
+#[test]
+fn copied_links_are_replaced_and_never_written_through() {
+    for link in ["ssl", "ssl/certs", "ssl/certs/ca-certificates.crt", "ssl/certs/java"] {
+        let scene = Scene::new();
+        scene.put("image/ssl/certs/ca-certificates.crt", "theirs", 0o644);
+        scene.put("image/ssl/certs/java/cacerts", "theirs", 0o644);
+        symlink(scene.path(&format!("image/{link}")), scene.path(&format!("layer/{link}")))
+            .unwrap();
+        scene.install(ROOT).unwrap();
+
+        assert_eq!(scene.text("layer/ssl/certs/ca-certificates.crt"), format!("theirs\n{ROOT}"));
+        assert_eq!(scene.text("image/ssl/certs/ca-certificates.crt"), "theirs");
+        assert_eq!(scene.text("image/ssl/certs/java/cacerts"), "theirs");
+        assert_eq!(fs::read_dir(scene.path("image/ssl/certs")).unwrap().count(), 2);
+    }
+}
+
+#[test]
+fn another_distributions_bundle_is_extended_in_both_places() {
+    let scene = Scene::new();
+    scene.put("image/pki/tls/certs/ca-bundle.crt", "theirs", 0o644);
+    scene.install(ROOT).unwrap();
+    for path in ["layer/pki/tls/certs/ca-bundle.crt", "layer/ssl/certs/ca-certificates.crt"] {
+        assert_eq!(scene.text(path), format!("theirs\n{ROOT}"));
+    }
+}
+
+#[test]
+fn a_private_store_is_not_shown_to_sandboxes() {
+    let scene = Scene::new();
+    scene.put("image/ssl/certs/ca-certificates.crt", "theirs", 0o600);
+    scene.install(ROOT).unwrap();
+    assert_eq!(scene.text("layer/ssl/certs/ca-certificates.crt").trim(), ROOT.trim());
+}
+
+#[test]
+fn a_root_takes_the_next_free_hashed_name_once() {
+    let scene = Scene::new();
+    scene.put(&format!("layer/ssl/certs/{HASH}.0"), "theirs", 0o644);
+    scene.install(&ROOT.repeat(2)).unwrap();
+    assert_eq!(scene.text(&format!("layer/ssl/certs/{HASH}.0")), "theirs");
+    assert_eq!(scene.text(&format!("layer/ssl/certs/{HASH}.1")), ROOT);
+    assert!(!scene.path(&format!("layer/ssl/certs/{HASH}.2")).exists());
+}
+
+#[test]
+fn a_java_store_in_another_format_is_rebuilt_from_the_bundle() {
+    let scene = Scene::new();
+    scene.put("image/ssl/certs/ca-certificates.crt", ROOT, 0o644);
+    scene.put("image/ssl/certs/java/cacerts", "not JKS", 0o644);
+    scene.install("").unwrap();
+    let store = fs::read(scene.path("layer/ssl/certs/java/cacerts")).unwrap();
+    let root = Certificate::all_in(ROOT.as_bytes()).next().unwrap().unwrap();
+    assert!(store.starts_with(b"\xfe\xed\xfe\xed\0\0\0\x02\0\0\0\x01"));
+    assert!(store[..store.len() - 20].ends_with(&root.der));
+}
+
+#[test]
+fn a_malformed_certificate_is_refused_by_its_number() {
+    let truncated: String = ROOT.lines().take(4).map(|line| format!("{line}\n")).collect();
+    for broken in [&truncated, "-----BEGIN CERTIFICATE-----\n!!!!\n"] {
+        let pem = format!("{ROOT}{broken}-----END CERTIFICATE-----\n");
+        let error = Scene::new().install(&pem).unwrap_err();
+        assert!(error.to_string().starts_with("certificate 2 "), "{error}");
+    }
+}
