@@ -6,9 +6,13 @@ VENV := $(TARGET)/venv
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 
 BUILD_PACKAGES := build-essential ca-certificates clang cmake libbpf-dev
-RUN_PACKAGES := curl nftables runc
-TEST_PACKAGES := bind9-dnsutils bpftool conntrack iproute2 iptables python3 python3-venv util-linux
-BENCH_PACKAGES := dnsmasq-base dnsperf haproxy iperf3 nginx wrk
+RUN_PACKAGES := curl nftables runc:/usr/bin/runc
+TEST_PACKAGES := bind9-dnsutils bpftool conntrack iproute2 iptables python3 python3-venv util-linux \
+	tinyproxy-bin
+# The clients that must trust our CA. A sandbox sees only /usr, so they have to be the system's own.
+CLIENT_PACKAGES := cargo:/usr/bin/cargo chromium default-jdk-headless:/usr/bin/javac git golang-go \
+	libnss3-tools npm:/usr/bin/npm openssl python3-pip
+BENCH_PACKAGES := dnsmasq-base dnsperf haproxy iperf3 mitmproxy nginx wrk
 
 # Runs a command as root in the lab's namespaces, against the binary of cargo profile $(1).
 lab = $(SUDO) env PATH="$(PATH)" PYTHONDONTWRITEBYTECODE=1 PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/bench" \
@@ -36,7 +40,7 @@ e2e: debug
 	$(pytest) -m 'not slow' $(ARGS)
 
 debug: toolchain python
-	@.ci/install $(RUN_PACKAGES)
+	@.ci/install $(RUN_PACKAGES) $(CLIENT_PACKAGES)
 	cargo build --locked --workspace --all-targets
 
 lint: toolchain python

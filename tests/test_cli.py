@@ -202,6 +202,14 @@ def test_a_subnet_that_overlaps_a_route_is_an_error_and_the_default_avoids_it(ow
     assert Sandboxes(own_node).create().address == "172.28.0.2"
 
 
+def test_a_state_directory_that_cannot_hold_sandboxes_is_named_at_start(own_node):
+    own_node.state.mkdir()
+    sh("mount", "-t", "tmpfs", "-o", "noexec", "none", str(own_node.state))
+    done = sandgate("serve", "--config", own_node.config)
+    sh("umount", str(own_node.state))
+    assert (done.returncode, "state_dir is mounted noexec" in done.stderr) == (1, True)
+
+
 def test_a_second_server_cannot_take_the_first_one_s_state(own_node):
     own_node.start()
     own_node.configure({"server": {"port": 0}, "gateway": {"listen": "127.0.0.1:0"}})

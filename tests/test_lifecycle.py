@@ -94,7 +94,8 @@ def test_other_bad_requests_get_a_code_and_a_message(api, sandboxes):
         ("GET", f"{own}/endpoints/70000", "", 400),
         ("POST", f"{own}/renew-expiration", '{"expiresAt": "2001-01-01T00:00:00Z"}', 400),
         ("POST", f"{own}/renew-expiration", '{"expiresAt": "2999-01-01T00:00:00Z"}', 409),
-        ("POST", f"{own}/pause", "", 501),
+        ("POST", f"{own}/resume", "", 409),
+        ("POST", f"{own}/snapshots", "", 501),
     ]:
         reply = api.request(method, path, content=body)
         assert (reply.status_code, set(reply.json())) == (status, {"code", "message"}), path

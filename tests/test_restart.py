@@ -6,12 +6,14 @@ import socket
 import sqlite3
 from contextlib import closing
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
 from lab.network import sh
+from lab.node import GATEWAY
 from lab.world import ECHO_PORT, OTHER, SITE
-from support import Sandboxes, allow, capture, cgroups, echoes, eventually, footprint
+from support import Sandboxes, allow, capture, cgroups, client, echoes, eventually, footprint
 
 
 @pytest.fixture
@@ -42,6 +44,30 @@ def test_denied_stays_denied_and_all_that_was_acknowledged_comes_back(own_node, 
     assert sandbox.sdk.get_info().expires_at == expiry
     sandbox.sdk.delete_egress_rules(["allowed.example", "shared.example"])
     assert sandbox.is_refused(SITE, ECHO_PORT)
+    sandbox.sdk.kill()
+    assert cgroups(sandbox.id) == []
+
+
+def test_a_paused_sandbox_stands_still_and_keeps_its_vault_through_a_restart(own_node, sandbox):
+    auth = {"type": "apiKey", "name": "x-key", "credential": "key"}
+    sandbox.sdk.credential_vault.create(
+        credentials=[{"name": "key", "source": {"value": "twelve-bytes"}}],
+        bindings=[{"name": "api", "match": {"hosts": ["allowed.example"]}, "auth": auth}],
+    )
+    sandbox.output("touch /ticks; while sleep 0.01; do echo >>/ticks; done &")
+    ticks = Path(f"/proc/{own_node.pid(sandbox.id)}/root/ticks")
+    sandbox.sdk.pause()
+    count = ticks.stat().st_size
+    own_node.stop(signal.SIGKILL)
+    own_node.start()
+    assert (sandbox.sdk.get_info().status.state, ticks.stat().st_size) == ("Paused", count)
+    assert client().get(f"http://{GATEWAY}/{sandbox.id}/80/").json()["code"] == "SANDBOX_PAUSED"
+
+    with own_node.api() as api:
+        assert api.post(f"/sandboxes/{sandbox.id}/resume").status_code == 202
+    eventually(lambda: ticks.stat().st_size > count)
+    assert sandbox.fetch("https://allowed.example")["headers"]["x-key"] == "*" * 12
+    sandbox.sdk.pause()
     sandbox.sdk.kill()
     assert cgroups(sandbox.id) == []
 

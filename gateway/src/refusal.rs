@@ -36,6 +36,8 @@ pub(crate) enum Refusal {
     BodyTooLarge,
     #[error("The sandbox is still starting. Try again in a moment.")]
     Starting,
+    #[error("The sandbox is paused.")]
+    Paused,
     #[error("The sandbox has stopped.")]
     Stopped,
     #[error("Nothing is listening on port {0} of the sandbox.")]
@@ -85,6 +87,7 @@ impl Refusal {
             Self::SlowBody => (StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT"),
             Self::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "BODY_TOO_LARGE"),
             Self::Starting => (StatusCode::SERVICE_UNAVAILABLE, "SANDBOX_STARTING"),
+            Self::Paused => (StatusCode::SERVICE_UNAVAILABLE, "SANDBOX_PAUSED"),
             Self::Stopped => (StatusCode::BAD_GATEWAY, "SANDBOX_STOPPED"),
             Self::NotListening(_) => (StatusCode::BAD_GATEWAY, "PORT_NOT_LISTENING"),
             Self::Unreachable(_) => (StatusCode::BAD_GATEWAY, "SANDBOX_UNREACHABLE"),

@@ -41,6 +41,8 @@ pub enum Backend {
     Starting,
     /// Yes, over connections from this dialler.
     Ready(Arc<dyn Dial>),
+    /// Not until it is resumed.
+    Paused,
     /// No longer.
     Stopped,
 }
@@ -50,6 +52,7 @@ impl fmt::Debug for Backend {
         f.write_str(match self {
             Self::Starting => "Starting",
             Self::Ready(_) => "Ready",
+            Self::Paused => "Paused",
             Self::Stopped => "Stopped",
         })
     }

@@ -49,6 +49,7 @@ impl Table {
         let upstream = match &route.backend {
             Backend::Starting => Err(Refusal::Starting),
             Backend::Ready(dial) => Ok(Upstream::new(dial.clone())),
+            Backend::Paused => Err(Refusal::Paused),
             Backend::Stopped => Err(Refusal::Stopped),
         };
         let entry = Arc::new(Entry { sandbox: sandbox.into(), route, upstream });

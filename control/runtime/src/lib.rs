@@ -27,6 +27,9 @@ pub trait Runtime: Send + Sync + 'static {
     /// Sends a signal to the entrypoint.
     async fn signal(&self, id: &str, signal: i32) -> Result<(), Error>;
 
+    /// Freezes or thaws every process. Succeeds if they are that way already.
+    async fn set_paused(&self, id: &str, paused: bool) -> Result<(), Error>;
+
     /// The end of what the entrypoint has printed, if its output is logged.
     async fn last_output(&self, id: &str) -> String;
 
@@ -55,6 +58,7 @@ pub struct Exit {
 #[derive(Debug)]
 pub struct Found {
     pub id: String,
+    /// Paused counts as running.
     pub running: bool,
 }
 

@@ -41,6 +41,7 @@ pub(crate) struct Status {
 pub(crate) enum State {
     Pending,
     Running,
+    Paused,
     Terminated,
     Failed,
 }
@@ -57,13 +58,19 @@ impl Status {
 }
 
 impl State {
-    pub(crate) const ALL: [Self; 4] =
-        [Self::Pending, Self::Running, Self::Terminated, Self::Failed];
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Pending, Self::Running, Self::Paused, Self::Terminated, Self::Failed];
+
+    /// Whether the sandbox has processes and a link.
+    pub(crate) fn is_alive(self) -> bool {
+        matches!(self, Self::Running | Self::Paused)
+    }
 
     pub(crate) fn as_str(self) -> &'static str {
         match self {
             Self::Pending => "Pending",
             Self::Running => "Running",
+            Self::Paused => "Paused",
             Self::Terminated => "Terminated",
             Self::Failed => "Failed",
         }

@@ -85,6 +85,8 @@ pub(super) fn lay_out(root: &Path) -> io::Result<Vec<&'static str>> {
         make_dir(&root.join(dir), mode)?;
     }
     symlink("../run", root.join("var/run"))?;
+    // Chromium's headless shell reads no policy, and looks for its NSS store only here.
+    symlink("/etc/pki", root.join("root/.pki"))?;
     let mut mounted = Vec::new();
     for name in SYSTEM_DIRS {
         let on_node = Path::new("/").join(name);

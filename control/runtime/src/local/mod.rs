@@ -5,6 +5,7 @@ mod host_image;
 mod process;
 mod runc;
 mod seccomp;
+mod storage;
 mod tree;
 
 use std::{
@@ -44,6 +45,7 @@ pub struct Local {
     shared: Arc<Shared>,
     runc: Runc,
     sandboxes: Mutex<HashMap<String, Stage>>,
+    paused: Mutex<HashSet<String>>,
 }
 
 enum Stage {
@@ -58,11 +60,7 @@ impl Local {
     /// `dir` is an absolute path that this runtime owns. `extra_roots` holds PEM certificates for
     /// sandboxes to trust.
     pub async fn new(dir: &Path, extra_roots: &str) -> Result<Self, Error> {
-        if host_image::exposes(dir) {
-            let cause =
-                "the host image shows that directory to every sandbox; choose another state_dir";
-            return Err(Error::during("keep state under /usr")(io::Error::other(cause)));
-        }
+        storage::check(dir).map_err(Error::during("run sandboxes"))?;
         // A sandbox's first process then becomes our child when runc exits, and we learn its status.
         set_child_subreaper(Some(getpid())).map_err(Error::during("become a subreaper"))?;
         let (owned_dir, extra_roots) = (dir.to_owned(), extra_roots.to_owned());
@@ -74,6 +72,7 @@ impl Local {
             shared: Arc::new(shared),
             runc: runc_in(dir),
             sandboxes: Mutex::default(),
+            paused: Mutex::default(),
         })
     }
 
@@ -143,6 +142,23 @@ impl Runtime for Local {
             .map_err(Error::during("signal the sandbox"))
     }
 
+    async fn set_paused(&self, id: &str, paused: bool) -> Result<(), Error> {
+        if self.paused.lock().contains(id) == paused {
+            return Ok(());
+        }
+        self.runc
+            .set_paused(id, paused)
+            .await
+            .map_err(Error::during("pause or resume the sandbox"))?;
+        let mut all = self.paused.lock();
+        if paused {
+            all.insert(id.to_owned())
+        } else {
+            all.remove(id)
+        };
+        Ok(())
+    }
+
     async fn last_output(&self, id: &str) -> String {
         let path = self.bundles.join(id).join(runc::OUTPUT_FILE);
         let tail = unblock(move || {
@@ -156,8 +172,13 @@ impl Runtime for Local {
     async fn destroy(&self, id: &str) -> Result<(), Error> {
         // runc would kill it too, but then polls for its end every 100 ms.
         self.signal(id, Signal::KILL.as_raw()).await?;
-        self.wait(id).await;
+        // Under cgroup v1 a frozen process cannot die. runc thaws it, and waits, as it deletes.
+        if !self.paused.lock().contains(id) {
+            self.wait(id).await;
+        }
         self.runc.delete(id).await.map_err(Error::during("remove the sandbox"))?;
+        self.wait(id).await;
+        self.paused.lock().remove(id);
         self.sandboxes.lock().remove(id);
         let dir = self.bundles.join(id);
         unblock(move || remove_tree(&dir))
@@ -167,9 +188,12 @@ impl Runtime for Local {
 
     async fn recover(&self) -> Result<Vec<Found>, Error> {
         let containers = self.runc.list().await.map_err(Error::during("list the sandboxes"))?;
+        let paused = containers.iter().filter(|container| container.status == "paused");
+        self.paused.lock().extend(paused.map(|container| container.id.clone()));
         let running: HashSet<String> = (containers.into_iter())
             .filter(|container| {
-                container.status == "running" && self.track(&container.id, container.pid).is_ok()
+                matches!(container.status.as_str(), "running" | "paused")
+                    && self.track(&container.id, container.pid).is_ok()
             })
             .map(|container| container.id)
             .collect();

@@ -104,6 +104,10 @@ impl Runc {
         self.output(&["delete", "--force", id]).await.map(drop)
     }
 
+    pub(super) async fn set_paused(&self, id: &str, paused: bool) -> io::Result<()> {
+        self.output(&[if paused { "pause" } else { "resume" }, id]).await.map(drop)
+    }
+
     pub(super) async fn list(&self) -> io::Result<Vec<Container>> {
         let listing = self.output(&["list", "--format", "json"]).await?;
         Ok(serde_json::from_slice::<Option<_>>(&listing)?.unwrap_or_default())

@@ -58,6 +58,7 @@ impl From<lifecycle::Error> for ApiError {
         let (status, code) = match &error {
             E::NotFound(_) => (StatusCode::NOT_FOUND, "SANDBOX_NOT_FOUND"),
             E::NotRunning => (StatusCode::CONFLICT, "SANDBOX_NOT_RUNNING"),
+            E::NotPaused => (StatusCode::CONFLICT, "SANDBOX_NOT_PAUSED"),
             E::NoExpiry => (StatusCode::CONFLICT, "INVALID_EXPIRATION"),
             E::Vault(VaultError::Absent) => (StatusCode::NOT_FOUND, "VAULT_NOT_FOUND"),
             E::Vault(VaultError::Exists | VaultError::Stale { .. }) => {

@@ -34,12 +34,10 @@ const REQUEST_ID: &str = "x-request-id";
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
 /// OpenSandbox's routes that this version answers with 501. Each covers all that lies beneath it.
-const UNIMPLEMENTED: [(&str, &str); 8] = [
+const UNIMPLEMENTED: [(&str, &str); 6] = [
     ("/snapshots", "snapshots"),
     ("/templates", "templates"),
     ("/sandboxes/{id}/snapshots", "snapshots"),
-    ("/sandboxes/{id}/pause", "pause"),
-    ("/sandboxes/{id}/resume", "resume"),
     ("/sandboxes/{id}/metadata", "metadata patches"),
     ("/sandboxes/{id}/proxy", "the server proxy"),
     ("/sandboxes/{id}/diagnostics", "diagnostics"),
@@ -72,6 +70,8 @@ impl Api {
         let lifecycle = Router::new()
             .route("/sandboxes", post(create::create).get(list::list))
             .route("/sandboxes/{id}", get(sandboxes::get).delete(sandboxes::delete))
+            .route("/sandboxes/{id}/pause", post(sandboxes::set_paused::<true>))
+            .route("/sandboxes/{id}/resume", post(sandboxes::set_paused::<false>))
             .route("/sandboxes/{id}/renew-expiration", post(sandboxes::renew))
             .route("/sandboxes/{id}/endpoints/{port}", get(sandboxes::endpoint))
             .route("/sandboxes/{id}/networkpolicy", policy::routes())

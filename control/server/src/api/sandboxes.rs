@@ -1,4 +1,4 @@
-//! The routes for one sandbox: get, delete, renew and endpoints.
+//! The routes for one sandbox: get, delete, pause, resume, renew and endpoints.
 
 use std::{num::NonZeroU16, sync::Arc};
 
@@ -37,6 +37,14 @@ pub(super) async fn delete(
 ) -> Result<StatusCode, ApiError> {
     lifecycle.delete(&id).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+pub(super) async fn set_paused<const PAUSED: bool>(
+    State(lifecycle): State<Arc<Lifecycle>>,
+    Path(id): Path<String>,
+) -> Result<StatusCode, ApiError> {
+    lifecycle.set_paused(&id, PAUSED).await?;
+    Ok(StatusCode::ACCEPTED)
 }
 
 pub(super) async fn renew(

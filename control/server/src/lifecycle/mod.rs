@@ -6,6 +6,7 @@
 
 mod create;
 mod edit;
+mod pause;
 mod recover;
 mod route;
 mod supervise;
@@ -26,11 +27,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    Catalog, Store, VaultKey,
-    record::{Record, State},
-    seal::SealError,
-    store::StoreError,
-    vault::VaultError,
+    Catalog, Store, VaultKey, record::Record, seal::SealError, store::StoreError, vault::VaultError,
 };
 
 pub struct Lifecycle {
@@ -67,6 +64,8 @@ pub enum Error {
     NotFound(String),
     #[error("the sandbox is not running")]
     NotRunning,
+    #[error("the sandbox is not paused")]
+    NotPaused,
     #[error("the sandbox was created without a timeout, so it does not expire")]
     NoExpiry,
     #[error("there is no policy file named {0:?}")]
@@ -107,7 +106,7 @@ impl Lifecycle {
     }
 
     pub fn running(&self) -> usize {
-        self.list().iter().filter(|record| record.status.state == State::Running).count()
+        self.list().iter().filter(|record| record.status.state.is_alive()).count()
     }
 
     pub(crate) fn get(&self, id: &str) -> Result<Arc<Record>, Error> {

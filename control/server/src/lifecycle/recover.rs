@@ -39,9 +39,7 @@ impl Lifecycle {
         let mut found: HashMap<_, _> =
             runtime.recover().await?.into_iter().map(|found| (found.id, found.running)).collect();
         let survivors = (records.iter())
-            .filter(|record| {
-                record.status.state == State::Running && found.get(&record.id) == Some(&true)
-            })
+            .filter(|record| record.status.state.is_alive() && found.get(&record.id) == Some(&true))
             .map(|record| (record.id.clone(), surviving_grants(&catalog, &key, record)))
             .collect();
         let (egress, mut links) =
@@ -71,7 +69,7 @@ impl Lifecycle {
             let link = links.remove(&record.id);
             let was_running = found.remove(&record.id);
             let mut held = this.admit(record.clone(), link);
-            if held.link.is_none() && record.status.state == State::Running {
+            if held.link.is_none() && record.status.state.is_alive() {
                 let status = match was_running {
                     Some(true) => Status::new(
                         State::Failed,
@@ -82,6 +80,15 @@ impl Lifecycle {
                 };
                 this.release(&mut held).await?;
                 this.commit(&held, Record { status, ..record }).await?;
+            }
+            if held.link.is_some() {
+                // A crash may have come between the freezer and the record.
+                this.runtime
+                    .set_paused(
+                        &held.entry.record().id,
+                        held.entry.record().status.state == State::Paused,
+                    )
+                    .await?;
             }
             this.publish(&held);
             this.supervise(held.entry.clone());

@@ -21,6 +21,7 @@ impl Lifecycle {
             (State::Running, Some(link)) => {
                 Backend::Ready(Arc::new(ThroughEdge(self.egress.clone(), link.clone())))
             }
+            (State::Paused, _) => Backend::Paused,
             _ => Backend::Stopped,
         };
         // The strictest of the server, the files and the request holds.

@@ -28,7 +28,7 @@ impl Lifecycle {
                     () = entry.deleted.cancelled() => return,
                     _ = changes.changed() => continue,
                     () = reach(record.expires_at) => None,
-                    exit = this.runtime.wait(&record.id), if record.status.state == State::Running => Some(exit),
+                    exit = this.runtime.wait(&record.id), if record.status.state.is_alive() => Some(exit),
                 };
                 let Some(held) = entry.clone().hold().await else { return };
                 if let Err(error) = this.settle(held, exit).await {
