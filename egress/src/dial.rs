@@ -43,6 +43,9 @@ pub(crate) enum Refusal {
     Denied(String),
     #[error("{0}")]
     Failed(String),
+    /// hyper resets the client's stream with this reason.
+    #[error("the origin did not begin the request")]
+    Unprocessed(#[source] h2::Error),
 }
 
 impl Steered {
@@ -65,7 +68,7 @@ impl Dialer<'_> {
             _ => self
                 .steered
                 .outside
-                .connect(self.host, by_name, &allowed)
+                .connect(self.host.filter(|_| by_name), &allowed)
                 .await
                 .map_err(|error| self.failed(error))?,
         };
@@ -81,7 +84,7 @@ impl Dialer<'_> {
         let policy = sandbox.policy.load();
         sandbox.vault.load().binds(self.host, self.protocol, original.port())
             || !Self { host: None, ..*self }.judge(&policy, *original).allowed
-            || outside.is_proxied(self.host, original.ip()) && policy.resolve(host).allowed
+            || outside.has_proxy() && policy.resolve(host).allowed
     }
 
     /// The verdict that counts. No byte of the sandbox's is sent before it.

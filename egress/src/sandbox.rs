@@ -17,12 +17,14 @@ use crate::{
     connections::{Claim, Closing, Connections},
     names::{Journal, Names},
     network::Port,
+    scrub::Replacer,
     vault::Vault,
     web::Pool,
 };
 
 /// The most queries that one sandbox may have waiting on the upstream resolver.
 const MAX_PENDING_QUERIES: usize = 256;
+const MAX_BUFFERED_BYTES: usize = 32 << 20;
 
 pub struct Sandbox {
     pub(crate) id: String,
@@ -30,6 +32,8 @@ pub struct Sandbox {
     pub(crate) policy: ArcSwap<Policy>,
     pub(crate) vault: ArcSwap<Vault>,
     pub(crate) pool: Arc<Pool>,
+    /// One permit for each byte of request bodies that we hold whole.
+    pub(crate) buffer_room: Semaphore,
     pub(crate) names: RwLock<Names>,
     pub(crate) connections: Arc<Connections>,
     pub(crate) dns_rate: RateLimit,
@@ -63,6 +67,7 @@ impl Sandbox {
             policy: ArcSwap::from_pointee(Policy::new(Vec::new(), Arc::default())),
             vault: ArcSwap::default(),
             pool: Pool::new(quota.connections),
+            buffer_room: Semaphore::new(MAX_BUFFERED_BYTES),
             names: RwLock::new(names),
             connections: Connections::new(quota.connections),
             dns_rate: RateLimit::new(quota.dns_per_second),
@@ -150,7 +155,7 @@ impl Sandbox {
     /// Takes the sandbox out of the kernel's maps for good. Blocks.
     pub(crate) fn retire(&self) -> Closing {
         self.pool.close();
-        self.vault.store(Arc::default());
+
         if let Some(journal) = self.writer.lock().take() {
             self.datapath.lock().remove(self.port.interface);
             if let Err(error) = journal.remove() {
@@ -197,6 +202,10 @@ impl Sandbox {
             return Verdict::deny("the connection is not inspected, and now has to be");
         }
         verdict
+    }
+
+    pub(crate) fn masks(&self) -> Arc<Replacer> {
+        self.vault.load().masks()
     }
 
     /// Whether TLS to `destination` has to end here.

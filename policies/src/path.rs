@@ -1,7 +1,8 @@
 //! Path patterns: `*` matches within one segment, and `**` matches any number of segments.
 //!
 //! Servers disagree on what a path means, so a path has two readings. In one, an encoded slash or a
-//! backslash is part of its segment. In the other it is a separator, and `;parameters` are dropped.
+//! backslash is part of its segment. In the other it is a separator, `;parameters` are dropped, and
+//! the path is decoded twice.
 //! An allow rule must match both, and a deny rule need match only one. A path with dot segments, or
 //! that starts with two slashes, has no safe reading at all.
 
@@ -32,22 +33,32 @@ impl Readings {
             .map(|segment| decode(segment.as_bytes()))
             .collect();
         let decoded = decode(path.as_bytes());
-        // Some servers decode twice.
-        let has_dots = pieces(&decode(&decoded))
-            .chain(pieces(&decoded))
-            .any(|piece| matches!(piece, b"." | b".."));
-        if has_dots || matches!(decoded[..], [_, b'/' | b'\\', ..]) && decoded[0] == b'/' {
+        // Some servers decode twice, and some drop parameters before they decode.
+        let twice = decode(&decoded);
+        let has_dots =
+            pieces(&twice).chain(pieces(&decoded)).any(|piece| matches!(piece, b"." | b".."));
+        let hides_separator =
+            |segment: &Vec<u8>| segment.iter().skip_while(|byte| **byte != b';').any(is_separator);
+        if has_dots
+            || whole.iter().any(hides_separator)
+            || matches!(decoded[..], [b'/', b'/' | b'\\', ..])
+        {
             return None;
         }
-        Some(Self { whole, split: pieces(&decoded).map(<[u8]>::to_vec).collect() })
+        Some(Self { whole, split: pieces(&twice).map(<[u8]>::to_vec).collect() })
     }
 
     /// npm writes `@scope/name` as one segment, and a registry takes it either way.
     fn differ_only_in_a_package_name(&self) -> bool {
-        let is_package = |segment: &Vec<u8>| segment.starts_with(b"@") && segment.contains(&b'/');
-        self.split.len() == self.whole.len() + 1
-            && self.whole.iter().any(is_package)
-            && !self.whole.iter().any(|segment| segment.contains(&b';'))
+        let mut odd = self.whole.iter().filter(|segment| {
+            segment.iter().any(|byte| is_separator(byte) || b";%".contains(byte))
+        });
+        let is_package = |segment: &Vec<u8>| {
+            let parts: Vec<_> = segment.split(|byte| *byte == b'/').collect();
+            matches!(parts[..], [[b'@', _, ..], [_, ..]])
+                && !segment.iter().any(|byte| b";%\\".contains(byte))
+        };
+        odd.next().is_some_and(is_package) && odd.next().is_none()
     }
 }
 
@@ -126,8 +137,12 @@ impl FromStr for PathPattern {
     }
 }
 
+fn is_separator(byte: &u8) -> bool {
+    matches!(byte, b'/' | b'\\')
+}
+
 fn pieces(decoded: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let segments = decoded.split(|byte| matches!(byte, b'/' | b'\\'));
+    let segments = decoded.split(is_separator);
     segments
         .filter_map(|segment| segment.split(|byte| *byte == b';').next())
         .filter(|piece| !piece.is_empty())

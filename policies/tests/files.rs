@@ -84,6 +84,9 @@ fn no_spelling_of_a_path_steps_outside_its_rule() {
         "//pub/a",
         "/pub/key;x/a",
         "/pub/%252e%252e/x",
+        "/pub/key;%2fx/a",
+        "/pub/%256bey/a",
+        "/pub%2fa/@x%2f",
     ] {
         assert!(!allowed(path), "{path}");
     }

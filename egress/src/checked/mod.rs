@@ -77,9 +77,11 @@ async fn carry(steered: &Steered, authority: &Authority, client: &mut TcpStream)
     let mut seen = Vec::new();
     let mut early = None;
     let mut server_spoke = false;
-    if any_protocol && timeout(HEAD_START, client.peek(&mut [0])).await.is_err() {
-        // The client may be waiting for a greeting. If it does speak first, it is still checked.
-        let (origin, _) = outside.connect(None, false, &[*original]).await?;
+    // A silent client may be waiting for a greeting. If it does speak first, it is still checked.
+    if any_protocol
+        && timeout(HEAD_START, client.peek(&mut [0])).await.is_err()
+        && let Ok((origin, _)) = outside.connect(None, &[*original]).await
+    {
         let (mut ours, mut theirs) = ([0], [0]);
         server_spoke = tokio::select! {
             biased;

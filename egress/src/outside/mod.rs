@@ -6,7 +6,7 @@ mod race;
 
 use std::{
     io,
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -45,28 +45,25 @@ impl Outside {
         })
     }
 
-    pub(crate) fn is_proxied(&self, host: Option<&Host>, address: IpAddr) -> bool {
-        self.proxy.as_ref().is_some_and(|proxy| proxy.carries(host, Some(address)))
+    pub(crate) fn has_proxy(&self) -> bool {
+        self.proxy.is_some()
     }
 
-    /// Connects to one of `addresses`. A proxy is asked for `host` instead, if `by_name`.
+    /// Connects to one of `addresses`. Give `host` only if we resolved it to them: a proxy is asked
+    /// for it instead, and may be skipped for its sake.
     pub(crate) async fn connect(
         &self,
         host: Option<&Host>,
-        by_name: bool,
         addresses: &[SocketAddr],
     ) -> io::Result<(TcpStream, SocketAddr)> {
-        let Some((proxy, first)) = self
-            .proxy
-            .as_ref()
-            .zip(addresses.first())
-            .filter(|(_, first)| self.is_proxied(host, first.ip()))
+        let proxied = self.proxy.as_ref().zip(addresses.first());
+        let Some((proxy, first)) =
+            proxied.filter(|(proxy, first)| proxy.carries(host, Some(first.ip())))
         else {
             return first_to_answer(addresses).await;
         };
-        let target = host
-            .filter(|_| by_name)
-            .map_or_else(|| first.to_string(), |host| format!("{host}:{}", first.port()));
+        let target =
+            host.map_or_else(|| first.to_string(), |host| format!("{host}:{}", first.port()));
         Ok((Box::pin(self.tunnel(proxy, &target)).await?, *first))
     }
 

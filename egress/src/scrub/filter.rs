@@ -68,6 +68,12 @@ impl Filter {
         Self { decoder, stream: Stream::new(replacer), input, output, ended: false, failure: None }
     }
 
+    /// Masks the rest of the body with `masks`. Only a filter that already masks can change.
+    pub(crate) fn follow(&mut self, masks: Arc<Replacer>) {
+        debug_assert!(masks.masks() && self.stream.replacer.masks());
+        self.stream.replacer = masks;
+    }
+
     /// Call only when `pull` has returned `None`.
     pub(crate) fn push(&mut self, chunk: Bytes) {
         debug_assert!(self.input.is_empty() && !self.ended, "the filter did not ask for input");

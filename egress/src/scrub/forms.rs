@@ -22,7 +22,28 @@ const URL_KEPT: [&[u8]; 6] = [
 /// Every form of every secret, sorted and distinct.
 pub(super) fn of<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Vec<Wiped> {
     let parts = distinct(secrets.into_iter().flat_map(parts));
-    distinct(parts.iter().flat_map(|part| encodings(part)))
+    let sent = parts.iter().flat_map(|part| escaped_by_us(part));
+    let within_basic = parts.iter().flat_map(|part| escaped_base64(part));
+    let texts = distinct(parts.iter().cloned().chain(sent));
+    distinct(texts.iter().flat_map(|text| encodings(text)).chain(within_basic))
+}
+
+/// A swap sends these, so the origin may encode them in its turn.
+fn escaped_by_us(part: &[u8]) -> Vec<Wiped> {
+    let as_json = str::from_utf8(part).ok().map(|text| json(text, JSON_ESCAPED[0]));
+    as_json.into_iter().chain([url(part, URL_KEPT[0], &HEXUPPER, false)]).collect()
+}
+
+/// A secret that was swapped into Basic credentials, as it comes back in JSON or in a URL.
+fn escaped_base64(part: &[u8]) -> Vec<Wiped> {
+    let escape = |text: Wiped| {
+        [
+            url(&text, URL_KEPT[0], &HEXUPPER, false),
+            json(&String::from_utf8_lossy(&text), JSON_ESCAPED[1]),
+        ]
+    };
+    let forms = (0..3).flat_map(|offset| escape(embedded_base64(&BASE64, part, offset)));
+    forms.filter(|form| form.len() >= SHORTEST_PATTERN && part.len() >= SHORTEST_PATTERN).collect()
 }
 
 fn distinct(texts: impl Iterator<Item = Wiped>) -> Vec<Wiped> {
@@ -34,6 +55,8 @@ fn distinct(texts: impl Iterator<Item = Wiped>) -> Vec<Wiped> {
 
 /// The secret, and whatever in it is a credential by itself.
 fn parts(secret: &str) -> Vec<Wiped> {
+    // A server drops the white space around a header's value.
+    let secret = secret.trim();
     let token = secret.split_once(' ').filter(|(scheme, _)| is_scheme(scheme));
     let mut parts = Vec::new();
     for text in [secret].into_iter().chain(token.map(|(_, token)| token.trim())) {

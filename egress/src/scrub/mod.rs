@@ -13,6 +13,7 @@ mod replacer;
 mod search;
 mod sieve;
 mod stream;
+mod tail;
 #[cfg(test)]
 mod tests;
 

@@ -2,12 +2,13 @@
 
 use zeroize::Zeroizing;
 
-use super::{Wiped, automaton::Automaton, forms, search::Search, sieve::Sieve};
+use super::{Wiped, automaton::Automaton, forms, search::Search, sieve::Sieve, tail::Reach};
 
 /// Patterns and what replaces each. Its copies of secrets are wiped on drop.
 pub(crate) struct Replacer {
     pub(super) automaton: Automaton,
     pub(super) sieve: Sieve,
+    pub(super) reach: Reach,
     action: Action,
 }
 
@@ -27,7 +28,7 @@ impl Replacer {
         pairs.dedup_by(|a, b| a.0 == b.0);
         let patterns: Vec<_> = pairs.iter().map(|pair| pair.0.as_slice()).collect();
         let (automaton, sieve) = (Automaton::new(&patterns), Sieve::new(&patterns));
-        Self { automaton, sieve, action: Action::Swap(pairs) }
+        Self { automaton, sieve, reach: Reach::of(&patterns), action: Action::Swap(pairs) }
     }
 
     /// Masks each secret, in every form, with as many `*` as the match has bytes.
@@ -35,7 +36,7 @@ impl Replacer {
         let forms = forms::of(secrets);
         let patterns: Vec<_> = forms.iter().map(|form| form.as_slice()).collect();
         let (automaton, sieve) = (Automaton::new(&patterns), Sieve::new(&patterns));
-        Self { automaton, sieve, action: Action::Mask }
+        Self { automaton, sieve, reach: Reach::of(&patterns), action: Action::Mask }
     }
 
     /// `None` if nothing matched, and then nothing was allocated.

@@ -1,25 +1,30 @@
-//! Replaces in text that arrives in chunks, holding back only what may be the start of a match.
+//! Replaces in text that arrives in chunks. A placeholder is no secret, so a swap holds back only
+//! what may be the start of one. Masks need more care: see `tail`.
 
 use std::{mem, sync::Arc};
 
 use bytes::Bytes;
 
-use super::{Replacer, search::Search};
+use super::{Replacer, search::Search, tail::Tail};
 
 pub(super) struct Stream {
-    replacer: Arc<Replacer>,
+    pub replacer: Arc<Replacer>,
     search: Search,
     held: Vec<u8>,
+    tail: Tail,
 }
 
 impl Stream {
     pub(super) fn new(replacer: Arc<Replacer>) -> Self {
-        Self { replacer, search: Search::default(), held: Vec::new() }
+        Self { replacer, search: Search::default(), held: Vec::new(), tail: Tail::default() }
     }
 
     /// The output that `chunk` settles, which may be empty. After the `last` chunk of a text,
     /// nothing is held and another text may begin.
     pub(super) fn feed(&mut self, chunk: Bytes, last: bool) -> Bytes {
+        if self.replacer.masks() {
+            return self.tail.feed(&self.replacer, chunk, last);
+        }
         let (settled, mut text) = if self.held.is_empty() {
             (self.search.run(&self.replacer, &chunk, last), chunk)
         } else {

@@ -25,15 +25,14 @@ use crate::outside::Outside;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const VALUES_REMEMBERED: usize = 8;
 
-/// Rises whenever any credential gets a new value, which is how scrubbers know to catch up.
-static GENERATION: AtomicU64 = AtomicU64::new(0);
-
 pub struct Credential {
     name: String,
     origin: Origin,
     current: ArcSwapOption<Value>,
     /// Newest first. An origin may still echo an older one.
     history: Mutex<VecDeque<Secret>>,
+    /// Rises with each new value, which is how scrubbers know to catch up.
+    version: AtomicU64,
     /// Held while the source is asked, so that it is asked once for all who wait.
     last_failure: tokio::sync::Mutex<Option<(Instant, String)>>,
 }
@@ -62,18 +61,15 @@ pub(crate) struct Unavailable {
     pub(super) cause: String,
 }
 
-pub(super) fn generation() -> u64 {
-    GENERATION.load(Ordering::Acquire)
-}
-
 impl Credential {
     pub fn fixed(name: &str, secret: Secret) -> Arc<Self> {
         Self::new(name, Origin::Fixed(secret))
     }
 
     pub(super) fn new(name: &str, origin: Origin) -> Arc<Self> {
-        let (current, history, last_failure) = Default::default();
-        let credential = Self { name: name.to_owned(), origin, current, history, last_failure };
+        let (current, history, version, last_failure) = Default::default();
+        let credential =
+            Self { name: name.to_owned(), origin, current, history, version, last_failure };
         // What can be known now is scrubbed from the first reply on. A failure shows at first use.
         let _ = credential.read_at_once();
         Arc::new(credential)
@@ -81,6 +77,10 @@ impl Credential {
 
     pub(super) fn name(&self) -> &str {
         &self.name
+    }
+
+    pub(super) fn version(&self) -> u64 {
+        self.version.load(Ordering::Acquire)
     }
 
     pub(super) fn known_values(&self) -> Vec<Secret> {
@@ -205,7 +205,7 @@ impl Credential {
             if !history.contains(secret) {
                 history.push_front(secret.clone());
                 history.truncate(VALUES_REMEMBERED);
-                GENERATION.fetch_add(1, Ordering::Release);
+                self.version.fetch_add(1, Ordering::Release);
             }
         }
         self.current.store(Some(value.clone()));

@@ -162,8 +162,13 @@ fn swap_headers(headers: &mut HeaderMap, replacer: &Replacer) -> Result<(), Inva
     Ok(())
 }
 
+pub(super) fn buffered_length(request: &Request<Body>) -> Option<usize> {
+    let length = request.body().size_hint().exact()?;
+    usize::try_from(length).ok().filter(|length| *length <= MAX_BUFFERED_BODY)
+}
+
 async fn swap_body(request: &mut Request<Body>, replacer: Replacer) -> Result<(), String> {
-    if request.body().size_hint().exact().is_some_and(|length| length <= MAX_BUFFERED_BODY as u64) {
+    if buffered_length(request).is_some() {
         let whole =
             body::buffer(request, MAX_BUFFERED_BODY).await.map_err(|error| error.to_string())?;
         if let Some(swapped) = replacer.replace(&whole) {
@@ -176,7 +181,7 @@ async fn swap_body(request: &mut Request<Body>, replacer: Replacer) -> Result<()
         std::mem::take(request.body_mut()),
         Arc::new(replacer),
         Framing::Plain,
-        false,
+        None,
     );
     Ok(())
 }

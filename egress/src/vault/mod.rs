@@ -13,17 +13,18 @@ use arc_swap::ArcSwapOption;
 pub use credential::Credential;
 use credential::Origin;
 use http::{HeaderName, header::AUTHORIZATION};
+use hyper::body::Body as _;
 pub(crate) use inject::inject;
 use sandgate_policies::{
     Auth, AwsSigV4, Host, Place, PortSet, Protocol, Request, Scope, SecretRule,
 };
 pub use secret::Secret;
 
-use crate::{Unenforceable, scrub::Replacer};
+use crate::{Unenforceable, scrub::Replacer, web::body::Body};
 
-/// Holds the key that secrets are stored under. No program that we start inherits it.
+/// Holds the key that secrets are stored under. No source command inherits it.
 pub const KEY_VARIABLE: &str = "SANDGATE_VAULT_KEY";
-const RETIRED_REMEMBERED: usize = 32;
+const RETIRED_BYTES: usize = 16 << 10;
 
 /// What to add to which requests.
 pub struct Binding {
@@ -126,6 +127,15 @@ impl Binding {
         &self.name
     }
 
+    /// How much of `request`'s body must be read before it can be sent, if it has to be read whole.
+    pub(crate) fn whole_body_limit(&self, request: &http::Request<Body>) -> Option<usize> {
+        let signed = self.signer.as_ref().and_then(|_| sigv4::hashed_body_limit(request));
+        let swaps_body = self.substitutions.iter().any(|swap| swap.places.contains(&Place::Body));
+        signed
+            .or_else(|| inject::buffered_length(request).filter(|_| swaps_body))
+            .filter(|_| !request.body().is_end_stream())
+    }
+
     pub(crate) fn variable(&self) -> Option<(String, String)> {
         self.variable.clone()
     }
@@ -152,9 +162,14 @@ impl Vault {
 
     /// This vault, as the one that follows `previous`.
     pub(crate) fn after(self, previous: &Self) -> Self {
-        let current = self.secrets();
-        let gone = previous.secrets().into_iter().filter(|secret| !current.contains(secret));
-        Self { retired: gone.take(RETIRED_REMEMBERED).collect(), ..self }
+        let (current, mut retired, mut bytes) = (self.secrets(), Vec::new(), 0);
+        for secret in previous.secrets() {
+            if bytes < RETIRED_BYTES && !current.contains(&secret) && !retired.contains(&secret) {
+                bytes += secret.expose().len();
+                retired.push(secret);
+            }
+        }
+        Self { retired, ..self }
     }
 
     /// The ports that must come through the proxy for a secret to be added.
@@ -198,7 +213,7 @@ impl Vault {
 
     /// Masks every secret that the sandbox's requests may have carried.
     pub(crate) fn masks(&self) -> Arc<Replacer> {
-        let generation = credential::generation();
+        let generation: u64 = self.credentials().map(|credential| credential.version()).sum();
         if let Some((_, masks)) =
             self.masks.load().as_deref().filter(|(built, _)| *built == generation)
         {
@@ -209,11 +224,12 @@ impl Vault {
         masks
     }
 
+    fn credentials(&self) -> impl Iterator<Item = &Arc<Credential>> {
+        self.bindings.iter().flat_map(|binding| binding.credentials())
+    }
+
     fn secrets(&self) -> Vec<Secret> {
-        let credentials = self.bindings.iter().flat_map(|binding| binding.credentials());
-        credentials
-            .flat_map(|credential| credential.known_values())
-            .chain(self.retired.iter().cloned())
-            .collect()
+        let known = self.credentials().flat_map(|credential| credential.known_values());
+        known.chain(self.retired.iter().cloned()).collect()
     }
 }

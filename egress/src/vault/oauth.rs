@@ -40,8 +40,8 @@ pub(super) async fn request_token(
     let reply = reply.map_err(|error| format!("its token endpoint failed: {error}"))?;
     let grant: Grant =
         serde_json::from_slice(&reply).map_err(|_| "its token endpoint sent no access_token")?;
-    let seconds =
-        grant.expires_in.to_string().trim_matches('"').parse().unwrap_or(DEFAULT_LIFETIME);
+    let seconds = grant.expires_in.to_string().trim_matches('"').parse::<f64>();
+    let seconds = seconds.map_or(DEFAULT_LIFETIME, |seconds| seconds as u32);
     Ok((grant.access_token, Duration::from_secs(seconds.max(1).into())))
 }
 

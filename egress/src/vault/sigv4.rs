@@ -56,6 +56,10 @@ pub(super) fn read_session(json: &Secret) -> Result<(Secret, Session), String> {
     ))
 }
 
+pub(super) fn hashed_body_limit(request: &Request<Body>) -> Option<usize> {
+    (!request.headers().contains_key(PAYLOAD_HASH)).then_some(MAX_HASHED_BODY)
+}
+
 /// `request` must be in the form of HTTP/1.1, with a Host header.
 pub(super) async fn sign_request(
     request: &mut Request<Body>,

@@ -1,17 +1,23 @@
 //! Bodies that stream through a filter, and the few that must be read whole.
 
 use std::{
+    error::Error,
+    future, io,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
+use futures_util::StreamExt;
 use http::{HeaderMap, HeaderValue, Request, header};
-use http_body_util::{BodyExt, Full, combinators::BoxBody};
+use http_body_util::{BodyExt, BodyStream, Full, StreamBody, combinators::BoxBody};
 use hyper::body::{Frame, Incoming};
 
-use crate::scrub::{Filter, Framing, Replacer, Unreadable};
+use crate::{
+    Sandbox,
+    scrub::{Filter, Framing, Replacer, Unreadable},
+};
 
 pub(crate) type Body = BoxBody<Bytes, BodyError>;
 
@@ -28,8 +34,8 @@ pub(crate) enum BodyError {
 struct Filtered {
     inner: Body,
     filter: Filter,
-    /// For the trailers, if they are to be filtered too.
-    replacer: Option<Arc<Replacer>>,
+    /// For a reply: whose secrets to mask. They may change while it streams.
+    owner: Option<Arc<Sandbox>>,
     ended: bool,
     trailers: Option<HeaderMap>,
 }
@@ -42,21 +48,26 @@ pub(super) fn whole(bytes: Bytes) -> Body {
     Full::new(bytes).map_err(|never| match never {}).boxed()
 }
 
+/// As [`streamed`], for a reply that ends when its connection does. Many servers close without
+/// telling TLS, and their clients forgive them.
+pub(super) fn until_closed(body: Incoming) -> Body {
+    let is_eof = |error: &hyper::Error| {
+        let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
+        cause.is_some_and(|cause| cause.kind() == io::ErrorKind::UnexpectedEof)
+    };
+    let frames = BodyStream::new(body)
+        .take_while(move |frame| future::ready(!frame.as_ref().is_err_and(is_eof)));
+    BodyExt::boxed(StreamBody::new(frames).map_err(Into::into))
+}
+
 pub(crate) fn filtered(
     inner: Body,
     replacer: Arc<Replacer>,
     framing: Framing,
-    trailers_too: bool,
+    owner: Option<Arc<Sandbox>>,
 ) -> Body {
-    let for_trailers = trailers_too.then(|| replacer.clone());
-    Filtered {
-        inner,
-        filter: Filter::new(replacer, framing),
-        replacer: for_trailers,
-        ended: false,
-        trailers: None,
-    }
-    .boxed()
+    Filtered { inner, filter: Filter::new(replacer, framing), owner, ended: false, trailers: None }
+        .boxed()
 }
 
 /// Reads the request's body, and leaves it in place to be sent.
@@ -108,21 +119,34 @@ impl hyper::body::Body for Filtered {
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         let this = &mut *self;
         loop {
-            if let Some(piece) = this.filter.pull()? {
+            let pulled = this.filter.pull().inspect_err(|cause| {
+                this.owner
+                    .iter()
+                    .for_each(|owner| owner.trouble(format_args!("a reply was cut: {cause}")));
+            });
+            if let Some(piece) = pulled? {
                 return Poll::Ready(Some(Ok(Frame::data(piece))));
             }
             if this.ended {
                 let mut trailers = this.trailers.take();
-                if let Some((trailers, masks)) = trailers.as_mut().zip(this.replacer.as_ref()) {
-                    mask_values(trailers, masks);
+                if let Some((trailers, owner)) = trailers.as_mut().zip(this.owner.as_ref()) {
+                    mask_values(trailers, &owner.masks());
                 }
                 return Poll::Ready(trailers.map(|trailers| Ok(Frame::trailers(trailers))));
             }
-            match ready!(Pin::new(&mut this.inner).poll_frame(context))
-                .transpose()?
-                .map(Frame::into_data)
-            {
-                Some(Ok(chunk)) => this.filter.push(chunk),
+            let frame = ready!(Pin::new(&mut this.inner).poll_frame(context)).transpose()?;
+            if let Some(owner) = &this.owner {
+                this.filter.follow(owner.masks());
+            }
+            match frame.map(Frame::into_data) {
+                Some(Ok(chunk)) => {
+                    this.filter.push(chunk);
+                    // The last chunk then leaves whole, and no tail follows in a write of its own.
+                    if this.inner.is_end_stream() {
+                        this.ended = true;
+                        this.filter.end();
+                    }
+                }
                 last => {
                     this.trailers = last.and_then(|frame| frame.err()?.into_trailers().ok());
                     this.ended = true;

@@ -4,9 +4,17 @@
 //! host ─ pick secrets ─ reuse or dial ─ decide ─ inject ─ send ─ mask
 //! ```
 
-use std::sync::Arc;
+use std::{
+    error::Error,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
+use h2::Reason;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header};
 use hyper::{
     body::{Body as _, Incoming},
@@ -14,7 +22,7 @@ use hyper::{
 };
 use parking_lot::Mutex;
 use sandgate_policies::{Host, Protocol};
-use tokio::net::TcpStream;
+use tokio::{net::TcpStream, sync::SemaphorePermit, time::timeout};
 
 use super::{
     body::{self, Body},
@@ -23,10 +31,12 @@ use super::{
     request::{host_of, is_websocket, remove_overrides, to_http1, to_http2},
 };
 use crate::{
+    Sandbox,
     dial::{Dialer, Refusal, Steered},
-    scrub::Replacer,
     vault::inject,
 };
+
+const BODY_TIME: Duration = Duration::from_secs(120);
 
 pub(super) struct Exchanges {
     steered: Steered,
@@ -37,8 +47,10 @@ pub(super) struct Exchanges {
     origins: Mutex<Vec<Origin>>,
     /// Keeps the first streams of an HTTP/2 client from each dialling.
     dialling: tokio::sync::Mutex<()>,
+    /// Set when a dial has not given a connection to share, so that there is nothing to wait for.
+    dials_alone: AtomicBool,
     /// Set once the origin has agreed to a WebSocket.
-    pub upgrade: Mutex<Option<(OnUpgrade, Option<Arc<Replacer>>)>>,
+    pub upgrade: Mutex<Option<(OnUpgrade, Option<Arc<Sandbox>>)>>,
 }
 
 impl Exchanges {
@@ -47,8 +59,16 @@ impl Exchanges {
         opened_as: Option<Option<Host>>,
         early: Option<TcpStream>,
     ) -> Arc<Self> {
-        let (origins, dialling, upgrade) = Default::default();
-        Arc::new(Self { steered, opened_as, early: Mutex::new(early), origins, dialling, upgrade })
+        let (origins, dialling, dials_alone, upgrade) = Default::default();
+        Arc::new(Self {
+            steered,
+            opened_as,
+            early: Mutex::new(early),
+            origins,
+            dialling,
+            dials_alone,
+            upgrade,
+        })
     }
 
     /// An error resets the connection.
@@ -97,10 +117,25 @@ impl Exchanges {
         let (method, uri, wants_http2) =
             (request.method().clone(), request.uri().clone(), request.version() == Version::HTTP_2);
         let line = sandgate_policies::Request { method: method.as_str(), path: uri.path() };
-        // One snapshot serves the request and its reply.
-        let vault = sandbox.vault.load_full();
-        let bindings = vault.select(host, protocol, port, line);
         let mut dialer = self.steered.dialer(host, protocol);
+        let mut vault = sandbox.vault.load_full();
+        let needs_body = vault
+            .select(host, protocol, port, line)
+            .iter()
+            .filter_map(|binding| {
+                Some((binding.whole_body_limit(&request)?, binding.name().to_owned()))
+            })
+            .max();
+        let mut _room = None;
+        if let Some((limit, name)) = needs_body {
+            let read = Box::pin(read_whole(sandbox, &mut request, limit)).await;
+            _room = Some(read.map_err(|cause| {
+                dialer.failed(format_args!("secret {name:?} needs the whole body, but {cause}"))
+            })?);
+            // The sandbox chose how long that took, and must not get a secret that has gone meanwhile.
+            vault = sandbox.vault.load_full();
+        }
+        let bindings = vault.select(host, protocol, port, line);
         (dialer.inspected, dialer.request, dialer.secret) =
             (true, Some(line), bindings.last().map(|binding| binding.name()));
         let by_name = !bindings.is_empty() || dialer.goes_by_name();
@@ -138,15 +173,19 @@ impl Exchanges {
                 if origin.is_http2() { to_http2(&mut request) } else { to_http1(&mut request) };
             shaped.map_err(|error| dialer.failed(error))?;
             request = match origin.send(request).await {
-                Ok(response) => break response.map(body::streamed),
+                Ok(response) => {
+                    let is_framed = origin.is_http2()
+                        || response.body().size_hint().exact().is_some()
+                        || response.headers().contains_key(header::TRANSFER_ENCODING);
+                    break response.map(if is_framed {
+                        body::streamed
+                    } else {
+                        body::until_closed
+                    });
+                }
                 Err(mut failure) => match failure.take_message().filter(|_| reused).or(spare) {
                     Some(again) => again,
-                    None => {
-                        return Err(dialer.failed(format_args!(
-                            "the origin did not answer: {}",
-                            failure.into_error()
-                        )));
-                    }
+                    None => return Err(unanswered(&dialer, failure.into_error())),
                 },
             };
             (origin, reused) = (Box::pin(self.dial(&dialer, &purpose)).await?, false);
@@ -155,19 +194,19 @@ impl Exchanges {
             self.origins.lock().push(origin);
         }
 
-        let masks = masked.then(|| vault.masks());
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             if !upgrading || !is_websocket(response.headers()) {
                 return Err(dialer.failed("the origin switched to a protocol other than WebSocket"));
             }
-            *self.upgrade.lock() = Some((hyper::upgrade::on(&mut response), masks.clone()));
+            *self.upgrade.lock() =
+                Some((hyper::upgrade::on(&mut response), masked.then(|| sandbox.clone())));
         }
         if self.opened_as.is_some() {
             // HTTP/3 would go round us.
             response.headers_mut().remove(header::ALT_SVC);
         }
-        if let Some(masks) = masks {
-            masking::mask(&mut response, masks).map_err(|cause| dialer.failed(cause))?;
+        if masked {
+            masking::mask(&mut response, sandbox).map_err(|cause| dialer.failed(cause))?;
         }
         Ok(response)
     }
@@ -178,14 +217,17 @@ impl Exchanges {
         dialer: &Dialer<'_>,
         purpose: &Purpose,
     ) -> Result<(Origin, bool), Refusal> {
-        let _turn = if purpose.wants_http2 { Some(self.dialling.lock().await) } else { None };
+        let turn = if purpose.wants_http2 { Some(self.dialling.lock().await) } else { None };
+        let _turn = turn.filter(|_| !self.dials_alone.load(Relaxed));
         // An HTTP/1.1 client has had its last reply, so that connection is free or about to be.
         if let Some(mut origin) = self.reusable(purpose, !purpose.wants_http2)
             && origin.become_free().await
         {
             return dialer.authorise(origin.address).map(|()| (origin, true));
         }
-        Ok((Box::pin(self.dial(dialer, purpose)).await?, false))
+        let dialled = Box::pin(self.dial(dialer, purpose)).await;
+        self.dials_alone.store(!dialled.as_ref().is_ok_and(Origin::is_http2), Relaxed);
+        Ok((dialled?, false))
     }
 
     fn reusable(&self, purpose: &Purpose, even_if_busy: bool) -> Option<Origin> {
@@ -232,6 +274,41 @@ impl Drop for Exchanges {
         let origins = self.origins.get_mut().drain(..).filter(|origin| !origin.is_closed());
         self.steered.sandbox.pool.keep(origins.collect());
     }
+}
+
+/// The permit stands for the memory that the body takes.
+async fn read_whole<'a>(
+    sandbox: &'a Sandbox,
+    request: &mut Request<Body>,
+    limit: usize,
+) -> Result<SemaphorePermit<'a>, String> {
+    let expected =
+        request.body().size_hint().exact().map_or(limit, |length| limit.min(length as usize));
+    let read = async {
+        let room = sandbox
+            .buffer_room
+            .acquire_many(expected as u32)
+            .await
+            .map_err(|error| error.to_string())?;
+        body::buffer(request, limit).await.map(|_| room).map_err(|error| error.to_string())
+    };
+    timeout(BODY_TIME, read).await.unwrap_or(Err("it took too long".into()))
+}
+
+fn unanswered(dialer: &Dialer, error: hyper::Error) -> Refusal {
+    let cause = error.source();
+    // An origin that retires an HTTP/2 connection says which requests it never began. The client
+    // is told the same, and can safely send them again.
+    let unprocessed =
+        cause.and_then(|cause| cause.downcast_ref::<h2::Error>()).is_some_and(|error| {
+            error.is_remote()
+                && (error.reason() == Some(Reason::REFUSED_STREAM)
+                    || error.is_go_away() && error.reason() == Some(Reason::NO_ERROR))
+        });
+    if unprocessed {
+        return Refusal::Unprocessed(Reason::REFUSED_STREAM.into());
+    }
+    dialer.failed(format_args!("the origin did not answer: {error}"))
 }
 
 fn copy_head(request: &Request<Body>) -> Request<Body> {

@@ -3,12 +3,15 @@
 use std::{io, sync::Arc};
 
 use bytes::BytesMut;
-use http::{HeaderMap, HeaderValue, Response, header};
+use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
 use hyper::{body::Body as _, ext::ReasonPhrase};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::body::{self, Body};
-use crate::scrub::{Filter, Framing, Replacer};
+use crate::{
+    Sandbox,
+    scrub::{Filter, Framing},
+};
 
 pub(super) fn ask_for_readable(request: &mut HeaderMap) {
     let accepts_gzip = request
@@ -28,9 +31,10 @@ pub(super) fn ask_for_readable(request: &mut HeaderMap) {
 /// Fails if the body is in a form that could hide a secret from us.
 pub(super) fn mask(
     response: &mut Response<Body>,
-    masks: Arc<Replacer>,
+    owner: &Arc<Sandbox>,
 ) -> Result<(), &'static str> {
     response.extensions_mut().remove::<ReasonPhrase>();
+    let (masks, is_partial) = (owner.masks(), response.status() == StatusCode::PARTIAL_CONTENT);
     let has_body = !response.body().is_end_stream();
     let headers = response.headers_mut();
     body::mask_values(headers, &masks);
@@ -59,24 +63,38 @@ pub(super) fn mask(
         }
         ((None, _), (None, _)) => Framing::Plain,
         ((Some(coding), true), (None, _))
-            if matches!(&coding[..], b"gzip" | b"x-gzip" | b"deflate") =>
+            if !is_partial && matches!(&coding[..], b"gzip" | b"x-gzip" | b"deflate") =>
         {
-            headers.remove(header::CONTENT_ENCODING);
-            headers.remove(header::CONTENT_LENGTH);
+            // These describe the encoded bytes.
+            let stale: Vec<_> = headers
+                .keys()
+                .filter(|name| is_about_encoded_bytes(name.as_str()))
+                .cloned()
+                .collect();
+            for name in stale {
+                headers.remove(name);
+            }
             Framing::Compressed
         }
         _ => return Err("the reply is in an encoding that cannot be scrubbed of secrets"),
     };
     *response.body_mut() =
-        body::filtered(std::mem::take(response.body_mut()), masks, framing, true);
+        body::filtered(std::mem::take(response.body_mut()), masks, framing, Some(owner.clone()));
     Ok(())
+}
+
+fn is_about_encoded_bytes(header: &str) -> bool {
+    matches!(
+        header,
+        "content-encoding" | "content-length" | "content-md5" | "content-digest" | "x-goog-hash"
+    ) || header.starts_with("x-amz-checksum-")
 }
 
 /// Relays a WebSocket, masking what the origin sends.
 pub(super) async fn relay_frames(
     client: impl AsyncRead + AsyncWrite,
     origin: impl AsyncRead + AsyncWrite,
-    masks: Arc<Replacer>,
+    owner: &Sandbox,
 ) -> io::Result<()> {
     let ((mut from_client, mut to_client), (mut from_origin, mut to_origin)) =
         (tokio::io::split(client), tokio::io::split(origin));
@@ -85,12 +103,14 @@ pub(super) async fn relay_frames(
         to_origin.shutdown().await
     };
     let down = async {
-        let (mut filter, mut buffer) = (Filter::new(masks, Framing::WebSocket), BytesMut::new());
+        let (mut filter, mut buffer) =
+            (Filter::new(owner.masks(), Framing::WebSocket), BytesMut::new());
         loop {
             buffer.reserve(8 << 10);
             if from_origin.read_buf(&mut buffer).await? == 0 {
                 return to_client.shutdown().await;
             }
+            filter.follow(owner.masks());
             filter.push(buffer.split().freeze());
             while let Some(piece) = filter.pull().map_err(io::Error::other)? {
                 to_client.write_all(&piece).await?;

@@ -111,12 +111,12 @@ async fn serve_http1(
         other => other.map_err(io::Error::other)?,
     };
     let (mut client, upgrade) = (parts.io.into_inner(), exchanges.upgrade.lock().take());
-    let Some((upgrade, masks)) = upgrade else { return client.shutdown().await };
+    let Some((upgrade, masked_for)) = upgrade else { return client.shutdown().await };
 
     let mut origin = TokioIo::new(upgrade.await.map_err(io::Error::other)?);
     origin.write_all(&parts.read_buf).await?;
-    match masks {
-        Some(masks) => masking::relay_frames(client, origin, masks).await,
+    match masked_for {
+        Some(owner) => masking::relay_frames(client, origin, &owner).await,
         None => tokio::io::copy_bidirectional(&mut client, &mut origin).await.map(drop),
     }
 }

@@ -1,12 +1,23 @@
 //! Reading a request's host, and writing the request in the form that each HTTP version wants.
 
 use http::{
-    HeaderMap, HeaderValue, Request, Uri, Version, header,
+    HeaderMap, HeaderName, HeaderValue, Request, Uri, Version, header,
     uri::{Authority, Scheme},
 };
 use sandgate_policies::Host;
 
 use crate::checked::name_or_address;
+
+const OVERRIDES: [&str; 8] = [
+    "x-forwarded-host",
+    "x-forwarded-prefix",
+    "x-forwarded-uri",
+    "x-http-method",
+    "x-http-method-override",
+    "x-method-override",
+    "x-original-url",
+    "x-rewrite-url",
+];
 
 /// The one host that the request names. `None` if it names an address, or nothing.
 pub(super) fn host_of<B>(request: &Request<B>) -> Result<Option<Host>, &'static str> {
@@ -71,13 +82,12 @@ pub(super) fn to_http2<B>(request: &mut Request<B>) -> Result<(), http::Error> {
 /// Removes the headers with which a framework lets a client claim another method or path than the
 /// one that was decided, or lets it have the next hop drop a header of ours.
 pub(super) fn remove_overrides(headers: &mut HeaderMap, upgrading: bool) {
-    for name in [
-        "x-http-method-override",
-        "x-http-method",
-        "x-method-override",
-        "x-original-url",
-        "x-rewrite-url",
-    ] {
+    // CGI reads an underscore as a hyphen.
+    let is_override = |name: &&HeaderName| {
+        name.as_str().starts_with('x')
+            && OVERRIDES.contains(&name.as_str().replace('_', "-").as_str())
+    };
+    for name in headers.keys().filter(is_override).cloned().collect::<Vec<_>>() {
         headers.remove(name);
     }
     let closing = headers.remove(header::CONNECTION).filter(|value| value == "close");

@@ -48,7 +48,12 @@ impl Scratch {
             }
         }
         let mut janitor = Command::new("/proc/self/exe");
-        janitor.arg0("sandgate").arg("janitor").arg(&dir).process_group(0);
+        janitor
+            .env_remove(sandgate_egress::KEY_VARIABLE)
+            .arg0("sandgate")
+            .arg("janitor")
+            .arg(&dir)
+            .process_group(0);
         let janitor =
             janitor.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         Ok(Self { dir, janitor, _lock })

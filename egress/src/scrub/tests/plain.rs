@@ -37,11 +37,41 @@ fn overlapping_secrets_are_all_masked() {
 }
 
 #[test]
-fn only_the_start_of_a_secret_is_held_back() {
+fn a_word_is_held_back_until_it_ends() {
     let mut filter = masking(Framing::Plain);
     assert_eq!(feed(&mut filter, b"data: sk-li").unwrap(), b"data: ");
     assert_eq!(feed(&mut filter, b"on\n\n").unwrap(), b"sk-lion\n\n");
-    assert_eq!(feed(&mut filter, SECRET.as_bytes()).unwrap(), MASK.as_bytes());
+    assert_eq!(
+        feed(&mut filter, format!("{SECRET} ").as_bytes()).unwrap(),
+        format!("{MASK} ").as_bytes()
+    );
+}
+
+#[test]
+fn a_right_guess_at_the_start_of_a_secret_is_cut_like_a_wrong_one() {
+    for length in 1..SECRET.len() {
+        for lead in [" ".to_owned(), "x".repeat(1000)] {
+            let cut = |guess: &str| {
+                feed(&mut masking(Framing::Plain), (lead.clone() + guess).as_bytes()).unwrap().len()
+            };
+            assert_eq!(cut(&SECRET[..length]), cut(&format!("{}Q", &SECRET[..length - 1])));
+        }
+    }
+}
+
+#[test]
+fn a_secret_that_is_learned_halfway_through_a_stream_is_masked() {
+    let mut filter = masking(Framing::Plain);
+    assert_eq!(feed(&mut filter, b"a newer").unwrap(), b"a ");
+    filter.follow(Arc::new(Replacer::masking(["newer-secret"])));
+    assert_eq!(feed(&mut filter, b"-secret\n").unwrap(), b"************\n");
+}
+
+#[test]
+fn what_we_trimmed_or_escaped_is_masked_when_the_origin_encodes_it_again() {
+    let replacer = Replacer::masking(["Zq8Lw2/Xv7k+A9= "]);
+    assert_eq!(replacer.replace(b"<Zq8Lw2/Xv7k+A9=>").unwrap(), b"<***************>");
+    assert_eq!(replacer.replace(b"Zq8Lw2%252FXv7k%252BA9%253D").unwrap(), [b'*'; 27]);
 }
 
 #[test]
@@ -58,8 +88,8 @@ fn a_long_secret_that_matches_at_every_byte_is_masked() {
 
 #[test]
 fn a_filter_can_move_to_another_thread() {
-    let mut filter = masking(Framing::Plain);
-    let output = std::thread::spawn(move || feed(&mut filter, SECRET.as_bytes())).join().unwrap();
+    let filter = masking(Framing::Plain);
+    let output = std::thread::spawn(move || run(filter, SECRET.as_bytes(), 5)).join().unwrap();
     assert_eq!(output.unwrap(), MASK.as_bytes());
 }
 
@@ -67,7 +97,7 @@ proptest! {
     #![proptest_config(seeded(1000))]
 
     #[test]
-    fn masking_covers_every_match_and_holds_only_a_proper_prefix(
+    fn masking_covers_every_match_however_it_is_chunked(
         secrets in vec("[ab]{6,14}", 1..4),
         pieces in pieces(),
         size in 1..40usize,
@@ -83,16 +113,7 @@ proptest! {
         let replacer = Arc::new(Replacer::masking(secrets.iter().map(String::as_str)));
         prop_assert_eq!(&replacer.replace(&text).unwrap_or(text.clone()), &expected);
 
-        let (mut filter, mut output, mut fed) = (Filter::new(replacer, Framing::Plain), vec![], 0);
-        for chunk in text.chunks(size) {
-            output.extend(feed(&mut filter, chunk).unwrap());
-            fed += chunk.len();
-            let held = &text[output.len()..fed];
-            prop_assert!(forms.iter().any(|f| f.len() > held.len() && f.starts_with(held)));
-        }
-        filter.end();
-        output.extend(drain(&mut filter).unwrap());
-        prop_assert_eq!(output, expected);
+        prop_assert_eq!(run(Filter::new(replacer, Framing::Plain), &text, size), Ok(expected));
     }
 
     #[test]
