@@ -48,7 +48,15 @@ impl Source {
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, SourceError> {
         toml::from_str(&self.text).map_err(|error| match error.span() {
-            Some(span) => self.error(span, error.message()),
+            Some(span) => {
+                // Text that is pasted from a page or a chat brings these, and they look right.
+                let line = self.text.lines().nth(self.line(&span) - 1).unwrap_or_default();
+                let pasted =
+                    line.contains(['\u{a0}', '\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']);
+                let hint =
+                    if pasted { "; the line has a no-break space or a curly quote" } else { "" };
+                self.error(span, format_args!("{}{hint}", error.message()))
+            }
             None => SourceError::new(&self.path, error.message()),
         })
     }

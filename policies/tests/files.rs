@@ -116,6 +116,10 @@ fn a_mistake_is_reported_with_its_file_line_and_cause() {
         ("[[deny]]\nports = ['9-1']", "p.toml:2:10: \"9-1\" is not a port"),
         ("\n[[allow]]\nports = [22]", "p.toml:2:1: an allow rule needs `hosts` or `cidrs`"),
         ("[[allow]]\nhosts = ['a.example']\nmethods = []", "p.toml:1:1: `methods` is empty"),
+        (
+            "default =\u{a0}'deny'",
+            "p.toml:1:10: missing opening quote, expected `'`; the line has a no-break",
+        ),
         ("default = 'permit'", "p.toml:1:11: unknown variant `permit`"),
         ("include = ['gone.toml']", "p.toml:1:12: cannot include \"gone.toml\""),
         (

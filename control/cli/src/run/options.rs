@@ -47,6 +47,7 @@ pub(crate) struct Options {
     /// Limit memory, as in 512Mi
     #[arg(long, value_name = "AMOUNT", value_parser = memory_bytes)]
     pub memory: Option<u64>,
+    /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     pub command: Vec<String>,
 }
