@@ -73,7 +73,7 @@ impl Sandbox {
             dns_rate: RateLimit::new(quota.dns_per_second),
             dns_pending: Arc::new(Semaphore::new(MAX_PENDING_QUERIES)),
             sink,
-            log_rate: RateLimit::new(2),
+            log_rate: RateLimit::new(10),
             datapath,
             writer: Mutex::new(Some(journal)),
         }

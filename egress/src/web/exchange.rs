@@ -16,6 +16,7 @@ use std::{
 use bytes::Bytes;
 use h2::Reason;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header};
+use http_body_util::BodyExt;
 use hyper::{
     body::{Body as _, Incoming},
     upgrade::OnUpgrade,
@@ -25,6 +26,7 @@ use sandgate_policies::{Host, Protocol};
 use tokio::{net::TcpStream, sync::SemaphorePermit, time::timeout};
 
 use super::{
+    LINGER_TIME,
     body::{self, Body},
     masking,
     origin::{Origin, Purpose},
@@ -71,12 +73,26 @@ impl Exchanges {
         })
     }
 
-    /// An error resets the connection.
+    /// An error resets the connection, or for HTTP/2 the stream.
     pub(super) async fn answer(
         self: Arc<Self>,
         request: Request<Incoming>,
     ) -> Result<Response<Body>, Refusal> {
-        let host = match host_of(&request) {
+        let (is_http2, mut request) =
+            (request.version() == Version::HTTP_2, request.map(body::streamed));
+        let response = self.respond(&mut request).await?;
+        if is_http2 && !request.body().is_end_stream() {
+            // Dropping a refused upload resets its stream, and curl then ignores the refusal.
+            let mut unread = request.into_body();
+            tokio::spawn(timeout(LINGER_TIME, async move {
+                while let Some(Ok(_)) = unread.frame().await {}
+            }));
+        }
+        Ok(response)
+    }
+
+    async fn respond(&self, request: &mut Request<Body>) -> Result<Response<Body>, Refusal> {
+        let host = match host_of(request) {
             Ok(host) => host,
             Err(cause) => return Ok(refusal(StatusCode::BAD_REQUEST, cause)),
         };
@@ -89,7 +105,7 @@ impl Exchanges {
         if request.method() == Method::CONNECT {
             return Ok(refusal(StatusCode::FORBIDDEN, "CONNECT would hide its destination"));
         }
-        let outcome = self.exchange(host.as_ref(), request.map(body::streamed)).await;
+        let outcome = self.exchange(host.as_ref(), request).await;
         outcome.or_else(|refused| {
             let explains =
                 self.opened_as.is_some() || self.steered.sandbox.vault.load().trusts(host.as_ref());
@@ -97,7 +113,9 @@ impl Exchanges {
                 Refusal::Denied(_) if explains || host.is_some() => {
                     Ok(refusal(StatusCode::FORBIDDEN, &refused.to_string()))
                 }
-                Refusal::Failed(cause) if explains => Ok(refusal(StatusCode::BAD_GATEWAY, &cause)),
+                Refusal::Failed(cause) if explains || self.steered.outside.has_proxy() => {
+                    Ok(refusal(StatusCode::BAD_GATEWAY, &cause))
+                }
                 // A bare address, or an origin that is down, fails as it would with no proxy in the way.
                 _ => Err(refused),
             }
@@ -107,7 +125,7 @@ impl Exchanges {
     async fn exchange(
         &self,
         host: Option<&Host>,
-        mut request: Request<Body>,
+        request: &mut Request<Body>,
     ) -> Result<Response<Body>, Refusal> {
         let Steered { sandbox, outside, original, .. } = &self.steered;
         let (protocol, port) = (
@@ -123,12 +141,12 @@ impl Exchanges {
             .select(host, protocol, port, line)
             .iter()
             .filter_map(|binding| {
-                Some((binding.whole_body_limit(&request)?, binding.name().to_owned()))
+                Some((binding.whole_body_limit(request)?, binding.name().to_owned()))
             })
             .max();
         let mut _room = None;
         if let Some((limit, name)) = needs_body {
-            let read = Box::pin(read_whole(sandbox, &mut request, limit)).await;
+            let read = Box::pin(read_whole(sandbox, request, limit)).await;
             _room = Some(read.map_err(|cause| {
                 dialer.failed(format_args!("secret {name:?} needs the whole body, but {cause}"))
             })?);
@@ -148,7 +166,7 @@ impl Exchanges {
         };
 
         let (mut origin, mut reused) = self.origin_for(&dialer, &purpose).await?;
-        to_http1(&mut request).map_err(|error| dialer.failed(error))?;
+        to_http1(request).map_err(|error| dialer.failed(error))?;
         // After any other upgrade, such as h2c, the stream would carry requests that we cannot see.
         let upgrading = is_websocket(request.headers());
         if !upgrading {
@@ -160,9 +178,10 @@ impl Exchanges {
         }
         if masked {
             masking::ask_for_readable(request.headers_mut());
-            inject(&mut request, &bindings, outside).await.map_err(|error| dialer.failed(error))?;
+            inject(request, &bindings, outside).await.map_err(|error| dialer.failed(error))?;
         }
 
+        let mut request = std::mem::take(request);
         // An origin may close an idle connection just as we use it. Only a request that was not
         // written, or that changes nothing, is sent again.
         let mut response = loop {

@@ -173,6 +173,13 @@ impl BindingSpec {
         Ok(Binding::new(&self.name, self.scope()?, rules, swaps))
     }
 
+    pub(super) fn uses(&self, name: &str) -> bool {
+        let Auth { credential, headers, substitutions, .. } = &self.auth;
+        let in_headers = headers.iter().flatten().map(|header| &header.credential);
+        let in_swaps = substitutions.iter().flatten().map(|swap| &swap.credential);
+        credential.iter().chain(in_headers).chain(in_swaps).any(|used| used == name)
+    }
+
     pub(super) fn describe(&self, revision: u64) -> Value {
         let mut auth = json!({"type": self.auth.r#type});
         if let Some(name) = &self.auth.name {

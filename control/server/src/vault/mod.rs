@@ -116,6 +116,7 @@ impl Vault {
             return Err(VaultError::Stale { expected, actual: self.revision });
         }
         self.revision += 1;
+        let deleted = patch.credentials.as_ref().and_then(|changes| changes.delete.clone());
         if let Some(changes) = patch.credentials {
             changes.apply(
                 "credential",
@@ -128,6 +129,17 @@ impl Vault {
             changes.apply("binding", &mut self.bindings, self.revision, |spec| {
                 Ok((spec.name.clone(), spec))
             })?;
+        }
+        for name in deleted.iter().flatten().filter(|name| !self.credentials.contains_key(*name)) {
+            if let Some((user, _)) =
+                self.bindings.iter().find(|(_, binding)| binding.entry.uses(name))
+            {
+                return Err(invalid(
+                    "credential",
+                    name,
+                    &format!("binding {user:?} still uses it"),
+                ));
+            }
         }
         if self.credentials.values().map(|stored| stored.entry.0.expose().len()).sum::<usize>()
             > MAX_ALL_VALUES
