@@ -1,0 +1,1 @@
+"""Servers that single suites add to the world."""
