@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,10 +14,10 @@ from opensandbox.models.execd_sync import ExecutionHandlersSync
 from opensandbox.models.sandboxes import NetworkPolicy, NetworkRule
 
 from harness.load import dnsperf, iperf, wrk
-from harness.rig import GUEST, OUR_SITE, PEER, PEER_SITE, THREADS, Rig
+from harness.rig import GUARDED_SITE, GUEST, OUR_SITE, PEER, PEER_SITE, THREADS, Rig
 from lab.network import sh
 from lab.node import API, GATEWAY
-from lab.world import NAME_SERVER, SITE
+from lab.world import NAME_SERVER, OTHER, SITE
 
 SMALL = "location / { return 200 'hello, world'; }"
 
@@ -96,6 +97,67 @@ def checked(rig: Rig, seconds: int) -> Iterator[Pair]:
         yield Pair(f"Checked lane, {size} replies", "haproxy, by SNI", "req/s", ours, theirs, 0.8)
 
 
+def inspected(rig: Rig, seconds: int) -> Iterator[Pair]:
+    token = secrets.token_hex(20)
+    pem, roots, url = rig.world.key_and_chain, rig.world.ca_file, f"https://{GUARDED_SITE}/"
+    tls = f"ssl_protocols TLSv1.3; ssl_certificate {pem}; ssl_certificate_key {pem};"
+    # wrk fails on a 401, so every request that is counted had the token added.
+    origin = f"""server {{
+        listen {OTHER}:443 ssl; {tls}
+        if ($http_authorization != "Bearer {token}") {{ return 401; }}
+        {SMALL} location /echo {{ return 200 $http_authorization; }}
+    }}"""
+    rig.nginx("guarded", rig.world.namespace, 443, 1, origin)
+    with rig.guest.entered():
+        status = sh("curl", "-sS", "--cacert", str(roots), "-o/dev/null", "-w%{http_code}", url)
+    if status != "401":
+        raise RuntimeError(f"the origin answered {status} to a request without the token")
+
+    auth = {"type": "bearer", "credential": "token"}
+    vault = {
+        "credentials": [{"name": "token", "source": {"type": "inline", "value": token}}],
+        "bindings": [{"name": "origin", "match": {"hosts": [GUARDED_SITE]}, "auth": auth}],
+    }
+    with rig.node.namespace.entered(), rig.node.api() as api:
+        api.post(f"/sandboxes/{rig.sandbox_id}/credential-vault", json=vault).raise_for_status()
+    trusted = f"/proc/{rig.node.pid(rig.sandbox_id)}/root/etc/ssl/certs/ca-certificates.crt"
+    with rig.sandbox.entered():
+        sh("dig", f"@{NAME_SERVER}", GUARDED_SITE)
+        echo = sh("curl", "-sS", "--cacert", trusted, f"{url}echo")
+    if echo != f"Bearer {'*' * len(token)}":
+        raise RuntimeError(f"the token was not added and then masked: {echo}")
+
+    proxy = f"""
+        upstream origin {{ server {OTHER}:443; keepalive 256; keepalive_requests 1000000000; }}
+        server {{
+            listen {PEER}:8443 ssl reuseport; {tls}
+            location / {{
+                proxy_pass https://origin; proxy_http_version 1.1; proxy_set_header Connection "";
+                proxy_set_header Host {GUARDED_SITE};
+                proxy_set_header Authorization "Bearer {token}";
+                proxy_ssl_protocols TLSv1.3; proxy_ssl_server_name on;
+                proxy_ssl_name {GUARDED_SITE};
+                proxy_ssl_verify on; proxy_ssl_trusted_certificate {roots};
+            }}
+        }}
+    """
+    rig.nginx("injector", rig.peer_node.namespace, 8443, THREADS, proxy)
+    mitmproxy = [
+        "--quiet",
+        f"--mode=reverse:https://{GUARDED_SITE}",
+        f"--listen-host={PEER}",
+        "--listen-port=8444",
+        f"--modify-headers=/~q/Authorization/Bearer {token}",
+        f"--set=confdir={rig.directory}/mitmproxy",
+        f"--set=ssl_verify_upstream_trusted_ca={roots}",
+    ]
+    rig.daemon(rig.peer_node.namespace, 8444, "mitmdump", *mitmproxy)
+    ours = partial(wrk, rig.sandbox, url, 64, seconds)
+    for peer, port, least in [("nginx, TLS on both sides", 8443, 0.6), ("mitmproxy", 8444, 20)]:
+        theirs = partial(wrk, rig.guest, f"https://{PEER_SITE}:{port}/", 64, seconds)
+        yield Pair("Inspected lane, small replies", peer, "req/s", ours, theirs, least)
+
+
 def dns(rig: Rig, seconds: int) -> Iterator[Pair]:
     names = [f"host{number}.example" for number in range(1000)]
     for number, name in enumerate(names):
@@ -160,4 +222,4 @@ def create(rig: Rig, seconds: int) -> Iterator[Pair]:
     )
 
 
-ALL = {work.__name__: work for work in [ingress, kernel, checked, dns, create]}
+ALL = {work.__name__: work for work in [ingress, kernel, checked, inspected, dns, create]}

@@ -8,13 +8,15 @@ from pathlib import Path
 
 from lab.network import Namespace, ip, sh
 from lab.node import Node
-from lab.world import SITE, World
+from lab.world import OTHER, SITE, World
 
 THREADS = len(os.sched_getaffinity(0))
 """For Sandgate, which takes as many by itself, and for every peer that can use more than one."""
 PEER, GUEST = "10.77.0.1", "10.77.0.2"
 OUR_SITE, PEER_SITE = "allowed.example", "peer.sites.example"
 """One origin. The second name leads to it through haproxy."""
+GUARDED_SITE = "guarded.sites.example"
+"""Another origin, which wants a token. It has its own name, so the first is never inspected."""
 
 
 class Rig(ExitStack):
@@ -23,7 +25,9 @@ class Rig(ExitStack):
         self.directory = directory
         self.world = World(directory)
         self.world.serve_names()
-        hosts = self.write("hosts", f"127.0.0.1 localhost\n{SITE} {OUR_SITE}\n{PEER} {PEER_SITE}\n")
+        self.world.zone.add(GUARDED_SITE, "A", OTHER, ttl=3600)
+        names = {"localhost": "127.0.0.1", OUR_SITE: SITE, PEER_SITE: PEER, GUARDED_SITE: OTHER}
+        hosts = self.write("hosts", "".join(f"{names[name]} {name}\n" for name in names))
         sh("mount", "--bind", hosts, "/etc/hosts")
 
         self.node = Node(self.world)
@@ -68,7 +72,7 @@ class Rig(ExitStack):
         with namespace.entered():
             process = self.enter_context(subprocess.Popen(argv, stdout=subprocess.DEVNULL))
             self.callback(process.terminate)
-            while not sh("ss", "-Hltn", f"sport = {port}"):
+            while f"pid={process.pid}," not in sh("ss", "-Hltnp", f"sport = {port}"):
                 if process.poll() is not None:
                     raise RuntimeError(f"{argv[0]} did not start")
                 time.sleep(0.05)
