@@ -297,7 +297,7 @@ def files_under(directory):
     for parent, directories, names in os.walk(directory):
         directories[:] = [name for name in directories if not os.path.ismount(f"{parent}/{name}")]
         paths = [Path(parent, name) for name in names if not os.path.ismount(f"{parent}/{name}")]
-        yield from (p for p in paths if p.is_file() and not p.is_symlink() and not p.is_mount())
+        yield from (p for p in paths if p.is_file() and not p.is_symlink())
 
 
 def test_s12_no_secret_is_left_in_plain_text(own_node, origin, bystander, monkeypatch):
