@@ -152,9 +152,11 @@ def inspected(rig: Rig, seconds: int) -> Iterator[Pair]:
         f"--set=ssl_verify_upstream_trusted_ca={roots}",
     ]
     rig.daemon(rig.peer_node.namespace, 8444, "mitmdump", *mitmproxy)
-    ours = partial(wrk, rig.sandbox, url, 64, seconds)
-    for peer, port, least in [("nginx, TLS on both sides", 8443, 0.6), ("mitmproxy", 8444, 20)]:
-        theirs = partial(wrk, rig.guest, f"https://{PEER_SITE}:{port}/", 64, seconds)
+    # With 64 connections, mitmproxy would spend much of each turn on their handshakes.
+    peers = [("nginx, TLS on both sides", 8443, 64, 0.6), ("mitmproxy", 8444, 16, 20)]
+    for peer, port, connections, least in peers:
+        ours = partial(wrk, rig.sandbox, url, connections, seconds)
+        theirs = partial(wrk, rig.guest, f"https://{PEER_SITE}:{port}/", connections, seconds)
         yield Pair("Inspected lane, small replies", peer, "req/s", ours, theirs, least)
 
 
