@@ -77,10 +77,11 @@ fn block_on<T>(
     log_level: &str,
     work: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
-    // These libraries log what any client or sandbox can make them log, without limit.
-    let default = format!("{log_level},pingora=off,hickory=off,aya=error");
+    // These libraries log whatever a client or sandbox makes them, bodies included, without limit.
+    let level = std::env::var("SANDGATE_LOG").unwrap_or_else(|_| log_level.to_owned());
+    let filter = EnvFilter::new(format!("pingora=off,hickory=off,aya=error,{level}"));
     tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_env("SANDGATE_LOG").unwrap_or_else(|_| default.into()))
+        .with_env_filter(filter)
         .with_writer(io::stderr)
         .with_ansi(io::stderr().is_terminal())
         .with_target(false)
