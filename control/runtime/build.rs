@@ -10,8 +10,8 @@ fn main() {
     let variable = |name| env::var(name).expect("cargo sets this variable");
     let (target, out) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")));
     // One directory beside cargo's own, so that debug, release and lint builds share the work.
-    let shared = out.ancestors().skip(1).find(|dir| dir.join("CACHEDIR.TAG").exists());
-    let target_dir = shared.unwrap_or(&out).join("execd");
+    // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out.
+    let target_dir = out.ancestors().nth(4).unwrap_or(&out).join("static-execd");
 
     let status = Command::new(variable("CARGO"))
         .args(["build", "--locked", "--package", "sandgate-execd", "--profile", "execd"])
