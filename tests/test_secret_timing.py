@@ -1,15 +1,19 @@
 """What a sandbox can time, claim or stall gains it neither a secret nor memory."""
 
+import socket
 import threading
 import time
 from types import SimpleNamespace
 
+import h2.config
+import h2.connection
+import h2.events
 import pytest
 
 from lab.world import OTHER, SITE
 from mocks.recorder import Recorder
-from support import Sandboxes, allow, capture
-from vault_support import STEM, Connection, bearer, bind, rotate
+from support import Sandboxes, allow, ask, capture, read_all
+from vault_support import STEM, Connection, bearer, bind, curl, rotate
 
 IN_BODY = bearer() | {
     "substitutions": [{"credential": "token", "placeholder": "HERE", "in": ["body"]}]
@@ -109,3 +113,38 @@ def test_claiming_an_excepted_name_does_not_skip_the_proxy_for_another_address(o
     with capture(own_node) as reached:
         sandbox.curl_fails(f"-k --resolve x.corp.example:443:{OTHER} https://x.corp.example")
     assert OTHER not in reached
+
+
+def test_a_new_secret_closes_the_uninspected_connections_to_its_host_only(sandboxes, origin):
+    sandbox = sandboxes.create(allow(origin.name), allow("allowed.example"))
+    closed, kept = sandbox.tls(origin.name, origin.address), sandbox.tls("allowed.example", SITE)
+    assert ask(closed, origin.name)[0] == 200
+    bind(sandbox, origin)
+    assert closed.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) != 0
+    assert ask(kept, "allowed.example")[0] == 200
+
+
+def test_a_post_that_a_retiring_origin_never_began_is_safe_to_repeat(sandbox, origin, monkeypatch):
+    answered = []
+
+    def converse(connection, _peer, _recorder):
+        retiring = not answered
+        answered.append(False)
+        peer = h2.connection.H2Connection(h2.config.H2Configuration(client_side=False))
+        peer.initiate_connection()
+        while data := connection.recv(65536):
+            for event in peer.receive_data(data):
+                if isinstance(event, h2.events.StreamEnded) and retiring:
+                    peer.close_connection(last_stream_id=0)
+                    connection.sendall(peer.data_to_send())
+                    read_all(connection)
+                    return
+                if isinstance(event, h2.events.StreamEnded):
+                    answered[-1] = True
+                    peer.send_headers(event.stream_id, [(":status", "204")], end_stream=True)
+            connection.sendall(peer.data_to_send())
+
+    monkeypatch.setattr("mocks.recorder.Exchange", converse)
+    origin.tls.set_alpn_protocols(["h2"])
+    assert curl(sandbox, f"--http2 -d body {origin.url}")[0] == 204
+    assert answered == [False, True]

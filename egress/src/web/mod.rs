@@ -8,6 +8,7 @@ mod exchange;
 mod masking;
 mod origin;
 mod request;
+mod upstreams;
 
 use std::{io, sync::Arc, time::Duration};
 
