@@ -2,6 +2,7 @@ import pytest
 
 from lab.node import Node
 from lab.world import World
+from mocks.recorder import Recorder
 from support import Sandboxes
 
 
@@ -47,3 +48,10 @@ def sandboxes(node):
 def api(node):
     with node.api() as api:
         yield api
+
+
+@pytest.fixture
+def origin(world):
+    """A site that records what it receives."""
+    with Recorder(world) as origin:
+        yield origin

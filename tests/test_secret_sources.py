@@ -14,18 +14,11 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
 from lab.node import BINARY
-from mocks.recorder import Recorder
 from mocks.token_endpoint import TokenEndpoint
 from support import eventually
 from vault_support import BEARER, SECRET, STEM, Connection, curl, received, start_with
 
 HOST = "bound.sites.example"
-
-
-@pytest.fixture
-def origin(world):
-    with Recorder(world) as origin:
-        yield origin
 
 
 @pytest.fixture

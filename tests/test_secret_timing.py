@@ -11,19 +11,12 @@ import h2.events
 import pytest
 
 from lab.world import OTHER, SITE
-from mocks.recorder import Recorder
 from support import Sandboxes, allow, ask, capture, read_all
 from vault_support import STEM, Connection, bearer, bind, curl, rotate
 
 IN_BODY = bearer() | {
     "substitutions": [{"credential": "token", "placeholder": "HERE", "in": ["body"]}]
 }
-
-
-@pytest.fixture
-def origin(world):
-    with Recorder(world) as origin:
-        yield origin
 
 
 @pytest.fixture

@@ -37,12 +37,6 @@ VERSIONS = ["--http1.1", "--http2"]
 
 
 @pytest.fixture
-def origin(world):
-    with Recorder(world) as origin:
-        yield origin
-
-
-@pytest.fixture
 def bystander(world):
     with Recorder(world, "bystander") as bystander:
         yield bystander

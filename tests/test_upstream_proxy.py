@@ -6,19 +6,12 @@ import pytest
 
 from lab.world import ECHO_PORT, OTHER, SITE
 from mocks.connect_proxy import ADDRESS, NAME, PASSWORD, PORT, USERNAME, ConnectProxy
-from mocks.recorder import Recorder
 from mocks.token_endpoint import TokenEndpoint
 from support import Sandboxes, allow, capture
 from vault_support import BEARER, SECRET, bind, curl, received
 
 URL = f"http://{ADDRESS}:{PORT}"
 LOGIN = {"url": URL, "username": USERNAME, "password": PASSWORD}
-
-
-@pytest.fixture
-def origin(world):
-    with Recorder(world) as origin:
-        yield origin
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pytest
 
-from mocks.recorder import Recorder
 from support import Sandboxes, allow, client
 from vault_support import (
     BEARER,
@@ -29,12 +28,6 @@ from vault_support import (
 
 VAULT = "credential-vault"
 EVERYWHERE = ["path", "query", "header", "body"]
-
-
-@pytest.fixture
-def origin(world):
-    with Recorder(world) as origin:
-        yield origin
 
 
 @pytest.fixture
