@@ -8,7 +8,6 @@
 //! ```
 
 mod hello;
-
 mod sniff;
 mod splice;
 

@@ -12,7 +12,7 @@ use super::{
 pub(super) struct Search {
     state: State,
     at: usize,
-    /// In order and disjoint.
+    /// In order, disjoint, and within what `run` has settled.
     found: Vec<Range<usize>>,
     /// A swap that a longer or an earlier match may still beat.
     candidate: Option<Range<usize>>,
@@ -37,8 +37,8 @@ impl Search {
     pub(super) fn release(&mut self, replacer: &Replacer, settled: &[u8]) -> Option<Vec<u8>> {
         let end = settled.len();
         let rewritten = self.rewrite(replacer, settled);
-        self.found.retain(|span| span.end > end);
-        for span in self.found.iter_mut().chain(&mut self.candidate) {
+        self.found.clear();
+        if let Some(span) = &mut self.candidate {
             *span = span.start.saturating_sub(end)..span.end - end;
         }
         self.at -= end;
@@ -100,18 +100,17 @@ impl Search {
     }
 
     fn rewrite(&self, replacer: &Replacer, text: &[u8]) -> Option<Vec<u8>> {
-        let due = &self.found[..self.found.partition_point(|span| span.start < text.len())];
-        if due.is_empty() {
+        if self.found.is_empty() {
             return None;
         }
         // Sized at once, because growing would leave swapped secrets in freed memory.
-        let swaps = due.iter().filter_map(|span| replacer.substitute(text.get(span.clone())?));
+        let swaps =
+            self.found.iter().filter_map(|span| replacer.substitute(text.get(span.clone())?));
         let mut output = Vec::with_capacity(text.len() + swaps.map(<[u8]>::len).sum::<usize>());
         let mut copied = 0;
-        for span in due {
+        for span in &self.found {
             output.extend_from_slice(&text[copied..span.start]);
-            // A mask may reach into the tail that is held back.
-            copied = span.end.min(text.len());
+            copied = span.end;
             match replacer.substitute(&text[span.start..copied]) {
                 Some(value) => output.extend_from_slice(value),
                 None => output.resize(output.len() + copied - span.start, b'*'),
