@@ -1,0 +1,1 @@
+//! The local runtime's store of OCI images.
