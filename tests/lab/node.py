@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +17,8 @@ BINARY = os.environ.get("SANDGATE", str(Path(__file__).parents[2] / "target/debu
 API = "127.0.0.1:8080"
 GATEWAY = "127.0.0.1:28888"
 
-Config = dict[str, dict[str, object]]
+Table = Mapping[str, object]
+Config = Mapping[str, Table | Sequence[Table]]
 
 
 class Node:
@@ -35,6 +37,10 @@ class Node:
         self.address_v6 = f"2001:db8:{number}::2"
         self.server: subprocess.Popen[str] | None = None
         self.key = ""
+        self.defaults: dict[str, Table] = {
+            "server": {"state_dir": str(self.state)},
+            "egress": {"dns_upstreams": [NAME_SERVER], "extra_ca_files": [str(world.ca_file)]},
+        }
 
         gateway, gateway_v6 = f"198.51.100.{2 * number}", f"2001:db8:{number}::1"
         with world.namespace.entered():
@@ -56,14 +62,14 @@ class Node:
         self.configure({})
 
     def configure(self, changes: Config) -> None:
-        tables: Config = {
-            "server": {"state_dir": str(self.state)},
-            "egress": {"dns_upstreams": [NAME_SERVER], "extra_ca_files": [str(self.world.ca_file)]},
-        }
+        """A list of tables is written as `[[name]]`, and a dict inside a table as an inline one."""
         lines = []
-        for table in tables | changes:
-            keys = tables.get(table, {}) | changes.get(table, {})
-            lines += [f"[{table}]", *(f"{key} = {json.dumps(keys[key])}" for key in keys)]
+        for name in {**self.defaults, **changes}:
+            given = changes.get(name, {})
+            if isinstance(given, Mapping):
+                lines += [f"[{name}]", *_pairs({**self.defaults.get(name, {}), **given})]
+            else:
+                lines += [line for table in given for line in [f"[[{name}]]", *_pairs(table)]]
         self.config.write_text("\n".join(lines) + "\n")
 
     def start(self, *, configured: bool = True) -> None:
@@ -104,3 +110,15 @@ class Node:
         with self.world.namespace.entered():
             ip(f"link delete {self.link}")
         self.namespace.close()
+
+
+def _pairs(table: Table) -> list[str]:
+    return [f"{key} = {_toml(value)}" for key, value in table.items()]
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(_pairs(value))}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_toml, value))}]"
+    return json.dumps(value, ensure_ascii=False)
