@@ -3,14 +3,17 @@
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
+use std::process::Command;
 use std::str::FromStr;
 
-pub(crate) const USAGE: &str = "usage: execd [--listen ADDR:PORT --peer IP] -- ENTRYPOINT...";
+pub(crate) const USAGE: &str = "\
+usage: execd [--listen ADDR:PORT --peer IP] -- ENTRYPOINT...
+       execd --listen ADDR:PORT --peer IP --hold";
 
 pub(crate) struct Args {
     pub(crate) listen: Option<Listen>,
-    pub(crate) program: OsString,
-    pub(crate) arguments: Vec<OsString>,
+    /// `None` to hold until a request names one.
+    pub(crate) entrypoint: Option<Command>,
 }
 
 pub(crate) struct Listen {
@@ -20,10 +23,11 @@ pub(crate) struct Listen {
 
 impl Args {
     pub(crate) fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Self, String> {
-        let (mut address, mut peer) = (None, None);
+        let (mut address, mut peer, mut hold) = (None, None, false);
         while let Some(word) = words.next() {
             match word.to_str() {
                 Some("--") => break,
+                Some("--hold") => hold = true,
                 Some(flag @ "--listen") => address = Some(value(flag, words.next())?),
                 Some(flag @ "--peer") => peer = Some(value(flag, words.next())?),
                 _ => return Err(format!("unknown option {}", word.display())),
@@ -34,11 +38,18 @@ impl Args {
             (None, None) => None,
             _ => return Err("--listen and --peer must be given together".into()),
         };
-        Ok(Self {
-            listen,
-            program: words.next().ok_or("no entrypoint was given")?,
-            arguments: words.collect(),
-        })
+        let entrypoint = match (words.next(), hold) {
+            (Some(program), false) => {
+                let mut entrypoint = Command::new(program);
+                entrypoint.args(words);
+                Some(entrypoint)
+            }
+            (None, true) if listen.is_some() => None,
+            (None, true) => return Err("--hold needs --listen".into()),
+            (Some(_), true) => return Err("--hold takes no entrypoint".into()),
+            (None, false) => return Err("no entrypoint was given".into()),
+        };
+        Ok(Self { listen, entrypoint })
     }
 }
 

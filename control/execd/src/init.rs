@@ -1,6 +1,5 @@
 //! The duties of PID 1: start the entrypoint, pass signals on to it, and end when it does.
 
-use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
 use std::process::Command;
 
@@ -11,7 +10,7 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, getpgrp, tcsetpgrp};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::process::{Child, Placement, Reaper};
+use crate::process::{Child, Exit, Placement, Reaper};
 
 const FORWARDED: [Signal; 7] = [
     Signal::SIGHUP,
@@ -47,12 +46,22 @@ impl Init {
         self.reaper.clone()
     }
 
-    pub(crate) fn spawn(&self, program: &OsStr, arguments: &[OsString]) -> io::Result<Child> {
-        let mut command = Command::new(program);
-        command.args(arguments);
-        let placement =
-            if self.on_terminal { Placement::ForegroundGroup } else { Placement::Group };
-        self.reaper.spawn(command, placement, None)
+    /// Waits for `start` while there is no entrypoint to pass signals to. One that asks for the end
+    /// is returned instead, as the code for execd to exit with.
+    pub(crate) async fn hold<T>(&mut self, start: impl Future<Output = T>) -> Result<T, u8> {
+        use Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+        tokio::pin!(start);
+        loop {
+            tokio::select! {
+                biased;
+                started = &mut start => return Ok(started),
+                Some(signal) = self.signals.next() => {
+                    if matches!(signal, SIGHUP | SIGINT | SIGQUIT | SIGTERM) {
+                        return Err(Exit::Signal(signal as u8).code());
+                    }
+                }
+            }
+        }
     }
 
     /// Returns the code for execd to exit with.
@@ -81,6 +90,12 @@ impl Drop for Init {
             let _ = tcsetpgrp(io::stdin(), getpgrp());
         }
     }
+}
+
+pub(crate) fn spawn(reaper: &Reaper, entrypoint: Command) -> io::Result<Child> {
+    let on_terminal = io::stdin().is_terminal();
+    let placement = if on_terminal { Placement::ForegroundGroup } else { Placement::Group };
+    reaper.spawn(entrypoint, placement, None)
 }
 
 fn catch(which: Signal) -> io::Result<BoxStream<'static, Signal>> {

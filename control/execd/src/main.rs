@@ -8,19 +8,31 @@
 mod accounts;
 mod api;
 mod args;
+mod chunk;
 mod command;
 mod disk;
 mod files;
 mod init;
-mod listener;
+mod launcher;
 mod process;
+mod sandgate;
+mod server;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::time::timeout;
 
 use crate::args::Args;
 use crate::init::Init;
-use crate::listener::PeerListener;
+use crate::launcher::{Launcher, Variables};
+use crate::sandgate::Started;
+use crate::server::{Routes, Server};
+
+/// How long execd outlives its entrypoint, at most, to finish the reply that started it.
+const LAST_REPLY: Duration = Duration::from_secs(1);
 
 fn main() -> ExitCode {
     ExitCode::from(run().unwrap_or_else(|fatal| {
@@ -42,25 +54,38 @@ fn run() -> Result<u8, Fatal> {
 
 async fn supervise(args: Args) -> Result<u8, Fatal> {
     // Binding comes first, so that the entrypoint can never take the port.
-    let listener = args.listen.map(|listen| {
-        PeerListener::bind(listen.address, listen.peer)
+    let server = args.listen.map(|listen| {
+        Server::bind(listen.address, listen.peer)
             .map_err(|cause| Fatal::setup(format!("cannot listen on {}: {cause}", listen.address)))
     });
-    let listener = listener.transpose()?;
+    let server = server.transpose()?;
 
-    let init = Init::new().map_err(|cause| Fatal::setup(format!("cannot act as init: {cause}")))?;
-    let entrypoint = init.spawn(&args.program, &args.arguments).map_err(|cause| Fatal {
-        message: format!("cannot run {}: {cause}", args.program.display()),
-        code: match cause.kind() {
-            io::ErrorKind::NotFound => 127,
-            _ => 126,
-        },
-    })?;
-
-    if let Some(listener) = listener {
-        tokio::spawn(axum::serve(listener, api::router(init.reaper())).into_future());
+    let mut init =
+        Init::new().map_err(|cause| Fatal::setup(format!("cannot act as init: {cause}")))?;
+    let routes = Routes::default();
+    if let Some(server) = server {
+        tokio::spawn(server.serve(routes.clone()));
     }
-    Ok(init.wait(entrypoint).await)
+
+    if let Some(entrypoint) = args.entrypoint {
+        let program = entrypoint.get_program().to_owned();
+        let entrypoint = init::spawn(&init.reaper(), entrypoint).map_err(|cause| Fatal {
+            message: format!("cannot run {}: {cause}", program.display()),
+            code: process::code_for_failed_exec(&cause),
+        })?;
+        routes.set(api::router(Launcher::new(init.reaper(), Variables::default())));
+        return Ok(init.wait(entrypoint).await);
+    }
+
+    let (sender, started) = oneshot::channel();
+    routes.set(sandgate::held_router(init.reaper(), routes.clone(), sender));
+    let Started { entrypoint, connection } = match init.hold(started).await {
+        Ok(started) => started.expect("the held routes last until they have started something"),
+        Err(code) => return Ok(code),
+    };
+    let code = init.wait(entrypoint).await;
+    let _ = timeout(LAST_REPLY, connection.closed()).await;
+    Ok(code)
 }
 
 /// Why the entrypoint never ran.

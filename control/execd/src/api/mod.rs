@@ -2,6 +2,7 @@
 
 mod error;
 mod extract;
+mod upgrade;
 
 use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
@@ -9,8 +10,9 @@ use axum::routing::{any, get};
 
 pub(crate) use self::error::{ApiError, Context};
 pub(crate) use self::extract::{Json, Path, Query, parse_json};
-use crate::process::Reaper;
-use crate::{command, files};
+pub(crate) use self::upgrade::Upgrade;
+use crate::launcher::Launcher;
+use crate::{command, files, sandgate};
 
 /// Each feature of the protocol that execd lacks, and its routes.
 const UNIMPLEMENTED: &[(&str, &[&str])] = &[
@@ -28,10 +30,11 @@ const UNIMPLEMENTED: &[(&str, &[&str])] = &[
     ("isolated sessions", &["/v1/isolated", "/v1/isolated/{*rest}"]),
 ];
 
-pub(crate) fn router(reaper: Reaper) -> Router {
+pub(crate) fn router(launcher: Launcher) -> Router {
     let mut router = Router::new()
         .route("/ping", get(StatusCode::OK))
-        .merge(command::router(reaper))
+        .merge(command::router(launcher.clone()))
+        .merge(sandgate::router(launcher))
         .merge(files::router());
     for &(feature, paths) in UNIMPLEMENTED {
         for path in paths {

@@ -11,9 +11,8 @@ use super::frame::{Event, Frames};
 use super::history::History;
 use super::launch::Launch;
 use super::log::Log;
-use super::pipe::Pipe;
 use crate::api::{ApiError, Context};
-use crate::process::Reaper;
+use crate::process::{Pipe, Reaper};
 
 pub(super) fn start(launch: Launch, reaper: &Reaper, history: History) -> Result<Body, ApiError> {
     // One pipe for both streams keeps them in the order in which they were written.

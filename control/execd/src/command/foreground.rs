@@ -18,9 +18,8 @@ use super::frame::{Event, Frames};
 use super::history::History;
 use super::launch::Launch;
 use super::lines::Lines;
-use super::pipe::Pipe;
 use crate::api::{ApiError, Context};
-use crate::process::Reaper;
+use crate::process::{Pipe, Reaper};
 
 /// Clients give up on a stream that has been silent for 30 seconds.
 const PING_PERIOD: Duration = Duration::from_secs(3);

@@ -1,6 +1,5 @@
 //! From a request to a running process: which program, where, as whom, with what environment.
 
-use std::collections::BTreeMap;
 use std::io::{ErrorKind, PipeWriter};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -11,11 +10,11 @@ use std::{env, fs};
 use nix::unistd::{AccessFlags, Gid, Uid, access};
 use serde::Deserialize;
 
-use super::env_file;
 use super::execution::{Execution, Running};
 use super::log::Log;
 use crate::accounts;
 use crate::api::{ApiError, Context};
+use crate::launcher::{Launcher, Variables};
 use crate::process::{Credentials, Placement, Reaper};
 
 #[derive(Deserialize)]
@@ -24,7 +23,8 @@ pub(super) struct RunRequest {
     command: Option<String>,
     argv: Option<Vec<String>>,
     cwd: Option<PathBuf>,
-    envs: Option<BTreeMap<String, String>>,
+    #[serde(default)]
+    envs: Variables,
     uid: Option<u32>,
     gid: Option<u32>,
     /// In milliseconds. Zero means none.
@@ -41,11 +41,9 @@ pub(super) struct Launch {
     timeout: Option<Duration>,
 }
 
-impl TryFrom<RunRequest> for Launch {
-    type Error = ApiError;
-
-    fn try_from(request: RunRequest) -> Result<Self, ApiError> {
-        let (mut command, content) = program(request.command, request.argv)?;
+impl Launch {
+    pub(super) fn new(request: RunRequest, launcher: &Launcher) -> Result<Self, ApiError> {
+        let (mut command, content) = program(launcher, request.command, request.argv)?;
         if let Some(cwd) = request.cwd.filter(|cwd| !cwd.as_os_str().is_empty()) {
             check_directory(&cwd)?;
             command.current_dir(cwd);
@@ -57,20 +55,12 @@ impl TryFrom<RunRequest> for Launch {
             (None, Some(_)) => return Err(ApiError::invalid("gid needs a uid")),
             (None, None) => None,
         };
-        command.envs(env_file::load()?);
-        for (name, value) in request.envs.unwrap_or_default() {
-            if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
-                return Err(ApiError::invalid(format!("envs: {name:?} is not a valid variable")));
-            }
-            command.env(name, value);
-        }
+        command.envs(launcher.exported()?).envs(request.envs.iter());
 
         let timeout = request.timeout.filter(|&ms| ms > 0).map(Duration::from_millis);
         Ok(Self { command, content, credentials, timeout })
     }
-}
 
-impl Launch {
     pub(super) fn spawn(
         mut self,
         reaper: &Reaper,
@@ -100,17 +90,18 @@ impl Launch {
 
 /// Returns the program with its arguments, and the text that stands for it in a status.
 fn program(
+    launcher: &Launcher,
     script: Option<String>,
     argv: Option<Vec<String>>,
 ) -> Result<(Command, String), ApiError> {
     match (script, argv.as_deref()) {
         (Some(script), None) if !script.trim().is_empty() => {
-            let mut command = Command::new(shell());
+            let mut command = launcher.bare_command(shell(launcher));
             command.arg("-c").arg(&script);
             Ok((command, script))
         }
         (None, Some(argv @ [program, arguments @ ..])) if !program.is_empty() => {
-            let mut command = Command::new(program);
+            let mut command = launcher.bare_command(program);
             command.args(arguments);
             Ok((command, argv.join(" ")))
         }
@@ -122,8 +113,8 @@ fn program(
 
 /// An absolute path, so that a request which sets `PATH` still has a shell. It is sought each
 /// time, because bash may be installed later.
-fn shell() -> PathBuf {
-    let path = env::var_os("PATH").unwrap_or_default();
+fn shell(launcher: &Launcher) -> PathBuf {
+    let path = launcher.variable("PATH").unwrap_or_default();
     env::split_paths(&path)
         .chain(["/bin".into(), "/usr/bin".into()])
         .filter(|directory| directory.is_absolute())

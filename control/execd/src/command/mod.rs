@@ -1,7 +1,6 @@
 //! The `/command` routes: run a program, and follow or interrupt it.
 
 mod background;
-mod env_file;
 mod execution;
 mod foreground;
 mod frame;
@@ -9,7 +8,6 @@ mod history;
 mod launch;
 mod lines;
 mod log;
-mod pipe;
 mod utf8;
 
 use axum::Router;
@@ -22,30 +20,30 @@ use serde::Deserialize;
 use self::history::History;
 use self::launch::{Launch, RunRequest};
 use crate::api::{ApiError, Context, Json, Path, Query};
-use crate::process::Reaper;
+use crate::launcher::Launcher;
 
 const CURSOR_HEADER: &str = "execd-commands-tail-cursor";
 
-pub(crate) fn router(reaper: Reaper) -> Router {
+pub(crate) fn router(launcher: Launcher) -> Router {
     Router::new()
         .route("/command", post(run).delete(interrupt))
         .route("/command/status/{id}", get(status))
         .route("/command/{id}/logs", get(logs))
-        .with_state(Commands { reaper, history: History::default() })
+        .with_state(Commands { launcher, history: History::default() })
 }
 
 #[derive(Clone)]
 struct Commands {
-    reaper: Reaper,
+    launcher: Launcher,
     history: History,
 }
 
 async fn run(
-    State(Commands { reaper, history }): State<Commands>,
+    State(Commands { launcher, history }): State<Commands>,
     Json(request): Json<RunRequest>,
 ) -> Result<impl IntoResponse, ApiError> {
     let start = if request.background { background::start } else { foreground::start };
-    let frames = start(Launch::try_from(request)?, &reaper, history)?;
+    let frames = start(Launch::new(request, &launcher)?, &launcher.reaper, history)?;
     Ok(([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], frames))
 }
 

@@ -3,6 +3,7 @@
 //! An init must wait for any pid, which would steal statuses from anyone who waits for one. So
 //! every child starts through the [`Reaper`], and nothing else collects an exit.
 
+mod pipe;
 mod prepare;
 
 use std::collections::HashMap;
@@ -11,12 +12,14 @@ use std::process::Command;
 use std::sync::Arc;
 
 use nix::sys::prctl;
+use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
 use rustix::process::{WaitOptions, WaitStatus};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
+pub(crate) use self::pipe::Pipe;
 pub(crate) use self::prepare::{Credentials, Placement};
 
 #[derive(Clone, Default)]
@@ -55,7 +58,7 @@ impl Reaper {
         prepare::after_exec(pid);
         let (sender, exit) = oneshot::channel();
         waiters.insert(pid, sender);
-        Ok(Child { pid, exit })
+        Ok(Child { pid, exit, on_drop: None })
     }
 
     fn reap(&self) {
@@ -73,6 +76,7 @@ impl Reaper {
 pub(crate) struct Child {
     pid: Pid,
     exit: oneshot::Receiver<Exit>,
+    on_drop: Option<Signal>,
 }
 
 impl Child {
@@ -85,6 +89,30 @@ impl Child {
     pub(crate) async fn wait(&mut self) -> Exit {
         (&mut self.exit).await.expect("the reaper keeps a waiter until it has answered")
     }
+
+    /// Returns whether the signal was sent. Once the child is reaped it is not, because the id may
+    /// be someone else's by then.
+    pub(crate) fn signal_group(&self, signal: Signal) -> bool {
+        let running = self.exit.is_empty() && !self.exit.is_terminated();
+        running && killpg(self.pid, signal).is_ok()
+    }
+
+    pub(crate) fn signal_on_drop(&mut self, signal: Signal) {
+        self.on_drop = Some(signal);
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        if let Some(signal) = self.on_drop {
+            self.signal_group(signal);
+        }
+    }
+}
+
+/// The code that a shell would give for a program that it could not start.
+pub(crate) fn code_for_failed_exec(cause: &io::Error) -> u8 {
+    if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
 }
 
 #[derive(Clone, Copy)]

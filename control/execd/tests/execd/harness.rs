@@ -1,13 +1,14 @@
 //! Starts execd and speaks its protocol.
 
 use std::io::{BufRead, BufReader, Read};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{self, Child, Command, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use nix::unistd::Pid;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use ureq::http::{HeaderMap, Request, Response};
@@ -29,20 +30,31 @@ impl Execd {
         Self::start_with(Command::new(EXECD), "127.0.0.1")
     }
 
-    pub(crate) fn start_with(mut execd: Command, peer: &str) -> Self {
+    pub(crate) fn start_with(execd: Command, peer: &str) -> Self {
+        let mut execd = Self::spawn(execd, peer, &["--", "sh", "-c", "echo ready; read -r _"]);
+        // The entrypoint runs only once the port is bound.
+        assert_eq!(read_line(execd.process.stdout.as_mut().unwrap()), "ready");
+        execd
+    }
+
+    pub(crate) fn held() -> Self {
+        let execd = Self::spawn(Command::new(EXECD), "127.0.0.1", &["--hold"]);
+        eventually("execd listens", || TcpStream::connect(execd.address).is_ok());
+        execd
+    }
+
+    fn spawn(mut execd: Command, peer: &str, mode: &[&str]) -> Self {
         let address = unique_address();
         let directory = TempDir::new().unwrap();
-        let mut process = execd
+        let process = execd
             .args(["--listen", &address.to_string(), "--peer", peer])
-            .args(["--", "sh", "-c", "echo ready; read -r _"])
+            .args(mode)
             .current_dir(&directory)
             .env("EXECD_ENVS", directory.path().join("envs"))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        // The entrypoint runs only once the port is bound.
-        assert_eq!(read_line(process.stdout.as_mut().unwrap()), "ready");
         let config = Agent::config_builder()
             .http_status_as_error(false)
             .proxy(None)
@@ -104,17 +116,33 @@ impl Execd {
         self.status(id)
     }
 
+    pub(crate) fn pid(&self) -> Pid {
+        Pid::from_raw(self.process.id().cast_signed())
+    }
+
+    pub(crate) fn exit_code(&mut self) -> i32 {
+        self.process.wait().unwrap().code().unwrap()
+    }
+
+    pub(crate) fn memory_kib(&self, field: &str) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let value = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+        value.split_whitespace().nth(1).unwrap().parse().unwrap()
+    }
+
     /// Fails if execd has ever held anything near the tens of MiB that these tests move.
     pub(crate) fn assert_memory_stayed_flat(&self) {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        let kib: u32 = peak.trim_end_matches("kB").trim().parse().unwrap();
+        let kib = self.memory_kib("VmHWM");
         assert!(kib < 32 << 10, "execd grew to {kib} KiB");
     }
 }
 
 impl Drop for Execd {
     fn drop(&mut self) {
+        if thread::panicking() {
+            // A held execd would never end by itself.
+            let _ = self.process.kill();
+        }
         // Waiting closes stdin, which ends the entrypoint.
         let _ = self.process.wait();
     }

@@ -3,17 +3,13 @@
 //! An entry is `NAME=bare`, `NAME='literal'` or `NAME="with \n escapes"`, and a quoted value may
 //! span lines. Nothing is expanded, so the SDK's `set_env` keeps every value as it was given.
 
-use std::env;
-use std::path::PathBuf;
+use std::path::Path;
 
 use crate::api::{ApiError, Context};
 use crate::disk;
 
-pub(super) fn load() -> Result<Vec<(String, String)>, ApiError> {
-    let Some(path) = env::var_os("EXECD_ENVS").map(PathBuf::from) else {
-        return Ok(Vec::new());
-    };
-    let text = disk::read_settings(&path).cannot(format_args!("read {}", path.display()))?;
+pub(super) fn load(path: &Path) -> Result<Vec<(String, String)>, ApiError> {
+    let text = disk::read_settings(path).cannot(format_args!("read {}", path.display()))?;
     Ok(parse(&text))
 }
 
