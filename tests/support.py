@@ -31,15 +31,16 @@ def deny(target, ports=None):
 
 
 class Sandboxes:
-    def __init__(self, node):
-        self.node = node
+    def __init__(self, node, image="host"):
+        self.node, self.image = node, image
         self.made = []
 
     def create(self, *rules, default="deny", **options):
         """With `default=None` the request has no networkPolicy."""
         policy = default and NetworkPolicy(defaultAction=default, egress=list(rules))
         config = ConnectionConfigSync(domain=API, api_key=self.node.key)
-        sdk = SandboxSync.create("host", connection_config=config, network_policy=policy, **options)
+        options.setdefault("image", None if "snapshot_id" in options else self.image)
+        sdk = SandboxSync.create(connection_config=config, network_policy=policy, **options)
         self.made.append(Sandbox(self.node, sdk))
         return self.made[-1]
 

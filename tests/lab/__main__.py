@@ -5,6 +5,8 @@ import sys
 
 from lab.network import MARKER
 
+NO_DOCKER = "unix:///dev/null/docker.sock"
+
 
 def main() -> None:
     if os.geteuid() != 0:
@@ -12,7 +14,8 @@ def main() -> None:
     if os.getpid() != 1 or MARKER not in os.environ:
         flags = ["--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
         argv = ["unshare", *flags, sys.executable, "-m", "lab", *sys.argv[1:]]
-        os.execvpe(argv[0], argv, {**os.environ, MARKER: "1"})
+        # A socket file crosses network namespaces, so the machine's own Docker is within reach.
+        os.execvpe(argv[0], argv, {**os.environ, MARKER: "1", "DOCKER_HOST": NO_DOCKER})
 
     command = os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:])
     # Sandboxes that outlive a killed server come to init, which must reap them.

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import httpx
 
+from lab.docker import Dockerd
 from lab.network import Namespace, ip
 from lab.world import NAME_SERVER, World
 
@@ -37,6 +38,7 @@ class Node:
         self.address_v6 = f"2001:db8:{number}::2"
         self.server: subprocess.Popen[str] | None = None
         self.key = ""
+        self.docker: Dockerd | None = None
         self.defaults: dict[str, Table] = {
             "server": {"state_dir": str(self.state)},
             "egress": {"dns_upstreams": [NAME_SERVER], "extra_ca_files": [str(world.ca_file)]},
@@ -72,10 +74,20 @@ class Node:
                 lines += [line for table in given for line in [f"[[{name}]]", *_pairs(table)]]
         self.config.write_text("\n".join(lines) + "\n")
 
+    def use_docker(self, **settings: object) -> Dockerd:
+        """Starts a daemon with these keys of daemon.json, and makes it the runtime."""
+        self.docker = Dockerd(self.namespace, self.directory / "docker", **settings)
+        self.defaults["runtime"] = {"type": "docker"}
+        self.configure({})
+        return self.docker
+
     def start(self, *, configured: bool = True) -> None:
         argv = [BINARY, "serve", *(["--config", str(self.config)] if configured else [])]
+        env = {**os.environ, "DOCKER_HOST": self.docker.host} if self.docker else None
         with self.namespace.entered(), self.log.open("a") as log:
-            self.server = subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=log, text=True)
+            self.server = subprocess.Popen(
+                argv, stdout=subprocess.PIPE, stderr=log, text=True, env=env
+            )
         assert self.server.stdout
         with self.server.stdout as banner:
             for line in banner:
@@ -97,6 +109,8 @@ class Node:
         return httpx.Client(base_url=f"http://{API}/v1", headers=headers, timeout=60, verify=False)
 
     def pid(self, sandbox: str) -> int:
+        if self.docker:
+            return int(self.docker.get(f"/containers/sandgate-{sandbox}/json")["State"]["Pid"])
         return int((self.state / "node/runtime/bundles" / sandbox / "pid").read_text())
 
     def close(self) -> None:
@@ -107,6 +121,8 @@ class Node:
                     for item in items:
                         api.delete(f"/sandboxes/{item['id']}")
             self.stop()
+        if self.docker:
+            self.docker.close()
         with self.world.namespace.entered():
             ip(f"link delete {self.link}")
         self.namespace.close()
