@@ -17,6 +17,7 @@ mod launcher;
 mod process;
 mod sandgate;
 mod server;
+mod terminal;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

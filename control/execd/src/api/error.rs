@@ -34,6 +34,15 @@ impl ApiError {
         Self::new(StatusCode::NOT_IMPLEMENTED, "NOT_IMPLEMENTED", message)
     }
 
+    /// Why a program did not start.
+    pub(crate) fn spawn(action: &str, cause: &io::Error) -> Self {
+        match cause.kind() {
+            ErrorKind::NotFound => Self::invalid(format!("cannot {action}: {cause}")),
+            ErrorKind::WouldBlock => Self::io(format_args!("{action} at the process limit"), cause),
+            _ => Self::io(action, cause),
+        }
+    }
+
     pub(crate) fn io(action: impl Display, cause: &io::Error) -> Self {
         let (status, code) = match (cause.kind(), cause.raw_os_error()) {
             (ErrorKind::NotFound, _) => (StatusCode::NOT_FOUND, "FILE_NOT_FOUND"),

@@ -12,7 +12,7 @@ pub(crate) use self::error::{ApiError, Context};
 pub(crate) use self::extract::{Json, Path, Query, parse_json};
 pub(crate) use self::upgrade::Upgrade;
 use crate::launcher::Launcher;
-use crate::{command, files, sandgate};
+use crate::{command, files, sandgate, terminal};
 
 /// Each feature of the protocol that execd lacks, and its routes.
 const UNIMPLEMENTED: &[(&str, &[&str])] = &[
@@ -34,6 +34,7 @@ pub(crate) fn router(launcher: Launcher) -> Router {
     let mut router = Router::new()
         .route("/ping", get(StatusCode::OK))
         .merge(command::router(launcher.clone()))
+        .merge(terminal::router(launcher.clone()))
         .merge(sandgate::router(launcher))
         .merge(files::router());
     for &(feature, paths) in UNIMPLEMENTED {

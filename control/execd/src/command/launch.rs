@@ -1,13 +1,11 @@
 //! From a request to a running process: which program, where, as whom, with what environment.
 
-use std::io::{ErrorKind, PipeWriter};
-use std::path::{Path, PathBuf};
+use std::io::PipeWriter;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fs};
 
-use nix::unistd::{AccessFlags, Gid, Uid, access};
+use nix::unistd::{Gid, Uid};
 use serde::Deserialize;
 
 use super::execution::{Execution, Running};
@@ -22,7 +20,7 @@ use crate::process::{Credentials, Placement, Reaper};
 pub(super) struct RunRequest {
     command: Option<String>,
     argv: Option<Vec<String>>,
-    cwd: Option<PathBuf>,
+    cwd: Option<String>,
     #[serde(default)]
     envs: Variables,
     uid: Option<u32>,
@@ -44,10 +42,6 @@ pub(super) struct Launch {
 impl Launch {
     pub(super) fn new(request: RunRequest, launcher: &Launcher) -> Result<Self, ApiError> {
         let (mut command, content) = program(launcher, request.command, request.argv)?;
-        if let Some(cwd) = request.cwd.filter(|cwd| !cwd.as_os_str().is_empty()) {
-            check_directory(&cwd)?;
-            command.current_dir(cwd);
-        }
 
         // Later variables win: execd's own, the user's, the file's, then the request's.
         let credentials = match (request.uid, request.gid) {
@@ -56,6 +50,7 @@ impl Launch {
             (None, None) => None,
         };
         command.envs(launcher.exported()?).envs(request.envs.iter());
+        launcher.set_directory(&mut command, &request.cwd.unwrap_or_default())?;
 
         let timeout = request.timeout.filter(|&ms| ms > 0).map(Duration::from_millis);
         Ok(Self { command, content, credentials, timeout })
@@ -74,16 +69,8 @@ impl Launch {
             None => format!("run {program}"),
         };
         self.command.stdin(Stdio::null()).stdout(stdout).stderr(stderr);
-        let child =
-            reaper.spawn(self.command, Placement::Session, self.credentials).map_err(|cause| {
-                match cause.kind() {
-                    ErrorKind::NotFound => ApiError::invalid(format!("cannot {action}: {cause}")),
-                    ErrorKind::WouldBlock => {
-                        ApiError::io(format_args!("{action} at the process limit"), &cause)
-                    }
-                    _ => ApiError::io(action, &cause),
-                }
-            })?;
+        let child = reaper.spawn(self.command, Placement::Session, self.credentials);
+        let child = child.map_err(|cause| ApiError::spawn(&action, &cause))?;
         Ok(Running::new(id, self.content, child, self.timeout, log))
     }
 }
@@ -96,7 +83,7 @@ fn program(
 ) -> Result<(Command, String), ApiError> {
     match (script, argv.as_deref()) {
         (Some(script), None) if !script.trim().is_empty() => {
-            let mut command = launcher.bare_command(shell(launcher));
+            let mut command = launcher.bare_command(launcher.shell()?);
             command.arg("-c").arg(&script);
             Ok((command, script))
         }
@@ -109,28 +96,6 @@ fn program(
         (None, Some(_)) => Err(ApiError::invalid("argv names no program")),
         _ => Err(ApiError::invalid("give exactly one of command and argv")),
     }
-}
-
-/// An absolute path, so that a request which sets `PATH` still has a shell. It is sought each
-/// time, because bash may be installed later.
-fn shell(launcher: &Launcher) -> PathBuf {
-    let path = launcher.variable("PATH").unwrap_or_default();
-    env::split_paths(&path)
-        .chain(["/bin".into(), "/usr/bin".into()])
-        .filter(|directory| directory.is_absolute())
-        .map(|directory| directory.join("bash"))
-        .find(|bash| access(bash, AccessFlags::X_OK).is_ok())
-        .unwrap_or_else(|| "/bin/sh".into())
-}
-
-/// A failed spawn would not say whether the program or the directory was at fault.
-fn check_directory(cwd: &Path) -> Result<(), ApiError> {
-    let cause = match fs::metadata(cwd) {
-        Ok(metadata) if metadata.is_dir() => return Ok(()),
-        Ok(_) => ErrorKind::NotADirectory.into(),
-        Err(cause) => cause,
-    };
-    Err(ApiError::invalid(format!("cwd {}: {cause}", cwd.display())))
 }
 
 /// Sets the user's variables, and returns the credentials to take on unless execd has them.

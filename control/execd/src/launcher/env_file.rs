@@ -5,6 +5,7 @@
 
 use std::path::Path;
 
+use super::is_name_char;
 use crate::api::{ApiError, Context};
 use crate::disk;
 
@@ -32,7 +33,7 @@ fn parse(mut text: &str) -> Vec<(String, String)> {
 fn entry(text: &str) -> Option<(&str, String, &str)> {
     let text = text.trim_start_matches([' ', '\t']);
     let text = text.strip_prefix("export ").unwrap_or(text);
-    let (name, rest) = text.split_at(text.find(|c: char| !c.is_ascii_alphanumeric() && c != '_')?);
+    let (name, rest) = text.split_at(text.find(|c| !is_name_char(c))?);
     let rest = rest.strip_prefix('=').filter(|_| !name.is_empty())?;
 
     let (value, rest) = if let Some(quoted) = rest.strip_prefix('\'') {

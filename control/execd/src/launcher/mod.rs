@@ -1,5 +1,6 @@
 //! The sandbox's environment, and starting programs in it.
 
+mod directory;
 mod env_file;
 
 use std::collections::BTreeMap;
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 
+use nix::unistd::{AccessFlags, access};
 use serde::Deserialize;
 
 use crate::api::ApiError;
@@ -50,6 +52,38 @@ impl Launcher {
         command.args(argv.arguments()).envs(self.exported()?);
         Ok(command)
     }
+
+    /// bash or else sh, as an absolute path, so that a request which sets `PATH` still has a shell.
+    /// It is sought each time, because bash may be installed later.
+    pub(crate) fn shell(&self) -> Result<PathBuf, ApiError> {
+        let path = self.variable("PATH").unwrap_or_default();
+        let directories = || {
+            let all = env::split_paths(&path).chain(["/bin".into(), "/usr/bin".into()]);
+            all.filter(|directory| directory.is_absolute())
+        };
+        ["bash", "sh"]
+            .into_iter()
+            .flat_map(|name| directories().map(move |directory| directory.join(name)))
+            .find(|shell| access(shell, AccessFlags::X_OK).is_ok())
+            .ok_or_else(|| {
+                ApiError::invalid(
+                    "this image has no shell (bash or sh), so give the program as argv",
+                )
+            })
+    }
+}
+
+/// The value that the program of `command` would find.
+pub(crate) fn variable_of(command: &Command, name: &str) -> Option<OsString> {
+    match command.get_envs().find(|&(set, _)| set == name) {
+        Some((_, value)) => value.map(OsString::from),
+        None => env::var_os(name),
+    }
+}
+
+/// Whether a shell allows `c` in the name of a variable.
+pub(crate) fn is_name_char(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_'
 }
 
 /// A program and its arguments.

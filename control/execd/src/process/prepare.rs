@@ -20,6 +20,8 @@ pub(crate) enum Placement {
     ForegroundGroup,
     /// A new session, with no terminal.
     Session,
+    /// A new session, which the terminal on stdin controls.
+    Terminal,
 }
 
 pub(crate) struct Credentials {
@@ -59,9 +61,13 @@ pub(super) fn after_exec(child: Pid) {
     }
 }
 
-fn place(placement: Placement) -> nix::Result<()> {
-    if let Placement::Session = placement {
-        return unistd::setsid().map(drop);
+fn place(placement: Placement) -> io::Result<()> {
+    if let Placement::Session | Placement::Terminal = placement {
+        unistd::setsid()?;
+        if let Placement::Terminal = placement {
+            rustix::process::ioctl_tiocsctty(io::stdin())?;
+        }
+        return Ok(());
     }
     unistd::setpgid(Pid::this(), Pid::this())?;
     if let Placement::ForegroundGroup = placement {

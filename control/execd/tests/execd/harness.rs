@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use nix::unistd::Pid;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use ureq::http::{HeaderMap, Request, Response};
@@ -242,6 +243,10 @@ pub(crate) fn unique_address() -> SocketAddr {
     static PORT: AtomicU16 = AtomicU16::new(24_000);
     let address = Ipv4Addr::from(0x7f80_0000 | process::id());
     (address, PORT.fetch_add(1, Ordering::Relaxed)).into()
+}
+
+pub(crate) fn encode(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
 }
 
 /// Reads no further than the newline.

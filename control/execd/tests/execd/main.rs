@@ -10,5 +10,6 @@ mod hold;
 mod init;
 mod launch;
 mod routes;
+mod terminal;
 mod tunnel;
 mod upload;
