@@ -1,14 +1,15 @@
 //! Decides where a steered connection may go, and connects there from the node.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 use hickory_proto::rr::RecordType;
 use sandgate_policies::{Host, Policy, Protocol, Request, Verdict};
 use tokio::net::TcpStream;
 
 use crate::{
-    FlowRecord, Sandbox,
+    FlowRecord, Sandbox, Stage,
     connections::{Claim, Pass},
+    meter::Meter,
     outside::Outside,
 };
 
@@ -55,13 +56,14 @@ impl Steered {
 }
 
 impl Dialer<'_> {
-    /// Connects, and says to where. `early` is a connection to the original address, if one is
+    /// Connects. `early` is a connection to the original address, if one is
     /// open. `by_name` is [`Self::goes_by_name`], as the caller will remember it.
     pub(crate) async fn open(
         &self,
         by_name: bool,
         early: Option<TcpStream>,
-    ) -> Result<(TcpStream, SocketAddr), Refusal> {
+    ) -> Result<(TcpStream, Meter), Refusal> {
+        let start = Instant::now();
         let allowed = self.destinations(by_name).await?;
         let (stream, destination) = match early {
             Some(stream) if !by_name => (stream, self.steered.original),
@@ -72,8 +74,10 @@ impl Dialer<'_> {
                 .await
                 .map_err(|error| self.failed(error))?,
         };
-        self.authorise(destination)?;
-        Ok((stream, destination))
+        let ends_tls = self.inspected && self.protocol == Protocol::Tls;
+        let stage = if ends_tls { Stage::InspectedConnect } else { Stage::CheckedConnect };
+        self.steered.sandbox.sink.timed(stage, start.elapsed());
+        Ok((stream, self.authorise(destination)?))
     }
 
     /// Whether the connection goes to an address that we resolve for its name. The sandbox's own
@@ -88,16 +92,18 @@ impl Dialer<'_> {
     }
 
     /// The verdict that counts. No byte of the sandbox's is sent before it.
-    pub(crate) fn authorise(&self, destination: SocketAddr) -> Result<(), Refusal> {
+    pub(crate) fn authorise(&self, destination: SocketAddr) -> Result<Meter, Refusal> {
         let policy =
             self.steered.pass.claim(self.claim(destination), || self.steered.sandbox.policy.load());
-        self.report(destination, self.judge(&policy, destination))
+        let verdict = self.judge(&policy, destination);
+        self.publish(destination, verdict, |flow| {
+            Meter::new(self.steered.sandbox.clone(), flow, destination)
+        })
     }
 
     /// Records `verdict`, and fails if it is a denial.
     pub(crate) fn report(&self, destination: SocketAddr, verdict: Verdict) -> Result<(), Refusal> {
-        self.steered.sandbox.sink.record(&self.record(destination, verdict));
-        if verdict.allowed { Ok(()) } else { Err(Refusal::Denied(verdict.rule.to_owned())) }
+        self.publish(destination, verdict, |_| ())
     }
 
     /// Logs why an allowed flow did not work.
@@ -160,6 +166,27 @@ impl Dialer<'_> {
         }
         found.sort_by_key(|address| (address != original, address.is_ipv6()));
         if found.is_empty() { Err(self.failed("the name has no address")) } else { Ok(found) }
+    }
+
+    fn publish<T>(
+        &self,
+        destination: SocketAddr,
+        verdict: Verdict,
+        if_allowed: impl FnOnce(&FlowRecord) -> T,
+    ) -> Result<T, Refusal> {
+        let sandbox = &self.steered.sandbox;
+        let resolved =
+            (self.protocol == Protocol::Tcp).then(|| sandbox.name_behind(destination)).flatten();
+        let flow = FlowRecord {
+            host: self.host.or(resolved.as_ref()),
+            ..self.record(destination, verdict)
+        };
+        sandbox.sink.record(&flow);
+        if verdict.allowed {
+            Ok(if_allowed(&flow))
+        } else {
+            Err(Refusal::Denied(verdict.rule.to_owned()))
+        }
     }
 
     fn claim(&self, destination: SocketAddr) -> Claim {

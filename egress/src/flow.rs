@@ -1,12 +1,41 @@
 //! The record of a verdict, for whoever keeps count or keeps a log.
 
-use std::{fmt, net::IpAddr};
+use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
 
 use sandgate_policies::{Host, Protocol, Request, Verdict};
+use serde::{Deserialize, Serialize};
 
 /// Receives every verdict. It is called on the request path, so it must not block.
 pub trait FlowSink: Send + Sync + 'static {
     fn record(&self, flow: &FlowRecord);
+
+    /// An allowed flow, which was recorded when it began, has ended.
+    fn carried(&self, _flow: &FlowRecord, _traffic: Traffic) {}
+
+    /// A stage has succeeded, and took this long.
+    fn timed(&self, _stage: Stage, _elapsed: Duration) {}
+}
+
+/// Bytes, as the sandbox sees them. For a request they are those of the bodies.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Traffic {
+    pub sent: u64,
+    pub received: u64,
+}
+
+/// A wait that a sandbox has for us, or for the world behind us.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    /// An answer from the cache, or a denial.
+    DnsLocal,
+    /// An answer that waited for the upstream resolver, or for the kernel's maps.
+    DnsUpstream,
+    /// Resolving the origin and connecting to it.
+    CheckedConnect,
+    InspectedConnect,
+    /// From the head of a request to the head of the origin's reply.
+    CheckedRequest,
+    InspectedRequest,
 }
 
 /// Never holds a query string or a header value.
@@ -23,7 +52,8 @@ pub struct FlowRecord<'a> {
     pub secret: Option<&'a str>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Kind {
     Dns,
     Tcp,
@@ -32,10 +62,54 @@ pub enum Kind {
     Http,
     /// A packet that is neither TCP nor UDP.
     Packet,
+    /// A request through the gateway, to a port of the sandbox.
+    Ingress,
+}
+
+/// Both sinks get everything.
+impl<A: FlowSink, B: FlowSink> FlowSink for (Arc<A>, Arc<B>) {
+    fn record(&self, flow: &FlowRecord) {
+        self.0.record(flow);
+        self.1.record(flow);
+    }
+
+    fn carried(&self, flow: &FlowRecord, traffic: Traffic) {
+        self.0.carried(flow, traffic);
+        self.1.carried(flow, traffic);
+    }
+
+    fn timed(&self, stage: Stage, elapsed: Duration) {
+        self.0.timed(stage, elapsed);
+        self.1.timed(stage, elapsed);
+    }
+}
+
+impl Stage {
+    /// In the order of `stage as usize`.
+    pub const ALL: [Self; 6] = [
+        Self::DnsLocal,
+        Self::DnsUpstream,
+        Self::CheckedConnect,
+        Self::InspectedConnect,
+        Self::CheckedRequest,
+        Self::InspectedRequest,
+    ];
+
+    /// The lane, and the step within it.
+    pub fn labels(self) -> (&'static str, &'static str) {
+        match self {
+            Self::DnsLocal => ("dns", "local"),
+            Self::DnsUpstream => ("dns", "upstream"),
+            Self::CheckedConnect => ("checked", "connect"),
+            Self::InspectedConnect => ("inspected", "connect"),
+            Self::CheckedRequest => ("checked", "request"),
+            Self::InspectedRequest => ("inspected", "request"),
+        }
+    }
 }
 
 impl<'a> FlowRecord<'a> {
-    pub(crate) fn new(sandbox: &'a str, kind: Kind, verdict: Verdict<'a>) -> Self {
+    pub fn new(sandbox: &'a str, kind: Kind, verdict: Verdict<'a>) -> Self {
         Self {
             sandbox,
             kind,
@@ -50,8 +124,8 @@ impl<'a> FlowRecord<'a> {
 }
 
 impl Kind {
-    pub const ALL: [Self; 6] =
-        [Self::Dns, Self::Tcp, Self::Udp, Self::Tls, Self::Http, Self::Packet];
+    pub const ALL: [Self; 7] =
+        [Self::Dns, Self::Tcp, Self::Udp, Self::Tls, Self::Http, Self::Packet, Self::Ingress];
 
     pub fn as_str(self) -> &'static str {
         match self {
@@ -61,6 +135,7 @@ impl Kind {
             Self::Tls => "tls",
             Self::Http => "http",
             Self::Packet => "packet",
+            Self::Ingress => "ingress",
         }
     }
 }

@@ -204,6 +204,15 @@ impl Sandbox {
         verdict
     }
 
+    /// The name that a connection which gives none is judged by, if the sandbox resolved any.
+    pub(crate) fn name_behind(&self, destination: SocketAddr) -> Option<Host> {
+        let (policy, names, address) = (self.policy.load(), self.names.read(), destination.ip());
+        policy
+            .decide_unnamed(names.of(address), address, destination.port(), Transport::Tcp)
+            .1
+            .cloned()
+    }
+
     pub(crate) fn masks(&self) -> Arc<Replacer> {
         self.vault.load().masks()
     }
@@ -225,7 +234,9 @@ impl Sandbox {
 
         let policy = self.policy.load();
         let (verdict, host) = match (event.outcome, event.transport) {
-            (Outcome::Dropped(reason), _) => (Verdict::deny(reason), None),
+            (Outcome::Dropped(reason), _) => {
+                (Verdict::deny(reason), self.names.read().of(event.address).last().cloned())
+            }
             (_, None) => return,
             (outcome, Some(transport)) => {
                 let mut names = self.names.write();

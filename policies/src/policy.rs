@@ -100,7 +100,8 @@ impl Policy {
                 Flow { host, address: None, port, protocol: transport.into(), request: None };
             (self.decide_range(&flow, Some(net)), host)
         };
-        (names.iter().map(|name| decide(Some(name))))
+        // Among equals, the name that was resolved last is the likeliest to be meant.
+        (names.iter().rev().map(|name| decide(Some(name))))
             .min_by_key(|(verdict, _)| (!verdict.allowed, verdict.audited))
             .unwrap_or_else(|| decide(None))
     }

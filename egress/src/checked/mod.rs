@@ -111,17 +111,18 @@ async fn carry(steered: &Steered, authority: &Authority, client: &mut TcpStream)
         // Each request dials for itself, so that a failure can be explained in a reply.
         drop(early);
         match dialer.destinations(dialer.goes_by_name()).await {
-            Ok(allowed) => {
-                allowed.first().map_or(Ok(()), |first| dialer.authorise(*first)).map(|()| None)
-            }
+            Ok(allowed) => allowed
+                .first()
+                .map_or(Ok(()), |first| dialer.authorise(*first).map(drop))
+                .map(|()| None),
             Err(Refusal::Failed(_)) => Ok(None),
             Err(denial) => Err(denial),
         }
     } else {
-        dialer.open(dialer.goes_by_name(), early).await.map(|(origin, _)| Some(origin))
+        dialer.open(dialer.goes_by_name(), early).await.map(Some)
     };
-    let mut origin = match opened {
-        Ok(Some(origin)) => origin,
+    let (mut origin, meter) = match opened {
+        Ok(Some(opened)) => opened,
         Ok(None) => {
             return Box::pin(web::serve_inspected(steered, authority, host, client, &seen)).await;
         }
@@ -131,8 +132,9 @@ async fn carry(steered: &Steered, authority: &Authority, client: &mut TcpStream)
         Err(refusal) => return Err(io::Error::other(refusal)),
     };
     origin.write_all(&seen).await?;
+    meter.sent.add(seen.len());
     drop(seen);
-    splice::relay(client, &mut origin).await.inspect_err(|_| reset_on_close(&origin))
+    splice::relay(client, &mut origin, &meter).await.inspect_err(|_| reset_on_close(&origin))
 }
 
 /// Reads what a client calls its server. An address gives no name; anything else odd gives `None`.

@@ -17,13 +17,22 @@ use tokio::{
     },
 };
 
+use crate::meter::{Count, Meter};
+
 const BUFFER: usize = 16 << 10;
 const PIPE: usize = 256 << 10;
 
 /// Passes on each side's half-close, and ends when both have closed or either fails.
-pub(super) async fn relay(client: &mut TcpStream, origin: &mut TcpStream) -> io::Result<()> {
+pub(super) async fn relay(
+    client: &mut TcpStream,
+    origin: &mut TcpStream,
+    meter: &Meter,
+) -> io::Result<()> {
     let ((from_client, to_client), (from_origin, to_origin)) = (client.split(), origin.split());
-    let (up, down) = (pin!(pump(from_client, to_origin)), pin!(pump(from_origin, to_client)));
+    let (up, down) = (
+        pin!(pump(from_client, to_origin, &meter.sent)),
+        pin!(pump(from_origin, to_client, &meter.received)),
+    );
     let (Either::Left((finished, other)) | Either::Right((finished, other))) =
         select(up, down).await;
     let finished = finished?;
@@ -34,16 +43,21 @@ pub(super) async fn relay(client: &mut TcpStream, origin: &mut TcpStream) -> io:
     }
 }
 
-async fn pump<'a>(mut from: ReadHalf<'a>, mut to: WriteHalf<'a>) -> io::Result<ReadHalf<'a>> {
+async fn pump<'a>(
+    mut from: ReadHalf<'a>,
+    mut to: WriteHalf<'a>,
+    count: &Count,
+) -> io::Result<ReadHalf<'a>> {
     let mut buffer = Vec::with_capacity(BUFFER);
     let mut pipe = None;
     while from.read_buf(&mut buffer).await? > 0 {
         to.write_all(&buffer).await?;
+        count.add(buffer.len());
         if buffer.len() == buffer.capacity() {
             // With no descriptors to spare, copying still works.
             pipe = pipe.or_else(|| Pipe::new().ok());
             if let Some(pipe) = &pipe {
-                pipe.drain(from.as_ref(), to.as_ref()).await?;
+                pipe.drain(from.as_ref(), to.as_ref(), count).await?;
             }
         }
         buffer.clear();
@@ -66,7 +80,7 @@ impl Pipe {
     }
 
     /// Moves all that `from` has waiting. The pipe is empty before and after.
-    async fn drain(&self, from: &TcpStream, to: &TcpStream) -> io::Result<()> {
+    async fn drain(&self, from: &TcpStream, to: &TcpStream, count: &Count) -> io::Result<()> {
         loop {
             let mut held = match from.try_io(Interest::READABLE, || splice(from, &self.write, PIPE))
             {
@@ -74,6 +88,7 @@ impl Pipe {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
                 moved => moved?,
             };
+            count.add(held);
             while held > 0 {
                 held -= to.async_io(Interest::WRITABLE, || splice(&self.read, to, held)).await?;
             }

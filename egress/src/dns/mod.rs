@@ -4,7 +4,7 @@ mod resolver;
 mod serve;
 mod wire;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use hickory_proto::{
     op::{Edns, Message, MessageType, Metadata, OpCode, ResponseCode},
@@ -16,7 +16,7 @@ use sandgate_policies::{Host, Verdict};
 pub(crate) use serve::{datagram_socket, serve_tcp, serve_udp};
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::{FlowRecord, Kind, Sandbox};
+use crate::{FlowRecord, Kind, Sandbox, Stage};
 
 /// The largest UDP answer that crosses any IPv6 path whole.
 const MAX_DATAGRAM: u16 = 1232;
@@ -55,6 +55,15 @@ struct Reply {
 }
 
 fn begin(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Carrier) -> Step {
+    let start = Instant::now();
+    let step = decide(resolver, sandbox, query, carrier);
+    if let Step::Reply(_) = step {
+        sandbox.sink.timed(Stage::DnsLocal, start.elapsed());
+    }
+    step
+}
+
+fn decide(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Carrier) -> Step {
     let Some(query) =
         Message::from_vec(query).ok().filter(|query| query.message_type == MessageType::Query)
     else {
@@ -132,6 +141,7 @@ fn begin(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Car
 impl Pending {
     async fn finish(self, resolver: &Resolver) -> Vec<u8> {
         let Self { reply, sandbox, host, kind, credit, _permit } = self;
+        let start = Instant::now();
         let answer = match resolver.lookup(&host, kind).await {
             Ok(answer) => answer,
             Err(error) => {
@@ -148,6 +158,7 @@ impl Pending {
                 return reply.encode(ResponseCode::ServFail);
             }
         }
+        sandbox.sink.timed(Stage::DnsUpstream, start.elapsed());
         reply.answer(&answer)
     }
 }

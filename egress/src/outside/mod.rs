@@ -86,13 +86,18 @@ impl Outside {
         name: &str,
         port: u16,
     ) -> io::Result<TlsStream<TcpStream>> {
+        let stream = self.dial_for_operator(name, port).await?;
+        self.secure(stream, name.trim_matches(['[', ']']), false).await
+    }
+
+    /// As [`Self::connect_for_operator`], with no TLS.
+    pub(crate) async fn dial_for_operator(&self, name: &str, port: u16) -> io::Result<TcpStream> {
         let (host, addresses) = (Host::from_wire(name.as_bytes()), self.locate(name, port).await);
         let first = addresses.iter().flatten().next().map(SocketAddr::ip);
-        let stream = match self.proxy.as_ref().filter(|proxy| proxy.carries(host.as_ref(), first)) {
-            Some(proxy) => self.tunnel(proxy, &format!("{name}:{port}")).await?,
-            None => first_to_answer(&addresses?).await?.0,
-        };
-        self.secure(stream, name.trim_matches(['[', ']']), false).await
+        match self.proxy.as_ref().filter(|proxy| proxy.carries(host.as_ref(), first)) {
+            Some(proxy) => self.tunnel(proxy, &format!("{name}:{port}")).await,
+            None => Ok(first_to_answer(&addresses?).await?.0),
+        }
     }
 
     async fn tunnel(&self, proxy: &UpstreamProxy, target: &str) -> io::Result<TcpStream> {

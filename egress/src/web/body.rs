@@ -12,10 +12,11 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use http::{HeaderMap, HeaderValue, Request, header};
 use http_body_util::{BodyExt, BodyStream, Full, StreamBody, combinators::BoxBody};
-use hyper::body::{Frame, Incoming};
+use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 
 use crate::{
     Sandbox,
+    meter::{Count, Meter},
     scrub::{Filter, Framing, Replacer, Unreadable},
 };
 
@@ -38,6 +39,20 @@ struct Filtered {
     owner: Option<Arc<Sandbox>>,
     ended: bool,
     trailers: Option<HeaderMap>,
+}
+
+struct Counted {
+    inner: Body,
+    meter: Arc<Meter>,
+    direction: fn(&Meter) -> &Count,
+}
+
+pub(super) fn counted(inner: Body, meter: &Arc<Meter>, direction: fn(&Meter) -> &Count) -> Body {
+    if inner.is_end_stream() {
+        inner
+    } else {
+        Counted { inner, meter: meter.clone(), direction }.boxed()
+    }
 }
 
 pub(super) fn streamed(body: Incoming) -> Body {
@@ -106,6 +121,30 @@ pub(super) fn mask_values(headers: &mut HeaderMap, masks: &Replacer) {
         if let Some(masked) = masks.replace(value.as_bytes()) {
             *value = HeaderValue::try_from(masked).unwrap_or(HeaderValue::from_static("*"));
         }
+    }
+}
+
+impl hyper::body::Body for Counted {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        let frame = ready!(Pin::new(&mut self.inner).poll_frame(context));
+        if let Some(data) = frame.iter().flatten().find_map(Frame::data_ref) {
+            (self.direction)(&self.meter).add(data.len());
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.inner.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.inner.size_hint()
     }
 }
 

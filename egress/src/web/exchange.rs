@@ -4,7 +4,10 @@
 //! host ─ pick secrets ─ reuse or dial ─ decide ─ inject ─ send ─ mask
 //! ```
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 
@@ -27,7 +30,7 @@ use super::{
     upstreams::Upstreams,
 };
 use crate::{
-    Sandbox,
+    Sandbox, Stage,
     dial::{Refusal, Steered},
     vault::inject,
 };
@@ -85,7 +88,15 @@ impl Exchanges {
         if request.method() == Method::CONNECT {
             return Ok(refusal(StatusCode::FORBIDDEN, "CONNECT would hide its destination"));
         }
-        let outcome = self.exchange(host.as_ref(), request).await;
+        let start = Instant::now();
+        let outcome = self.exchange(host.as_ref(), request).await.inspect(|_| {
+            let stage = if self.opened_as.is_some() {
+                Stage::InspectedRequest
+            } else {
+                Stage::CheckedRequest
+            };
+            self.steered.sandbox.sink.timed(stage, start.elapsed());
+        });
         outcome.or_else(|refused| {
             let explains =
                 self.opened_as.is_some() || self.steered.sandbox.vault.load().trusts(host.as_ref());

@@ -2,7 +2,10 @@
 
 use std::{
     error::Error,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use h2::Reason;
@@ -17,7 +20,10 @@ use super::{
     origin::{Origin, Purpose},
     request::{to_http1, to_http2},
 };
-use crate::dial::{Dialer, Refusal, Steered};
+use crate::{
+    dial::{Dialer, Refusal, Steered},
+    meter::Meter,
+};
 
 pub(super) struct Upstreams {
     steered: Steered,
@@ -34,6 +40,7 @@ pub(super) struct Upstreams {
 pub(super) struct Lease {
     pub origin: Origin,
     reused: bool,
+    meter: Meter,
 }
 
 impl Upstreams {
@@ -51,7 +58,9 @@ impl Upstreams {
         lease: Lease,
         mut request: Request<Body>,
     ) -> Result<Response<Body>, Refusal> {
-        let Lease { mut origin, mut reused } = lease;
+        let Lease { mut origin, mut reused, meter } = lease;
+        let meter = Arc::new(meter);
+        request = request.map(|body| body::counted(body, &meter, |meter| &meter.sent));
         let response = loop {
             let is_safe = matches!(*request.method(), Method::GET | Method::HEAD)
                 && request.body().is_end_stream();
@@ -75,12 +84,12 @@ impl Upstreams {
                     None => return Err(unanswered(dialer, failure.into_error())),
                 },
             };
-            (origin, reused) = (Box::pin(self.dial(dialer, &origin.purpose)).await?, false);
+            (origin, reused) = (Box::pin(self.dial(dialer, &origin.purpose)).await?.0, false);
         };
         if !origin.is_http2() {
             self.origins.lock().push(origin);
         }
-        Ok(response)
+        Ok(response.map(|body| body::counted(body, &meter, |meter| &meter.received)))
     }
 
     pub(super) async fn lease(
@@ -94,11 +103,16 @@ impl Upstreams {
         if let Some(mut origin) = self.reusable(purpose, !purpose.wants_http2)
             && origin.become_free().await
         {
-            return dialer.authorise(origin.address).map(|()| Lease { origin, reused: true });
+            return dialer.authorise(origin.address).map(|meter| Lease {
+                origin,
+                reused: true,
+                meter,
+            });
         }
         let dialled = Box::pin(self.dial(dialer, purpose)).await;
-        self.dials_alone.store(!dialled.as_ref().is_ok_and(Origin::is_http2), Relaxed);
-        Ok(Lease { origin: dialled?, reused: false })
+        self.dials_alone
+            .store(!dialled.as_ref().is_ok_and(|(origin, _)| origin.is_http2()), Relaxed);
+        dialled.map(|(origin, meter)| Lease { origin, reused: false, meter })
     }
 
     fn reusable(&self, purpose: &Purpose, even_if_busy: bool) -> Option<Origin> {
@@ -113,7 +127,11 @@ impl Upstreams {
         Some(origin)
     }
 
-    async fn dial(&self, dialer: &Dialer<'_>, purpose: &Purpose) -> Result<Origin, Refusal> {
+    async fn dial(
+        &self,
+        dialer: &Dialer<'_>,
+        purpose: &Purpose,
+    ) -> Result<(Origin, Meter), Refusal> {
         let Steered { sandbox, outside, .. } = &self.steered;
         let permit = sandbox
             .pool
@@ -122,7 +140,8 @@ impl Upstreams {
             .try_acquire_owned()
             .map_err(|_| dialer.failed("quota: connections"))?;
         let early = self.early.lock().take();
-        let (stream, address) = dialer.open(purpose.kept.is_none(), early).await?;
+        let (stream, meter) = dialer.open(purpose.kept.is_none(), early).await?;
+        let address = meter.destination;
         let started = if purpose.protocol == Protocol::Tls {
             let name =
                 purpose.host.as_ref().map_or_else(|| address.ip().to_string(), Host::to_string);
@@ -136,7 +155,7 @@ impl Upstreams {
         };
         let origin = started.map_err(|error| dialer.failed(error))?;
         self.origins.lock().extend(origin.share());
-        Ok(origin)
+        Ok((origin, meter))
     }
 }
 

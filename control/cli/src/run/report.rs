@@ -3,16 +3,12 @@
 use std::{
     fs::File,
     io::{self, Write},
-    net::IpAddr,
     path::Path,
 };
 
 use anyhow::Context;
-use jiff::Timestamp;
 use parking_lot::Mutex;
-use sandgate_egress::{FlowRecord, FlowSink};
-use sandgate_server::verdict_name;
-use serde::Serialize;
+use sandgate_egress::{FlowRecord, FlowSink, log::Entry};
 
 const MAX_LISTED: usize = 100;
 
@@ -24,27 +20,6 @@ struct State {
     unlisted: u64,
     log: Option<File>,
     log_error: Option<io::Error>,
-}
-
-#[derive(Serialize)]
-struct Line<'a> {
-    time: Timestamp,
-    sandbox: &'a str,
-    kind: &'a str,
-    verdict: &'a str,
-    rule: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    host: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    address: Option<IpAddr>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    port: Option<u16>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    method: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    path: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    secret: Option<&'a str>,
 }
 
 impl Report {
@@ -101,19 +76,7 @@ impl FlowSink for Report {
 }
 
 fn write_line(log: &mut File, flow: &FlowRecord) -> io::Result<()> {
-    let mut line = serde_json::to_vec(&Line {
-        time: Timestamp::now(),
-        sandbox: flow.sandbox,
-        kind: flow.kind.as_str(),
-        verdict: verdict_name(flow.verdict),
-        rule: flow.verdict.rule,
-        host: flow.host.map(|host| host.as_str()),
-        address: flow.address,
-        port: flow.port,
-        method: flow.request.map(|request| request.method),
-        path: flow.request.map(|request| request.path),
-        secret: flow.secret,
-    })?;
+    let mut line = serde_json::to_vec(&Entry::new(flow))?;
     line.push(b'\n');
     log.write_all(&line)
 }

@@ -1,0 +1,131 @@
+//! Where verdicts wait for the writer. Equal ones fold into one entry, so a busy sandbox costs a
+//! hash and an addition for each request. Each sandbox has a lock and a quota of its own.
+
+use std::{
+    hash::BuildHasher,
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use foldhash::{HashMap, fast::RandomState};
+use parking_lot::{Mutex, RwLock};
+
+use super::{Entry, entry::Key};
+use crate::{FlowRecord, RateLimit, Traffic};
+
+/// How long after its release a sandbox's last flows may arrive.
+const GRACE: Duration = Duration::from_secs(10);
+/// Bounds memory while the disk stalls, or if there is no quota. It holds for each verdict.
+const MAX_WAITING: usize = 20_000;
+
+pub(super) struct Windows {
+    per_second: u32,
+    hasher: RandomState,
+    admitted: RwLock<HashMap<String, Arc<Mutex<Window>>>>,
+    strangers: Mutex<Window>,
+}
+
+struct Window {
+    owner: Option<String>,
+    released: Option<Instant>,
+    entries: Vec<Entry>,
+    /// From the hash of a key to a position in `entries`.
+    index: HashMap<u64, usize>,
+    /// One for each verdict, so that no flood of allowed flows can hide a denial.
+    quotas: [RateLimit; 3],
+    waiting: [usize; 3],
+}
+
+impl Windows {
+    pub(super) fn new(per_second: u32) -> Self {
+        let strangers = Mutex::new(Window::new(per_second));
+        Self { per_second, hasher: RandomState::default(), admitted: RwLock::default(), strangers }
+    }
+
+    pub(super) fn admit(&self, sandbox: &str, owner: &str) {
+        let mut admitted = self.admitted.write();
+        let new = || Arc::new(Mutex::new(Window::new(self.per_second)));
+        let mut window = admitted.entry(sandbox.to_owned()).or_insert_with(new).lock();
+        (window.owner, window.released) = (Some(owner.to_owned()), None);
+    }
+
+    pub(super) fn release(&self, sandbox: &str) {
+        if let Some(window) = self.admitted.read().get(sandbox) {
+            window.lock().released = Some(Instant::now());
+        }
+    }
+
+    /// False if the flow is over the quota.
+    pub(super) fn add(&self, flow: &FlowRecord, count: u64, traffic: Option<Traffic>) -> bool {
+        let key = Key::of(flow);
+        let hash = self.hasher.hash_one(&key);
+        let admitted = self.admitted.read();
+        let mut window = admitted.get(flow.sandbox).map_or(&self.strangers, Arc::as_ref).lock();
+        let Some(entry) = window.entry(flow, &key, hash) else { return false };
+        entry.count += count;
+        if let Some(traffic) = traffic {
+            *entry.bytes_sent.get_or_insert(0) += traffic.sent;
+            *entry.bytes_received.get_or_insert(0) += traffic.received;
+        }
+        true
+    }
+
+    /// Empties every window. The oldest entry comes first.
+    pub(super) fn take(&self) -> Vec<Entry> {
+        let mut entries = self.strangers.lock().take();
+        let mut gone = Vec::new();
+        for (sandbox, window) in self.admitted.read().iter() {
+            let mut window = window.lock();
+            entries.extend(window.take());
+            gone.extend(window.is_spent().then(|| sandbox.clone()));
+        }
+        for sandbox in gone {
+            let mut admitted = self.admitted.write();
+            if admitted.get(&sandbox).is_some_and(|window| window.lock().is_spent()) {
+                admitted.remove(&sandbox);
+            }
+        }
+        entries.sort_by_key(|entry| entry.time);
+        entries
+    }
+}
+
+impl Window {
+    fn new(per_second: u32) -> Self {
+        let (owner, released, entries, index, waiting) = Default::default();
+        Self {
+            owner,
+            released,
+            entries,
+            index,
+            waiting,
+            quotas: [per_second; 3].map(RateLimit::new),
+        }
+    }
+
+    fn entry(&mut self, flow: &FlowRecord, key: &Key, hash: u64) -> Option<&mut Entry> {
+        if let Some(&at) = self.index.get(&hash)
+            && self.entries[at].key() == *key
+        {
+            return self.entries.get_mut(at);
+        }
+        let verdict = key.verdict as usize;
+        if self.waiting[verdict] >= MAX_WAITING || !self.quotas[verdict].admit() {
+            return None;
+        }
+        self.waiting[verdict] += 1;
+        self.index.insert(hash, self.entries.len());
+        self.entries.push(Entry { owner: self.owner.clone(), count: 0, ..Entry::new(flow) });
+        self.entries.last_mut()
+    }
+
+    fn take(&mut self) -> Vec<Entry> {
+        (self.index, self.waiting) = Default::default();
+        mem::take(&mut self.entries)
+    }
+
+    fn is_spent(&self) -> bool {
+        self.entries.is_empty() && self.released.is_some_and(|at| at.elapsed() > GRACE)
+    }
+}
