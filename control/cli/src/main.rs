@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod config;
+mod image;
 mod keys;
 mod policy;
 mod preflight;
@@ -43,6 +44,9 @@ enum Command {
     /// Check policy files, and ask them about a request
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Pull, load, list and remove the local runtime's images
+    #[command(subcommand)]
+    Image(image::Command),
     /// Clean up after a `run` once it has ended
     #[command(hide = true)]
     Janitor { dir: PathBuf },
@@ -65,6 +69,7 @@ fn main() -> ExitCode {
         Command::Serve { config } => (block_on("info", serve::serve(config)).map(|()| 0), 1),
         Command::Run(options) => (block_on("warn", run::run(*options)), run::OWN_FAILURE),
         Command::Policy(command) => (policy::execute(command), 1),
+        Command::Image(command) => (block_on("warn", image::execute(command)).map(|()| 0), 1),
         Command::Janitor { dir } => (block_on("off", run::janitor(dir)).map(|()| 0), 1),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {

@@ -1,6 +1,9 @@
 //! What a node needs before it may start a sandbox. All that is missing is named at once.
 
-use std::{env, fs, path::Path};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::bail;
 use rustix::process::{
@@ -11,7 +14,8 @@ use rustix::process::{
 const LEAST_KERNEL: [u32; 2] = [6, 6];
 const CAPABILITIES: [(&str, u32); 2] = [("CAP_NET_ADMIN", 12), ("CAP_SYS_ADMIN", 21)];
 
-pub(crate) fn check() -> anyhow::Result<()> {
+/// `oci_runtime` is absent if Docker runs the sandboxes.
+pub(crate) fn check(oci_runtime: Option<&PathBuf>) -> anyhow::Result<()> {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let mut missing = Vec::new();
 
@@ -27,13 +31,15 @@ pub(crate) fn check() -> anyhow::Result<()> {
                 format!("the capability {name}: in a container, use --privileged")
             }),
         );
-        for (program, package) in [("runc", "runc"), ("nft", "nftables")] {
-            if !env::split_paths(&env::var_os("PATH").unwrap_or_default())
-                .any(|dir| dir.join(program).is_file())
-            {
-                missing.push(format!("{program} on PATH: install the package {package}"));
-            }
+        if !is_installed(Path::new("nft")) {
+            missing.push("nft on PATH: install the package nftables".into());
         }
+        missing.extend(oci_runtime.filter(|program| !is_installed(program)).map(|program| {
+            format!(
+                "{} on PATH: install the package runc, or set [runtime] oci_runtime",
+                program.display()
+            )
+        }));
     } else {
         missing.push("root, to load eBPF and make namespaces: run it with sudo".into());
     }
@@ -65,4 +71,9 @@ pub(crate) fn check() -> anyhow::Result<()> {
     // Each relayed connection takes two descriptors.
     let most = getrlimit(Resource::Nofile).maximum;
     Ok(setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
+}
+
+fn is_installed(program: &Path) -> bool {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .any(|dir| dir.join(program).is_file())
 }

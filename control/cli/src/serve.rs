@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, bail};
 use prometheus_client::registry::Registry;
 use sandgate_gateway::Gateway;
-use sandgate_runtime::Local;
+use sandgate_runtime::{Docker, Local};
 use sandgate_server::{Api, Lifecycle, Parts, SandboxApi, Store, open_authority};
 use tokio::{
     net::{TcpListener, TcpSocket},
@@ -23,7 +23,13 @@ use crate::{config::Config, keys, preflight};
 
 pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
     let config = Config::load(config.as_deref())?;
-    preflight::check()?;
+    if !config.ignored.is_empty() {
+        tracing::warn!(
+            "these keys of OpenSandbox's have no meaning here: {}",
+            config.ignored.join(", ")
+        );
+    }
+    preflight::check(config.docker.is_none().then_some(&config.local.program))?;
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     // Whatever is likely to fail comes before the first change to the node.
@@ -41,8 +47,11 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
         config.vault_key_file.clone().unwrap_or_else(|| state.with_added_extension("key"));
     let vault_key = keys::vault_key(&key_file, store.authority().await?.is_some())?;
     let authority = open_authority(&store, &vault_key).await?;
-    let runtime =
-        Arc::new(Local::new(&node.join("runtime"), &config.sandbox_roots(&authority)).await?);
+    let roots = config.sandbox_roots(&authority);
+    let runtime = match config.docker {
+        Some(docker) => Docker::connect(&node.join("docker"), &roots, docker).await?,
+        None => Arc::new(Local::new(&node.join("runtime"), &roots, config.local).await?),
+    };
     let (key, key_notice) = match config.api_key {
         Some(key) => (key, "as configured".to_owned()),
         None => keys::api_key(&state.join("api_key")).map(|key| (key.clone(), key))?,
@@ -66,7 +75,7 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
             ..config.egress
         },
         catalog: config.catalog,
-        access: config.access,
+        settings: config.sandboxes,
     };
     let lifecycle = Lifecycle::start(parts, &mut metrics).await?;
 

@@ -1,43 +1,70 @@
 //! Starts and stops sandboxes. A runtime knows nothing of policy: it hands over a network
-//! namespace in which nothing runs yet, and starts the entrypoint when it is told to.
+//! namespace in which no code of the image has run, and execd holds the entrypoint back.
 
+mod docker;
+mod execd;
 mod local;
+mod pin;
+mod profile;
+mod seccomp;
 mod spec;
 mod trust;
 
-use std::{error::Error as StdError, io, os::fd::OwnedFd};
+use std::{collections::BTreeMap, error::Error as StdError, io, os::fd::OwnedFd};
 
 use async_trait::async_trait;
-pub use local::{HOST_IMAGE, Local};
-pub use spec::{Execd, Limits, Mount, Spec, Stdio};
+pub use docker::{Docker, DockerSettings};
+pub use local::{HOST_IMAGE, Local, LocalSettings};
+pub use spec::{Command, Credentials, Init, Limits, Mount, Origin, Source, Spec, Stdio};
 use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
 
 #[async_trait]
 pub trait Runtime: Send + Sync + 'static {
-    /// Prepares the sandbox and returns its network namespace, which has no link. Call
-    /// [`Self::destroy`] whether or not this succeeds.
+    /// As `[runtime] type` spells it.
+    fn name(&self) -> &'static str;
+
+    /// Prepares the sandbox, pulling its image if need be, and returns its network namespace,
+    /// which has no link. Call [`Self::destroy`] whether or not this succeeds.
     async fn create(&self, spec: &Spec) -> Result<OwnedFd, Error>;
 
-    /// Runs the entrypoint.
+    /// Runs execd, unless the namespace could not be had without.
     async fn start(&self, spec: &Spec) -> Result<Console, Error>;
 
-    /// Resolves when the sandbox is not running.
+    /// Resolves when the sandbox is not running. Cancel safe, and may be asked again.
     async fn wait(&self, id: &str) -> Exit;
-
-    /// Sends a signal to the entrypoint.
-    async fn signal(&self, id: &str, signal: i32) -> Result<(), Error>;
 
     /// Freezes or thaws every process. Succeeds if they are that way already.
     async fn set_paused(&self, id: &str, paused: bool) -> Result<(), Error>;
 
-    /// The end of what the entrypoint has printed, if its output is logged.
-    async fn last_output(&self, id: &str) -> String;
+    /// Changes the limits of a sandbox that runs.
+    async fn set_limits(&self, id: &str, limits: Limits) -> Result<(), Error>;
+
+    /// The last `most` bytes that the entrypoint has printed, if its output is logged.
+    async fn output(&self, id: &str, most: u64) -> Vec<u8>;
+
+    /// What an operator needs to find the sandbox with the runtime's own tools.
+    async fn identifiers(&self, id: &str) -> BTreeMap<String, String>;
 
     /// Kills the sandbox and removes all of it. Succeeds if it is already gone.
     async fn destroy(&self, id: &str) -> Result<(), Error>;
 
     /// Finds the sandboxes that an earlier process left, and takes over those that still run.
     async fn recover(&self) -> Result<Vec<Found>, Error>;
+
+    /// Keeps the files of a paused sandbox, without its mounts, as `snapshot`. It is on disk when
+    /// this returns, and outlives the sandbox and its image.
+    async fn snapshot(&self, id: &str, snapshot: &str) -> Result<(), Error>;
+
+    /// Succeeds if it is gone or half made. Sandboxes that were made from it keep working.
+    async fn remove_snapshot(&self, snapshot: &str) -> Result<(), Error>;
+
+    async fn has_volume(&self, name: &str) -> Result<bool, Error>;
+
+    /// Succeeds if it exists.
+    async fn create_volume(&self, name: &str) -> Result<(), Error>;
+
+    /// Succeeds if it is gone.
+    async fn remove_volume(&self, name: &str) -> Result<(), Error>;
 }
 
 /// Our end of the entrypoint's standard streams.
@@ -49,10 +76,21 @@ pub enum Console {
     Terminal(OwnedFd),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Exit {
-    /// As a shell reports it. Unknown for a sandbox that an earlier process started.
+    /// As a shell reports it. It may be unknown for a sandbox that an earlier process started.
     pub code: Option<u8>,
+    pub cause: Cause,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Cause {
+    #[default]
+    Ended,
+    /// The kernel killed the entrypoint, or execd, at the memory limit.
+    OutOfMemory,
+    /// Someone else removed the container.
+    Removed,
 }
 
 #[derive(Debug)]
@@ -62,10 +100,25 @@ pub struct Found {
     pub running: bool,
 }
 
+/// The texts are whole messages, for the caller of the API.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("there is no image {0:?}: this version has only the built-in image \"host\"")]
+    #[error("{0}")]
     UnknownImage(String),
+    /// The registry wants other credentials.
+    #[error("{0}")]
+    ImageDenied(String),
+    /// The image is corrupt, hostile or for another platform.
+    #[error("{0}")]
+    BadImage(String),
+    /// The registry cannot be reached.
+    #[error("{0}")]
+    Pull(String),
+    #[error("{0}")]
+    BadMount(String),
+    /// The runtime's daemon does not answer.
+    #[error("{0}")]
+    Unavailable(String),
     #[error("cannot {doing}")]
     System { doing: &'static str, source: Box<dyn StdError + Send + Sync> },
 }
@@ -75,4 +128,10 @@ impl Error {
     fn during<E: Into<io::Error>>(doing: &'static str) -> impl FnOnce(E) -> Self {
         move |source| Self::System { doing, source: Box::new(source.into()) }
     }
+}
+
+async fn unblock<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
 }

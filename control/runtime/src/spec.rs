@@ -1,26 +1,45 @@
 //! What to run, in terms that every runtime can honour.
 
-use std::{collections::BTreeMap, net::Ipv4Addr, path::PathBuf};
+use std::{collections::BTreeMap, fmt, net::Ipv4Addr, path::PathBuf};
+
+use zeroize::Zeroizing;
 
 #[derive(Debug, Clone)]
 pub struct Spec {
     pub id: String,
-    pub image: String,
-    pub entrypoint: Vec<String>,
-    pub env: BTreeMap<String, String>,
+    pub source: Source,
+    pub init: Init,
     pub limits: Limits,
     pub mounts: Vec<Mount>,
     pub nameserver: Ipv4Addr,
-    /// Absent: execd is only the sandbox's init.
-    pub execd: Option<Execd>,
-    pub stdio: Stdio,
 }
 
-/// Where execd serves its API, and the one address that it answers.
-#[derive(Debug, Clone, Copy)]
-pub struct Execd {
-    pub port: u16,
-    pub gateway: Ipv4Addr,
+#[derive(Debug, Clone)]
+pub enum Source {
+    Image { reference: String, credentials: Option<Credentials> },
+    Snapshot(String),
+}
+
+#[derive(Clone)]
+pub struct Credentials {
+    pub username: String,
+    pub password: Zeroizing<String>,
+}
+
+/// What execd does as the sandbox's first process.
+#[derive(Debug, Clone)]
+pub enum Init {
+    /// It serves its API on `port`, to `gateway` alone, and waits to be told the entrypoint.
+    Held { port: u16, gateway: Ipv4Addr },
+    /// It runs a command at once, and serves nothing. Only the local runtime does this.
+    Command(Command),
+}
+
+#[derive(Debug, Clone)]
+pub struct Command {
+    pub words: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub stdio: Stdio,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -32,21 +51,33 @@ pub struct Limits {
 
 #[derive(Debug, Clone)]
 pub struct Mount {
-    pub source: PathBuf,
+    pub origin: Origin,
+    /// Relative, and possibly empty. Sandboxes may be able to write along it, so it is resolved
+    /// without leaving the origin, and pinned before it is mounted.
+    pub beneath: PathBuf,
     pub target: PathBuf,
     pub read_only: bool,
+}
+
+#[derive(Debug, Clone)]
+pub enum Origin {
+    /// A path of the node that the operator named.
+    Host(PathBuf),
+    /// A named volume, which exists.
+    Volume(String),
 }
 
 /// A sandbox never gets one of the caller's own descriptors, which it could reopen with more rights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stdio {
-    /// No input, and output to a file of the runtime's.
-    Logged,
     Pipes,
-    Terminal {
-        rows: u16,
-        columns: u16,
-    },
+    Terminal { rows: u16, columns: u16 },
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Credentials").field("username", &self.username).finish_non_exhaustive()
+    }
 }
 
 impl Default for Limits {

@@ -1,57 +1,58 @@
-//! The operator's policy files: the guardrail, and those that a sandbox may pick by name.
+//! The operator's policy files: the guardrails, and those that a sandbox may pick by name.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use sandgate_egress::{Binding, Grants};
 use sandgate_policies::{Ingress, Layer, PolicyFile, SourceError};
 
-#[derive(Default)]
-pub struct Catalog {
-    guardrail: Option<Loaded>,
-    files: BTreeMap<String, Loaded>,
-    default: Option<String>,
+#[derive(Clone, Default)]
+pub struct PolicyPaths {
+    /// Holds `NAME.toml` files.
+    pub dir: Option<PathBuf>,
+    /// The name of the file for sandboxes that are created with no policy at all.
+    pub default: Option<String>,
+    pub guardrail: Option<PathBuf>,
+    /// By tenant.
+    pub tenant_guardrails: BTreeMap<String, PathBuf>,
 }
 
-struct Loaded {
-    grants: Grants,
-    ingress: Option<Ingress>,
+/// The files as they were at one time.
+#[derive(Default)]
+pub struct Catalog {
+    paths: PolicyPaths,
+    loaded: BTreeMap<Role, Arc<Loaded>>,
+    /// Why files could not be read. Each keeps the rules that it had before, if any.
+    pub(crate) problems: Vec<SourceError>,
+    /// Every path whose change could change the catalog.
+    pub(crate) inputs: BTreeSet<PathBuf>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Role {
+    Guardrail,
+    TenantGuardrail(String),
+    Named(String),
+}
+
+pub(crate) struct Loaded {
+    pub grants: Grants,
+    pub ingress: Option<Ingress>,
+    pub secret_names: Vec<String>,
+    /// The file and its includes.
+    pub texts: Vec<(PathBuf, Vec<u8>)>,
 }
 
 impl Catalog {
-    /// Reads every `NAME.toml` in `dir`. One bad file fails the whole load.
-    pub fn load(
-        dir: Option<&Path>,
-        default: Option<&str>,
-        guardrail: Option<&Path>,
-    ) -> Result<Self, SourceError> {
-        let mut catalog = Self { default: default.map(str::to_owned), ..Self::default() };
-        if let Some(path) = guardrail {
-            let file = Self::read(path)?;
-            let layer = file
-                .compile()
-                .and_then(Layer::into_guardrail)
-                .map_err(|error| SourceError::new(path, error))?;
-            catalog.guardrail =
-                Some(Loaded { grants: with_secrets(layer, &file), ingress: file.ingress });
-        }
-        let Some(dir) = dir else { return Ok(catalog) };
-        for entry in fs::read_dir(dir).map_err(|error| SourceError::new(dir, error))? {
-            let path = entry.map_err(|error| SourceError::new(dir, error))?.path();
-            let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".toml"));
-            // Editors keep their lock and backup files under hidden names.
-            let Some(name) = name.filter(|name| !name.starts_with('.')) else { continue };
-            let file = Self::read(&path)?;
-            catalog.files.insert(
-                name.to_owned(),
-                Loaded { grants: Self::compile(&path, &file)?, ingress: file.ingress },
-            );
-        }
-        match default {
-            Some(name) if !catalog.has(name) => {
-                Err(SourceError::new(dir, format!("default_policy needs a file {name}.toml here")))
-            }
-            _ => Ok(catalog),
-        }
+    /// One bad file fails the whole load.
+    pub fn load(paths: PolicyPaths) -> Result<Self, SourceError> {
+        let mut catalog = Self { paths, ..Self::default() }.reloaded();
+        if catalog.problems.is_empty() { Ok(catalog) } else { Err(catalog.problems.remove(0)) }
     }
 
     pub fn read(path: &Path) -> Result<PolicyFile, SourceError> {
@@ -64,35 +65,133 @@ impl Catalog {
 
     /// The file for sandboxes that are created with no policy at all.
     pub fn default_name(&self) -> Option<&str> {
-        self.default.as_deref()
+        self.paths.default.as_deref()
     }
 
-    /// The guardrail, the file and the sandbox's own rules, all of which must allow a flow. With
-    /// neither of the last two, the public internet stands in. A file that has gone denies all.
+    /// The guardrail, the file and the sandbox's own rules, all of which must allow a flow.
     pub fn grants(&self, file: Option<&str>, own: Option<Grants>) -> Grants {
-        let named = file.map(|name| match self.files.get(name) {
-            Some(loaded) => loaded.grants.clone(),
-            None => Grants::closed(&format!("{name}.toml is missing")),
-        });
-        let own = own.or_else(|| file.is_none().then(|| Layer::public_internet().into()));
-        let mut grants =
-            self.guardrail.as_ref().map(|loaded| loaded.grants.clone()).unwrap_or_default();
-        named.into_iter().chain(own).for_each(|more| grants.extend(more));
-        grants
+        combine(self.applying(None, file), own)
+    }
+
+    /// The files that bind a sandbox, the most specific last. Its own may have gone.
+    pub(crate) fn applying(
+        &self,
+        tenant: Option<&str>,
+        file: Option<&str>,
+    ) -> Vec<(Role, Option<Arc<Loaded>>)> {
+        let tenant = tenant.map(|name| Role::TenantGuardrail(name.to_owned()));
+        let guardrails = [Role::Guardrail].into_iter().chain(tenant);
+        (guardrails.filter(|role| self.loaded.contains_key(role)))
+            .chain(file.map(|name| Role::Named(name.to_owned())))
+            .map(|role| (role.clone(), self.loaded.get(&role).cloned()))
+            .collect()
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
-        self.files.contains_key(name)
+        self.loaded.contains_key(&Role::Named(name.to_owned()))
     }
 
-    /// The `[ingress]` tables that bind a sandbox. A file that has gone closes every port.
-    pub(crate) fn ingress(&self, file: Option<&str>) -> Vec<Ingress> {
-        let closed = Ingress { ports: Some(Default::default()), access: None };
-        let named = file.and_then(|name| {
-            self.files.get(name).map_or(Some(closed), |loaded| loaded.ingress.clone())
-        });
-        self.guardrail.iter().filter_map(|loaded| loaded.ingress.clone()).chain(named).collect()
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.loaded.keys().filter_map(|role| match role {
+            Role::Named(name) => Some(name.as_str()),
+            _ => None,
+        })
     }
+
+    pub(crate) fn dir(&self) -> Option<&Path> {
+        self.paths.dir.as_deref()
+    }
+
+    /// Reads every file again. One that has not changed stays the very same [`Loaded`].
+    pub(crate) fn reloaded(&self) -> Self {
+        let mut next = Self { paths: self.paths.clone(), ..Self::default() };
+        let PolicyPaths { dir, default, guardrail, tenant_guardrails } = &self.paths;
+        let mut wanted = Vec::from_iter(guardrail.clone().map(|path| (Role::Guardrail, path)));
+        for (tenant, path) in tenant_guardrails {
+            wanted.push((Role::TenantGuardrail(tenant.clone()), path.clone()));
+        }
+        if let Some(dir) = dir {
+            next.inputs.insert(dir.clone());
+            let names = list(dir).unwrap_or_else(|error| {
+                next.problems.push(SourceError::new(dir, error));
+                self.names().map(str::to_owned).collect()
+            });
+            if let Some(name) = default.as_ref().filter(|name| !names.contains(*name)) {
+                let cause = format!("default_policy needs a file {name}.toml here");
+                next.problems.push(SourceError::new(dir, cause));
+            }
+            let path = |name: &str| dir.join(format!("{name}.toml"));
+            wanted.extend(names.iter().map(|name| (Role::Named(name.clone()), path(name))));
+        }
+        for (role, path) in wanted {
+            let old = self.loaded.get(&role).cloned();
+            let new = match Loaded::read(&role, &path, &mut next.inputs) {
+                Ok(new) => old.filter(|old| old.texts == new.texts).or(Some(Arc::new(new))),
+                Err(problem) => {
+                    next.problems.push(problem);
+                    old
+                }
+            };
+            next.loaded.extend(new.map(|new| (role, new)));
+        }
+        next
+    }
+}
+
+impl Loaded {
+    pub(crate) fn without_secrets(&self) -> Self {
+        Self {
+            grants: Grants { layers: self.grants.layers.clone(), bindings: Vec::new() },
+            ingress: self.ingress.clone(),
+            secret_names: Vec::new(),
+            texts: Vec::new(),
+        }
+    }
+    fn read(role: &Role, path: &Path, inputs: &mut BTreeSet<PathBuf>) -> Result<Self, SourceError> {
+        let (inputs, texts) = (RefCell::new(inputs), RefCell::new(Vec::new()));
+        let file = PolicyFile::load(path, &|path| {
+            inputs.borrow_mut().insert(path.to_owned());
+            fs::read(path).inspect(|text| texts.borrow_mut().push((path.to_owned(), text.clone())))
+        })?;
+        let layer = match role {
+            Role::Named(_) => file.compile(),
+            _ => file.compile().and_then(Layer::into_guardrail),
+        };
+        Ok(Self {
+            grants: with_secrets(layer.map_err(|error| SourceError::new(path, error))?, &file),
+            secret_names: file.secrets.iter().map(|secret| secret.name.clone()).collect(),
+            ingress: file.ingress,
+            texts: texts.into_inner(),
+        })
+    }
+}
+
+/// With neither a named file nor rules of its own, a sandbox has the public internet. A file that
+/// has gone denies all.
+pub(crate) fn combine(files: Vec<(Role, Option<Arc<Loaded>>)>, own: Option<Grants>) -> Grants {
+    let is_named = files.iter().any(|(role, _)| matches!(role, Role::Named(_)));
+    let own = own.or_else(|| (!is_named).then(|| Layer::public_internet().into()));
+    let mut grants = Grants::default();
+    for (role, loaded) in files {
+        grants.extend(match (loaded, role) {
+            (Some(loaded), _) => loaded.grants.clone(),
+            (None, Role::Named(name)) => Grants::closed(&format!("{name}.toml is missing")),
+            (None, _) => Grants::closed("the guardrail is missing"),
+        });
+    }
+    grants.extend(own.unwrap_or_default());
+    grants
+}
+
+fn list(dir: &Path) -> std::io::Result<BTreeSet<String>> {
+    let mut names = BTreeSet::new();
+    for entry in fs::read_dir(dir)? {
+        let name = entry?.file_name();
+        let name = name.to_str().and_then(|name| name.strip_suffix(".toml"));
+        // Editors keep their lock and backup files under hidden names.
+        names.extend(name.filter(|name| !name.starts_with('.')).map(str::to_owned));
+    }
+    Ok(names)
 }
 
 fn with_secrets(layer: Layer, file: &PolicyFile) -> Grants {

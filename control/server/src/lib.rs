@@ -6,23 +6,27 @@
 mod api;
 mod authority;
 mod catalog;
+mod hook;
+mod idle;
 mod lifecycle;
 mod metrics;
 mod quantity;
 mod random;
 mod record;
 mod seal;
+mod settings;
 mod store;
 mod vault;
 
-pub use api::{Api, SandboxApi};
+pub use api::{Api, SandboxApi, is_label};
 pub use authority::open_authority;
-pub use catalog::Catalog;
+pub use catalog::{Catalog, PolicyPaths};
 pub use lifecycle::{Lifecycle, Parts};
 pub use metrics::{FlowMetrics, verdict_name};
 pub use quantity::{cpu_millis, memory_bytes};
 pub use random::{new_id, new_token};
 pub use seal::VaultKey;
+pub use settings::{Allowance, PoolSettings, Settings, Tenant};
 pub use store::Store;
 
 /// An error with all of its causes, on one line.

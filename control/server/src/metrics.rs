@@ -88,6 +88,12 @@ impl Collector for Census {
             ConstGauge::new(count as i64)
                 .encode(sandboxes.encode_family(&[("state", state.as_str())])?)?;
         }
+        let help = "Warm sandboxes that wait to be claimed.";
+        let mut ready = encoder.encode_descriptor("pool_ready", help, None, MetricType::Gauge)?;
+        for pool in &lifecycle.pools {
+            ConstGauge::new(pool.ready() as i64)
+                .encode(ready.encode_family(&[("pool", pool.settings.name.as_str())])?)?;
+        }
         let help = "Verdicts of the kernel that were over a sandbox's event budget.";
         let lost = encoder.encode_descriptor("flows_lost", help, None, MetricType::Counter)?;
         ConstCounter::new(lifecycle.lost_events()).encode(lost)

@@ -1,4 +1,4 @@
-//! All that is stored about a sandbox. This is a stored format: a change to it needs a migration,
+//! All that is stored about a sandbox or a snapshot. This is a stored format: a change to it needs a migration,
 //! unless it only adds a field with a default.
 
 use std::collections::BTreeMap;
@@ -7,6 +7,12 @@ use jiff::Timestamp;
 use sandgate_gateway::Tokens;
 use sandgate_policies::NetworkPolicy;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{
+    hook::Periodic,
+    idle::{IdlePolicy, RenewalPolicy},
+};
 
 /// The environment is not here: it may hold secrets, and is not needed after the start.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -26,18 +32,76 @@ pub(crate) struct Record {
     pub sealed_vault: Option<String>,
     pub secure_access: bool,
     pub tokens: Tokens,
+    #[serde(flatten)]
+    pub extras: Extras,
+    /// The end of what the entrypoint printed, once it has ended.
+    #[serde(default)]
+    pub last_output: String,
+}
+
+/// What records of formats 1 and 2 lack.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Extras {
+    /// Absent: the local one.
+    pub runtime: Option<String>,
+    /// Absent: the operator's.
+    pub tenant: Option<String>,
+    pub snapshot: Option<String>,
+    pub pool: Option<String>,
+    pub platform: Option<Platform>,
+    /// As the caller gave them.
+    pub extensions: BTreeMap<String, String>,
+    pub cpu_millis: Option<u64>,
+    pub memory_bytes: Option<u64>,
+    /// The named volumes that it mounts, and whether each goes with the last sandbox to do so.
+    pub volumes: BTreeMap<String, bool>,
+    pub periodic: Vec<Periodic>,
+    pub idle: Option<IdlePolicy>,
+    pub renewal: Option<RenewalPolicy>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Platform {
+    #[schema(example = "linux")]
+    pub os: String,
+    #[schema(example = "amd64")]
+    pub arch: String,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Snapshot {
+    pub id: String,
+    pub sandbox: String,
+    pub name: Option<String>,
+    pub tenant: Option<String>,
+    pub runtime: String,
+    /// That of the first sandbox in its line.
+    pub image: String,
+    pub created_at: Timestamp,
+    pub status: Status<SnapshotState>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub(crate) enum SnapshotState {
+    Creating,
+    Ready,
+    Failed,
+    Deleting,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Status {
-    pub state: State,
+pub(crate) struct Status<S = State> {
+    pub state: S,
     pub reason: String,
     pub message: String,
+    #[schema(value_type = String, format = DateTime)]
     pub last_transition_at: Timestamp,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub(crate) enum State {
     Pending,
     Running,
@@ -46,8 +110,14 @@ pub(crate) enum State {
     Failed,
 }
 
-impl Status {
-    pub(crate) fn new(state: State, reason: &str, message: impl Into<String>) -> Self {
+impl Record {
+    pub(crate) fn runtime(&self) -> &str {
+        self.extras.runtime.as_deref().unwrap_or("local")
+    }
+}
+
+impl<S> Status<S> {
+    pub(crate) fn new(state: S, reason: &str, message: impl Into<String>) -> Self {
         Self {
             state,
             reason: reason.to_owned(),
@@ -64,6 +134,11 @@ impl State {
     /// Whether the sandbox has processes and a link.
     pub(crate) fn is_alive(self) -> bool {
         matches!(self, Self::Running | Self::Paused)
+    }
+
+    /// Whether all that it held on the node has been freed.
+    pub(crate) fn has_ended(self) -> bool {
+        matches!(self, Self::Terminated | Self::Failed)
     }
 
     pub(crate) fn as_str(self) -> &'static str {

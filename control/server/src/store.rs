@@ -3,25 +3,37 @@
 use std::{fs::File, os::unix::fs::OpenOptionsExt, path::Path, sync::Arc};
 
 use parking_lot::Mutex;
-use rusqlite::{Connection, OptionalExtension};
+use rusqlite::{Connection, OptionalExtension, params_from_iter};
+use serde::de::DeserializeOwned;
+use tokio::sync::oneshot;
 
-use crate::record::Record;
+use crate::record::{Record, Snapshot};
 
 /// The format version is the number of these that have run. A released one never changes.
 const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/001-sandboxes.sql"),
     include_str!("../migrations/002-authority.sql"),
+    include_str!("../migrations/003-snapshots.sql"),
 ];
 
 #[derive(Clone)]
-pub struct Store(Arc<Mutex<Connection>>);
+pub struct Store {
+    connection: Arc<Mutex<Connection>>,
+    waiting: Arc<Mutex<Vec<Write>>>,
+}
+
+struct Write {
+    statement: &'static str,
+    values: Vec<String>,
+    done: oneshot::Sender<Result<(), StoreError>>,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("the database has format {0}, and this version reads up to {max}; run a newer Sandgate", max = MIGRATIONS.len())]
     TooNew(u32),
     #[error("the database failed: {0}")]
-    Sqlite(rusqlite::Error),
+    Sqlite(Arc<rusqlite::Error>),
     #[error("a record in the database is damaged")]
     Record(#[from] serde_json::Error),
     #[error("the database cannot be used")]
@@ -43,34 +55,33 @@ impl Store {
             transaction.pragma_update(None, "user_version", version)?;
             transaction.commit()?;
         }
-        Ok(Self(Arc::new(Mutex::new(connection))))
+        Ok(Self { connection: Arc::new(Mutex::new(connection)), waiting: Arc::default() })
     }
 
     pub(crate) async fn all(&self) -> Result<Vec<Record>, StoreError> {
-        self.with(|connection| {
-            let mut statement = connection.prepare("SELECT record FROM sandboxes")?;
-            let rows = statement.query_map([], |row| row.get::<_, String>(0))?;
-            rows.map(|text| Ok(serde_json::from_str(&text?)?)).collect()
-        })
-        .await
+        self.read("SELECT record FROM sandboxes").await
     }
 
     pub(crate) async fn put(&self, record: &Record) -> Result<(), StoreError> {
-        let row = [record.id.clone(), serde_json::to_string(record)?];
-        self.with(|connection| {
-            Ok(connection
-                .execute("REPLACE INTO sandboxes (id, record) VALUES (?, ?)", row)
-                .map(drop)?)
-        })
-        .await
+        let row = vec![record.id.clone(), serde_json::to_string(record)?];
+        self.write("REPLACE INTO sandboxes (id, record) VALUES (?, ?)", row).await
     }
 
     pub(crate) async fn delete(&self, id: &str) -> Result<(), StoreError> {
-        let id = id.to_owned();
-        self.with(|connection| {
-            Ok(connection.execute("DELETE FROM sandboxes WHERE id = ?", [id]).map(drop)?)
-        })
-        .await
+        self.write("DELETE FROM sandboxes WHERE id = ?", vec![id.to_owned()]).await
+    }
+
+    pub(crate) async fn snapshots(&self) -> Result<Vec<Snapshot>, StoreError> {
+        self.read("SELECT record FROM snapshots").await
+    }
+
+    pub(crate) async fn put_snapshot(&self, snapshot: &Snapshot) -> Result<(), StoreError> {
+        let row = vec![snapshot.id.clone(), serde_json::to_string(snapshot)?];
+        self.write("REPLACE INTO snapshots (id, record) VALUES (?, ?)", row).await
+    }
+
+    pub(crate) async fn delete_snapshot(&self, id: &str) -> Result<(), StoreError> {
+        self.write("DELETE FROM snapshots WHERE id = ?", vec![id.to_owned()]).await
     }
 
     /// The certificate, and its sealed key.
@@ -87,18 +98,48 @@ impl Store {
         certificate: String,
         sealed_key: String,
     ) -> Result<(), StoreError> {
-        let insert = "INSERT INTO authority VALUES (1, ?, ?)";
-        self.with(|connection| {
-            Ok(connection.execute(insert, [certificate, sealed_key]).map(drop)?)
+        self.write("INSERT INTO authority VALUES (1, ?, ?)", vec![certificate, sealed_key]).await
+    }
+
+    async fn read<T: DeserializeOwned + Send + 'static>(
+        &self,
+        query: &'static str,
+    ) -> Result<Vec<T>, StoreError> {
+        self.with(move |connection| {
+            let mut statement = connection.prepare(query)?;
+            let rows = statement.query_map([], |row| row.get::<_, String>(0))?;
+            rows.map(|text| Ok(serde_json::from_str(&text?)?)).collect()
         })
         .await
+    }
+
+    /// The writes that arrive during one sync share the next. Whoever finds none waiting leads.
+    async fn write(&self, statement: &'static str, values: Vec<String>) -> Result<(), StoreError> {
+        let (done, outcome) = oneshot::channel();
+        let leads = {
+            let mut waiting = self.waiting.lock();
+            waiting.push(Write { statement, values, done });
+            waiting.len() == 1
+        };
+        if leads {
+            let this = self.clone();
+            tokio::task::spawn_blocking(move || {
+                let mut connection = this.connection.lock();
+                let writes = std::mem::take(&mut *this.waiting.lock());
+                let committed = commit(&mut connection, &writes).map_err(Arc::new);
+                for write in writes {
+                    let _ = write.done.send(committed.clone().map_err(StoreError::Sqlite));
+                }
+            });
+        }
+        outcome.await.map_err(std::io::Error::other)?
     }
 
     async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Connection) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let connection = self.0.clone();
+        let connection = self.connection.clone();
         tokio::task::spawn_blocking(move || work(&connection.lock()))
             .await
             .map_err(std::io::Error::from)?
@@ -107,8 +148,16 @@ impl Store {
 
 impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> Self {
-        Self::Sqlite(error)
+        Self::Sqlite(Arc::new(error))
     }
+}
+
+fn commit(connection: &mut Connection, writes: &[Write]) -> rusqlite::Result<()> {
+    let transaction = connection.transaction()?;
+    for write in writes {
+        transaction.prepare_cached(write.statement)?.execute(params_from_iter(&write.values))?;
+    }
+    transaction.commit()
 }
 
 #[cfg(test)]

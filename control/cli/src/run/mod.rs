@@ -21,7 +21,7 @@ pub(crate) use options::Options;
 use report::Report;
 use sandgate_egress::{Authority, Egress, Grants, Sandbox, Settings, SubnetChoice};
 use sandgate_policies::PolicyFile;
-use sandgate_runtime::{Limits, Local, Runtime, Spec, Stdio};
+use sandgate_runtime::{Command, Init, Limits, Local, Runtime, Source, Spec, Stdio};
 use sandgate_server::{Catalog, new_id};
 use scratch::Scratch;
 pub(crate) use scratch::janitor;
@@ -59,7 +59,7 @@ struct Job {
 pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
     let config = Config::load(options.config.as_deref())?;
     let grants = grants(&config.catalog, &options)?;
-    preflight::check()?;
+    preflight::check(Some(&config.local.program))?;
     let mut published = Vec::new();
     for &(address, port) in &options.publish {
         published.push((
@@ -87,7 +87,7 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
             scratch.runtime_dir(),
         );
         let (runtime, egress) = tokio::join!(
-            Local::new(&runtime_dir, &roots),
+            Local::new(&runtime_dir, &roots, config.local),
             Egress::start(settings, authority, HashMap::new(), report.clone())
         );
         let (runtime, (egress, _)) = (runtime?, egress?);
@@ -105,25 +105,20 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
 }
 
 impl Job {
-    async fn execute(mut self, runtime: &impl Runtime, egress: &Arc<Egress>) -> anyhow::Result<u8> {
+    async fn execute(mut self, runtime: &Local, egress: &Arc<Egress>) -> anyhow::Result<u8> {
         let Options { image, mount, env: given, cpu, memory, command, .. } = self.options;
         let stdio = console::stdio();
         let term = env::var("TERM").ok().filter(|_| matches!(stdio, Stdio::Terminal { .. }));
+        let term = term.map(|term| ("TERM".to_owned(), term));
+        let env =
+            BTreeMap::from_iter(term.into_iter().chain(given).chain(self.grants.placeholders()));
         let spec = Spec {
             id: self.id,
-            image,
-            entrypoint: command,
-            env: BTreeMap::from_iter(
-                term.map(|term| ("TERM".to_owned(), term))
-                    .into_iter()
-                    .chain(given)
-                    .chain(self.grants.placeholders()),
-            ),
+            source: Source::Image { reference: image, credentials: None },
+            init: Init::Command(Command { words: command, env, stdio }),
             limits: Limits { cpu_millis: cpu, memory_bytes: memory, ..Limits::default() },
             mounts: mount,
             nameserver: egress.edge_address(),
-            execd: None,
-            stdio,
         };
         let rules = egress.compile(self.grants).await?;
         let sandbox = egress.attach(&spec.id, runtime.create(&spec).await?, rules).await?;
@@ -143,7 +138,7 @@ impl Job {
                 exit = runtime.wait(&spec.id) => break exit,
                 Some(signal) = self.signals.recv() => match signal {
                     Signal::SIGWINCH => attached.follow_window_size(),
-                    _ => runtime.signal(&spec.id, signal as i32).await?,
+                    _ => runtime.signal(&spec.id, signal as i32)?,
                 },
             }
         };

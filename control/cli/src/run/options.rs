@@ -8,7 +8,7 @@ use std::{
 };
 
 use clap::Args;
-use sandgate_runtime::{HOST_IMAGE, Mount};
+use sandgate_runtime::{HOST_IMAGE, Mount, Origin};
 use sandgate_server::{cpu_millis, memory_bytes};
 
 #[derive(Args)]
@@ -68,7 +68,7 @@ fn mount(text: &str) -> Result<Mount, String> {
     {
         return Err("the target must be an absolute path below /, and the mode ro or rw".into());
     }
-    Ok(Mount { source, target, read_only })
+    Ok(Mount { origin: Origin::Host(source), beneath: PathBuf::new(), target, read_only })
 }
 
 fn publish(text: &str) -> Result<(SocketAddr, u16), String> {

@@ -2,54 +2,22 @@
 //! namespace, so the node's mount table does not grow, and there is nothing to unmount.
 
 use std::{
-    collections::BTreeMap,
     fs, io,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
-use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 
-use super::{host_image, seccomp};
-use crate::{Limits, Spec, Stdio, trust};
+use super::host_image;
+use crate::{
+    Command, Init, Limits, Spec, Stdio, execd,
+    profile::{self, CAPABILITIES, CPU_PERIOD_MICROS, MASKED, READ_ONLY},
+    seccomp,
+};
 
 /// A link to the copy of `/etc` that the bundle uses, which keeps that copy from being collected.
 pub(super) const ETC_LINK: &str = "etc";
-const EXECD: &str = "/opt/sandgate/execd";
-const CPU_PERIOD_MICROS: u64 = 100_000;
-const MAX_OPEN_FILES: u64 = 65_536;
-
-/// Enough for root to manage its own files, users and processes. Nothing that touches the network
-/// stack, mounts or devices.
-const CAPABILITIES: [&str; 9] = [
-    "CAP_CHOWN",
-    "CAP_DAC_OVERRIDE",
-    "CAP_FOWNER",
-    "CAP_FSETID",
-    "CAP_KILL",
-    "CAP_NET_BIND_SERVICE",
-    "CAP_SETGID",
-    "CAP_SETUID",
-    "CAP_SYS_CHROOT",
-];
-
-const MASKED: [&str; 12] = [
-    "/proc/acpi",
-    "/proc/asound",
-    "/proc/interrupts",
-    "/proc/kallsyms",
-    "/proc/kcore",
-    "/proc/keys",
-    "/proc/latency_stats",
-    "/proc/sched_debug",
-    "/proc/scsi",
-    "/proc/timer_list",
-    "/sys/devices/virtual/powercap",
-    "/sys/firmware",
-];
-const READ_ONLY: [&str; 5] =
-    ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
 
 /// What all bundles of one runtime share.
 pub(super) struct Shared {
@@ -58,7 +26,13 @@ pub(super) struct Shared {
 }
 
 /// `network` is the path of the namespace to join.
-pub(super) fn write(dir: &Path, spec: &Spec, shared: &Shared, network: &str) -> io::Result<()> {
+pub(super) fn write(
+    dir: &Path,
+    spec: &Spec,
+    shared: &Shared,
+    network: &str,
+    sources: &[PathBuf],
+) -> io::Result<()> {
     fs::create_dir(dir)?;
     symlink(&shared.etc, dir.join(ETC_LINK))?;
     let mut mounts = Vec::new();
@@ -67,19 +41,15 @@ pub(super) fn write(dir: &Path, spec: &Spec, shared: &Shared, network: &str) -> 
     }
     mounts.push(overlay(dir, "etc", &shared.etc)?);
     mounts.extend(kernel_mounts());
-    mounts.push(json!({"destination": EXECD, "type": "bind", "source": shared.execd, "options": ["bind", "ro"]}));
-    mounts.extend(spec.mounts.iter().map(|mount| {
+    mounts.push(json!({"destination": execd::PATH, "type": "bind", "source": shared.execd, "options": ["bind", "ro"]}));
+    mounts.extend(spec.mounts.iter().zip(sources).map(|(mount, source)| {
         // Not recursive: a mount beneath the source would stay writable under a read-only one.
         let options = ["bind", "nosuid", "nodev", if mount.read_only { "ro" } else { "rw" }];
-        json!({"destination": mount.target, "type": "bind", "source": mount.source, "options": options})
+        json!({"destination": mount.target, "type": "bind", "source": source, "options": options})
     }));
 
     let id = &spec.id;
-    for (name, text) in [
-        ("hostname", format!("{id}\n")),
-        ("hosts", format!("127.0.0.1 localhost {id}\n::1 localhost\n")),
-        ("resolv.conf", format!("nameserver {}\noptions edns0\n", spec.nameserver)),
-    ] {
+    for (name, text) in profile::network_files(spec) {
         host_image::write(&dir.join("upper/etc").join(name), &text)?;
     }
 
@@ -105,38 +75,17 @@ pub(super) fn write(dir: &Path, spec: &Spec, shared: &Shared, network: &str) -> 
 }
 
 fn process(spec: &Spec) -> Value {
-    let mut arguments = vec![EXECD.to_owned()];
-    if let Some(execd) = spec.execd {
-        arguments.extend([
-            "--listen".into(),
-            format!("0.0.0.0:{}", execd.port),
-            "--peer".into(),
-            execd.gateway.to_string(),
-        ]);
-    }
-    arguments.push("--".into());
-    arguments.extend(spec.entrypoint.iter().cloned());
-
-    let mut env = BTreeMap::from([
-        ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
-        ("HOME", "/root"),
-        ("LANG", "C.UTF-8"),
-    ]);
-    env.extend(spec.execd.map(|_| ("EXECD_ENVS", "/run/execd.env")));
-    env.extend(trust::VARIABLES);
-    env.extend(spec.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
-
-    let open_files = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).min(MAX_OPEN_FILES);
+    let open_files = profile::open_files();
     let mut process = json!({
-        "args": arguments,
-        "env": env.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>(),
+        "args": execd::command_line(&spec.init),
+        "env": profile::environment(spec, [("HOME".into(), "/root".into())]),
         "cwd": "/workspace",
         "user": {"uid": 0, "gid": 0},
         "capabilities": {"bounding": CAPABILITIES, "effective": CAPABILITIES, "permitted": CAPABILITIES},
         "noNewPrivileges": true,
         "rlimits": [{"type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files}],
     });
-    if let Stdio::Terminal { rows, columns } = spec.stdio {
+    if let Init::Command(Command { stdio: Stdio::Terminal { rows, columns }, .. }) = spec.init {
         process["terminal"] = true.into();
         process["consoleSize"] = json!({"height": rows, "width": columns});
     }

@@ -4,12 +4,12 @@ mod bundle;
 mod host_image;
 mod process;
 mod runc;
-mod seccomp;
+
 mod storage;
 mod tree;
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     fs::{self, File, Permissions},
     io::{self, Read, Seek, SeekFrom},
     os::{
@@ -30,17 +30,27 @@ use runc::Runc;
 use rustix::process::{Signal, getpid, set_child_subreaper};
 use tree::remove_tree;
 
-use crate::{Console, Error, Exit, Found, Runtime, Spec, trust};
+use crate::{
+    Console, Error, Exit, Found, Limits, Origin, Runtime, Source, Spec, execd, pin, trust, unblock,
+};
 
 pub const HOST_IMAGE: &str = "host";
 
-static EXECD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/execd"));
-
 const BUNDLES: &str = "bundles";
 const ETC_COPIES: &str = "etc";
-const LAST_OUTPUT_BYTES: u64 = 1024;
+const PINS: &str = "pins";
+
+#[derive(Clone)]
+pub struct LocalSettings {
+    /// The OCI runtime, by name or path.
+    pub program: PathBuf,
+    pub images: sandgate_images::Settings,
+    /// Where named volumes and snapshots are kept. Unlike the runtime's own directory, it is data.
+    pub data_dir: PathBuf,
+}
 
 pub struct Local {
+    pins: PathBuf,
     bundles: PathBuf,
     shared: Arc<Shared>,
     runc: Runc,
@@ -59,7 +69,11 @@ enum Stage {
 impl Local {
     /// `dir` is an absolute path that this runtime owns. `extra_roots` holds PEM certificates for
     /// sandboxes to trust.
-    pub async fn new(dir: &Path, extra_roots: &str) -> Result<Self, Error> {
+    pub async fn new(
+        dir: &Path,
+        extra_roots: &str,
+        _settings: LocalSettings,
+    ) -> Result<Self, Error> {
         storage::check(dir).map_err(Error::during("run sandboxes"))?;
         // A sandbox's first process then becomes our child when runc exits, and we learn its status.
         set_child_subreaper(Some(getpid())).map_err(Error::during("become a subreaper"))?;
@@ -68,6 +82,7 @@ impl Local {
             .await
             .map_err(Error::during("prepare the host image"))?;
         Ok(Self {
+            pins: dir.join(PINS),
             bundles: dir.join(BUNDLES),
             shared: Arc::new(shared),
             runc: runc_in(dir),
@@ -88,6 +103,16 @@ impl Local {
             .map_err(Error::during("remove the sandboxes' files"))
     }
 
+    /// Sends a signal to the entrypoint.
+    pub fn signal(&self, id: &str, signal: i32) -> Result<(), Error> {
+        let Some(process) = self.process(id) else { return Ok(()) };
+        let signal =
+            Signal::from_named_raw(signal).ok_or(io::Error::from(io::ErrorKind::InvalidInput));
+        signal
+            .and_then(|signal| process.signal(signal))
+            .map_err(Error::during("signal the sandbox"))
+    }
+
     fn process(&self, id: &str) -> Option<Arc<Process>> {
         match self.sandboxes.lock().get(id)? {
             Stage::Created { .. } => None,
@@ -103,16 +128,25 @@ impl Local {
 
 #[async_trait]
 impl Runtime for Local {
+    fn name(&self) -> &'static str {
+        "local"
+    }
+
     async fn create(&self, spec: &Spec) -> Result<OwnedFd, Error> {
-        if spec.image != HOST_IMAGE {
-            return Err(Error::UnknownImage(spec.image.clone()));
+        if !matches!(&spec.source, Source::Image { reference, .. } if reference == HOST_IMAGE) {
+            return Err(Error::UnknownImage("this version has only the image \"host\"".into()));
         }
+        let sources = spec.mounts.iter().enumerate().map(|(number, mount)| match &mount.origin {
+            Origin::Host(path) => pin::pin(&self.pins.join(&spec.id), number, path, mount),
+            Origin::Volume(_) => Err(lacking("mount a named volume")),
+        });
+        let sources = sources.collect::<Result<Vec<_>, _>>()?;
         let (dir, owned_spec, shared) =
             (self.bundles.join(&spec.id), spec.clone(), self.shared.clone());
         let created = unblock(move || {
             let network = new_network_namespace()?;
             let path = format!("/proc/{}/fd/{}", std::process::id(), network.as_raw_fd());
-            bundle::write(&dir, &owned_spec, &shared, &path)?;
+            bundle::write(&dir, &owned_spec, &shared, &path, &sources)?;
             Ok((network.try_clone()?, network))
         });
         let (theirs, ours) = created.await.map_err(Error::during("prepare the sandbox"))?;
@@ -121,7 +155,7 @@ impl Runtime for Local {
     }
 
     async fn start(&self, spec: &Spec) -> Result<Console, Error> {
-        let run = self.runc.run(&spec.id, &self.bundles.join(&spec.id), spec.stdio).await;
+        let run = self.runc.run(&spec.id, &self.bundles.join(&spec.id), &spec.init).await;
         run.and_then(|(pid, console)| self.track(&spec.id, pid).map(|()| console))
             .map_err(Error::during("start the sandbox"))
     }
@@ -129,17 +163,8 @@ impl Runtime for Local {
     async fn wait(&self, id: &str) -> Exit {
         match self.process(id) {
             Some(process) => process.wait().await,
-            None => Exit { code: None },
+            None => Exit::default(),
         }
-    }
-
-    async fn signal(&self, id: &str, signal: i32) -> Result<(), Error> {
-        let Some(process) = self.process(id) else { return Ok(()) };
-        let signal =
-            Signal::from_named_raw(signal).ok_or(io::Error::from(io::ErrorKind::InvalidInput));
-        signal
-            .and_then(|signal| process.signal(signal))
-            .map_err(Error::during("signal the sandbox"))
     }
 
     async fn set_paused(&self, id: &str, paused: bool) -> Result<(), Error> {
@@ -159,19 +184,47 @@ impl Runtime for Local {
         Ok(())
     }
 
-    async fn last_output(&self, id: &str) -> String {
+    async fn set_limits(&self, _: &str, _: Limits) -> Result<(), Error> {
+        Err(lacking("change limits"))
+    }
+
+    async fn output(&self, id: &str, most: u64) -> Vec<u8> {
         let path = self.bundles.join(id).join(runc::OUTPUT_FILE);
         let tail = unblock(move || {
             let (mut file, mut tail) = (File::open(path)?, Vec::new());
-            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(LAST_OUTPUT_BYTES)))?;
-            file.take(LAST_OUTPUT_BYTES).read_to_end(&mut tail).map(|_| tail)
+            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(most)))?;
+            file.take(most).read_to_end(&mut tail).map(|_| tail)
         });
-        String::from_utf8_lossy(&tail.await.unwrap_or_default()).trim().to_owned()
+        tail.await.unwrap_or_default()
+    }
+
+    async fn identifiers(&self, id: &str) -> BTreeMap<String, String> {
+        [("bundle".into(), self.bundles.join(id).display().to_string())].into()
+    }
+
+    async fn snapshot(&self, _: &str, _: &str) -> Result<(), Error> {
+        Err(lacking("take a snapshot"))
+    }
+
+    async fn remove_snapshot(&self, _: &str) -> Result<(), Error> {
+        Ok(())
+    }
+
+    async fn has_volume(&self, _: &str) -> Result<bool, Error> {
+        Ok(false)
+    }
+
+    async fn create_volume(&self, _: &str) -> Result<(), Error> {
+        Err(lacking("create a volume"))
+    }
+
+    async fn remove_volume(&self, _: &str) -> Result<(), Error> {
+        Ok(())
     }
 
     async fn destroy(&self, id: &str) -> Result<(), Error> {
         // runc would kill it too, but then polls for its end every 100 ms.
-        self.signal(id, Signal::KILL.as_raw()).await?;
+        self.signal(id, Signal::KILL.as_raw())?;
         // Under cgroup v1 a frozen process cannot die. runc thaws it, and waits, as it deletes.
         if !self.paused.lock().contains(id) {
             self.wait(id).await;
@@ -180,8 +233,8 @@ impl Runtime for Local {
         self.wait(id).await;
         self.paused.lock().remove(id);
         self.sandboxes.lock().remove(id);
-        let dir = self.bundles.join(id);
-        unblock(move || remove_tree(&dir))
+        let (dir, pins) = (self.bundles.join(id), self.pins.join(id));
+        unblock(move || pin::release(&pins).and_then(|()| remove_tree(&dir)))
             .await
             .map_err(Error::during("remove the sandbox's files"))
     }
@@ -204,16 +257,13 @@ impl Runtime for Local {
 
 /// Installs execd and a fresh copy of `/etc`. Running sandboxes keep the ones that they have.
 fn prepare(dir: &Path, extra_roots: &str) -> io::Result<Shared> {
-    let (bundles, copies, execd) = (dir.join(BUNDLES), dir.join(ETC_COPIES), dir.join("execd"));
+    let (bundles, copies) = (dir.join(BUNDLES), dir.join(ETC_COPIES));
     fs::create_dir_all(&bundles)?;
     fs::create_dir_all(&copies)?;
     // A sandbox can make setuid files, and its bundle must be out of every other user's reach.
     fs::set_permissions(dir, Permissions::from_mode(0o700))?;
 
-    let draft = execd.with_extension("new");
-    fs::write(&draft, EXECD)?;
-    fs::set_permissions(&draft, Permissions::from_mode(0o555))?;
-    fs::rename(draft, &execd)?;
+    let execd = execd::install(dir)?;
 
     let links = entries(&bundles)?
         .into_iter()
@@ -249,8 +299,6 @@ fn entries(dir: &Path) -> io::Result<Vec<String>> {
     fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
 }
 
-async fn unblock<T: Send + 'static>(
-    work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
+fn lacking(doing: &'static str) -> Error {
+    Error::during(doing)(io::ErrorKind::Unsupported)
 }

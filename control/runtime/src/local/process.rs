@@ -50,7 +50,7 @@ impl Process {
             let code = status.and_then(|status| {
                 status.exit_status().or(status.terminating_signal().map(|n| 128 + n))
             });
-            Exit { code: code.map(|code| code as u8) }
+            Exit { code: code.map(|code| code as u8), ..Exit::default() }
         })
     }
 }

@@ -16,7 +16,7 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg}
 use serde::Deserialize;
 use tokio::process::Command;
 
-use crate::{Console, Stdio};
+use crate::{Console, Init, Stdio};
 
 pub(super) const OUTPUT_FILE: &str = "output.log";
 const CONSOLE_SOCKET: &str = "console.sock";
@@ -38,7 +38,7 @@ impl Runc {
         &self,
         id: &str,
         bundle: &Path,
-        stdio: Stdio,
+        init: &Init,
     ) -> io::Result<(i32, Console)> {
         let mut command = self.command();
         command.current_dir(bundle);
@@ -53,19 +53,19 @@ impl Runc {
             "pid",
         ]);
         let mut listener = None;
-        match stdio {
-            Stdio::Logged => {
+        match init {
+            Init::Held { .. } => {
                 let log =
                     File::options().create(true).append(true).open(bundle.join(OUTPUT_FILE))?;
                 command.stdout(log.try_clone()?).stderr(log);
             }
-            Stdio::Pipes => {
+            Init::Command(crate::Command { stdio: Stdio::Pipes, .. }) => {
                 command
                     .stdin(process::Stdio::piped())
                     .stdout(process::Stdio::piped())
                     .stderr(process::Stdio::piped());
             }
-            Stdio::Terminal { .. } => {
+            Init::Command(crate::Command { stdio: Stdio::Terminal { .. }, .. }) => {
                 // Named through a descriptor, because a socket's path is limited to 107 bytes.
                 let directory = File::open(bundle)?;
                 listener = Some(UnixListener::bind(format!(

@@ -2,169 +2,250 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use axum::{Json, extract::State};
-use http::StatusCode;
+use axum::{Json, extract::State, response::IntoResponse};
+use http::{StatusCode, header};
 use jiff::{SignedDuration, Timestamp};
 use sandgate_policies::NetworkPolicy;
-use sandgate_runtime::Limits;
+use sandgate_runtime::Credentials;
 use serde::{Deserialize, de::IgnoredAny};
-use serde_json::Value;
+use utoipa::ToSchema;
+use zeroize::Zeroizing;
 
 use super::{
-    error::{ApiError, Body},
-    sandboxes::describe,
+    caller::Caller,
+    error::ApiError,
+    extract::Body,
+    hooks::{Hooks, RENEW_EXTENSION},
+    metadata,
+    policy::PolicyShape,
+    sandboxes::Sandbox,
+    volumes::{self, Volume},
 };
-use crate::{Lifecycle, cpu_millis, lifecycle::Order, memory_bytes, record};
+use crate::{
+    Lifecycle, Settings, cpu_millis,
+    lifecycle::{Basis, Order},
+    memory_bytes,
+    record::{self, Extras, Platform},
+};
 
 pub(super) const POLICY_EXTENSION: &str = "sandgate.policy";
+const POOL_EXTENSION: &str = "poolRef";
+/// OpenSandbox keeps these for the caller, and gives them no meaning.
+const OPAQUE_EXTENSIONS: &str = "opensandbox.extensions.";
+const IDLE_ENTRYPOINT: [&str; 3] = ["tail", "-f", "/dev/null"];
 const MIN_TIMEOUT_SECONDS: i64 = 60;
 /// Linux's limit on one argument or variable.
 const MAX_ARGUMENT: usize = (128 << 10) - 1;
 
 type Map = BTreeMap<String, String>;
 
-#[derive(Deserialize)]
+/// Give one of `image`, `snapshotId` and `extensions.poolRef`. An image needs `entrypoint`, and all
+/// but a pool need `resourceLimits`.
+#[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[schema(examples(json!({"image": {"uri": "host"}, "entrypoint": ["sleep", "infinity"],
+    "resourceLimits": {"memory": "512Mi"}, "timeout": 600})))]
 pub(super) struct CreateRequest {
     image: Option<Image>,
+    snapshot_id: Option<String>,
     entrypoint: Option<Vec<String>>,
+    /// Seconds until it expires. Null: it never does.
+    #[schema(minimum = 60)]
     timeout: Option<i64>,
-    resource_limits: Option<Map>,
+    /// `cpu`, as in `500m`, and `memory`, as in `512Mi`.
+    resource_limits: Option<BTreeMap<String, String>>,
     env: Option<BTreeMap<String, Option<String>>>,
-    metadata: Option<Map>,
+    metadata: Option<BTreeMap<String, String>>,
+    #[schema(value_type = Option<PolicyShape>)]
     network_policy: Option<NetworkPolicy>,
     secure_access: Option<bool>,
     platform: Option<Platform>,
-    extensions: Option<Map>,
-    snapshot_id: Option<IgnoredAny>,
+    /// `sandgate.policy`, `poolRef`, `access.renew.extend.seconds` and `opensandbox.extensions.*`.
+    extensions: Option<BTreeMap<String, String>>,
+    lifecycle: Option<Hooks>,
+    volumes: Option<Vec<Volume>>,
+    /// Answered with 501.
+    #[schema(value_type = Option<String>)]
     template_id: Option<IgnoredAny>,
-    resource_requests: Option<Map>,
-    lifecycle: Option<BTreeMap<String, IgnoredAny>>,
-    volumes: Option<Vec<IgnoredAny>>,
+    /// Answered with 501.
+    resource_requests: Option<BTreeMap<String, String>>,
     /// Every sandbox can have a vault, so there is nothing to turn on.
     #[serde(rename = "credentialProxy")]
     _credential_proxy: Option<CredentialProxy>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Image {
     uri: String,
-    auth: Option<IgnoredAny>,
+    auth: Option<RegistryAuth>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct Platform {
-    os: String,
-    arch: String,
+struct RegistryAuth {
+    username: String,
+    #[schema(value_type = String, write_only)]
+    password: Zeroizing<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct CredentialProxy {
     #[serde(default, rename = "enabled")]
     _enabled: bool,
 }
 
+/// Create a sandbox. Its policy is in force before its entrypoint runs
+#[utoipa::path(post, path = "/sandboxes", operation_id = "create_sandbox",
+    request_body = CreateRequest, responses((status = 202, body = Sandbox)))]
 pub(super) async fn create(
     State(lifecycle): State<Arc<Lifecycle>>,
+    caller: Caller,
     Body(request): Body<CreateRequest>,
-) -> Result<(StatusCode, Json<Value>), ApiError> {
+) -> Result<impl IntoResponse, ApiError> {
     request.refuse_unimplemented()?;
-    let record = lifecycle.create(request.into_order()?).await?;
-    Ok((StatusCode::ACCEPTED, Json(describe(&record))))
+    let record = lifecycle.create(request.into_order(&lifecycle.settings, &caller)?).await?;
+    let location = [(header::LOCATION, format!("/v1/sandboxes/{}", record.id))];
+    Ok((StatusCode::ACCEPTED, location, Json(Sandbox::of(&record))))
 }
 
 impl CreateRequest {
     fn refuse_unimplemented(&self) -> Result<(), ApiError> {
         let asked = [
-            ("snapshotId", self.snapshot_id.is_some()),
             ("templateId", self.template_id.is_some()),
-            ("image.auth", self.image.as_ref().is_some_and(|image| image.auth.is_some())),
             (
                 "resourceRequests",
                 self.resource_requests.as_ref().is_some_and(|map| !map.is_empty()),
             ),
-            ("volumes", self.volumes.as_ref().is_some_and(|volumes| !volumes.is_empty())),
         ];
-        let fields = asked.into_iter().filter(|(_, asked)| *asked).map(|(name, _)| name.to_owned());
-        let hooks = self.lifecycle.iter().flatten().map(|(key, _)| format!("lifecycle.{key}"));
-        let unknown = |field: &'static str, map: &Option<Map>, known: &[&str]| {
-            let key = map.iter().flat_map(Map::keys).find(|key| !known.contains(&key.as_str()));
+        let fields = asked.into_iter().filter(|(_, asked)| *asked).map(|(name, _)| name);
+        let volumes = self.volumes.iter().flatten().filter_map(Volume::unimplemented);
+        let unknown = |field: &'static str, map: &Option<Map>, is_known: fn(&str) -> bool| {
+            let key = map.iter().flat_map(Map::keys).find(|key| !is_known(key));
             key.map(|key| format!("{field}.{key}"))
         };
-        let foreign = self.platform.as_ref().filter(|platform| !platform.is_native());
-        let mut all = (fields.chain(hooks))
-            .chain(unknown("extensions", &self.extensions, &[POLICY_EXTENSION]))
-            .chain(unknown("resourceLimits", &self.resource_limits, &["cpu", "memory"]))
+        let foreign = self.platform.as_ref().filter(|platform| !is_native(platform));
+        let mut all = (fields.chain(volumes).map(str::to_owned))
+            .chain(unknown("extensions", &self.extensions, |key| {
+                [POLICY_EXTENSION, POOL_EXTENSION, RENEW_EXTENSION].contains(&key)
+                    || key.starts_with(OPAQUE_EXTENSIONS)
+            }))
+            .chain(unknown("resourceLimits", &self.resource_limits, |key| {
+                matches!(key, "cpu" | "memory")
+            }))
             .chain(
                 foreign.map(|Platform { os, arch }| format!("platform {os}/{arch} on this node")),
             );
         all.next().map_or(Ok(()), |field| Err(ApiError::unimplemented(&field)))
     }
 
-    fn into_order(self) -> Result<Order, ApiError> {
+    fn into_order(self, settings: &Settings, caller: &Caller) -> Result<Order, ApiError> {
         let required = |field| ApiError::malformed(format!("{field} is required"));
-        let image = self.image.ok_or_else(|| required("image"))?.uri;
-        let entrypoint = self
-            .entrypoint
-            .filter(|words| !words.is_empty())
-            .ok_or_else(|| required("entrypoint"))?;
-        let resources = self.resource_limits.ok_or_else(|| required("resourceLimits"))?;
+        let mut extensions = self.extensions.unwrap_or_default();
+        let policy_file = extensions.remove(POLICY_EXTENSION);
+        let basis = basis(self.image, self.snapshot_id, extensions.remove(POOL_EXTENSION))?;
+        let entrypoint = match (self.entrypoint.filter(|words| !words.is_empty()), &basis) {
+            (Some(words), _) => words,
+            (None, Basis::Image(..)) => return Err(required("entrypoint")),
+            (None, _) => IDLE_ENTRYPOINT.map(String::from).into(),
+        };
+        entrypoint.iter().try_for_each(|word| check_argument("entrypoint", word))?;
+
+        let is_pooled = matches!(basis, Basis::Pool { .. });
+        let resources = (self.resource_limits.or(is_pooled.then(Map::new)))
+            .ok_or_else(|| required("resourceLimits"))?;
         let limit = |key: &str, parse: fn(&str) -> Result<u64, String>| {
             let parsed = resources.get(key).map(|text| parse(text)).transpose();
             parsed.map_err(|cause| ApiError::invalid(format!("resourceLimits.{key}: {cause}")))
         };
-        let limits = Limits {
-            cpu_millis: limit("cpu", cpu_millis)?,
-            memory_bytes: limit("memory", memory_bytes)?,
-            ..Limits::default()
-        };
-
-        entrypoint.iter().try_for_each(|word| check_argument("entrypoint", word))?;
-        let env: Map = self
-            .env
-            .into_iter()
-            .flatten()
-            .map(|(name, value)| (name, value.unwrap_or_default()))
-            .collect();
-        for (name, value) in &env {
-            if name.is_empty() || name.contains('=') {
-                return Err(ApiError::invalid(format!("env: {name:?} is not a variable name")));
-            }
-            check_argument(&format!("env.{name}"), &format!("{name}={value}"))?;
+        let volumes = self.volumes.unwrap_or_default();
+        if is_pooled && !volumes.is_empty() {
+            return Err(ApiError::invalid("volumes cannot be added to a sandbox from a pool"));
         }
+        let allowed = caller.0.as_ref().map_or(&settings.host_paths, |tenant| &tenant.host_paths);
+        let (mounts, claims) = volumes::resolve(volumes, allowed, caller.tenant())?;
         let metadata = self.metadata.unwrap_or_default();
-        metadata.iter().try_for_each(|(key, value)| check_label(key, value))?;
+        metadata.iter().try_for_each(|(key, value)| metadata::check(key, value))?;
+        let hooks = self.lifecycle.unwrap_or_default().checked(extensions.get(RENEW_EXTENSION))?;
 
         Ok(Order {
-            image,
+            basis,
             entrypoint,
-            env,
+            env: environment(self.env.unwrap_or_default())?,
+            pre_start: hooks.pre_start,
             metadata,
-            limits,
-            expires_at: self.timeout.map(expiry).transpose()?,
+            mounts,
+            claims,
+            expires_at: self.timeout.map(|seconds| expiry(seconds, settings)).transpose()?,
             network_policy: self.network_policy,
-            policy_file: self
-                .extensions
-                .and_then(|mut extensions| extensions.remove(POLICY_EXTENSION)),
+            policy_file,
             secure_access: self.secure_access.unwrap_or_default(),
+            extras: Extras {
+                tenant: caller.tenant().map(str::to_owned),
+                platform: self.platform,
+                extensions,
+                cpu_millis: limit("cpu", cpu_millis)?,
+                memory_bytes: limit("memory", memory_bytes)?,
+                periodic: hooks.periodic.unwrap_or_default(),
+                idle: hooks.idle_policy,
+                renewal: hooks.renewal_policy,
+                ..Extras::default()
+            },
         })
     }
 }
 
-impl Platform {
-    fn is_native(&self) -> bool {
-        let arch = (self.arch.as_str(), std::env::consts::ARCH);
-        self.os == "linux" && matches!(arch, ("amd64", "x86_64") | ("arm64", "aarch64"))
+fn basis(
+    image: Option<Image>,
+    snapshot: Option<String>,
+    pool: Option<String>,
+) -> Result<Basis, ApiError> {
+    match (image, snapshot, pool) {
+        (Some(Image { uri, auth }), None, None) => {
+            let credentials =
+                |RegistryAuth { username, password }| Credentials { username, password };
+            Ok(Basis::Image(uri, auth.map(credentials)))
+        }
+        (None, Some(id), None) => Ok(Basis::Snapshot(id)),
+        (Some(Image { auth: Some(_), .. }), None, Some(_)) => Err(ApiError::invalid(
+            "image.auth has no use with a pool, whose image is already pulled",
+        )),
+        (image, None, Some(name)) => Ok(Basis::Pool { name, image: image.map(|image| image.uri) }),
+        (None, None, None) => {
+            Err(ApiError::malformed("image is required, or else snapshotId or extensions.poolRef"))
+        }
+        (_, Some(_), _) => {
+            Err(ApiError::malformed("snapshotId goes with neither image nor extensions.poolRef"))
+        }
     }
 }
 
-fn expiry(seconds: i64) -> Result<Timestamp, ApiError> {
+fn environment(given: BTreeMap<String, Option<String>>) -> Result<Map, ApiError> {
+    let checked = given.into_iter().map(|(name, value)| {
+        if name.is_empty() || name.contains('=') {
+            return Err(ApiError::invalid(format!("env: {name:?} is not a variable name")));
+        }
+        let value = value.unwrap_or_default();
+        check_argument(&format!("env.{name}"), &format!("{name}={value}")).map(|()| (name, value))
+    });
+    checked.collect()
+}
+
+fn is_native(platform: &Platform) -> bool {
+    let arch = (platform.arch.as_str(), std::env::consts::ARCH);
+    platform.os == "linux" && matches!(arch, ("amd64", "x86_64") | ("arm64", "aarch64"))
+}
+
+fn expiry(seconds: i64, settings: &Settings) -> Result<Timestamp, ApiError> {
     if seconds < MIN_TIMEOUT_SECONDS {
         return Err(ApiError::malformed(format!(
             "timeout must be at least {MIN_TIMEOUT_SECONDS} seconds, or null"
+        )));
+    }
+    if let Some(most) = settings.max_timeout.filter(|most| seconds > *most) {
+        return Err(ApiError::invalid(format!(
+            "timeout may be at most {most} seconds on this server"
         )));
     }
     (record::now().checked_add(SignedDuration::from_secs(seconds))).map_err(|_| {
@@ -179,28 +260,4 @@ fn check_argument(field: &str, text: &str) -> Result<(), ApiError> {
         )));
     }
     Ok(())
-}
-
-/// Metadata follows the rules of Kubernetes labels, as in OpenSandbox.
-fn check_label(key: &str, value: &str) -> Result<(), ApiError> {
-    let is_word = |text: &str, limit: usize| {
-        let edges = [text.bytes().next(), text.bytes().last()];
-        text.len() <= limit
-            && edges.iter().all(|edge| edge.is_some_and(|byte| byte.is_ascii_alphanumeric()))
-            && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-    };
-    let key_fits = match key.split_once('/') {
-        Some((prefix, name)) => is_word(prefix, 253) && is_word(name, 63),
-        None => is_word(key, 63),
-    };
-    if key_fits && (value.is_empty() || is_word(value, 63)) {
-        return Ok(());
-    }
-    let part = if key_fits { "the value of" } else { "the key" };
-    let rule = "up to 63 letters, digits, '-', '_' or '.', with a letter or digit at each end";
-    Err(ApiError::new(
-        StatusCode::BAD_REQUEST,
-        "INVALID_METADATA_LABEL",
-        format!("metadata: {part} {key:?} must be {rule}"),
-    ))
 }

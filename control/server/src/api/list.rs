@@ -1,56 +1,94 @@
-//! `GET /sandboxes`: filters and pages, newest first.
+//! Lists: filters and pages, newest first.
 
 use std::sync::Arc;
 
-use axum::{
-    Json,
-    extract::{RawQuery, State},
-};
-use serde_json::{Value, json};
+use axum::{Json, extract::State};
+use serde::Serialize;
+use utoipa::ToSchema;
 
-use super::{error::ApiError, sandboxes::describe};
+use super::{Reply, caller::Caller, error::ApiError, extract::Query, sandboxes::Sandbox};
 use crate::Lifecycle;
 
 const MAX_PAGE_SIZE: usize = 200;
 
-pub(super) async fn list(
-    State(lifecycle): State<Arc<Lifecycle>>,
-    RawQuery(query): RawQuery,
-) -> Result<Json<Value>, ApiError> {
-    let (mut states, mut labels, mut page, mut size) = (Vec::new(), Vec::new(), 1, 20);
-    for (key, value) in form_urlencoded::parse(query.as_deref().unwrap_or_default().as_bytes()) {
-        let number = |most: usize| {
-            let number = value.parse().ok().filter(|number| (1..=most).contains(number));
-            number.ok_or_else(|| {
-                ApiError::malformed(format!("{key} must be a whole number from 1 to {most}"))
-            })
-        };
-        match &*key {
-            "page" => page = number(i32::MAX as usize)?,
-            "pageSize" => size = number(MAX_PAGE_SIZE)?,
-            "metadata" => labels.extend(form_urlencoded::parse(value.as_bytes()).into_owned()),
-            "state" => states.push(value),
-            _ => return Err(ApiError::invalid(format!("there is no query parameter {key:?}"))),
-        }
+#[derive(Serialize, ToSchema)]
+pub(super) struct Page<T> {
+    items: Vec<T>,
+    pagination: Pagination,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Pagination {
+    page: usize,
+    page_size: usize,
+    total_items: usize,
+    total_pages: usize,
+    has_next_page: bool,
+}
+
+/// The parameters that every list takes.
+pub(super) struct Selection {
+    states: Vec<String>,
+    page: usize,
+    size: usize,
+}
+
+impl Selection {
+    /// Takes what is left of the query.
+    pub(super) fn from(mut query: Query) -> Result<Self, ApiError> {
+        let page = query.count("page", 1, i32::MAX as usize)?;
+        let size = query.count("pageSize", 20, MAX_PAGE_SIZE)?;
+        let states = query.all("state");
+        query.finish().map(|()| Self { states, page, size })
     }
 
+    pub(super) fn admits(&self, state: &str) -> bool {
+        self.states.is_empty()
+            || self.states.iter().any(|wanted| wanted.eq_ignore_ascii_case(state))
+    }
+
+    pub(super) fn page<R, T>(&self, all: &[Arc<R>], show: impl Fn(&R) -> T) -> Json<Page<T>> {
+        let Self { page, size, .. } = *self;
+        let items = all.chunks(size).nth(page - 1).into_iter().flatten();
+        let total_pages = all.len().div_ceil(size);
+        let pagination = Pagination {
+            page,
+            page_size: size,
+            total_items: all.len(),
+            total_pages,
+            has_next_page: page < total_pages,
+        };
+        Json(Page { items: items.map(|item| show(item)).collect(), pagination })
+    }
+}
+
+/// List sandboxes
+#[utoipa::path(get, path = "/sandboxes", operation_id = "list_sandboxes",
+    params(
+        ("state" = Option<Vec<String>>, Query, description = "Any of these, in any case"),
+        ("metadata" = Option<String>, Query, description = "All of these, as an encoded `k=v&k=v`"),
+        ("page" = Option<u32>, Query, minimum = 1),
+        ("pageSize" = Option<u32>, Query, minimum = 1, maximum = 200),
+    ),
+    responses((status = 200, body = Page<Sandbox>)))]
+pub(super) async fn sandboxes(
+    State(lifecycle): State<Arc<Lifecycle>>,
+    caller: Caller,
+    mut query: Query,
+) -> Reply<Page<Sandbox>> {
+    let filters = query.all("metadata");
+    let labels: Vec<_> = filters
+        .iter()
+        .flat_map(|filter| form_urlencoded::parse(filter.as_bytes()).into_owned())
+        .collect();
+    let selection = Selection::from(query)?;
     let mut records = lifecycle.list();
     records.retain(|record| {
-        let state = record.status.state.as_str();
-        (states.is_empty() || states.iter().any(|wanted| wanted.eq_ignore_ascii_case(state)))
+        caller.sees(record.extras.tenant.as_deref())
+            && selection.admits(record.status.state.as_str())
             && labels.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
     });
     records.sort_by(|a, b| (b.created_at, &b.id).cmp(&(a.created_at, &a.id)));
-    let items: Vec<Value> = records
-        .chunks(size)
-        .nth(page - 1)
-        .into_iter()
-        .flatten()
-        .map(|record| describe(record))
-        .collect();
-    let pages = records.len().div_ceil(size);
-    Ok(Json(json!({
-        "items": items,
-        "pagination": {"page": page, "pageSize": size, "totalItems": records.len(), "totalPages": pages, "hasNextPage": page < pages},
-    })))
+    Ok(selection.page(&records, Sandbox::of))
 }

@@ -1,31 +1,42 @@
 //! The REST API: OpenSandbox's lifecycle routes, with and without `/v1`, and our own.
 
+mod caller;
 mod create;
+mod description;
+mod diagnostics;
+mod endpoints;
 mod error;
+mod extract;
+mod hooks;
 mod list;
+mod metadata;
 mod policy;
 mod sandboxes;
+mod snapshots;
+mod status;
 mod subject;
 mod vault;
+mod volumes;
 
 use std::{io, sync::Arc, time::Duration};
 
 use axum::{
-    Json, Router,
-    extract::{DefaultBodyLimit, Request, State},
+    Extension, Json, Router,
+    extract::{DefaultBodyLimit, Request},
     middleware::{Next, from_fn, from_fn_with_state},
-    response::{IntoResponse, Response},
-    routing::{MethodRouter, any, get, post},
+    response::Response,
+    routing::{any, get},
     serve::ListenerExt,
 };
+use caller::Keys;
 use error::ApiError;
-use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
+use http::{Method, StatusCode, Uri, header};
 use prometheus_client::registry::Registry;
-use serde_json::json;
 pub use subject::SandboxApi;
-use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
+use utoipa_axum::{router::OpenApiRouter, routes};
+pub use volumes::is_label;
 
 use crate::{Lifecycle, new_id};
 
@@ -33,18 +44,13 @@ const MAX_BODY: usize = 1 << 20;
 const REQUEST_ID: &str = "x-request-id";
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
-/// OpenSandbox's routes that this version answers with 501. Each covers all that lies beneath it.
-const UNIMPLEMENTED: [(&str, &str); 6] = [
-    ("/snapshots", "snapshots"),
-    ("/templates", "templates"),
-    ("/sandboxes/{id}/snapshots", "snapshots"),
-    ("/sandboxes/{id}/metadata", "metadata patches"),
-    ("/sandboxes/{id}/proxy", "the server proxy"),
-    ("/sandboxes/{id}/diagnostics", "diagnostics"),
-];
+/// Routes together with their description, so that neither can exist without the other.
+type Routes = OpenApiRouter<Arc<Lifecycle>>;
+type Reply<T> = Result<Json<T>, ApiError>;
 
 pub struct Api {
     pub lifecycle: Arc<Lifecycle>,
+    /// The operator's.
     pub key: String,
     pub metrics: Registry,
 }
@@ -66,45 +72,38 @@ impl Api {
     }
 
     fn router(self) -> Router {
-        let health = get(async || Json(json!({"status": "healthy"})));
-        let lifecycle = Router::new()
-            .route("/sandboxes", post(create::create).get(list::list))
-            .route("/sandboxes/{id}", get(sandboxes::get).delete(sandboxes::delete))
-            .route("/sandboxes/{id}/pause", post(sandboxes::set_paused::<true>))
-            .route("/sandboxes/{id}/resume", post(sandboxes::set_paused::<false>))
-            .route("/sandboxes/{id}/renew-expiration", post(sandboxes::renew))
-            .route("/sandboxes/{id}/endpoints/{port}", get(sandboxes::endpoint))
-            .route("/sandboxes/{id}/networkpolicy", policy::routes())
-            .nest("/sandboxes/{id}/credential-vault", vault::routes())
-            // The clients report their own timings here. We measure ours.
-            .route("/metrics/events", post(async || StatusCode::NO_CONTENT));
-        let lifecycle = UNIMPLEMENTED
-            .into_iter()
-            .fold(lifecycle, |router, (path, feature)| refuse(router, path, feature));
-        let metrics = Arc::new(self.metrics);
+        let templates = any(async || ApiError::unimplemented("templates, which need microVMs"));
+        let lifecycle = Routes::new()
+            .routes(routes!(create::create, list::sandboxes))
+            .routes(routes!(metadata::patch))
+            .routes(routes!(status::client_timings))
+            .merge(sandboxes::routes())
+            .merge(endpoints::routes())
+            .merge(snapshots::routes())
+            .merge(diagnostics::routes())
+            .merge(policy::routes())
+            .merge(vault::routes())
+            .route("/templates", templates.clone())
+            .route("/templates/{*rest}", templates);
+        let (keyed, keyed_paths) = Routes::new()
+            .nest("/v1", lifecycle.clone().route("/health", get(status::health)))
+            .routes(routes!(status::metrics))
+            .split_for_parts();
+        let (open, open_paths) = Routes::new()
+            .routes(routes!(status::health))
+            .routes(routes!(status::version))
+            .routes(routes!(description::show))
+            .split_for_parts();
 
-        let keyed = Router::new()
-            .nest("/v1", lifecycle.clone().route("/health", health.clone()))
-            .merge(lifecycle)
-            .route("/metrics", get(async move || expose(&metrics)));
-        let open = Router::new()
-            .route("/health", health)
-            .route("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")}))));
-        finish(keyed)
-            .layer(from_fn_with_state(Arc::<str>::from(self.key), authenticate))
+        let keys = Arc::new(Keys::new(self.key, &self.lifecycle.settings));
+        finish(keyed.merge(Router::from(lifecycle)))
+            .layer(from_fn_with_state(keys, caller::authenticate))
             .merge(open.method_not_allowed_fallback(wrong_method))
+            .layer(Extension(description::assemble(keyed_paths, open_paths)))
+            .layer(Extension(Arc::new(self.metrics)))
             .layer(from_fn(identify))
             .with_state(self.lifecycle)
     }
-}
-
-fn refuse<S: Clone + Send + Sync + 'static>(
-    router: Router<S>,
-    path: &str,
-    feature: &'static str,
-) -> Router<S> {
-    let refusal: MethodRouter<S> = any(async move || ApiError::unimplemented(feature));
-    router.route(&format!("{path}/{{*rest}}"), refusal.clone()).route(path, refusal)
 }
 
 fn finish<S: Clone + Send + Sync + 'static>(router: Router<S>) -> Router<S> {
@@ -129,44 +128,9 @@ async fn wrong_method(method: Method) -> ApiError {
     )
 }
 
-async fn authenticate(
-    State(key): State<Arc<str>>,
-    request: Request,
-    next: Next,
-) -> Result<Response, ApiError> {
-    let refusal = |code, message| Err(ApiError::new(StatusCode::UNAUTHORIZED, code, message));
-    match presented_key(request.headers()).map(|given| given.ct_eq(key.as_bytes()).into()) {
-        Some(true) => Ok(next.run(request).await),
-        Some(false) => refusal("INVALID_API_KEY", "the API key is wrong"),
-        None => refusal("MISSING_API_KEY", "send the API key in the OPEN-SANDBOX-API-KEY header"),
-    }
-}
-
-fn presented_key(headers: &HeaderMap) -> Option<&[u8]> {
-    let value = |name| headers.get(name).map(HeaderValue::as_bytes);
-    // A bearer token is what Prometheus sends.
-    let bearer = || value("authorization")?.strip_prefix(b"Bearer ");
-    value("open-sandbox-api-key").or_else(|| value("x-api-key")).or_else(bearer)
-}
-
 async fn identify(request: Request, next: Next) -> Response {
     let id = request.headers().get(REQUEST_ID).cloned().or_else(|| new_id().try_into().ok());
     let mut response = next.run(request).await;
     response.headers_mut().extend(id.map(|id| (header::HeaderName::from_static(REQUEST_ID), id)));
     response
-}
-
-fn expose(metrics: &Registry) -> Response {
-    let mut text = String::new();
-    match prometheus_client::encoding::text::encode(&mut text, metrics) {
-        Ok(()) => (
-            [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-            text,
-        )
-            .into_response(),
-        Err(error) => {
-            ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL_ERROR", error.to_string())
-                .into_response()
-        }
-    }
 }

@@ -8,59 +8,110 @@ use axum::{
     routing::{MethodRouter, get},
 };
 use sandgate_policies::{Action, NetworkPolicy, NetworkRule, Target};
-use serde_json::{Value, json};
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
 
-use super::{
-    error::{ApiError, Body},
-    subject::Subject,
-};
+use super::{Reply, Routes, error::ApiError, extract::Body, subject::Subject};
 use crate::{Lifecycle, lifecycle::own_policy};
 
-type Reply = Result<Json<Value>, ApiError>;
-
-pub(super) fn routes() -> MethodRouter<Arc<Lifecycle>> {
-    get(show).put(replace).post(replace).patch(patch).delete(remove)
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct PolicyStatus {
+    status: &'static str,
+    /// `enforcing`, `allow_all` or `deny_all`.
+    mode: &'static str,
+    enforcement_mode: &'static str,
+    #[schema(value_type = PolicyShape)]
+    policy: NetworkPolicy,
 }
 
-async fn show(State(lifecycle): State<Arc<Lifecycle>>, Subject(id): Subject) -> Reply {
+/// Ordered rules, of which the first that matches wins. The empty policy denies everything.
+#[derive(ToSchema)]
+#[schema(as = NetworkPolicy, rename_all = "camelCase")]
+#[expect(dead_code, reason = "it describes a type of a crate that knows nothing of OpenAPI")]
+pub(super) struct PolicyShape {
+    #[schema(pattern = "^(allow|deny)$")]
+    default_action: Option<String>,
+    egress: Option<Vec<RuleShape>>,
+}
+
+#[derive(ToSchema)]
+#[schema(as = NetworkRule)]
+#[expect(dead_code, reason = "it describes a type of a crate that knows nothing of OpenAPI")]
+struct RuleShape {
+    #[schema(pattern = "^(allow|deny)$")]
+    action: String,
+    /// A name, a wildcard, an address or a CIDR. Absent: every address.
+    #[schema(example = "*.example.com")]
+    target: Option<String>,
+    /// TCP ports. Absent: every port, TCP and UDP.
+    ports: Option<Vec<u16>>,
+}
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(get_policy, put_policy, patch_policy, delete_rules))
+        .route("/sandboxes/{id}/networkpolicy", axum::routing::post(put_policy))
+}
+
+pub(super) fn methods() -> MethodRouter<Arc<Lifecycle>> {
+    get(get_policy).put(put_policy).post(put_policy).patch(patch_policy).delete(delete_rules)
+}
+
+/// The sandbox's own rules
+#[utoipa::path(get, path = "/sandboxes/{id}/networkpolicy", responses((status = 200, body = PolicyStatus)))]
+async fn get_policy(
+    State(lifecycle): State<Arc<Lifecycle>>,
+    Subject(id): Subject,
+) -> Reply<PolicyStatus> {
     Ok(status(own_policy(&*lifecycle.get(&id)?)))
 }
 
-async fn replace(
+/// Replace them. They are in force before the answer
+#[utoipa::path(put, path = "/sandboxes/{id}/networkpolicy", request_body = PolicyShape,
+    responses((status = 200, body = PolicyStatus)))]
+async fn put_policy(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
     Body(new): Body<NetworkPolicy>,
-) -> Reply {
+) -> Reply<PolicyStatus> {
     Ok(status(lifecycle.edit_policy(&id, |policy| *policy = new).await?))
 }
 
-async fn patch(
+/// Put rules first, in place of those for their targets
+#[utoipa::path(patch, path = "/sandboxes/{id}/networkpolicy", request_body = Vec<RuleShape>,
+    responses((status = 200, body = PolicyStatus)))]
+async fn patch_policy(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
     Body(rules): Body<Vec<NetworkRule>>,
-) -> Reply {
+) -> Reply<PolicyStatus> {
     if rules.is_empty() {
         return Err(ApiError::invalid("send at least one rule"));
     }
     Ok(status(lifecycle.edit_policy(&id, |policy| policy.patch(rules)).await?))
 }
 
-async fn remove(
+/// Remove the rules for these targets
+#[utoipa::path(delete, path = "/sandboxes/{id}/networkpolicy", request_body = Vec<String>,
+    responses((status = 200, body = PolicyStatus)))]
+async fn delete_rules(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
     Body(targets): Body<Vec<Target>>,
-) -> Reply {
+) -> Reply<PolicyStatus> {
     if targets.is_empty() {
         return Err(ApiError::invalid("send at least one target"));
     }
     Ok(status(lifecycle.edit_policy(&id, move |policy| policy.remove(&targets)).await?))
 }
 
-fn status(policy: NetworkPolicy) -> Json<Value> {
+fn status(policy: NetworkPolicy) -> Json<PolicyStatus> {
     let mode = match (policy.default_action, policy.egress.is_empty()) {
         (_, false) => "enforcing",
         (Action::Allow, true) => "allow_all",
         (Action::Deny, true) => "deny_all",
     };
-    Json(json!({"status": "ok", "mode": mode, "enforcementMode": "dns+ebpf", "policy": policy}))
+    Json(PolicyStatus { status: "ok", mode, enforcement_mode: "dns+ebpf", policy })
 }

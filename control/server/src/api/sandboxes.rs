@@ -1,57 +1,131 @@
-//! The routes for one sandbox: get, delete, pause, resume, renew and endpoints.
+//! The routes for one sandbox: get, delete, pause, resume and renew.
 
-use std::{num::NonZeroU16, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
-use axum::{
-    Json,
-    extract::{RawQuery, State},
-};
-use http::{HeaderMap, StatusCode, header};
+use axum::{Json, extract::State};
+use http::StatusCode;
 use jiff::Timestamp;
-use sandgate_gateway::{Endpoint, EndpointError};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
 
 use super::{
-    create::POLICY_EXTENSION,
-    error::{ApiError, Body, Path},
+    Reply, Routes, create::POLICY_EXTENSION, error::ApiError, extract::Body, subject::Subject,
 };
-use crate::{Lifecycle, lifecycle::Error, record::Record};
+use crate::{
+    Lifecycle,
+    record::{Platform, Record, Status},
+};
 
-#[derive(Deserialize, Serialize)]
+type Done = Result<StatusCode, ApiError>;
+
+/// The clients cannot parse a null, so absent fields are left out.
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Sandbox {
+    id: String,
+    /// `{uri}`, unless it came from a snapshot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    image: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    snapshot_id: Option<String>,
+    /// Names the pool that it came from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    allocation: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    platform: Option<Platform>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tenant: Option<String>,
+    #[schema(value_type = Status<crate::record::State>)]
+    status: Status,
+    metadata: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    extensions: BTreeMap<String, String>,
+    entrypoint: Vec<String>,
+    #[schema(value_type = String, format = DateTime)]
+    created_at: Timestamp,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, format = DateTime)]
+    expires_at: Option<Timestamp>,
+}
+
+#[derive(Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(super) struct Renewal {
+struct Renewal {
+    #[schema(value_type = String, format = DateTime)]
     expires_at: Timestamp,
 }
 
-pub(super) async fn get(
-    State(lifecycle): State<Arc<Lifecycle>>,
-    Path(id): Path<String>,
-) -> Result<Json<Value>, ApiError> {
-    Ok(Json(describe(&*lifecycle.get(&id)?)))
+impl Sandbox {
+    pub(super) fn of(record: &Record) -> Self {
+        let extras = &record.extras;
+        let mut extensions = extras.extensions.clone();
+        extensions.extend(record.policy_file.clone().map(|name| (POLICY_EXTENSION.into(), name)));
+        let allocation = |pool| json!({"mode": "pool", "poolRef": pool, "state": "allocated"});
+        Self {
+            id: record.id.clone(),
+            image: extras.snapshot.is_none().then(|| json!({"uri": record.image})),
+            snapshot_id: extras.snapshot.clone(),
+            allocation: extras.pool.as_ref().map(allocation),
+            platform: extras.platform.clone(),
+            tenant: extras.tenant.clone(),
+            status: record.status.clone(),
+            metadata: record.metadata.clone(),
+            extensions,
+            entrypoint: record.entrypoint.clone(),
+            created_at: record.created_at,
+            expires_at: record.expires_at,
+        }
+    }
 }
 
-pub(super) async fn delete(
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(get_sandbox, delete_sandbox))
+        .routes(routes!(pause))
+        .routes(routes!(resume))
+        .routes(routes!(renew))
+}
+
+/// Get a sandbox
+#[utoipa::path(get, path = "/sandboxes/{id}", responses((status = 200, body = Sandbox)))]
+async fn get_sandbox(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Path(id): Path<String>,
-) -> Result<StatusCode, ApiError> {
+    Subject(id): Subject,
+) -> Reply<Sandbox> {
+    Ok(Json(Sandbox::of(&*lifecycle.get(&id)?)))
+}
+
+/// Delete a sandbox. Nothing of it is left at the answer
+#[utoipa::path(delete, path = "/sandboxes/{id}", responses((status = 204)))]
+async fn delete_sandbox(State(lifecycle): State<Arc<Lifecycle>>, Subject(id): Subject) -> Done {
     lifecycle.delete(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub(super) async fn set_paused<const PAUSED: bool>(
-    State(lifecycle): State<Arc<Lifecycle>>,
-    Path(id): Path<String>,
-) -> Result<StatusCode, ApiError> {
-    lifecycle.set_paused(&id, PAUSED).await?;
+/// Freeze a sandbox's processes
+#[utoipa::path(post, path = "/sandboxes/{id}/pause", responses((status = 202)))]
+async fn pause(State(lifecycle): State<Arc<Lifecycle>>, Subject(id): Subject) -> Done {
+    lifecycle.set_paused(&id, true).await?;
     Ok(StatusCode::ACCEPTED)
 }
 
-pub(super) async fn renew(
+/// Thaw them
+#[utoipa::path(post, path = "/sandboxes/{id}/resume", responses((status = 202)))]
+async fn resume(State(lifecycle): State<Arc<Lifecycle>>, Subject(id): Subject) -> Done {
+    lifecycle.set_paused(&id, false).await?;
+    Ok(StatusCode::ACCEPTED)
+}
+
+/// Set the expiry to any future time
+#[utoipa::path(post, path = "/sandboxes/{id}/renew-expiration", request_body = Renewal,
+    responses((status = 200, body = Renewal)))]
+async fn renew(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Path(id): Path<String>,
+    Subject(id): Subject,
     Body(renewal): Body<Renewal>,
-) -> Result<Json<Renewal>, ApiError> {
+) -> Reply<Renewal> {
     if renewal.expires_at <= Timestamp::now() {
         return Err(ApiError::new(
             StatusCode::BAD_REQUEST,
@@ -61,49 +135,4 @@ pub(super) async fn renew(
     }
     lifecycle.renew(&id, renewal.expires_at).await?;
     Ok(Json(renewal))
-}
-
-pub(super) async fn endpoint(
-    State(lifecycle): State<Arc<Lifecycle>>,
-    Path((id, port)): Path<(String, String)>,
-    RawQuery(query): RawQuery,
-    headers: HeaderMap,
-) -> Result<Json<Endpoint>, ApiError> {
-    let port: NonZeroU16 = port.parse().map_err(|_| {
-        ApiError::new(StatusCode::BAD_REQUEST, "INVALID_PORT", "the port must be from 1 to 65535")
-    })?;
-    for (key, value) in form_urlencoded::parse(query.as_deref().unwrap_or_default().as_bytes()) {
-        match &*key {
-            "use_server_proxy" if value.eq_ignore_ascii_case("false") => {}
-            "use_server_proxy" => return Err(ApiError::unimplemented("use_server_proxy")),
-            "expires" => return Err(ApiError::unimplemented("signed endpoints (expires)")),
-            _ => return Err(ApiError::invalid(format!("there is no query parameter {key:?}"))),
-        }
-    }
-    let host = headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
-    lifecycle.gateway.endpoint(&id, port.get(), host).map(Json).map_err(|error| match error {
-        EndpointError::UnknownSandbox => Error::NotFound(id).into(),
-        EndpointError::PortClosed => {
-            ApiError::new(StatusCode::FORBIDDEN, "PORT_NOT_ALLOWED", error.to_string())
-        }
-    })
-}
-
-/// OpenSandbox's `Sandbox` object. The clients cannot parse a null, so absent fields are left out.
-pub(super) fn describe(record: &Record) -> Value {
-    let mut sandbox = json!({
-        "id": record.id,
-        "image": {"uri": record.image},
-        "status": record.status,
-        "metadata": record.metadata,
-        "entrypoint": record.entrypoint,
-        "createdAt": record.created_at,
-    });
-    if let Some(time) = record.expires_at {
-        sandbox["expiresAt"] = json!(time);
-    }
-    if let Some(name) = &record.policy_file {
-        sandbox["extensions"] = json!({POLICY_EXTENSION: name});
-    }
-    sandbox
 }

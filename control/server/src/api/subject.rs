@@ -10,24 +10,21 @@ use http::request::Parts;
 use sandgate_gateway::PolicyApi;
 use tower::ServiceExt;
 
-use super::{
-    error::{ApiError, Path},
-    finish, policy, vault,
-};
-use crate::Lifecycle;
+use super::{caller::Caller, error::ApiError, extract::Path, finish, policy, vault};
+use crate::{Lifecycle, lifecycle::Error};
 
 /// What the gateway serves in place of a sandbox's port 18080.
 pub struct SandboxApi(Router);
 
-/// The sandbox that the gateway routed to, or else the one in the path.
+/// The sandbox that the gateway routed to, or else the one in the path, if the caller may know of it.
 #[derive(Clone)]
 pub(super) struct Subject(pub String);
 
 impl SandboxApi {
     pub fn new(lifecycle: Arc<Lifecycle>) -> Arc<Self> {
         let router = Router::new()
-            .route("/policy", policy::routes())
-            .nest("/credential-vault", vault::routes())
+            .route("/policy", policy::methods())
+            .nest("/credential-vault", vault::unprefixed())
             .route("/healthz", get(async || "ok"));
         Arc::new(Self(finish(router).with_state(lifecycle)))
     }
@@ -51,17 +48,23 @@ impl PolicyApi for SandboxApi {
     }
 }
 
-impl<S: Send + Sync> FromRequestParts<S> for Subject {
+impl FromRequestParts<Arc<Lifecycle>> for Subject {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
-        match parts.extensions.remove() {
-            Some(routed) => Ok(routed),
-            None => {
-                let Path(mut path) =
-                    Path::<HashMap<String, String>>::from_request_parts(parts, state).await?;
-                Ok(Self(path.remove("id").unwrap_or_default()))
-            }
+    async fn from_request_parts(
+        parts: &mut Parts,
+        lifecycle: &Arc<Lifecycle>,
+    ) -> Result<Self, ApiError> {
+        if let Some(routed) = parts.extensions.remove() {
+            return Ok(routed);
         }
+        let caller = Caller::from_request_parts(parts, lifecycle).await?;
+        let Path(mut path) =
+            Path::<HashMap<String, String>>::from_request_parts(parts, lifecycle).await?;
+        let id = path.remove("id").unwrap_or_default();
+        if !caller.sees(lifecycle.get(&id)?.extras.tenant.as_deref()) {
+            return Err(Error::NotFound(id).into());
+        }
+        Ok(Self(id))
     }
 }

@@ -1,5 +1,8 @@
 //! Creating a sandbox: closed first, then started, then stored.
 //!
+//! Every sandbox begins with only execd in it, which runs nothing until it is told the entrypoint.
+//! A cold one is brought that far here, and a pooled one was beforehand.
+//!
 //! The record is written last. A crash before that leaves a sandbox with no record, which the next
 //! start removes.
 
@@ -13,55 +16,72 @@ use jiff::Timestamp;
 use sandgate_egress::{Rules, Sandbox};
 use sandgate_gateway::{EXECD_PORT, Tokens};
 use sandgate_policies::NetworkPolicy;
-use sandgate_runtime::{Execd, Limits, Spec, Stdio};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    time::{sleep, timeout},
-};
+use sandgate_runtime::{Credentials, Init, Limits, Mount, Source, Spec};
+use tokio::time::timeout;
 
-use super::{Error, Held, Lifecycle, edit::grants};
+use super::{Claim, Entry, Error, Held, Lifecycle, execd::Start, pool::Pool};
 use crate::{
-    chain, new_id, new_token,
-    record::{self, Record, State, Status},
+    chain,
+    hook::Hook,
+    new_id, new_token,
+    record::{self, Extras, Record, State, Status},
 };
 
-/// How execd begins its own complaint, which tells that from an entrypoint that ran and failed.
-const EXECD_SAYS: &str = "sandgate: ";
-const READY_TIME: Duration = Duration::from_secs(30);
+/// A `preStart` hook that takes longer is left to finish after the answer.
+const HOOK_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A create request that has been validated.
 pub(crate) struct Order {
-    pub image: String,
+    pub basis: Basis,
     pub entrypoint: Vec<String>,
     pub env: BTreeMap<String, String>,
+    pub pre_start: Option<Hook>,
     pub metadata: BTreeMap<String, String>,
-    pub limits: Limits,
+    pub mounts: Vec<Mount>,
+    pub claims: Vec<Claim>,
     pub expires_at: Option<Timestamp>,
     pub network_policy: Option<NetworkPolicy>,
     pub policy_file: Option<String>,
     pub secure_access: bool,
+    pub extras: Extras,
+}
+
+pub(crate) enum Basis {
+    Image(String, Option<Credentials>),
+    Snapshot(String),
+    Pool { name: String, image: Option<String> },
+}
+
+/// An order whose names have been looked up.
+struct Plan {
+    record: Record,
+    spec: Spec,
+    start: Start,
+    claims: Vec<Claim>,
+    pool: Option<Arc<Pool>>,
 }
 
 impl Lifecycle {
-    /// Returns once the policy is in force and execd answers.
+    /// Returns once the policy is in force and the entrypoint, or a slow `preStart` hook, runs.
     pub(crate) async fn create(self: &Arc<Self>, order: Order) -> Result<Arc<Record>, Error> {
-        let started = Instant::now();
-        let (record, mut spec) = self.plan(order)?;
-        let grants = grants(&self.catalog, &self.key, &record)?;
-        spec.env.extend(grants.placeholders());
-        let rules = self.egress.compile(grants).await?;
-        let this = self.clone();
+        let (this, started) = (self.clone(), Instant::now());
+        let Plan { mut record, mut spec, start, claims, pool } = self.plan(order)?;
         let task = self.tasks.spawn(async move {
-            let mut held = this.admit(record, None);
-            this.publish(&held);
-            if let Err(error) = this.launch(&mut held, &spec, rules).await {
+            let warm = pool.as_ref().and_then(|pool| pool.take(&this));
+            if let Some(warm) = &warm {
+                (record.id, spec.id) = (warm.id.clone(), warm.id.clone());
+            }
+            let limits = warm.as_ref().and(pool).map(|pool| pool.settings.limits);
+            let mut held = Entry::held(record, warm.map(|warm| warm.link));
+            if let Err(error) = this.launch(&mut held, &spec, limits, start, &claims).await {
                 if let Err(error) = this.release(&mut held).await {
+                    let cause = chain(&error);
                     tracing::error!(
                         sandbox = spec.id,
-                        "cannot clean up until the next start: {}",
-                        chain(&error)
+                        "cannot clean up until the next start: {cause}"
                     );
                 }
+                this.leave_volumes(&held).await;
                 this.forget(&held);
                 return Err(error);
             }
@@ -74,28 +94,73 @@ impl Lifecycle {
         task.await.unwrap_or(Err(Error::Interrupted))
     }
 
-    fn plan(&self, order: Order) -> Result<(Record, Spec), Error> {
+    pub(super) fn spec(&self, source: Source, limits: Limits, mounts: Vec<Mount>) -> Spec {
+        let edge = self.egress.edge_address();
+        let own = |shared: &&Mount| mounts.iter().all(|mount| mount.target != shared.target);
+        let mut all: Vec<_> = self.settings.mounts.iter().filter(own).cloned().collect();
+        all.extend(mounts);
+        // One that lies inside another must be mounted after it.
+        all.sort_by_key(|mount| mount.target.components().count());
+        Spec {
+            id: new_id(),
+            source,
+            init: Init::Held { port: EXECD_PORT, gateway: edge },
+            limits,
+            mounts: all,
+            nameserver: edge,
+        }
+    }
+
+    /// Brings a sandbox as far as a held execd. `link` is set as soon as there is one to remove.
+    pub(super) async fn boot(
+        &self,
+        spec: &Spec,
+        rules: Rules,
+        link: &mut Option<Arc<Sandbox>>,
+    ) -> Result<Arc<Sandbox>, Error> {
+        let namespace = self.runtime.create(spec).await?;
+        let link = link.insert(self.egress.attach(&spec.id, namespace, rules).await?);
+        self.runtime.start(spec).await?;
+        Ok(link.clone())
+    }
+
+    fn plan(&self, order: Order) -> Result<Plan, Error> {
+        let mut extras = Extras { runtime: Some(self.runtime.name().into()), ..order.extras };
+        let tenant = extras.tenant.as_deref().and_then(|name| self.settings.tenant(name));
+        let catalog = self.catalog();
+        let may_use = |name: &String| tenant.is_none_or(|tenant| tenant.policies.contains(name));
         let policy_file = match (order.policy_file, &order.network_policy) {
-            (Some(name), _) if !self.catalog.has(&name) => return Err(Error::UnknownPolicy(name)),
-            (None, None) => self.catalog.default_name().map(str::to_owned),
+            (Some(name), _) if !(catalog.has(&name) && may_use(&name)) => {
+                return Err(Error::UnknownPolicy(name));
+            }
+            (None, None) => catalog.default_name().map(str::to_owned),
             (chosen, _) => chosen,
         };
-        let edge = self.egress.edge_address();
-        let spec = Spec {
-            id: new_id(),
-            image: order.image,
-            entrypoint: order.entrypoint,
-            env: order.env,
-            limits: order.limits,
-            mounts: Vec::new(),
-            nameserver: edge,
-            execd: Some(Execd { port: EXECD_PORT, gateway: edge }),
-            stdio: Stdio::Logged,
+        let (image, source, pool) = match order.basis {
+            Basis::Image(reference, credentials) => {
+                (reference.clone(), Source::Image { reference, credentials }, None)
+            }
+            Basis::Snapshot(id) => {
+                let image = self.restorable(&id, extras.tenant.as_deref())?.image.clone();
+                extras.snapshot = Some(id.clone());
+                (image, Source::Snapshot(id), None)
+            }
+            Basis::Pool { name, image } => {
+                let pool = self.pool(&name, image.as_deref(), tenant)?;
+                extras.pool = Some(name);
+                extras.cpu_millis = extras.cpu_millis.or(pool.settings.limits.cpu_millis);
+                extras.memory_bytes = extras.memory_bytes.or(pool.settings.limits.memory_bytes);
+                (pool.settings.image.clone(), pool.source(), Some(pool))
+            }
         };
+        let Extras { cpu_millis, memory_bytes, .. } = extras;
+        let limits = Limits { cpu_millis, memory_bytes, pids: self.settings.pids };
+        let spec = self.spec(source, limits, order.mounts);
+        let env = self.settings.env.clone().into_iter().chain(order.env).collect();
         let record = Record {
             id: spec.id.clone(),
-            image: spec.image.clone(),
-            entrypoint: spec.entrypoint.clone(),
+            image,
+            entrypoint: order.entrypoint.clone(),
             metadata: order.metadata,
             created_at: record::now(),
             expires_at: order.expires_at,
@@ -105,46 +170,79 @@ impl Lifecycle {
             sealed_vault: None,
             secure_access: order.secure_access,
             tokens: Tokens { execd: new_token(), policy: new_token(), access: new_token() },
+            extras,
+            last_output: String::new(),
         };
-        Ok((record, spec))
+        let start = Start { entrypoint: order.entrypoint, env, pre_start: order.pre_start };
+        Ok(Plan { record, spec, start, claims: order.claims, pool })
     }
 
-    async fn launch(&self, held: &mut Held, spec: &Spec, rules: Rules) -> Result<(), Error> {
-        let namespace = self.runtime.create(spec).await?;
-        let link = held.link.insert(self.egress.attach(&spec.id, namespace, rules).await?);
-        self.runtime.start(spec).await?;
-        let exit = tokio::select! {
-            ready = timeout(READY_TIME, self.await_execd(link)) => ready.map(|()| None).map_err(|_| Error::Unresponsive)?,
-            exit = self.runtime.wait(&spec.id) => Some(exit),
+    /// `pooled` holds the limits of a sandbox that came from a pool.
+    async fn launch(
+        self: &Arc<Self>,
+        held: &mut Held,
+        spec: &Spec,
+        pooled: Option<Limits>,
+        mut start: Start,
+        claims: &[Claim],
+    ) -> Result<(), Error> {
+        // Admitted before the policy files are read, so that a reload cannot pass it by.
+        self.admit(held)?;
+        self.publish(held);
+        let grants = self.grants(&held.entry.record())?;
+        start.env.extend(grants.placeholders());
+        let rules = self.egress.compile(grants).await?;
+        self.join_volumes(held, claims).await?;
+        let link = match held.link.clone() {
+            Some(link) => self.egress.apply(&link, rules).await.map(|()| link)?,
+            None => self.boot(spec, rules, &mut held.link).await?,
         };
-        let status = match exit {
-            None => Status::new(State::Running, "STARTED", "The sandbox is running."),
-            Some(exit) => {
-                let output = self.runtime.last_output(&spec.id).await;
-                if let Some(cause) =
-                    output.strip_prefix(EXECD_SAYS).filter(|_| matches!(exit.code, Some(125..=127)))
-                {
-                    return Err(Error::Entrypoint(cause.to_owned()));
-                }
-                let status = self.exit_status(&spec.id, exit).await;
-                self.release(held).await?;
-                status
-            }
-        };
-        self.commit(held, Record { status, ..Record::clone(&held.entry.record()) }).await
-    }
-
-    /// The clients poll only five times a second, so their first ping should not be too early.
-    async fn await_execd(&self, link: &Sandbox) {
-        let ping = async || {
-            let mut stream = self.egress.dial(link, EXECD_PORT).await?;
-            stream.write_all(b"GET /ping HTTP/1.0\r\n\r\n").await?;
-            stream.read_u8().await
-        };
-        let mut pause = Duration::from_millis(1);
-        while ping().await.is_err() {
-            sleep(pause).await;
-            pause = pause.mul_f32(1.2);
+        if pooled.is_some_and(|limits| limits != spec.limits) {
+            self.runtime.set_limits(&spec.id, spec.limits).await?;
         }
+
+        let patience = if start.pre_start.is_some() { HOOK_PATIENCE } else { Duration::MAX };
+        let mut starting = Box::pin(start.send(self.reach_execd(&spec.id, &link).await?));
+        if let Ok(started) = timeout(patience, &mut starting).await {
+            started?;
+            return self.set_status(held, running()).await;
+        }
+        let status = Status::new(State::Pending, "PRE_START", "The preStart hook is running.");
+        self.set_status(held, status).await?;
+        self.tasks.spawn(self.clone().finish_start(held.entry.clone(), starting));
+        Ok(())
     }
+
+    /// The lock is free meanwhile, so the sandbox can be deleted, or its policy changed.
+    async fn finish_start(
+        self: Arc<Self>,
+        entry: Arc<Entry>,
+        starting: impl Future<Output = Result<(), Error>>,
+    ) {
+        let started = tokio::select! {
+            () = self.stopping.cancelled() => return,
+            () = entry.deleted.cancelled() => return,
+            started = starting => started,
+        };
+        let Some(mut held) = entry.hold().await else { return };
+        let settled = match started {
+            Ok(()) => self.set_status(&held, running()).await,
+            Err(error) => Err(error),
+        };
+        if let Err(error) = settled {
+            let reason = match error {
+                Error::Entrypoint(_) => "INVALID_ENTRYPOINT",
+                _ => "PRE_START_FAILED",
+            };
+            let status = Status::new(State::Failed, reason, chain(&error));
+            if let Err(error) = self.end(&mut held, |_| status).await {
+                tracing::error!(sandbox = held.entry.record().id, "{}", chain(&error));
+            }
+        }
+        self.publish(&held);
+    }
+}
+
+fn running() -> Status {
+    Status::new(State::Running, "STARTED", "The sandbox is running.")
 }

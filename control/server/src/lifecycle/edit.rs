@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use sandgate_egress::{Grants, Rules};
-use sandgate_policies::{Action, NetworkPolicy};
+use sandgate_egress::Rules;
+use sandgate_policies::NetworkPolicy;
 use serde_json::Value;
 
-use super::{Error, Held, Lifecycle};
+use super::{Error, Held, Lifecycle, own_policy};
 use crate::{
-    Catalog, VaultKey,
     record::Record,
     vault::{Vault, VaultError},
 };
@@ -50,12 +49,8 @@ impl Lifecycle {
         .await
     }
 
-    pub(crate) fn vault_of(&self, record: &Record) -> Result<Option<Vault>, Error> {
-        unseal(&self.key, record)
-    }
-
-    async fn rules(&self, record: &Record) -> Result<Rules, Error> {
-        Ok(self.egress.compile(grants(&self.catalog, &self.key, record)?).await?)
+    pub(super) async fn rules(&self, record: &Record) -> Result<Rules, Error> {
+        Ok(self.egress.compile(self.grants(record)?).await?)
     }
 
     async fn enforce(&self, held: &Held, new: Record, rules: Rules) -> Result<(), Error> {
@@ -68,24 +63,4 @@ impl Lifecycle {
         held.entry.record.send_replace(Arc::new(new));
         Ok(())
     }
-}
-
-/// The sandbox's `networkPolicy`. One that was created without it has no rules of its own.
-pub(crate) fn own_policy(record: &Record) -> NetworkPolicy {
-    let unrestricted = || NetworkPolicy { default_action: Action::Allow, egress: Vec::new() };
-    record.network_policy.clone().unwrap_or_else(unrestricted)
-}
-
-/// All that the operator's files and the record give the sandbox.
-pub(super) fn grants(catalog: &Catalog, key: &VaultKey, record: &Record) -> Result<Grants, Error> {
-    let own = record.network_policy.as_ref().map(NetworkPolicy::compile).transpose()?;
-    let mut grants = catalog.grants(record.policy_file.as_deref(), own.map(Grants::from));
-    grants.bindings.extend(
-        unseal(key, record)?.map(|vault| vault.compile()).transpose()?.into_iter().flatten(),
-    );
-    Ok(grants)
-}
-
-fn unseal(key: &VaultKey, record: &Record) -> Result<Option<Vault>, Error> {
-    record.sealed_vault.as_ref().map(|sealed| Vault::unseal(key, &record.id, sealed)).transpose()
 }

@@ -6,39 +6,56 @@
 
 mod create;
 mod edit;
+mod error;
+mod events;
+mod execd;
+mod grants;
 mod pause;
+mod periodic;
+mod pool;
 mod recover;
 mod route;
+mod snapshot;
 mod supervise;
+mod tenancy;
+mod volumes;
 
 use std::{collections::HashMap, fmt, sync::Arc};
 
-pub(crate) use create::Order;
-pub(crate) use edit::own_policy;
+pub(crate) use create::{Basis, Order};
+pub(crate) use error::Error;
+use events::Events;
+pub(crate) use grants::own_policy;
 use jiff::Timestamp;
 use parking_lot::RwLock;
+use pool::Pool;
 use prometheus_client::metrics::histogram::Histogram;
 pub use recover::Parts;
-use sandgate_egress::{AuthorityError, Egress, Sandbox, Unenforceable};
-use sandgate_gateway::{Access, Gateway};
-use sandgate_policies::Invalid;
+use sandgate_egress::{Egress, Sandbox};
+use sandgate_gateway::Gateway;
 use sandgate_runtime::Runtime;
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+pub(crate) use volumes::Claim;
 
 use crate::{
-    Catalog, Store, VaultKey, record::Record, seal::SealError, store::StoreError, vault::VaultError,
+    Catalog, Settings, Store, VaultKey,
+    record::{Record, Snapshot, Status},
 };
 
 pub struct Lifecycle {
+    pub(crate) settings: Settings,
     store: Store,
-    runtime: Arc<dyn Runtime>,
+    pub(crate) runtime: Arc<dyn Runtime>,
     egress: Arc<Egress>,
     pub(crate) gateway: Arc<Gateway>,
-    catalog: Catalog,
+    catalog: RwLock<Arc<Catalog>>,
     key: VaultKey,
-    access: Access,
     sandboxes: RwLock<HashMap<String, Arc<Entry>>>,
+    snapshots: RwLock<HashMap<String, Arc<Snapshot>>>,
+    pub(crate) pools: Vec<Arc<Pool>>,
+    /// Held while a named volume is made or removed.
+    volume_turn: Mutex<()>,
     create_seconds: Histogram,
     tasks: TaskTracker,
     stopping: CancellationToken,
@@ -49,6 +66,7 @@ struct Entry {
     record: watch::Sender<Arc<Record>>,
     /// The sandbox's place in egress, while it has one.
     link: Arc<Mutex<Option<Arc<Sandbox>>>>,
+    events: Events,
     deleted: CancellationToken,
 }
 
@@ -56,44 +74,6 @@ struct Entry {
 struct Held {
     entry: Arc<Entry>,
     link: OwnedMutexGuard<Option<Arc<Sandbox>>>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("there is no sandbox {0:?}")]
-    NotFound(String),
-    #[error("the sandbox is not running")]
-    NotRunning,
-    #[error("the sandbox is not paused")]
-    NotPaused,
-    #[error("the sandbox was created without a timeout, so it does not expire")]
-    NoExpiry,
-    #[error("there is no policy file named {0:?}")]
-    UnknownPolicy(String),
-    #[error(transparent)]
-    Policy(#[from] Invalid),
-    #[error("the policy cannot be enforced")]
-    Unenforceable(#[from] Unenforceable),
-    #[error("the entrypoint could not be started: {0}")]
-    Entrypoint(String),
-    #[error("the sandbox started, but its execd did not answer")]
-    Unresponsive,
-    #[error("the operation was interrupted")]
-    Interrupted,
-    #[error(transparent)]
-    Runtime(#[from] sandgate_runtime::Error),
-    #[error(transparent)]
-    Egress(#[from] sandgate_egress::Error),
-    #[error(transparent)]
-    Store(#[from] StoreError),
-    #[error(transparent)]
-    Vault(#[from] VaultError),
-    #[error(transparent)]
-    Seal(#[from] SealError),
-    #[error("the sandbox's stored vault is damaged")]
-    DamagedVault,
-    #[error(transparent)]
-    Authority(#[from] AuthorityError),
 }
 
 impl Lifecycle {
@@ -139,6 +119,29 @@ impl Lifecycle {
         .await
     }
 
+    /// `None` deletes a key.
+    pub(crate) async fn patch_metadata(
+        self: &Arc<Self>,
+        id: &str,
+        patch: Vec<(String, Option<String>)>,
+    ) -> Result<Arc<Record>, Error> {
+        self.change(id, async move |this, held| {
+            let mut record = Record::clone(&held.entry.record());
+            for (key, value) in patch {
+                match value {
+                    Some(value) => record.metadata.insert(key, value),
+                    None => record.metadata.remove(&key),
+                };
+            }
+            this.commit(&held, record).await.map(|()| held.entry.record())
+        })
+        .await
+    }
+
+    pub(crate) fn catalog(&self) -> Arc<Catalog> {
+        self.catalog.read().clone()
+    }
+
     fn entry(&self, id: &str) -> Result<Arc<Entry>, Error> {
         self.sandboxes.read().get(id).cloned().ok_or_else(|| Error::NotFound(id.to_owned()))
     }
@@ -158,17 +161,29 @@ impl Lifecycle {
 
     async fn commit(&self, held: &Held, record: Record) -> Result<(), Error> {
         self.store.put(&record).await?;
-        held.entry.record.send_replace(Arc::new(record));
+        let status = record.status.clone();
+        let old = held.entry.record.send_replace(Arc::new(record));
+        if old.status.last_transition_at != status.last_transition_at {
+            held.entry.events.add_status(&status);
+        }
         Ok(())
     }
 
-    /// Frees all that the sandbox holds on the node. Its processes go first, so that their
-    /// connections can still say goodbye.
+    async fn set_status(&self, held: &Held, status: Status) -> Result<(), Error> {
+        self.commit(held, Record { status, ..Record::clone(&held.entry.record()) }).await
+    }
+
     async fn release(&self, held: &mut Held) -> Result<(), Error> {
-        let destroyed = self.runtime.destroy(&held.entry.record().id).await;
-        if let Some(link) = held.link.as_ref() {
-            self.egress.detach(link).await?;
-            *held.link = None;
+        self.free(&held.entry.record().id, &mut held.link).await
+    }
+
+    /// Frees all that a sandbox holds on the node. Its processes go first, so that their
+    /// connections can still say goodbye.
+    async fn free(&self, id: &str, link: &mut Option<Arc<Sandbox>>) -> Result<(), Error> {
+        let destroyed = self.runtime.destroy(id).await;
+        if let Some(attached) = link {
+            self.egress.detach(attached).await?;
+            *link = None;
         }
         Ok(destroyed?)
     }
@@ -177,6 +192,7 @@ impl Lifecycle {
     async fn remove(&self, held: &mut Held) -> Result<(), Error> {
         let id = &held.entry.record().id;
         self.release(held).await?;
+        self.leave_volumes(held).await;
         self.store.delete(id).await?;
         self.forget(held);
         tracing::info!(sandbox = id, "deleted");
@@ -189,22 +205,18 @@ impl Lifecycle {
         self.sandboxes.write().remove(id);
         held.entry.deleted.cancel();
     }
-
-    fn admit(&self, record: Record, link: Option<Arc<Sandbox>>) -> Held {
-        let link = Arc::new(Mutex::new(link));
-        let guard = link.clone().try_lock_owned().expect("the lock is not shared yet");
-        let id = record.id.clone();
-        let entry = Arc::new(Entry {
-            record: watch::Sender::new(Arc::new(record)),
-            link,
-            deleted: CancellationToken::new(),
-        });
-        self.sandboxes.write().insert(id, entry.clone());
-        Held { entry, link: guard }
-    }
 }
 
 impl Entry {
+    fn held(record: Record, link: Option<Arc<Sandbox>>) -> Held {
+        let link = Arc::new(Mutex::new(link));
+        let guard = link.clone().try_lock_owned().expect("the lock is not shared yet");
+        let events = Events::default();
+        events.add_status(&record.status);
+        let record = watch::Sender::new(Arc::new(record));
+        let entry = Arc::new(Self { record, link, events, deleted: CancellationToken::new() });
+        Held { entry, link: guard }
+    }
     fn record(&self) -> Arc<Record> {
         self.record.borrow().clone()
     }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::{Error, Lifecycle};
-use crate::record::{Record, State, Status};
+use crate::record::{State, Status};
 
 impl Lifecycle {
     pub(crate) async fn set_paused(self: &Arc<Self>, id: &str, paused: bool) -> Result<(), Error> {
@@ -21,9 +21,7 @@ impl Lifecycle {
                 (_, false) => return Err(Error::NotPaused),
             };
             this.runtime.set_paused(&record.id, paused).await?;
-            if let Err(error) =
-                this.commit(&held, Record { status, ..Record::clone(&record) }).await
-            {
+            if let Err(error) = this.set_status(&held, status).await {
                 this.runtime.set_paused(&record.id, !paused).await?;
                 return Err(error);
             }

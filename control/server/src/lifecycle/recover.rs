@@ -2,24 +2,30 @@
 
 use std::{collections::HashMap, sync::Arc};
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use prometheus_client::{
     metrics::histogram::{Histogram, exponential_buckets},
     registry::Registry,
 };
-use sandgate_egress::{Authority, Egress, Grants};
-use sandgate_gateway::{Access, Gateway};
+use sandgate_egress::{Authority, Egress, Grants, Sandbox};
+use sandgate_gateway::Gateway;
+use sandgate_runtime::Runtime;
 
-use sandgate_runtime::{Exit, Runtime};
-
-use super::{Error, Lifecycle, edit::grants};
+use super::{
+    Entry, Error, Lifecycle,
+    grants::grants,
+    pool::{Pool, REMOVALS_AT_ONCE},
+    supervise::exit_status,
+};
 use crate::{
-    Catalog, FlowMetrics, Store, VaultKey,
+    Catalog, FlowMetrics, Settings, Store, VaultKey,
     metrics::Census,
     record::{Record, State, Status},
 };
 
 /// What a lifecycle is made of.
 pub struct Parts {
+    pub settings: Settings,
     pub store: Store,
     pub runtime: Arc<dyn Runtime>,
     pub gateway: Arc<Gateway>,
@@ -27,33 +33,35 @@ pub struct Parts {
     pub catalog: Catalog,
     pub key: VaultKey,
     pub authority: Arc<Authority>,
-    /// For sandboxes whose request and policy files do not ask for a token.
-    pub access: Access,
 }
 
 impl Lifecycle {
     /// Takes over the sandboxes that still run, and removes whatever has no record.
     pub async fn start(parts: Parts, registry: &mut Registry) -> Result<Arc<Self>, Error> {
-        let Parts { store, runtime, gateway, egress, catalog, key, authority, access } = parts;
+        let Parts { settings, store, runtime, gateway, egress, catalog, key, authority } = parts;
         let records = store.all().await?;
+        refuse_another_runtime(&records, runtime.name())?;
         let mut found: HashMap<_, _> =
             runtime.recover().await?.into_iter().map(|found| (found.id, found.running)).collect();
         let survivors = (records.iter())
             .filter(|record| record.status.state.is_alive() && found.get(&record.id) == Some(&true))
-            .map(|record| (record.id.clone(), surviving_grants(&catalog, &key, record)))
+            .map(|record| (record.id.clone(), surviving_grants(&settings, &catalog, &key, record)))
             .collect();
         let (egress, mut links) =
             Egress::start(egress, authority, survivors, FlowMetrics::new(registry)).await?;
 
         let this = Arc::new(Self {
+            pools: settings.pools.iter().cloned().map(Pool::new).collect(),
+            settings,
             store,
             runtime,
             egress,
             gateway,
-            catalog,
+            catalog: Arc::new(catalog).into(),
             key,
-            access,
             sandboxes: Default::default(),
+            snapshots: Default::default(),
+            volume_turn: Default::default(),
             create_seconds: Histogram::new(exponential_buckets(0.0125, 2.0, 10)),
             tasks: Default::default(),
             stopping: Default::default(),
@@ -65,49 +73,75 @@ impl Lifecycle {
         );
         registry.register_collector(Box::new(Census(Arc::downgrade(&this))));
 
+        let mut entries = Vec::new();
         for record in records {
-            let link = links.remove(&record.id);
-            let was_running = found.remove(&record.id);
-            let mut held = this.admit(record.clone(), link);
-            if held.link.is_none() && record.status.state.is_alive() {
-                let status = match was_running {
-                    Some(true) => Status::new(
-                        State::Failed,
-                        "NETWORK_LOST",
-                        "The sandbox's network was removed while Sandgate was stopped.",
-                    ),
-                    _ => this.exit_status(&record.id, Exit { code: None }).await,
-                };
-                this.release(&mut held).await?;
-                this.commit(&held, Record { status, ..record }).await?;
-            }
-            if held.link.is_some() {
-                // A crash may have come between the freezer and the record.
-                this.runtime
-                    .set_paused(
-                        &held.entry.record().id,
-                        held.entry.record().status.state == State::Paused,
-                    )
-                    .await?;
-            }
-            this.publish(&held);
-            this.supervise(held.entry.clone());
+            let (link, was_running) = (links.remove(&record.id), found.remove(&record.id));
+            entries.push(this.adopt(record, link, was_running == Some(true)).await?);
         }
-        for id in found.keys() {
-            tracing::warn!(sandbox = id, "removing a sandbox whose creation did not finish");
-            this.runtime.destroy(id).await?;
+        if !found.is_empty() {
+            tracing::info!("removing {} sandboxes that were never handed out", found.len());
+        }
+        let strays = stream::iter(found.keys()).map(|id| this.runtime.destroy(id));
+        strays.buffer_unordered(REMOVALS_AT_ONCE).try_collect::<()>().await?;
+        this.recover_snapshots().await?;
+        // Only now, so that one which has expired knows who else mounts its volumes.
+        entries.into_iter().for_each(|entry| this.supervise(entry));
+        for pool in &this.pools {
+            this.tasks.spawn(this.clone().tend(pool.clone()));
         }
         Ok(this)
     }
+
+    async fn adopt(
+        self: &Arc<Self>,
+        record: Record,
+        link: Option<Arc<Sandbox>>,
+        was_running: bool,
+    ) -> Result<Arc<Entry>, Error> {
+        let (id, state) = (record.id.clone(), record.status.state);
+        let mut held = Entry::held(record, link);
+        self.sandboxes.write().insert(id.clone(), held.entry.clone());
+        let failed = |reason, message| move |_: &str| Status::new(State::Failed, reason, message);
+        if held.link.is_some() {
+            // A crash may have come between the freezer and the record.
+            self.runtime.set_paused(&id, state == State::Paused).await?;
+        } else if state == State::Pending {
+            let message = "Sandgate stopped while the preStart hook was running.";
+            self.end(&mut held, failed("PRE_START_FAILED", message)).await?;
+        } else if state.is_alive() && was_running {
+            let message = "The sandbox's network was removed while Sandgate was stopped.";
+            self.end(&mut held, failed("NETWORK_LOST", message)).await?;
+        } else if state.is_alive() {
+            let exit = self.runtime.wait(&id).await;
+            self.end(&mut held, |output| exit_status(exit, output)).await?;
+        }
+        self.publish(&held);
+        Ok(held.entry)
+    }
+}
+
+/// They would be taken for dead, and run on unseen.
+fn refuse_another_runtime(records: &[Record], ours: &str) -> Result<(), Error> {
+    let mut others = records
+        .iter()
+        .filter(|record| record.runtime() != ours && !record.status.state.has_ended());
+    others.next().map_or(Ok(()), |first| {
+        Err(Error::OtherRuntime { runtime: first.runtime().into(), count: 1 + others.count() })
+    })
 }
 
 /// If they cannot be read, the sandbox is closed, and the others are not held up.
-fn surviving_grants(catalog: &Catalog, key: &VaultKey, record: &Record) -> Grants {
+fn surviving_grants(
+    settings: &Settings,
+    catalog: &Catalog,
+    key: &VaultKey,
+    record: &Record,
+) -> Grants {
     let sandbox = &record.id;
     if let Some(name) = record.policy_file.as_ref().filter(|name| !catalog.has(name)) {
         tracing::warn!(sandbox, "denying everything, because {name}.toml is missing");
     }
-    grants(catalog, key, record).unwrap_or_else(|error| {
+    grants(settings, catalog, key, record).unwrap_or_else(|error| {
         tracing::warn!(sandbox, "denying everything: {}", crate::chain(&error));
         Grants::closed("the policy cannot be read")
     })

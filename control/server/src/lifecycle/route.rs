@@ -5,10 +5,10 @@ use std::{io, sync::Arc};
 use async_trait::async_trait;
 use sandgate_egress::{Egress, Sandbox};
 use sandgate_gateway::{Access, Backend, Dial, Route};
-use sandgate_policies::{IngressAccess, PortSet};
+use sandgate_policies::{Ingress, IngressAccess, PortSet};
 use tokio::net::TcpStream;
 
-use super::{Held, Lifecycle};
+use super::{Held, Lifecycle, grants::files};
 use crate::record::State;
 
 struct ThroughEdge(Arc<Egress>, Arc<Sandbox>);
@@ -24,8 +24,12 @@ impl Lifecycle {
             (State::Paused, _) => Backend::Paused,
             _ => Backend::Stopped,
         };
-        // The strictest of the server, the files and the request holds.
-        let tables = self.catalog.ingress(record.policy_file.as_deref());
+        // The strictest of the server, the files and the request holds. A file that has gone
+        // closes every port.
+        let closed = || Some(Ingress { ports: Some(PortSet::default()), access: None });
+        let tables: Vec<_> = (files(&self.catalog(), &record).into_iter())
+            .filter_map(|(_, loaded)| loaded.map_or_else(closed, |loaded| loaded.ingress.clone()))
+            .collect();
         let wants_token = record.secure_access
             || tables.iter().any(|table| table.access == Some(IngressAccess::Token));
         let ports = tables
@@ -35,7 +39,7 @@ impl Lifecycle {
         let route = Route {
             backend,
             tokens: record.tokens.clone(),
-            access: if wants_token { Access::Token } else { self.access },
+            access: if wants_token { Access::Token } else { self.settings.access },
             ports: ports.map(|ports| ports.ranges().to_vec()),
         };
         self.gateway.publish(&record.id, route);

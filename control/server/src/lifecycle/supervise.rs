@@ -1,9 +1,10 @@
-//! Watches each sandbox for the two things that happen unasked: its exit, and its expiry.
+//! Watches each sandbox for the things that happen unasked: its exit, its expiry and its hooks.
 
 use std::{future::pending, sync::Arc, time::Duration};
 
+use futures_util::future::join_all;
 use jiff::Timestamp;
-use sandgate_runtime::Exit;
+use sandgate_runtime::{Cause, Exit};
 use tokio::time::sleep;
 
 use super::{Entry, Error, Held, Lifecycle};
@@ -12,12 +13,22 @@ use crate::{
     record::{Record, State, Status},
 };
 
+/// Of a sandbox that has ended.
+pub(super) const KEPT_OUTPUT: usize = 16 << 10;
+const QUOTED_OUTPUT: usize = 1024;
 const RETRY: Duration = Duration::from_secs(5);
 /// Timers stand still while the node is suspended, and do not follow a change of its clock.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
 impl Lifecycle {
     pub(super) fn supervise(self: &Arc<Self>, entry: Arc<Entry>) {
+        let hooks = entry.record().extras.periodic.clone();
+        if !hooks.is_empty() {
+            let (this, owned) = (self.clone(), entry.clone());
+            self.accompany(&entry, async move {
+                join_all(hooks.iter().map(|hook| this.repeat(&owned, hook))).await;
+            });
+        }
         let this = self.clone();
         self.tasks.spawn(async move {
             let mut changes = entry.record.subscribe();
@@ -39,22 +50,23 @@ impl Lifecycle {
         });
     }
 
-    pub(super) async fn exit_status(&self, id: &str, exit: Exit) -> Status {
-        let (state, summary) = match exit.code {
-            Some(0) => {
-                return Status::new(
-                    State::Terminated,
-                    "EXITED",
-                    "The entrypoint exited with code 0.",
-                );
-            }
-            Some(code) => (State::Failed, format!("The entrypoint exited with code {code}.")),
-            None => (State::Terminated, "The entrypoint exited. Its code is not known.".to_owned()),
-        };
-        match self.runtime.last_output(id).await {
-            output if output.is_empty() => Status::new(state, "EXITED", summary),
-            output => Status::new(state, "EXITED", format!("{summary} Its last output: {output}")),
-        }
+    /// Frees a sandbox whose processes are over, and keeps the end of its output.
+    pub(super) async fn end(
+        &self,
+        held: &mut Held,
+        status: impl FnOnce(&str) -> Status,
+    ) -> Result<(), Error> {
+        let record = held.entry.record();
+        let last_output = self.output(&record.id, KEPT_OUTPUT).await;
+        let status = status(&last_output);
+        self.release(held).await?;
+        self.commit(held, Record { status, last_output, ..Record::clone(&record) }).await
+    }
+
+    /// Runs `work` until the sandbox is deleted or the server stops, when it is simply dropped.
+    fn accompany(&self, entry: &Entry, work: impl Future<Output = ()> + Send + 'static) {
+        let work = entry.deleted.clone().run_until_cancelled_owned(work);
+        self.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(work));
     }
 
     /// Reads the record again under the lock, since a renewal may have won the race.
@@ -66,15 +78,39 @@ impl Lifecycle {
         }
         let Some(exit) = exit else { return Ok(()) };
         tracing::info!(sandbox = record.id, code = exit.code, "exited");
-        let status = self.exit_status(&record.id, exit).await;
-        self.release(&mut held).await?;
-        self.commit(&held, Record { status, ..Record::clone(&record) }).await?;
+        self.end(&mut held, |output| exit_status(exit, output)).await?;
         self.publish(&held);
         Ok(())
     }
 }
 
-async fn reach(time: Option<Timestamp>) {
+pub(super) fn exit_status(exit: Exit, output: &str) -> Status {
+    let (state, reason, summary) = match (exit.cause, exit.code) {
+        (Cause::OutOfMemory, _) => {
+            (State::Failed, "OUT_OF_MEMORY", "The sandbox ran out of memory.".to_owned())
+        }
+        (Cause::Removed, _) => {
+            (State::Failed, "REMOVED", "Something else removed the sandbox's container.".to_owned())
+        }
+        (_, Some(0)) => {
+            return Status::new(State::Terminated, "EXITED", "The entrypoint exited with code 0.");
+        }
+        (_, Some(code)) => {
+            (State::Failed, "EXITED", format!("The entrypoint exited with code {code}."))
+        }
+        (_, None) => (
+            State::Terminated,
+            "EXITED",
+            "The entrypoint exited. Its code is not known.".to_owned(),
+        ),
+    };
+    match output[output.ceil_char_boundary(output.len().saturating_sub(QUOTED_OUTPUT))..].trim() {
+        "" => Status::new(state, reason, summary),
+        output => Status::new(state, reason, format!("{summary} Its last output: {output}")),
+    }
+}
+
+pub(super) async fn reach(time: Option<Timestamp>) {
     let Some(time) = time else { return pending().await };
     while let Ok(left) = Duration::try_from(time.duration_since(Timestamp::now())) {
         sleep(left.min(LONGEST_SLEEP)).await;

@@ -8,11 +8,12 @@ use sandgate_egress::{Binding, Credential, Form, HeaderRule, Substitution};
 use sandgate_policies::{Place, Scheme, Scope, is_injectable_header};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use utoipa::ToSchema;
 
 const MAX_ENTRIES: usize = 64;
 const MAX_PLACEHOLDER: usize = 1024;
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct BindingSpec {
     pub name: String,
@@ -20,14 +21,15 @@ pub(crate) struct BindingSpec {
     auth: Auth,
 }
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Match {
     hosts: Vec<String>,
     #[serde(default = "default_schemes")]
+    #[schema(value_type = Vec<String>)]
     schemes: Vec<Scheme>,
     /// OpenSandbox has deprecated it: the scheme decides the port.
-    #[serde(default, skip_serializing)]
+    #[serde(default, skip_serializing_if = "never_stored")]
     ports: Vec<u16>,
     #[serde(default = "default_methods")]
     methods: Vec<String>,
@@ -35,7 +37,7 @@ struct Match {
     paths: Vec<String>,
 }
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Auth {
     r#type: Option<Kind>,
@@ -45,7 +47,7 @@ struct Auth {
     substitutions: Option<Vec<Swap>>,
 }
 
-#[derive(Clone, Copy, Deserialize, Serialize)]
+#[derive(Clone, Copy, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 enum Kind {
     Bearer,
@@ -55,18 +57,19 @@ enum Kind {
     Passthrough,
 }
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Header {
     name: String,
     credential: String,
 }
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Swap {
     credential: String,
     placeholder: String,
+    #[schema(value_type = Vec<String>)]
     r#in: Vec<Place>,
 }
 
@@ -187,6 +190,11 @@ impl BindingSpec {
         }
         json!({"name": self.name, "revision": revision, "match": self.r#match, "auth": auth})
     }
+}
+
+/// Unlike `skip_serializing`, this leaves the field in the API's description.
+fn never_stored(_: &[u16]) -> bool {
+    true
 }
 
 fn default_schemes() -> Vec<Scheme> {

@@ -9,6 +9,7 @@ use sandgate_egress::{Binding, Credential, Secret};
 use sandgate_policies::Policy;
 use serde::{Deserialize, Serialize, Serializer, de::IgnoredAny};
 use serde_json::{Value, json};
+use utoipa::ToSchema;
 use zeroize::Zeroizing;
 
 use crate::{VaultKey, lifecycle::Error};
@@ -37,22 +38,24 @@ struct Revised<T> {
 #[derive(Deserialize, Serialize)]
 struct Stored(#[serde(serialize_with = "expose")] Secret);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(as = VaultContents)]
 pub(crate) struct Contents {
     credentials: Vec<CredentialSpec>,
     bindings: Vec<BindingSpec>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[schema(as = VaultPatch)]
 pub(crate) struct Patch {
     expected_revision: Option<u64>,
     credentials: Option<Changes<CredentialSpec>>,
     bindings: Option<Changes<BindingSpec>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Changes<T> {
     add: Option<Vec<T>>,
@@ -60,22 +63,24 @@ struct Changes<T> {
     delete: Option<Vec<String>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct CredentialSpec {
     name: String,
     source: SourceSpec,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct SourceSpec {
     r#type: Option<SourceKind>,
+    #[schema(value_type = Option<String>, write_only)]
     value: Option<Secret>,
+    #[schema(value_type = Option<Object>)]
     endpoint: Option<IgnoredAny>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 enum SourceKind {
     Inline,

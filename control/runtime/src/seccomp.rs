@@ -56,7 +56,7 @@ const NEW_NAMESPACES: i32 = libc::CLONE_NEWNS
     | libc::CLONE_NEWPID
     | libc::CLONE_NEWNET;
 
-pub(super) fn profile() -> Value {
+pub(crate) fn profile() -> Value {
     let groups = [FILES, MEMORY, PROCESSES, SIGNALS_AND_TIME, WAITING_AND_IPC, SOCKETS];
     let always: Vec<&str> = groups.iter().flat_map(|group| group.split_whitespace()).collect();
     let when = |names: &[&str], first: Value| json!({"names": names, "action": "SCMP_ACT_ALLOW", "args": [first]});

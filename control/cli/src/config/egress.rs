@@ -1,0 +1,74 @@
+//! `[egress]` and `[network]`.
+
+use std::path::PathBuf;
+
+use sandgate_egress::{Settings, SubnetChoice, UpstreamProxy};
+use sandgate_policies::{Cidr, SourceError};
+use sandgate_server::PolicyPaths;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{
+    File,
+    check::{self, Checker},
+};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Egress {
+    dns_upstreams: Vec<Spanned<String>>,
+    extra_ca_files: Vec<Spanned<String>>,
+    pub policy_dir: Option<String>,
+    default_policy: Option<Spanned<String>>,
+    guardrail: Option<String>,
+    allow_internal: Vec<Cidr>,
+    upstream_proxy: Option<UpstreamProxy>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Network {
+    subnet: Option<Spanned<Cidr>>,
+    mtu: Option<Spanned<u32>>,
+}
+
+pub(super) fn settings(
+    check: &Checker,
+    file: &File,
+    dir: PathBuf,
+) -> Result<Settings, SourceError> {
+    let File { egress, network, .. } = file;
+    let subnet = check.one(&network.subnet, |cidr| check::subnet(*cidr))?;
+    let roots =
+        check.all(&egress.extra_ca_files, |path| check::certificates(&check.0.resolve(path)));
+    Ok(Settings {
+        dir,
+        subnet: subnet.map_or(SubnetChoice::Free, SubnetChoice::Fixed),
+        mtu: check.one(&network.mtu, |mtu| match mtu {
+            576..=65535 => Ok(*mtu),
+            _ => Err("mtu must be from 576 to 65535".into()),
+        })?,
+        dns_upstreams: check.all(&egress.dns_upstreams, |text| check::name_server(text))?,
+        extra_roots: roots?.concat(),
+        upstream_proxy: egress.upstream_proxy.clone(),
+        allow_internal: egress.allow_internal.clone(),
+        quota: file.quota,
+        workers: Vec::new(),
+    })
+}
+
+pub(super) fn policy_paths(check: &Checker, file: &File) -> Result<PolicyPaths, SourceError> {
+    let egress = &file.egress;
+    let resolve = |path: &Option<String>| path.as_ref().map(|path| check.0.resolve(path));
+    Ok(PolicyPaths {
+        dir: resolve(&egress.policy_dir),
+        default: check.one(&egress.default_policy, |name| match egress.policy_dir {
+            Some(_) => Ok(name.clone()),
+            None => Err("default_policy names a file in policy_dir, which is not set".into()),
+        })?,
+        guardrail: resolve(&egress.guardrail),
+        tenant_guardrails: (file.tenant.iter())
+            .filter_map(|tenant| Some((tenant.name.get_ref().clone(), resolve(&tenant.guardrail)?)))
+            .collect(),
+    })
+}

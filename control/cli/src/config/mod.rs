@@ -1,0 +1,164 @@
+//! The server configuration. Every key is optional, and one that neither we nor OpenSandbox knows
+//! is an error.
+
+mod check;
+mod egress;
+mod foreign;
+mod gateway;
+mod pools;
+mod runtime;
+mod tenants;
+
+use std::{
+    fs::{self, DirBuilder},
+    net::SocketAddr,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context;
+use check::Checker;
+use sandgate_egress::{Authority, Quota};
+use sandgate_policies::{Source, SourceError};
+use sandgate_runtime::{DockerSettings, LocalSettings};
+use sandgate_server::Catalog;
+use serde::Deserialize;
+use toml::Spanned;
+
+/// A configuration that has been checked, with the files that it names already read.
+pub(crate) struct Config {
+    pub api: SocketAddr,
+    pub api_key: Option<String>,
+    pub gateway: sandgate_gateway::Settings,
+    pub sandboxes: sandgate_server::Settings,
+    pub catalog: Catalog,
+    /// Absent: beside the state directory.
+    pub vault_key_file: Option<PathBuf>,
+    /// Its `dir` is the whole state directory, until a command takes its own part of it.
+    pub egress: sandgate_egress::Settings,
+    /// `sandgate run` and `sandgate image` use these whatever the server's runtime is.
+    pub local: LocalSettings,
+    /// Present if the server's runtime is Docker.
+    pub docker: Option<DockerSettings>,
+    /// The keys of OpenSandbox's that are in the file, and mean nothing here.
+    pub ignored: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    server: Server,
+    runtime: runtime::Runtime,
+    docker: runtime::Docker,
+    secure_runtime: runtime::SecureRuntime,
+    images: sandgate_images::Settings,
+    gateway: gateway::Gateway,
+    ingress: gateway::Ingress,
+    egress: egress::Egress,
+    network: egress::Network,
+    quota: Quota,
+    storage: Storage,
+    vault: Vault,
+    pool: Vec<pools::Pool>,
+    tenant: Vec<tenants::Tenant>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Server {
+    host: Option<Spanned<String>>,
+    port: Option<u16>,
+    api_key: Option<Spanned<String>>,
+    state_dir: Option<Spanned<String>>,
+    max_sandbox_timeout_seconds: Option<Spanned<i64>>,
+    /// OpenSandbox's name for the host of `public_address`.
+    eip: Option<Spanned<String>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Storage {
+    allowed_host_paths: Vec<Spanned<String>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Vault {
+    key_file: Option<String>,
+}
+
+impl Config {
+    pub(crate) fn load(path: Option<&Path>) -> Result<Self, SourceError> {
+        let bytes = path.map(|path| fs::read(path).map_err(|error| SourceError::new(path, error)));
+        let path = path.unwrap_or(Path::new(""));
+        let source = Source::new(path, &bytes.transpose()?.unwrap_or_default());
+        let (text, ignored) = foreign::blank_out(&source)?;
+        let source = Source::new(path, text.as_bytes());
+        let file: File = source.parse()?;
+        let check = Checker(&source);
+
+        let server = &file.server;
+        let port = server.port.unwrap_or(8080);
+        let api = check.one(&server.host, |host| {
+            check::socket_address((host.trim_matches(['[', ']']), port), host, "127.0.0.1")
+        })?;
+        let api = api.unwrap_or(([127, 0, 0, 1], port).into());
+        let api_key = check.one(&server.api_key, |key| check::api_key(key))?;
+        let state_dir = check.one(&server.state_dir, |dir| match dir.is_empty() {
+            true => Err("state_dir is empty".into()),
+            false => Ok(source.resolve(dir)),
+        })?;
+        let state_dir = state_dir.unwrap_or("/var/lib/sandgate".into());
+
+        let (gateway, access) = gateway::settings(&check, &file, api)?;
+        let egress = egress::settings(&check, &file, state_dir)?;
+        let pids = file.docker.pids();
+        let pools = pools::settings(&check, &file.pool, pids)?;
+        let catalog = Catalog::load(egress::policy_paths(&check, &file)?)?;
+        let sandboxes = sandgate_server::Settings {
+            access,
+            max_timeout: check.one(
+                &server.max_sandbox_timeout_seconds,
+                |seconds| match seconds {
+                    60.. => Ok(*seconds),
+                    _ => Err("max_sandbox_timeout_seconds must be at least 60".into()),
+                },
+            )?,
+            host_paths: check
+                .all(&file.storage.allowed_host_paths, |path| check::absolute(path))?,
+            env: file.docker.sandbox_env.clone(),
+            mounts: file.docker.mounts(&check)?,
+            pids,
+            tenants: tenants::settings(&check, &file, api_key.as_deref(), &pools)?,
+            pools,
+        };
+        Ok(Self {
+            api,
+            api_key,
+            gateway,
+            sandboxes,
+            catalog,
+            vault_key_file: file.vault.key_file.as_ref().map(|path| source.resolve(path)),
+            local: runtime::local(&source, &file, &egress),
+            docker: runtime::docker(&check, &file)?,
+            egress,
+            ignored,
+        })
+    }
+
+    /// The PEM certificates that sandboxes trust besides the node's.
+    pub(crate) fn sandbox_roots(&self, authority: &Authority) -> String {
+        [&self.egress.extra_roots, authority.certificate()].concat()
+    }
+
+    /// Makes a directory in the state directory that only root can enter, and returns its real path.
+    pub(crate) fn private_dir(&self, name: &str) -> anyhow::Result<PathBuf> {
+        let dir = self.egress.dir.join(name);
+        let made = DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&dir)
+            .and_then(|()| dir.canonicalize());
+        made.with_context(|| format!("cannot create {}", dir.display()))
+    }
+}

@@ -1,0 +1,151 @@
+//! `[runtime]`, and OpenSandbox's `[docker]` and `[secure_runtime]`.
+
+use std::{collections::BTreeMap, fs, num::NonZeroU32, path::PathBuf, time::Duration};
+
+use sandgate_policies::{Source, SourceError};
+use sandgate_runtime::{DockerSettings, Limits, LocalSettings, Mount, Origin};
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{
+    File,
+    check::{self, Checker},
+};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Runtime {
+    r#type: Option<Spanned<String>>,
+    /// For the local runtime.
+    oci_runtime: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Docker {
+    network_mode: Option<Spanned<String>>,
+    api_timeout: Option<NonZeroU32>,
+    drop_capabilities: Vec<Spanned<String>>,
+    apparmor_profile: Option<Spanned<String>>,
+    no_new_privileges: Option<bool>,
+    seccomp_profile: Option<Spanned<String>>,
+    // These three hold on every runtime.
+    pids_limit: Option<NonZeroU32>,
+    pub sandbox_env: BTreeMap<String, String>,
+    sandbox_binds: Vec<Spanned<String>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct SecureRuntime {
+    r#type: Option<Spanned<String>>,
+    docker_runtime: Option<Spanned<String>>,
+}
+
+impl Docker {
+    pub(super) fn pids(&self) -> u32 {
+        self.pids_limit.map_or(Limits::default().pids, NonZeroU32::get)
+    }
+
+    pub(super) fn mounts(&self, check: &Checker) -> Result<Vec<Mount>, SourceError> {
+        check.all(&self.sandbox_binds, |text| {
+            let (source, target, read_only) = match text.split(':').collect::<Vec<_>>()[..] {
+                [source, target] | [source, target, "rw"] => (source, target, false),
+                [source, target, "ro"] => (source, target, true),
+                _ => return Err(format!("{text:?} is not SOURCE:TARGET, with an optional :ro")),
+            };
+            let (origin, target) =
+                (Origin::Host(check::absolute(source)?), check::absolute(target)?);
+            Ok(Mount { origin, beneath: PathBuf::new(), target, read_only })
+        })
+    }
+}
+
+pub(super) fn local(
+    source: &Source,
+    file: &File,
+    egress: &sandgate_egress::Settings,
+) -> LocalSettings {
+    let program = file.runtime.oci_runtime.as_deref().unwrap_or("runc");
+    let absolute = |path: PathBuf| std::path::absolute(&path).unwrap_or(path);
+    LocalSettings {
+        program: if program.contains('/') {
+            absolute(source.resolve(program))
+        } else {
+            program.into()
+        },
+        images: sandgate_images::Settings {
+            dir: absolute(egress.dir.join("images")),
+            extra_roots: egress.extra_roots.clone(),
+            ..file.images.clone()
+        },
+        data_dir: absolute(egress.dir.join("data")),
+    }
+}
+
+/// `None` if the runtime is the local one.
+pub(super) fn docker(check: &Checker, file: &File) -> Result<Option<DockerSettings>, SourceError> {
+    let File { runtime, docker, secure_runtime, .. } = file;
+    let is_docker =
+        check.one(&runtime.r#type, |name| match name.trim().to_ascii_lowercase().as_str() {
+            "local" => Ok(false),
+            "docker" => Ok(true),
+            "kubernetes" => {
+                Err("this version has no kubernetes runtime; use \"local\" or \"docker\"".into())
+            }
+            _ => Err(format!("{name:?} is not a runtime; use \"local\" or \"docker\"")),
+        })?;
+    check.one(&docker.network_mode, |mode| match mode.trim().to_ascii_lowercase().as_str() {
+        "bridge" | "none" => Ok(()),
+        "host" => Err("a sandbox on the host's network has no link of its own to filter, so no \
+            policy could be enforced; remove network_mode"
+            .into()),
+        _ => Err("a sandbox joins no Docker network, which would be a way around its policy; \
+            remove network_mode, and open what it needs with a rule"
+            .into()),
+    })?;
+    let set =
+        |value: &Option<Spanned<String>>| value.clone().filter(|text| !text.get_ref().is_empty());
+    let [apparmor, seccomp, kind, named] = [
+        &docker.apparmor_profile,
+        &docker.seccomp_profile,
+        &secure_runtime.r#type,
+        &secure_runtime.docker_runtime,
+    ]
+    .map(set);
+    if is_docker != Some(true) {
+        // Hardening that was asked for must not be dropped in silence.
+        let asked = [&apparmor, &seccomp, &kind, &named].into_iter().flatten();
+        let cause = "this key needs [runtime] type = \"docker\"; the local runtime has oci_runtime";
+        check.all(asked.chain(&docker.drop_capabilities), |_| Err::<(), _>(cause.into()))?;
+        return Ok(None);
+    }
+    let usual = check.one(&kind, |kind| match kind.to_ascii_lowercase().as_str() {
+        "gvisor" => Ok("runsc".to_owned()),
+        "kata" => Ok("kata-runtime".to_owned()),
+        _ => {
+            Err(format!("{kind:?} is not a secure runtime for Docker; use \"gvisor\" or \"kata\""))
+        }
+    })?;
+    Ok(Some(DockerSettings {
+        drop_capabilities: check.all(&docker.drop_capabilities, |name| {
+            Ok(name.trim().to_ascii_uppercase().trim_start_matches("CAP_").to_owned())
+        })?,
+        no_new_privileges: docker.no_new_privileges.unwrap_or(true),
+        apparmor_profile: apparmor.map(Spanned::into_inner),
+        seccomp_profile: check.one(&seccomp, |name| seccomp_profile(check.0, name))?,
+        runtime: named.map(Spanned::into_inner).or(usual),
+        api_timeout: docker.api_timeout.map(|seconds| Duration::from_secs(seconds.get().into())),
+    }))
+}
+
+fn seccomp_profile(source: &Source, name: &str) -> Result<String, String> {
+    if name == "unconfined" {
+        return Ok(name.to_owned());
+    }
+    let path = source.resolve(name);
+    let bytes =
+        fs::read(&path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    let profile = serde_json::from_str::<serde_json::Value>(Source::new(&path, &bytes).text());
+    Ok(profile.map_err(|error| format!("{} is not JSON: {error}", path.display()))?.to_string())
+}

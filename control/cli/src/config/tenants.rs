@@ -1,0 +1,79 @@
+//! `[[tenant]]`.
+
+use std::{cell::RefCell, collections::HashSet, sync::Arc};
+
+use sandgate_policies::SourceError;
+use sandgate_server::{Allowance, PoolSettings, cpu_millis, memory_bytes};
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{
+    File,
+    check::{self, Amount, Checker},
+};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Tenant {
+    pub name: Spanned<String>,
+    api_keys: Vec<Spanned<String>>,
+    pub guardrail: Option<String>,
+    #[serde(default)]
+    policies: Vec<Spanned<String>>,
+    #[serde(default)]
+    pools: Vec<Spanned<String>>,
+    #[serde(default)]
+    host_paths: Vec<Spanned<String>>,
+    #[serde(default)]
+    quota: Quota,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Quota {
+    sandboxes: Option<u64>,
+    snapshots: Option<u64>,
+    cpu: Option<Spanned<Amount>>,
+    memory: Option<Spanned<Amount>>,
+}
+
+pub(super) fn settings(
+    check: &Checker,
+    file: &File,
+    operator_key: Option<&str>,
+    pools: &[PoolSettings],
+) -> Result<Vec<Arc<sandgate_server::Tenant>>, SourceError> {
+    check.names(file.tenant.iter().map(|tenant| &tenant.name))?;
+    let taken: RefCell<HashSet<_>> =
+        RefCell::new(operator_key.map(str::to_owned).into_iter().collect());
+    let one = |tenant: &Tenant| {
+        let quota = &tenant.quota;
+        Ok(Arc::new(sandgate_server::Tenant {
+            name: tenant.name.get_ref().clone(),
+            keys: check.all(&tenant.api_keys, |key| {
+                match taken.borrow_mut().insert(key.clone()) {
+                    true => check::api_key(key),
+                    false => Err("this key is used twice; each must have one holder".into()),
+                }
+            })?,
+            policies: check.all(&tenant.policies, |name| match file.egress.policy_dir {
+                Some(_) => Ok(name.clone()),
+                None => Err("policies names files in policy_dir, which is not set".into()),
+            })?,
+            pools: check.all(&tenant.pools, |name| {
+                match pools.iter().any(|pool| pool.name == *name) {
+                    true => Ok(name.clone()),
+                    false => Err(format!("there is no pool named {name:?}")),
+                }
+            })?,
+            host_paths: check.all(&tenant.host_paths, |path| check::absolute(path))?,
+            allowance: Allowance {
+                sandboxes: quota.sandboxes,
+                snapshots: quota.snapshots,
+                cpu_millis: check.one(&quota.cpu, |amount| cpu_millis(&amount.0))?,
+                memory_bytes: check.one(&quota.memory, |amount| memory_bytes(&amount.0))?,
+            },
+        }))
+    };
+    file.tenant.iter().map(one).collect()
+}

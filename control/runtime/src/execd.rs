@@ -1,0 +1,36 @@
+//! The static execd that we carry, and how a sandbox is told to run it.
+
+use std::{
+    fs::{self, Permissions},
+    io,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use crate::Init;
+
+/// Where it is mounted in a sandbox.
+pub(crate) const PATH: &str = "/opt/sandgate/execd";
+
+static PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/execd"));
+
+/// Writes it into `dir`, and returns its path. Running sandboxes keep the one that they have.
+pub(crate) fn install(dir: &Path) -> io::Result<PathBuf> {
+    let (draft, path) = (dir.join("execd.new"), dir.join("execd"));
+    fs::write(&draft, PROGRAM)?;
+    fs::set_permissions(&draft, Permissions::from_mode(0o555))?;
+    fs::rename(draft, &path)?;
+    Ok(path)
+}
+
+pub(crate) fn command_line(init: &Init) -> Vec<String> {
+    match init {
+        Init::Held { port, gateway } => {
+            let (listen, peer) = (format!("0.0.0.0:{port}"), gateway.to_string());
+            [PATH, "--listen", &listen, "--peer", &peer, "--hold"].map(String::from).into()
+        }
+        Init::Command(command) => {
+            [PATH, "--"].map(String::from).into_iter().chain(command.words.clone()).collect()
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Who is asking: the operator, or a tenant.
+
+use std::sync::Arc;
+
+use axum::{
+    extract::{FromRequestParts, Request, State},
+    middleware::Next,
+    response::Response,
+};
+use http::{HeaderMap, HeaderValue, StatusCode, request::Parts};
+use ring::digest::{Digest, SHA256, digest};
+use subtle::ConstantTimeEq;
+
+use super::error::ApiError;
+use crate::{Settings, Tenant};
+
+/// `None` is the operator, who sees everything.
+#[derive(Clone)]
+pub(super) struct Caller(pub Option<Arc<Tenant>>);
+
+/// Digests, so that a comparison's time does not depend on a key's length either.
+pub(super) struct Keys(Vec<(Digest, Caller)>);
+
+impl Caller {
+    pub(super) fn tenant(&self) -> Option<&str> {
+        self.0.as_ref().map(|tenant| tenant.name.as_str())
+    }
+
+    /// Whether the caller may know of something that belongs to `owner`.
+    pub(super) fn sees(&self, owner: Option<&str>) -> bool {
+        self.0.is_none() || self.tenant() == owner
+    }
+
+    pub(super) fn must_be_operator(&self) -> Result<(), ApiError> {
+        self.0.as_ref().map_or(Ok(()), |_| {
+            Err(ApiError::new(StatusCode::FORBIDDEN, "FORBIDDEN", "this needs the operator's key"))
+        })
+    }
+}
+
+impl Keys {
+    pub(super) fn new(operator: String, settings: &Settings) -> Self {
+        let tenants = settings.tenants.iter().flat_map(|tenant| {
+            tenant.keys.iter().map(|key| (key.clone(), Caller(Some(tenant.clone()))))
+        });
+        let all = tenants.chain([(operator, Caller(None))]);
+        Self(all.map(|(key, caller)| (digest(&SHA256, key.as_bytes()), caller)).collect())
+    }
+
+    fn holder(&self, key: &[u8]) -> Option<Caller> {
+        let given = digest(&SHA256, key);
+        let found = self.0.iter().find(|(known, _)| known.as_ref().ct_eq(given.as_ref()).into());
+        found.map(|(_, caller)| caller.clone())
+    }
+}
+
+pub(super) async fn authenticate(
+    State(keys): State<Arc<Keys>>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    let refusal = |code, message| ApiError::new(StatusCode::UNAUTHORIZED, code, message);
+    let key = presented_key(request.headers()).ok_or_else(|| {
+        refusal("MISSING_API_KEY", "send the API key in the OPEN-SANDBOX-API-KEY header")
+    })?;
+    let caller =
+        keys.holder(key).ok_or_else(|| refusal("INVALID_API_KEY", "the API key is wrong"))?;
+    request.extensions_mut().insert(caller);
+    Ok(next.run(request).await)
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Caller {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        parts.extensions.get().cloned().ok_or_else(|| {
+            ApiError::new(StatusCode::UNAUTHORIZED, "MISSING_API_KEY", "this needs an API key")
+        })
+    }
+}
+
+fn presented_key(headers: &HeaderMap) -> Option<&[u8]> {
+    let value = |name| headers.get(name).map(HeaderValue::as_bytes);
+    // A bearer token is what Prometheus sends.
+    let bearer = || value("authorization")?.strip_prefix(b"Bearer ");
+    value("open-sandbox-api-key").or_else(|| value("x-api-key")).or_else(bearer)
+}

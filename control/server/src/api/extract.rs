@@ -1,0 +1,146 @@
+//! Reading a request's body, path and query. Each refusal names what is wrong.
+
+use std::{fmt::Display, str::FromStr};
+
+use axum::{
+    body::Bytes,
+    extract::{FromRequest, FromRequestParts, Request},
+};
+use http::request::Parts;
+use serde::de::DeserializeOwned;
+
+use super::error::ApiError;
+
+/// A JSON body, whatever its content type says. An error names the field.
+pub(super) struct Body<T>(pub T);
+
+/// A JSON body that holds secrets. An error names the field, and quotes nothing.
+pub(super) struct Private<T>(pub T);
+
+pub(super) struct Path<T>(pub T);
+
+/// A handler takes the parameters that it knows, and [`Self::finish`] refuses the rest.
+pub(super) struct Query(Vec<(String, String)>);
+
+impl Query {
+    pub(super) fn all(&mut self, name: &str) -> Vec<String> {
+        self.0.extract_if(.., |(key, _)| key == name).map(|(_, value)| value).collect()
+    }
+
+    /// If it is repeated, the last counts.
+    pub(super) fn one(&mut self, name: &str) -> Option<String> {
+        self.all(name).pop()
+    }
+
+    pub(super) fn parsed<T: FromStr<Err: Display>>(
+        &mut self,
+        name: &str,
+    ) -> Result<Option<T>, ApiError> {
+        let parsed = self.one(name).map(|value| value.parse()).transpose();
+        parsed.map_err(|cause| ApiError::invalid(format!("{name}: {cause}")))
+    }
+
+    pub(super) fn flag(&mut self, name: &str) -> Result<bool, ApiError> {
+        match self.one(name).map(|value| value.to_ascii_lowercase()).as_deref() {
+            Some("true" | "1" | "") => Ok(true),
+            Some("false" | "0") | None => Ok(false),
+            _ => Err(ApiError::invalid(format!("{name} must be true or false"))),
+        }
+    }
+
+    pub(super) fn count(
+        &mut self,
+        name: &str,
+        default: usize,
+        most: usize,
+    ) -> Result<usize, ApiError> {
+        let number = self.one(name).map_or(Some(default), |value| value.parse().ok());
+        number.filter(|number| (1..=most).contains(number)).ok_or_else(|| {
+            ApiError::malformed(format!("{name} must be a whole number from 1 to {most}"))
+        })
+    }
+
+    pub(super) fn finish(self) -> Result<(), ApiError> {
+        self.0.first().map_or(Ok(()), |(key, _)| {
+            Err(ApiError::invalid(format!("there is no query parameter {key:?}")))
+        })
+    }
+}
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        parse_json(&read(request).await?, |cause| cause).map(Self)
+    }
+}
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Private<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        // serde quotes what it found, and then says what it expected.
+        let redact = |cause: String| match cause.rsplit_once(", expected ") {
+            Some((found, expected)) if !found.starts_with("unknown field") => {
+                format!("expected {expected}")
+            }
+            _ => cause,
+        };
+        parse_json(&read(request).await?, redact).map(Self)
+    }
+}
+
+impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let path = axum::extract::Path::from_request_parts(parts, state).await;
+        path.map(|path| Self(path.0)).map_err(|refusal| ApiError::invalid(refusal.body_text()))
+    }
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Query {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let query = parts.uri.query().unwrap_or_default();
+        Ok(Self(form_urlencoded::parse(query.as_bytes()).into_owned().collect()))
+    }
+}
+
+/// A JSON body that may be left out.
+pub(super) async fn optional_body<T: DeserializeOwned>(
+    request: Request,
+) -> Result<Option<T>, ApiError> {
+    let bytes = read(request).await?;
+    if bytes.is_empty() { Ok(None) } else { parse_json(&bytes, |cause| cause) }
+}
+
+async fn read(request: Request) -> Result<Bytes, ApiError> {
+    let bytes = Bytes::from_request(request, &()).await;
+    bytes.map_err(|refusal| ApiError::new(refusal.status(), "INVALID_REQUEST", refusal.body_text()))
+}
+
+fn parse_json<T: DeserializeOwned>(
+    bytes: &[u8],
+    word: fn(String) -> String,
+) -> Result<T, ApiError> {
+    let not_json =
+        |error: &serde_json::Error| ApiError::malformed(format!("the body is not JSON: {error}"));
+    let mut json = serde_json::Deserializer::from_slice(
+        bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes),
+    );
+    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
+        if !error.inner().is_data() {
+            return not_json(error.inner());
+        }
+        let field = if error.path().iter().len() == 0 {
+            "the body".into()
+        } else {
+            error.path().to_string()
+        };
+        ApiError::invalid(format!("{field}: {}", word(error.inner().to_string())))
+    })?;
+    json.end().map_err(|error| not_json(&error))?;
+    Ok(value)
+}

@@ -1,0 +1,143 @@
+//! Commands that run in a sandbox unasked: before its entrypoint, and on a schedule.
+
+use std::time::Duration;
+
+use croner::{
+    Cron,
+    parser::{CronParser, Seconds, Year},
+};
+use jiff::{Timestamp, tz::TimeZone};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+const LONGEST_PRE_START: u32 = 3 * 60 * 60;
+const LONGEST_PERIODIC: u32 = 300;
+
+#[derive(Debug, Clone, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Hook {
+    /// Run as it stands, with no shell.
+    #[schema(min_items = 1)]
+    pub command: Vec<String>,
+    #[serde(default = "default_timeout")]
+    #[schema(minimum = 1, maximum = 10800)]
+    pub timeout_seconds: u32,
+}
+
+/// This is a stored format.
+#[derive(Debug, Clone, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Periodic {
+    pub name: String,
+    /// Five cron fields in UTC, a descriptor such as `@hourly`, or `@every 30s`.
+    #[schema(example = "@every 30s")]
+    pub schedule: String,
+    #[schema(min_items = 1)]
+    pub command: Vec<String>,
+    #[serde(default = "default_timeout")]
+    #[schema(minimum = 1, maximum = 300)]
+    pub timeout_seconds: u32,
+}
+
+pub(crate) enum Schedule {
+    Every(Duration),
+    Cron(Box<Cron>),
+}
+
+impl Hook {
+    pub(crate) fn check(&self) -> Result<(), String> {
+        self.check_within(LONGEST_PRE_START)
+    }
+
+    fn check_within(&self, longest: u32) -> Result<(), String> {
+        if self.command.first().is_none_or(String::is_empty) {
+            return Err("command must name a program".into());
+        }
+        if self.command.iter().any(|word| word.contains('\0')) {
+            return Err("command must have no NUL character".into());
+        }
+        if !(1..=longest).contains(&self.timeout_seconds) {
+            return Err(format!("timeoutSeconds must be from 1 to {longest}"));
+        }
+        Ok(())
+    }
+}
+
+impl Periodic {
+    pub(crate) fn check(&self) -> Result<(), String> {
+        if self.name.trim().is_empty() || self.name.len() > 128 {
+            return Err("name must have 1 to 128 characters".into());
+        }
+        self.hook().check_within(LONGEST_PERIODIC)?;
+        let schedule = Schedule::parse(&self.schedule);
+        let next = schedule.map_err(|cause| format!("schedule: {cause}"))?.after(Timestamp::now());
+        next.map(drop).ok_or_else(|| "schedule: no such time will come".into())
+    }
+
+    pub(crate) fn hook(&self) -> Hook {
+        Hook { command: self.command.clone(), timeout_seconds: self.timeout_seconds }
+    }
+}
+
+impl Schedule {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        if text.len() > 256 || !text.is_ascii() {
+            return Err("it must be ASCII, and have at most 256 characters".into());
+        }
+        let Some(interval) = text.trim().strip_prefix("@every ") else {
+            let parser = CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed);
+            let text = if text.trim() == "@midnight" { "@daily" } else { text };
+            let cron = parser.build().parse(text).map_err(|error| error.to_string())?;
+            return Ok(Self::Cron(Box::new(cron)));
+        };
+        match humantime::parse_duration(interval.trim()) {
+            Ok(every) if every.as_secs() > 0 && every.subsec_nanos() == 0 => Ok(Self::Every(every)),
+            _ => Err("@every takes a whole number of seconds, as in 30s or 1h30m".into()),
+        }
+    }
+
+    pub(crate) fn after(&self, time: Timestamp) -> Option<Timestamp> {
+        match self {
+            Self::Every(interval) => time.checked_add(*interval).ok(),
+            Self::Cron(cron) => {
+                let next = cron.find_next_occurrence(&time.to_zoned_datetime(TimeZone::UTC), false);
+                next.ok().map(|next| next.timestamp())
+            }
+        }
+    }
+}
+
+fn default_timeout() -> u32 {
+    60
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn schedules_give_their_next_time_in_utc() {
+        let now = "2027-01-01T10:20:30.5Z".parse().unwrap();
+        for (schedule, next) in [
+            ("@every 1m30s", "2027-01-01T10:22:00.5Z"),
+            ("*/15 * * * *", "2027-01-01T10:30:00Z"),
+            ("@hourly", "2027-01-01T11:00:00Z"),
+            ("@midnight", "2027-01-02T00:00:00Z"),
+            ("0 9 * * mon", "2027-01-04T09:00:00Z"),
+        ] {
+            assert_eq!(
+                Schedule::parse(schedule).unwrap().after(now),
+                next.parse().ok(),
+                "{schedule}"
+            );
+        }
+    }
+
+    #[test]
+    fn other_schedules_are_refused() {
+        for text in ["", "* * * * * *", "61 * * * *", "@every 0s", "@every 1500ms", "@every", "é"]
+        {
+            assert!(Schedule::parse(text).is_err(), "{text:?}");
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Why a change to a sandbox or a snapshot was not made.
+
+use sandgate_egress::{AuthorityError, Unenforceable};
+use sandgate_policies::Invalid;
+
+use crate::{seal::SealError, store::StoreError, vault::VaultError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("there is no sandbox {0:?}")]
+    NotFound(String),
+    #[error("the sandbox is not running")]
+    NotRunning,
+    #[error("the sandbox is not paused")]
+    NotPaused,
+    #[error("the sandbox was created without a timeout, so it does not expire")]
+    NoExpiry,
+    #[error("there is no snapshot {0:?}")]
+    UnknownSnapshot(String),
+    #[error("the snapshot {0}")]
+    SnapshotUnusable(String),
+    #[error("there is no pool named {0:?}")]
+    UnknownPool(String),
+    #[error("image.uri: the pool {pool:?} runs {image:?}; name that image, or none")]
+    OtherImage { pool: String, image: String },
+    #[error("there is no volume {0:?}, and createIfNotExists is false")]
+    UnknownVolume(String),
+    #[error("the tenant's quota {0}")]
+    Quota(String),
+    #[error("there is no policy file named {0:?}")]
+    UnknownPolicy(String),
+    #[error(transparent)]
+    Policy(#[from] Invalid),
+    #[error("the policy cannot be enforced")]
+    Unenforceable(#[from] Unenforceable),
+    #[error("the entrypoint could not be started: {0}")]
+    Entrypoint(String),
+    #[error("{0}")]
+    PreStart(String),
+    #[error("the sandbox's execd did not answer: {0}")]
+    Unresponsive(String),
+    #[error("the operation was interrupted")]
+    Interrupted,
+    #[error(
+        "{count} sandboxes still run on the {runtime} runtime; start with it, and delete them first"
+    )]
+    OtherRuntime { runtime: String, count: usize },
+    #[error(transparent)]
+    Runtime(#[from] sandgate_runtime::Error),
+    #[error(transparent)]
+    Egress(#[from] sandgate_egress::Error),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Vault(#[from] VaultError),
+    #[error(transparent)]
+    Seal(#[from] SealError),
+    #[error("the sandbox's stored vault is damaged")]
+    DamagedVault,
+    #[error(transparent)]
+    Authority(#[from] AuthorityError),
+}

@@ -1,0 +1,57 @@
+//! A tenant's quota. It is counted and taken in one step, so racing creates cannot pass it.
+
+use std::sync::Arc;
+
+use super::{Error, Held, Lifecycle};
+use crate::{
+    Allowance,
+    record::{Record, Snapshot},
+};
+
+impl Lifecycle {
+    /// Lists the sandbox, if its tenant has room for it.
+    pub(super) fn admit(&self, held: &Held) -> Result<(), Error> {
+        let record = held.entry.record();
+        let mut sandboxes = self.sandboxes.write();
+        if let Some(tenant) =
+            record.extras.tenant.as_deref().and_then(|name| self.settings.tenant(name))
+        {
+            let others = sandboxes.values().map(|entry| entry.record()).filter(|other| {
+                other.extras.tenant == record.extras.tenant && !other.status.state.has_ended()
+            });
+            check(&tenant.allowance, &others.collect::<Vec<_>>(), &record)?;
+        }
+        sandboxes.insert(record.id.clone(), held.entry.clone());
+        Ok(())
+    }
+
+    pub(super) fn admit_snapshot(&self, snapshot: &Snapshot) -> Result<(), Error> {
+        let mut snapshots = self.snapshots.write();
+        let tenant = snapshot.tenant.as_deref().and_then(|name| self.settings.tenant(name));
+        if let Some(most) = tenant.and_then(|tenant| tenant.allowance.snapshots)
+            && snapshots.values().filter(|other| other.tenant == snapshot.tenant).count() as u64
+                >= most
+        {
+            return Err(Error::Quota(format!("is {most} snapshots; delete one")));
+        }
+        snapshots.insert(snapshot.id.clone(), Arc::new(snapshot.clone()));
+        Ok(())
+    }
+}
+
+fn check(allowance: &Allowance, others: &[Arc<Record>], new: &Record) -> Result<(), Error> {
+    let within = |most: Option<u64>, unit: &str, amount: fn(&Record) -> Option<u64>| {
+        let Some(most) = most else { return Ok(()) };
+        let used: u64 = others.iter().filter_map(|other| amount(other)).sum();
+        match amount(new) {
+            Some(wanted) if used + wanted <= most => Ok(()),
+            Some(_) => Err(Error::Quota(format!("is {most} {unit}, and {used} are in use"))),
+            None => {
+                Err(Error::Quota(format!("is {most} {unit}, so resourceLimits must set a limit")))
+            }
+        }
+    };
+    within(allowance.sandboxes, "sandboxes", |_| Some(1))?;
+    within(allowance.cpu_millis, "millicores of CPU", |record| record.extras.cpu_millis)?;
+    within(allowance.memory_bytes, "bytes of memory", |record| record.extras.memory_bytes)
+}

@@ -1,0 +1,56 @@
+//! Named volumes. One that was made to go with its sandbox goes with the last that mounts it.
+
+use std::sync::Arc;
+
+use super::{Error, Held, Lifecycle};
+use crate::chain;
+
+pub(crate) struct Claim {
+    /// As the runtime knows it.
+    pub name: String,
+    pub may_create: bool,
+    pub is_temporary: bool,
+}
+
+impl Lifecycle {
+    pub(super) async fn join_volumes(&self, held: &Held, claims: &[Claim]) -> Result<(), Error> {
+        for Claim { name, may_create, is_temporary } in claims {
+            let _turn = self.volume_turn.lock().await;
+            let exists = self.runtime.has_volume(name).await?;
+            if !exists && !may_create {
+                return Err(Error::UnknownVolume(name.clone()));
+            }
+            let is_temporary =
+                if exists { self.users(name).contains(&true) } else { *is_temporary };
+            if !exists {
+                self.runtime.create_volume(name).await?;
+            }
+            held.entry.record.send_modify(|record| {
+                Arc::make_mut(record).extras.volumes.insert(name.clone(), is_temporary);
+            });
+        }
+        Ok(())
+    }
+
+    /// A volume that cannot be removed, as when a stranger's container has it, holds nothing up.
+    pub(super) async fn leave_volumes(&self, held: &Held) {
+        let record = held.entry.record();
+        for (name, is_temporary) in &record.extras.volumes {
+            let _turn = self.volume_turn.lock().await;
+            held.entry.record.send_modify(|record| {
+                Arc::make_mut(record).extras.volumes.remove(name);
+            });
+            if *is_temporary
+                && self.users(name).is_empty()
+                && let Err(error) = self.runtime.remove_volume(name).await
+            {
+                tracing::warn!(sandbox = record.id, "the volume {name} stays: {}", chain(&error));
+            }
+        }
+    }
+
+    /// For each sandbox that mounts the volume, whether it takes that to be temporary.
+    fn users(&self, name: &str) -> Vec<bool> {
+        self.list().iter().filter_map(|record| record.extras.volumes.get(name).copied()).collect()
+    }
+}

@@ -1,0 +1,54 @@
+//! What the operator has decided about the sandboxes that callers create.
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+
+use sandgate_gateway::Access;
+use sandgate_runtime::{Limits, Mount};
+
+pub struct Settings {
+    /// For sandboxes whose request and policy files do not ask for a token.
+    pub access: Access,
+    /// The longest `timeout` of a create request, in seconds.
+    pub max_timeout: Option<i64>,
+    /// The operator's own key may mount these, and all that lies beneath them.
+    pub host_paths: Vec<PathBuf>,
+    /// Every sandbox gets these, under its own.
+    pub env: BTreeMap<String, String>,
+    pub mounts: Vec<Mount>,
+    pub pids: u32,
+    pub pools: Vec<PoolSettings>,
+    pub tenants: Vec<Arc<Tenant>>,
+}
+
+#[derive(Clone)]
+pub struct PoolSettings {
+    pub name: String,
+    pub image: String,
+    pub size: usize,
+    pub limits: Limits,
+}
+
+/// The holder of an API key that is not the operator's. It may use only what is listed for it.
+pub struct Tenant {
+    pub name: String,
+    pub keys: Vec<String>,
+    pub policies: Vec<String>,
+    pub pools: Vec<String>,
+    pub host_paths: Vec<PathBuf>,
+    pub allowance: Allowance,
+}
+
+/// The most that a tenant may hold at once.
+#[derive(Default)]
+pub struct Allowance {
+    pub sandboxes: Option<u64>,
+    pub snapshots: Option<u64>,
+    pub cpu_millis: Option<u64>,
+    pub memory_bytes: Option<u64>,
+}
+
+impl Settings {
+    pub(crate) fn tenant(&self, name: &str) -> Option<&Tenant> {
+        self.tenants.iter().find(|tenant| tenant.name == name).map(Arc::as_ref)
+    }
+}
