@@ -46,6 +46,20 @@ pub(crate) fn groups() -> io::Result<Vec<Group>> {
     })
 }
 
+pub(crate) fn user(uid: Uid) -> io::Result<Option<User>> {
+    Ok(users()?.into_iter().find(|user| user.uid == uid))
+}
+
+/// `primary`, and every group that lists the user.
+pub(crate) fn memberships(user: Option<&User>, primary: Gid) -> io::Result<Vec<Gid>> {
+    let mut gids = vec![primary];
+    if let Some(user) = user {
+        let joined = groups()?.into_iter().filter(|group| group.members.contains(&user.name));
+        gids.extend(joined.map(|group| group.gid));
+    }
+    Ok(gids)
+}
+
 /// To the kernel, the highest value is not an id but "leave unchanged".
 pub(crate) fn parse_id(digits: &str) -> Option<u32> {
     digits.parse().ok().filter(|&id| id != u32::MAX)

@@ -1,6 +1,6 @@
 //! The `{code, message}` reply, and whom an I/O error blames.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io::{self, ErrorKind};
 
 use axum::http::StatusCode;
@@ -29,6 +29,10 @@ impl ApiError {
         Self::new(StatusCode::NOT_FOUND, "NOT_FOUND", message)
     }
 
+    pub(crate) fn runtime(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "RUNTIME_ERROR", message)
+    }
+
     pub(super) fn not_implemented(feature: &str) -> Self {
         let message = format!("Sandgate does not implement {feature}");
         Self::new(StatusCode::NOT_IMPLEMENTED, "NOT_IMPLEMENTED", message)
@@ -52,6 +56,7 @@ impl ApiError {
             (
                 ErrorKind::AlreadyExists
                 | ErrorKind::ArgumentListTooLong
+                | ErrorKind::DirectoryNotEmpty
                 | ErrorKind::InvalidFilename
                 | ErrorKind::InvalidInput
                 | ErrorKind::IsADirectory
@@ -72,6 +77,12 @@ impl ApiError {
             _ => (StatusCode::INTERNAL_SERVER_ERROR, "RUNTIME_ERROR"),
         };
         Self::new(status, code, format!("cannot {action}: {cause}"))
+    }
+}
+
+impl Display for ApiError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
     }
 }
 

@@ -13,11 +13,23 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Json<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
-        let body = Bytes::from_request(request, state).await.map_err(|refusal| {
-            ApiError::new(refusal.status(), "INVALID_REQUEST", refusal.body_text())
-        })?;
-        parse_json("request body", &body).map(Self)
+        parse_json("request body", &read_body(request, state).await?).map(Self)
     }
+}
+
+/// An empty body is `None`, whatever type the client says that it has.
+impl<S: Send + Sync, T: DeserializeOwned> extract::OptionalFromRequest<S> for Json<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, state: &S) -> Result<Option<Self>, ApiError> {
+        let body = read_body(request, state).await?;
+        (!body.is_empty()).then(|| parse_json("request body", &body).map(Self)).transpose()
+    }
+}
+
+async fn read_body(request: Request, state: &(impl Send + Sync)) -> Result<Bytes, ApiError> {
+    let body = Bytes::from_request(request, state).await;
+    body.map_err(|refusal| ApiError::new(refusal.status(), "INVALID_REQUEST", refusal.body_text()))
 }
 
 pub(crate) struct Query<T>(pub(crate) T);

@@ -5,44 +5,43 @@ mod extract;
 mod upgrade;
 
 use axum::Router;
+use axum::extract::Request;
 use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::Next;
+use axum::response::Response;
 use axum::routing::{any, get};
 
 pub(crate) use self::error::{ApiError, Context};
 pub(crate) use self::extract::{Json, Path, Query, parse_json};
 pub(crate) use self::upgrade::Upgrade;
+use crate::command::{self, Commands};
 use crate::launcher::Launcher;
-use crate::{command, files, sandgate, terminal};
-
-/// Each feature of the protocol that execd lacks, and its routes.
-const UNIMPLEMENTED: &[(&str, &[&str])] = &[
-    ("the code interpreter", &["/code", "/code/context", "/code/contexts", "/code/contexts/{id}"]),
-    ("bash sessions", &["/session", "/session/{id}", "/session/{id}/run"]),
-    ("file information", &["/files/info"]),
-    ("deleting files", &["/files"]),
-    ("changing file permissions", &["/files/permissions"]),
-    ("moving files", &["/files/mv"]),
-    ("searching for files", &["/files/search"]),
-    ("replacing text in files", &["/files/replace"]),
-    ("directory operations", &["/directories", "/directories/list"]),
-    ("file access as another user", &["/v1/filesystem/{*rest}"]),
-    ("sandbox metrics", &["/metrics", "/metrics/watch"]),
-    ("isolated sessions", &["/v1/isolated", "/v1/isolated/{*rest}"]),
-];
+use crate::{code, files, metrics, sandgate, terminal};
 
 pub(crate) fn router(launcher: Launcher) -> Router {
-    let mut router = Router::new()
+    let commands = Commands::new(launcher.clone());
+    let isolated = any(async || ApiError::not_implemented("isolated sessions"));
+    Router::new()
         .route("/ping", get(StatusCode::OK))
-        .merge(command::router(launcher.clone()))
+        .merge(command::router(commands.clone()))
+        .merge(code::router(launcher.clone(), commands))
+        .merge(files::router())
+        .merge(metrics::router())
         .merge(terminal::router(launcher.clone()))
         .merge(sandgate::router(launcher))
-        .merge(files::router());
-    for &(feature, paths) in UNIMPLEMENTED {
-        for path in paths {
-            router = router.route(path, any(async move || ApiError::not_implemented(feature)));
-        }
+        .route("/v1/isolated", isolated.clone())
+        .route("/v1/isolated/{*rest}", isolated)
+        .fallback(no_route)
+        .method_not_allowed_fallback(no_route)
+}
+
+/// Middleware that lets a change finish although its client has gone, so that none is left half
+/// made. A request that only reads is dropped as usual.
+pub(crate) async fn run_to_end(request: Request, next: Next) -> Result<Response, ApiError> {
+    if request.method().is_safe() {
+        return Ok(next.run(request).await);
     }
-    router.fallback(no_route).method_not_allowed_fallback(no_route)
+    tokio::spawn(next.run(request)).await.map_err(|cause| ApiError::runtime(cause.to_string()))
 }
 
 async fn no_route(method: Method, uri: Uri) -> ApiError {

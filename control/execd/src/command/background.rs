@@ -4,17 +4,21 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::response::Response;
 
 use super::execution::Running;
-use super::frame::{Event, Frames};
 use super::history::History;
 use super::launch::Launch;
 use super::log::Log;
 use crate::api::{ApiError, Context};
+use crate::events::{self, Event, Frames};
 use crate::process::{Pipe, Reaper};
 
-pub(super) fn start(launch: Launch, reaper: &Reaper, history: History) -> Result<Body, ApiError> {
+pub(super) fn start(
+    launch: Launch,
+    reaper: &Reaper,
+    history: History,
+) -> Result<Response, ApiError> {
     // One pipe for both streams keeps them in the order in which they were written.
     let (pipe, stdout) = Pipe::new().cannot("make a pipe")?;
     let stderr = stdout.try_clone().cannot("make a pipe")?;
@@ -26,7 +30,7 @@ pub(super) fn start(launch: Launch, reaper: &Reaper, history: History) -> Result
     frames.push(Event::Init { text: running.execution.id() });
     frames.push(Event::complete(Duration::ZERO));
     tokio::spawn(record(running, pipe, log, history));
-    Ok(Body::from(frames.take()))
+    Ok(events::reply(frames.take().into()))
 }
 
 async fn record(running: Running, mut pipe: Pipe, log: Arc<Log>, history: History) {

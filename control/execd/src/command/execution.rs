@@ -1,6 +1,5 @@
 //! One command from its start to its end: timeout, interruption and status.
 
-use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -12,6 +11,7 @@ use tokio::sync::SetOnce;
 use tokio::time::{self, timeout_at};
 
 use super::log::Log;
+use crate::events::{Event, Failure};
 use crate::process::{Child, Exit};
 
 /// How long an interrupted command has between SIGTERM and SIGKILL.
@@ -28,12 +28,6 @@ pub(super) struct Execution {
 }
 
 impl Execution {
-    pub(super) fn new_id() -> io::Result<String> {
-        let mut id = [0; 16];
-        getrandom::fill(&mut id).map_err(|cause| io::Error::other(cause.to_string()))?;
-        Ok(format!("{:032x}", u128::from_ne_bytes(id)))
-    }
-
     pub(super) fn id(&self) -> &str {
         &self.id
     }
@@ -52,6 +46,10 @@ impl Execution {
         let _ = self.outcome.set(outcome);
     }
 
+    pub(super) fn has_finished(&self) -> bool {
+        self.outcome.initialized()
+    }
+
     pub(super) async fn finished(&self) -> &Outcome {
         self.outcome.wait().await
     }
@@ -60,7 +58,7 @@ impl Execution {
     ///
     /// A finished command is left alone, because its group's id may have been reused.
     pub(super) fn interrupt(self: &Arc<Self>) -> nix::Result<()> {
-        if self.outcome.initialized() {
+        if self.has_finished() {
             return Ok(());
         }
         match killpg(self.group, Signal::SIGTERM) {
@@ -140,14 +138,23 @@ impl Running {
 }
 
 pub(super) struct Outcome {
-    pub(super) exit: Exit,
-    pub(super) elapsed: Duration,
+    exit: Exit,
+    elapsed: Duration,
     timed_out: Option<Duration>,
 }
 
 impl Outcome {
+    /// The last event of the command's stream.
+    pub(super) fn event(&self) -> Event<'static> {
+        let Some(cause) = self.failure() else {
+            return Event::complete(self.elapsed);
+        };
+        let (ename, evalue) = ("CommandExecError".into(), self.exit.code().to_string());
+        Event::Error { error: Failure { ename, evalue, traceback: vec![cause] } }
+    }
+
     /// What went wrong, if anything did.
-    pub(super) fn failure(&self) -> Option<String> {
+    fn failure(&self) -> Option<String> {
         match (self.exit, self.timed_out) {
             (Exit::Code(0), _) => None,
             (Exit::Code(code), _) => Some(format!("exit status {code}")),

@@ -8,14 +8,14 @@ use std::time::Duration;
 use nix::unistd::{Gid, Uid};
 use serde::Deserialize;
 
-use super::execution::{Execution, Running};
+use super::execution::Running;
 use super::log::Log;
-use crate::accounts;
 use crate::api::{ApiError, Context};
 use crate::launcher::{Launcher, Variables};
 use crate::process::{Credentials, Placement, Reaper};
+use crate::{accounts, id};
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct RunRequest {
     command: Option<String>,
@@ -29,6 +29,12 @@ pub(super) struct RunRequest {
     timeout: Option<u64>,
     #[serde(default)]
     pub(super) background: bool,
+}
+
+impl RunRequest {
+    pub(super) fn script(script: String) -> Self {
+        Self { command: Some(script), ..Self::default() }
+    }
 }
 
 /// A request that has been checked, and lacks only somewhere to send its output.
@@ -52,8 +58,14 @@ impl Launch {
         command.envs(launcher.exported()?).envs(request.envs.iter());
         launcher.set_directory(&mut command, &request.cwd.unwrap_or_default())?;
 
-        let timeout = request.timeout.filter(|&ms| ms > 0).map(Duration::from_millis);
-        Ok(Self { command, content, credentials, timeout })
+        command.stdin(Stdio::null());
+        Ok(Self { credentials, ..Self::prepared(command, content, request.timeout) })
+    }
+
+    /// `content` stands for the command in a status.
+    pub(super) fn prepared(command: Command, content: String, timeout_ms: Option<u64>) -> Self {
+        let timeout = timeout_ms.filter(|&ms| ms > 0).map(Duration::from_millis);
+        Self { command, content, credentials: None, timeout }
     }
 
     pub(super) fn spawn(
@@ -62,13 +74,13 @@ impl Launch {
         [stdout, stderr]: [PipeWriter; 2],
         log: Option<Arc<Log>>,
     ) -> Result<Running, ApiError> {
-        let id = Execution::new_id().cannot("make a command id")?;
+        let id = id::random()?;
         let program = self.command.get_program().display();
         let action = match &self.credentials {
             Some(Credentials { uid, gid, .. }) => format!("run {program} as {uid}:{gid}"),
             None => format!("run {program}"),
         };
-        self.command.stdin(Stdio::null()).stdout(stdout).stderr(stderr);
+        self.command.stdout(stdout).stderr(stderr);
         let child = reaper.spawn(self.command, Placement::Session, self.credentials);
         let child = child.map_err(|cause| ApiError::spawn(&action, &cause))?;
         Ok(Running::new(id, self.content, child, self.timeout, log))
@@ -105,21 +117,17 @@ fn switch_user(
     gid: Option<u32>,
 ) -> Result<Option<Credentials>, ApiError> {
     let uid = Uid::from_raw(uid);
-    let users = accounts::users().cannot("read /etc/passwd")?;
-    let user = users.iter().find(|user| user.uid == uid);
+    let user = accounts::user(uid).cannot("read /etc/passwd")?;
     // A user with no account must not be left in execd's group.
-    let primary = user.map_or(Gid::from_raw(uid.as_raw()), |user| user.gid);
+    let primary = user.as_ref().map_or(Gid::from_raw(uid.as_raw()), |user| user.gid);
     let gid = gid.map_or(primary, Gid::from_raw);
     if uid == Uid::effective() && gid == Gid::effective() {
         return Ok(None);
     }
 
-    let mut groups = vec![gid];
+    let groups = accounts::memberships(user.as_ref(), gid).cannot("read /etc/group")?;
     if let Some(user) = user {
         command.env("HOME", &user.home).env("USER", &user.name).env("LOGNAME", &user.name);
-        let all = accounts::groups().cannot("read /etc/group")?;
-        let joined = all.iter().filter(|group| group.members.contains(&user.name));
-        groups.extend(joined.map(|group| group.gid));
     } else {
         command.env("HOME", "/").env_remove("USER").env_remove("LOGNAME");
     }

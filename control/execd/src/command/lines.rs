@@ -1,4 +1,4 @@
-//! Cuts output into the texts of its events: lines, without their endings.
+//! Cuts output into the texts of its events, a line each.
 //!
 //! LF, CRLF and a lone CR each end a line, so progress bars stream too.
 
@@ -7,8 +7,15 @@ use super::utf8;
 /// A longer line is sent in pieces.
 const MAX_LINE: usize = 1 << 20;
 
-#[derive(Default)]
+#[derive(Clone, Copy)]
+pub(super) enum Endings {
+    Dropped,
+    /// The texts add up to the output.
+    Kept,
+}
+
 pub(super) struct Lines {
+    endings: Endings,
     partial: Vec<u8>,
     /// The last byte was a CR, so an LF now would belong to the same ending.
     after_cr: bool,
@@ -17,7 +24,30 @@ pub(super) struct Lines {
 }
 
 impl Lines {
-    pub(super) fn feed(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&str)) {
+    pub(super) fn new(endings: Endings) -> Self {
+        Self { endings, partial: Vec::new(), after_cr: false, after_text: false }
+    }
+
+    pub(super) fn feed(&mut self, bytes: &[u8], emit: impl FnMut(&str)) {
+        match self.endings {
+            Endings::Dropped => self.feed_dropping(bytes, emit),
+            Endings::Kept => self.feed_keeping(bytes, emit),
+        }
+    }
+
+    /// A CRLF that two reads divide comes as two events, so that a lone CR need not wait.
+    fn feed_keeping(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&str)) {
+        while let Some(end) = memchr::memchr2(b'\n', b'\r', bytes) {
+            let (line, rest) =
+                bytes.split_at(end + if bytes[end..].starts_with(b"\r\n") { 2 } else { 1 });
+            self.extend(line, &mut emit);
+            self.end_line(&mut emit);
+            bytes = rest;
+        }
+        self.extend(bytes, &mut emit);
+    }
+
+    fn feed_dropping(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&str)) {
         while let Some(end) = memchr::memchr2(b'\n', b'\r', bytes) {
             let completes_crlf = self.after_cr && end == 0 && bytes[end] == b'\n';
             if !completes_crlf {
@@ -71,7 +101,7 @@ mod tests {
     fn lines_do_not_depend_on_how_reads_divide_the_output() {
         let output = "\né\r\n\r\n\nb\rc\nd".as_bytes();
         for size in 1..=output.len() {
-            let (mut lines, mut texts) = (Lines::default(), Vec::new());
+            let (mut lines, mut texts) = (Lines::new(Endings::Dropped), Vec::new());
             for read in output.chunks(size) {
                 lines.feed(read, |text| texts.push(text.to_owned()));
             }

@@ -3,63 +3,103 @@
 mod background;
 mod execution;
 mod foreground;
-mod frame;
 mod history;
 mod launch;
 mod lines;
 mod log;
+mod session;
 mod utf8;
+
+use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::State;
-use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
-use axum::response::IntoResponse;
-use axum::routing::{get, post};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{delete, get, post};
 use serde::Deserialize;
 
+use self::execution::Execution;
 use self::history::History;
 use self::launch::{Launch, RunRequest};
+use self::lines::Endings;
+use self::session::Sessions;
 use crate::api::{ApiError, Context, Json, Path, Query};
 use crate::launcher::Launcher;
 
 const CURSOR_HEADER: &str = "execd-commands-tail-cursor";
 
-pub(crate) fn router(launcher: Launcher) -> Router {
+pub(crate) fn router(commands: Commands) -> Router {
     Router::new()
         .route("/command", post(run).delete(interrupt))
         .route("/command/status/{id}", get(status))
         .route("/command/{id}/logs", get(logs))
-        .with_state(Commands { launcher, history: History::default() })
+        .route("/session", post(session::create))
+        .route("/session/{id}", delete(session::delete))
+        .route("/session/{id}/run", post(session::run))
+        .with_state(commands)
 }
 
 #[derive(Clone)]
-struct Commands {
+pub(crate) struct Commands {
     launcher: Launcher,
     history: History,
+    sessions: Sessions,
+}
+
+impl Commands {
+    pub(crate) fn new(launcher: Launcher) -> Self {
+        Self { launcher, history: History::default(), sessions: Sessions::default() }
+    }
+
+    pub(crate) fn run_script(&self, script: String) -> Result<Response, ApiError> {
+        self.run(RunRequest::script(script))
+    }
+
+    /// `id` names a command or a session. Returns once what it was running has ended.
+    pub(crate) async fn interrupt(&self, id: &str) -> Result<(), ApiError> {
+        match self.sessions.runs(id) {
+            Some(runs) => end(&runs).await,
+            None => end(&[self.history.get(id)?]).await,
+        }
+    }
+
+    fn run(&self, request: RunRequest) -> Result<Response, ApiError> {
+        let (background, reaper) = (request.background, &self.launcher.reaper);
+        let launch = Launch::new(request, &self.launcher)?;
+        if background {
+            return background::start(launch, reaper, self.history.clone());
+        }
+        Ok(foreground::start(launch, Endings::Dropped, reaper, self.history.clone())?.1)
+    }
 }
 
 async fn run(
-    State(Commands { launcher, history }): State<Commands>,
+    State(commands): State<Commands>,
     Json(request): Json<RunRequest>,
-) -> Result<impl IntoResponse, ApiError> {
-    let start = if request.background { background::start } else { foreground::start };
-    let frames = start(Launch::new(request, &launcher)?, &launcher.reaper, history)?;
-    Ok(([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], frames))
+) -> Result<Response, ApiError> {
+    commands.run(request)
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct InterruptQuery {
-    id: String,
+pub(crate) struct InterruptQuery {
+    pub(crate) id: String,
 }
 
 async fn interrupt(
     State(commands): State<Commands>,
     Query(InterruptQuery { id }): Query<InterruptQuery>,
 ) -> Result<(), ApiError> {
-    let execution = commands.history.get(&id)?;
-    execution.interrupt().cannot(format_args!("interrupt command {id}"))?;
-    execution.finished().await;
+    commands.interrupt(&id).await
+}
+
+async fn end(executions: &[Arc<Execution>]) -> Result<(), ApiError> {
+    for execution in executions {
+        execution.interrupt().cannot(format_args!("interrupt command {}", execution.id()))?;
+    }
+    for execution in executions {
+        execution.finished().await;
+    }
     Ok(())
 }
 

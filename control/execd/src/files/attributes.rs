@@ -1,10 +1,15 @@
 //! A file's mode, owner and group, as requests spell them.
 
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::Path;
+
 use crate::accounts;
 use crate::api::{ApiError, Context};
 
 /// `None` is what the request left open.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Attributes {
     pub(super) mode: Option<u32>,
     pub(super) uid: Option<u32>,
@@ -23,6 +28,14 @@ impl Attributes {
             uid: owner.filter(|name| !name.is_empty()).map(uid).transpose()?,
             gid: group.filter(|name| !name.is_empty()).map(gid).transpose()?,
         })
+    }
+
+    pub(super) fn apply(self, path: &Path) -> io::Result<()> {
+        if self.uid.is_some() || self.gid.is_some() {
+            chown(path, self.uid, self.gid)?;
+        }
+        // After the owner, because changing that clears the set-id bits.
+        self.mode.map_or(Ok(()), |mode| fs::set_permissions(path, Permissions::from_mode(mode)))
     }
 }
 

@@ -6,6 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, fchown};
 use std::path::{self, Path, PathBuf};
 
 use nix::errno::Errno;
+use rustix::fs::{Access, AtFlags, CWD, accessat};
 use tempfile::NamedTempFile;
 
 use super::attributes::Attributes;
@@ -33,6 +34,12 @@ impl Staged {
         create_directories(directory, attributes)?;
         // Beside the destination, because a rename cannot cross file systems.
         let file = tempfile::Builder::new().prefix(".upload-").tempfile_in(directory)?;
+        // A rename asks only for rights to the directory, which must not open other users' files.
+        if let Some(replaced) = &replaced
+            && replaced.uid() != file.as_file().metadata()?.uid()
+        {
+            accessat(CWD, &destination, Access::WRITE_OK, AtFlags::EACCESS)?;
+        }
         Ok(Self { file, destination, replaced, attributes })
     }
 
@@ -73,8 +80,8 @@ fn follow_links(mut path: PathBuf) -> io::Result<(PathBuf, Option<Metadata>)> {
 }
 
 /// New directories get the file's owner, who could otherwise not work beside it.
-fn create_directories(directory: &Path, attributes: Attributes) -> io::Result<()> {
-    let missing: Vec<_> = directory.ancestors().take_while(|path| !path.exists()).collect();
+pub(super) fn create_directories(directory: &Path, attributes: Attributes) -> io::Result<()> {
+    let missing: Vec<_> = directory.ancestors().take_while(|path| !path.is_dir()).collect();
     for directory in missing.into_iter().rev() {
         match fs::create_dir(directory) {
             Ok(()) => chown(directory, attributes.uid, attributes.gid)?,

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use nix::unistd::{AccessFlags, access};
 use serde::Deserialize;
 
+pub(crate) use self::directory::require_directory;
 use crate::api::ApiError;
 use crate::process::Reaper;
 

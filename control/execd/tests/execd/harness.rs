@@ -91,7 +91,11 @@ impl Execd {
     }
 
     pub(crate) fn stream(&self, request: Value) -> Stream {
-        let response = self.send("POST", "/command", &[], request.to_string());
+        self.stream_from("/command", request)
+    }
+
+    pub(crate) fn stream_from(&self, target: &str, request: Value) -> Stream {
+        let response = self.send("POST", target, &[], request.to_string());
         assert_eq!(response.status(), 200);
         assert_eq!(response.headers()["content-type"], "text/event-stream");
         let frames = Box::new(BufReader::new(response.into_body().into_reader()));
@@ -106,6 +110,14 @@ impl Execd {
 
     pub(crate) fn shell(&self, command: &str) -> Output {
         self.run(json!({ "command": command }))
+    }
+
+    /// Runs a script that must succeed, and returns its lines.
+    #[track_caller]
+    pub(crate) fn prepare(&self, script: &str) -> Vec<String> {
+        let output = self.shell(&format!("set -e; {script}"));
+        assert_eq!(output.code(), 0, "{:?}", output.stderr);
+        output.stdout
     }
 
     pub(crate) fn status(&self, id: &str) -> Value {

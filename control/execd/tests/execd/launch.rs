@@ -102,6 +102,27 @@ fn a_bad_request_is_a_400_that_names_the_cause() {
 }
 
 #[test]
+fn a_directory_may_name_home_and_variables() {
+    let mut command = Command::new(EXECD);
+    command.env("HOME", "/usr");
+    let execd = Execd::start_with(command, "127.0.0.1");
+    let request = |cwd| json!({"argv": ["pwd"], "cwd": cwd, "envs": {"A": "/usr", "B": "sh"}});
+    for cwd in ["~/share", "$A/${B}are"] {
+        assert_eq!(execd.run(request(cwd)).stdout, ["/usr/share"]);
+    }
+    execd.post("/command", &request("/$ABSENT")).assert_error(400, "\"ABSENT\" is not set");
+}
+
+#[test]
+fn an_unprivileged_execd_acts_as_itself_only() {
+    let execd = unprivileged(21);
+    let id = &execd.prepare("id -u")[0];
+    let info = |ids: &str| execd.call("GET", &format!("/v1/filesystem/{ids}/files/info?path=/"));
+    assert_eq!(info(&format!("{id}/{id}")).status, 200);
+    info("0/0").assert_error(403, "act as 0:0");
+}
+
+#[test]
 fn the_process_limit_refuses_commands_but_spares_execd() {
     // execd, the entrypoint and one command.
     let execd = unprivileged(3);

@@ -24,17 +24,16 @@ fn any_other_address_is_closed_unanswered() {
 #[test]
 fn a_missing_feature_is_a_501_that_names_it() {
     let execd = Execd::start();
-    execd.post("/code", &json!({})).assert_error(501, "code interpreter");
-    for (method, target, feature) in [
-        ("DELETE", "/session/1", "bash sessions"),
-        ("DELETE", "/files?path=a", "deleting files"),
-        ("GET", "/directories/list", "directory"),
-        ("GET", "/metrics/watch", "metrics"),
-        ("GET", "/v1/isolated/capabilities", "isolated"),
-        ("GET", "/v1/filesystem/1/1/files/download", "another user"),
-    ] {
-        execd.call(method, target).assert_error(501, feature);
-    }
+    execd.call("GET", "/v1/isolated/capabilities").assert_error(501, "isolated");
+}
+
+#[test]
+fn code_needs_jupyter_unless_it_names_no_language() {
+    let mut command = Command::new(EXECD);
+    command.env_remove("JUPYTER_HOST");
+    let execd = Execd::start_with(command, "127.0.0.1");
+    execd.post("/code/context", &json!({"language": "python"})).assert_error(400, "JUPYTER_HOST");
+    assert_eq!(execd.stream_from("/code", json!({"code": "echo hi"})).finish().stdout, ["hi"]);
 }
 
 #[test]
