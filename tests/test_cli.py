@@ -145,7 +145,7 @@ def test_run_mounts_and_publishes(own_node, tmp_path):
 
 
 def test_run_refuses_a_bad_policy_or_option_and_changes_nothing(own_node, tmp_path):
-    (tmp_path / "p.toml").write_text('[[allow]]\nhosts = ["https://example.com"]')
+    (tmp_path / "p.toml").write_text('[[allow]]\nhosts = ["https://example.com/x"]')
     for options, cause in [
         (["--policy", tmp_path / "p.toml"], "p.toml:2:10: "),
         (["--memory", "1x"], "1x"),

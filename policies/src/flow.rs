@@ -51,6 +51,15 @@ pub struct Verdict<'a> {
 }
 
 impl Protocol {
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+            Self::Tls => "tls",
+            Self::Http => "http",
+        }
+    }
+
     /// Whether the protocol names its host, so that a proxy can check it.
     pub(crate) fn is_web(self) -> bool {
         matches!(self, Self::Tls | Self::Http)

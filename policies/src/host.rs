@@ -111,8 +111,16 @@ impl FromStr for HostPattern {
 
 fn not_a_host(text: &str) -> Invalid {
     let address = text.split('/').next().unwrap_or(text).trim();
+    let bare = text.trim().trim_start_matches(['*', '.']);
+    if text.trim().starts_with(['*', '.']) && !bare.contains('*') && bare.parse::<Host>().is_ok() {
+        return Invalid(format!(
+            "{text:?} is not a host name: did you mean \"*.{bare}\" for its subdomains, or {bare:?} for the name itself?"
+        ));
+    }
     let cure = if address.parse::<IpAddr>().is_ok() {
         "addresses go under `cidrs`"
+    } else if text.trim().contains([',', ';', ' ']) {
+        "give each name its own quotes, as in [\"a.example\", \"b.example\"]"
     } else if text.contains('/') {
         "write the name alone, with no scheme or path"
     } else if text.contains(':') {

@@ -5,7 +5,8 @@ use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
 
 use crate::{
-    Action, Flow, Host, HostPattern, Invalid, MAX_TARGETS, PortSet, Protocol, Verdict, address,
+    Action, Flow, Host, HostPattern, Invalid, MAX_TARGETS, PortSet, Protocol, Target, Verdict,
+    address,
     rule::{Rule, Targets},
 };
 
@@ -94,6 +95,20 @@ impl Layer {
 
     pub(crate) fn is_audit(&self) -> bool {
         self.audit
+    }
+
+    pub(crate) fn default_action(&self) -> Action {
+        self.default
+    }
+
+    /// The positions of the rules whose target covers all of `target`, or every address.
+    pub(crate) fn positions_over(&self, target: Option<&Target>) -> Vec<usize> {
+        let (host, net) = match target {
+            Some(Target::Host(pattern)) => (pattern.example(), None),
+            Some(Target::Cidr(cidr)) => (None, Some(cidr.net())),
+            None => (None, None),
+        };
+        self.lists(host.as_ref(), net).flatten().copied().collect()
     }
 
     pub(crate) fn rules(&self) -> &[Rule] {

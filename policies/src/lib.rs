@@ -14,10 +14,13 @@ mod host;
 mod json;
 mod lanes;
 mod layer;
+mod lenient;
 mod path;
 mod policy;
 mod ports;
+mod preset;
 mod probe;
+mod review;
 mod rule;
 mod scope;
 mod source;
@@ -32,15 +35,21 @@ pub use host::{Host, HostPattern};
 pub use json::{NetworkPolicy, NetworkRule, Target};
 pub use lanes::{Lane, PortLanes};
 pub use layer::Layer;
+pub use lenient::closest;
 pub use policy::Policy;
 pub use ports::PortSet;
+pub use preset::Preset;
 pub use probe::Probe;
+pub use review::{Difference, Learned, Observations, Observed, Warning, learn};
 pub use rule::Action;
 pub use scope::{Place, Rank, Scheme, Scope};
 pub use source::{Source, SourceError};
 
 /// The most hosts and CIDRs that one layer may list.
-pub const MAX_TARGETS: usize = 50_000;
+pub const MAX_TARGETS: usize = 100_000;
+
+/// The JSON Schema of a policy file.
+pub const SCHEMA: &str = include_str!("../schema.json");
 
 /// A value that cannot be part of a policy. The message names the value and the cure.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -67,4 +76,13 @@ macro_rules! deserialize_from_str {
         }
     )+};
 }
-deserialize_from_str!(Cidr, HostPattern, Probe, Target, path::PathPattern, rule::Method);
+deserialize_from_str!(
+    Cidr,
+    HostPattern,
+    Probe,
+    Target,
+    path::PathPattern,
+    rule::Method,
+    file::Listed<Cidr>,
+    file::Listed<HostPattern>
+);

@@ -6,13 +6,15 @@
 //! An allow rule must match both, and a deny rule need match only one. A path with dot segments, or
 //! that starts with two slashes, has no safe reading at all.
 
-use std::str::FromStr;
+use std::{fmt, str::FromStr};
 
-use percent_encoding::percent_decode;
+use percent_encoding::{CONTROLS, percent_decode, percent_encode};
 
 use crate::Invalid;
 
-const ANY: &[u8] = b"**";
+/// A wildcard in a decoded pattern. It is no part of any UTF-8, and leaves `%2A` to mean a star.
+const STAR: u8 = 0xff;
+const ANY: &[u8] = &[STAR; 2];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct PathPattern(Readings);
@@ -26,13 +28,17 @@ pub(crate) struct Readings {
 impl Readings {
     /// `None` if any server might take a segment for `.`, `..` or a host.
     pub(crate) fn of(path: &str) -> Option<Self> {
+        Self::of_bytes(path.as_bytes())
+    }
+
+    fn of_bytes(path: &[u8]) -> Option<Self> {
         let decode = |text: &[u8]| percent_decode(text).collect::<Vec<u8>>();
         let whole: Vec<_> = path
-            .split('/')
+            .split(|byte| *byte == b'/')
             .filter(|segment| !segment.is_empty())
-            .map(|segment| decode(segment.as_bytes()))
+            .map(decode)
             .collect();
-        let decoded = decode(path.as_bytes());
+        let decoded = decode(path);
         // Some servers decode twice, and some drop parameters before they decode.
         let twice = decode(&decoded);
         let has_dots =
@@ -78,12 +84,26 @@ impl PathPattern {
         self.matches(path) != [false, false]
     }
 
+    /// True only if every path that matches `other` matches this too.
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        [(&self.0.whole, &other.0.whole), (&self.0.split, &other.0.split)].into_iter().all(
+            |(ours, theirs)| {
+                wildcard_match(
+                    ours,
+                    theirs,
+                    |glob| glob == ANY,
+                    |glob, text| text != ANY && segment_matches(glob, text),
+                )
+            },
+        )
+    }
+
     /// Higher for a pattern that says more of a path. Zero for one that matches any.
     pub(crate) fn precision(&self) -> usize {
         let fixed = self.0.whole.iter().filter(|segment| *segment != ANY);
         let literal: usize =
-            fixed.map(|segment| 1 + segment.iter().filter(|byte| **byte != b'*').count()).sum();
-        2 * literal + usize::from(!self.0.whole.iter().any(|segment| segment.contains(&b'*')))
+            fixed.map(|segment| 1 + segment.iter().filter(|byte| **byte != STAR).count()).sum();
+        2 * literal + usize::from(!self.0.whole.iter().any(|segment| segment.contains(&STAR)))
     }
 
     /// False only if no path matches both.
@@ -93,7 +113,7 @@ impl PathPattern {
             if a == ANY || b == ANY {
                 return true;
             }
-            let start = |glob: &[u8]| glob.iter().position(|byte| *byte == b'*');
+            let start = |glob: &[u8]| glob.iter().position(|byte| *byte == STAR);
             let compatible = match start(a).zip(start(b)) {
                 Some((i, j)) => a[..i.min(j)] == b[..i.min(j)],
                 None => segment_matches(a, b) || segment_matches(b, a),
@@ -122,6 +142,7 @@ impl FromStr for PathPattern {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let invalid = |cure| Invalid(format!("{text:?} is not a path pattern: {cure}"));
+        let text = text.trim();
         if !text.starts_with('/') {
             return Err(invalid("start it with /"));
         }
@@ -131,9 +152,24 @@ impl FromStr for PathPattern {
         if text.split('/').any(|segment| segment.contains("**") && segment != "**") {
             return Err(invalid("** must be a whole segment"));
         }
-        Readings::of(text)
+        if percent_decode(&Vec::from_iter(percent_decode(text.as_bytes()))).any(|byte| byte == STAR)
+        {
+            return Err(invalid("write * in place of %FF"));
+        }
+        let marked = text.bytes().map(|byte| if byte == b'*' { STAR } else { byte });
+        Readings::of_bytes(&Vec::from_iter(marked))
             .map(Self)
             .ok_or_else(|| invalid("leave out . and .. segments, and a doubled first slash"))
+    }
+}
+
+impl fmt::Display for PathPattern {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        const SPECIAL: &percent_encoding::AsciiSet =
+            &CONTROLS.add(b' ').add(b'%').add(b'*').add(b'/');
+        let segments =
+            self.0.whole.iter().map(|segment| percent_encode(segment, SPECIAL).to_string());
+        write!(f, "/{}", Vec::from_iter(segments).join("/").replace("%FF", "*"))
     }
 }
 
@@ -149,7 +185,7 @@ fn pieces(decoded: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 fn segment_matches(glob: &[u8], text: &[u8]) -> bool {
-    wildcard_match(glob, text, |byte| *byte == b'*', u8::eq)
+    wildcard_match(glob, text, |byte| *byte == STAR, u8::eq)
 }
 
 /// Matches in time proportional to `pattern × text`: only the latest star is ever retried.

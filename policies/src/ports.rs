@@ -30,6 +30,15 @@ impl PortSet {
         overlaps.filter(|overlap| !overlap.is_empty()).collect()
     }
 
+    pub(crate) fn without(&self, other: &Self) -> Self {
+        let starts =
+            [Some(0)].into_iter().chain(other.0.iter().map(|range| range.end().checked_add(1)));
+        let ends = other.0.iter().map(|range| range.start().checked_sub(1)).chain([Some(u16::MAX)]);
+        self.intersection(
+            &starts.zip(ends).filter_map(|(start, end)| Some(start?..=end?)).collect(),
+        )
+    }
+
     pub(crate) fn contains(&self, port: u16) -> bool {
         self.range_of(port).is_some()
     }
@@ -69,6 +78,17 @@ impl FromIterator<RangeInclusive<u16>> for PortSet {
             joins
         });
         Self(ranges)
+    }
+}
+
+/// Such as `22, 8000-8100`.
+impl fmt::Display for PortSet {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let ranges = self.0.iter().map(|range| match (range.start(), range.end()) {
+            (first, last) if first == last => first.to_string(),
+            (first, last) => format!("{first}-{last}"),
+        });
+        f.write_str(&Vec::from_iter(ranges).join(", "))
     }
 }
 

@@ -9,12 +9,12 @@ use crate::{Flow, Host, Invalid, Policy, Protocol, Request, Verdict, rule::Metho
 /// What `policy explain` and `[[test]]` ask about.
 #[derive(Debug, Clone)]
 pub struct Probe {
-    text: String,
-    host: Option<Host>,
-    address: Option<IpAddr>,
-    port: u16,
-    protocol: Protocol,
-    request: Option<(Method, String)>,
+    pub(crate) text: String,
+    pub(crate) host: Option<Host>,
+    pub(crate) address: Option<IpAddr>,
+    pub(crate) port: u16,
+    pub(crate) protocol: Protocol,
+    pub(crate) request: Option<(Method, String)>,
 }
 
 impl Policy {

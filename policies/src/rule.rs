@@ -152,6 +152,17 @@ impl Method {
         list.is_empty() || list.iter().any(|listed| listed.0.eq_ignore_ascii_case(method))
     }
 
+    /// Any token, as it was on the wire.
+    pub(crate) fn as_sent(method: &str) -> Self {
+        Self(method.to_owned())
+    }
+
+    /// The common method that this one is a slip for. No registered method is so close to another.
+    pub(crate) fn likely_meant(&self) -> Option<&'static str> {
+        let common = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
+        common.into_iter().find(|method| strsim::osa_distance(method, &self.0) == 1)
+    }
+
     pub(crate) fn as_str(&self) -> &str {
         &self.0
     }

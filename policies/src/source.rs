@@ -7,6 +7,12 @@ use std::{
 };
 
 use serde::de::DeserializeOwned;
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+
+use crate::lenient::{Fault, Lenient};
 
 /// A decoded file.
 #[derive(Debug)]
@@ -46,8 +52,15 @@ impl Source {
         &self.text
     }
 
+    /// Any `T` gets the same leniency: one value stands for a list of one, a number or a boolean may
+    /// be in quotes, and keys and enum variants may be in any letter case. An unknown key or variant
+    /// gets a suggestion. `toml::Spanned` works. Types that serde buffers (`flatten`, `untagged`)
+    /// are read strictly.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, SourceError> {
-        toml::from_str(&self.text).map_err(|error| match error.span() {
+        let parsed = DeTable::parse(&self.text).map_err(Fault::from).and_then(|table| {
+            T::deserialize(Lenient(Spanned::new(table.span(), DeValue::Table(table.into_inner()))))
+        });
+        parsed.map_err(|Fault { message, span }| match span {
             Some(span) => {
                 // Text that is pasted from a page or a chat brings these, and they look right.
                 let line = self.text.lines().nth(self.line(&span) - 1).unwrap_or_default();
@@ -55,9 +68,9 @@ impl Source {
                     line.contains(['\u{a0}', '\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']);
                 let hint =
                     if pasted { "; the line has a no-break space or a curly quote" } else { "" };
-                self.error(span, format_args!("{}{hint}", error.message()))
+                self.error(span, format_args!("{message}{hint}"))
             }
-            None => SourceError::new(&self.path, error.message()),
+            None => SourceError::new(&self.path, message),
         })
     }
 

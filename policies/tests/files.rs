@@ -95,11 +95,11 @@ fn no_spelling_of_a_path_steps_outside_its_rule() {
 #[test]
 fn a_mistake_is_reported_with_its_file_line_and_cause() {
     for (text, expected) in [
-        ("[[allow]]\nhost = ['a.example']", "p.toml:2:1: unknown field `host`"),
         (
-            "[[allow]]\nhosts = [\n'https://a.example']",
-            "p.toml:3:1: \"https://a.example\" is not a host name: write the name alone",
+            "[[allow]]\nhost = ['a.example']",
+            "p.toml:2:1: unknown field `host`; did you mean `hosts`?",
         ),
+        ("[[allow]]\nhosts = [\n'https://a.example/x']", "p.toml:3:1: a host has no path"),
         (
             "[[allow]]\nhosts = ['10.0.0.1']",
             "p.toml:2:10: \"10.0.0.1\" is not a host name: addresses go under `cidrs`",

@@ -1,5 +1,6 @@
 //! Policy files: TOML with includes, where deny beats allow and order does not matter.
 
+mod listed;
 mod secret;
 mod syntax;
 
@@ -8,12 +9,13 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+pub(crate) use listed::Listed;
 pub use secret::{Auth, AwsSigV4, OAuth2, SecretRule, SecretSource, is_injectable_header};
 use syntax::{Document, Mode};
 pub use syntax::{Ingress, IngressAccess, Test};
 
 use crate::{
-    Action, Invalid, Layer, PortSet, Source, SourceError, Target,
+    Action, Invalid, Layer, PortSet, Preset, Source, SourceError, Target,
     rule::{Rule, Targets},
 };
 
@@ -25,7 +27,8 @@ pub struct PolicyFile {
     origin: String,
     default: Action,
     audit: bool,
-    rules: Vec<Rule>,
+    /// Each with its file and line.
+    rules: Vec<(String, Rule)>,
     pub secrets: Vec<SecretRule>,
     pub ingress: Option<Ingress>,
     /// The file's own tests, each with its line. Those of included files describe those files.
@@ -38,13 +41,16 @@ impl PolicyFile {
         Self { origin: origin.to_owned(), ..Self::default() }
     }
 
-    /// Loads `path`, and each file that it includes, through `read`.
+    /// Loads `path`, and each file that it includes, through `read`. That is called for every file
+    /// that has a say in the outcome, also one that is missing, and never for a `preset:NAME`.
     pub fn load(
         path: &Path,
         read: &dyn Fn(&Path) -> io::Result<Vec<u8>>,
     ) -> Result<Self, SourceError> {
-        let bytes = read(path).map_err(|error| SourceError::new(path, error))?;
-        let source = Source::new(path, &bytes);
+        let source = match Preset::referred_to(&path.to_string_lossy()) {
+            Some(preset) => preset.map_err(|error| SourceError::new(path, error))?.source(),
+            None => Source::new(path, &read(path).map_err(|error| SourceError::new(path, error))?),
+        };
         let mut document: Document = source.parse()?;
         let file = Self {
             default: document.default,
@@ -71,20 +77,26 @@ impl PolicyFile {
             (Err(error), _) => return Err(error),
         };
         let targets = Targets::from(target);
-        self.rules.push(Rule::new(format!("--allow {text}"), Action::Allow, targets, ports));
+        let name = format!("--allow {text}");
+        self.rules.push((name.clone(), Rule::new(name, Action::Allow, targets, ports)));
         Ok(())
     }
 
     /// Whether the file allows by default and yet denies a name, which a client can get round.
     pub fn denies_names_by_exception(&self) -> bool {
         self.default == Action::Allow
-            && self.rules.iter().any(|rule| rule.action == Action::Deny && rule.is_by_name())
+            && self.rules.iter().any(|(_, rule)| rule.action == Action::Deny && rule.is_by_name())
     }
 
     pub fn compile(&self) -> Result<Layer, Invalid> {
-        let mut rules = self.rules.clone();
-        rules.sort_by_key(|rule| rule.action != Action::Deny);
+        let rules = self.in_order().map(|(_, rule)| rule.clone()).collect();
         Ok(Layer::compile(&self.origin, self.default, rules)?.audited(self.audit))
+    }
+
+    /// Denials come first, since in a layer the first match wins.
+    pub(crate) fn in_order(&self) -> impl Iterator<Item = &(String, Rule)> {
+        let with = |action| self.rules.iter().filter(move |(_, rule)| rule.action == action);
+        with(Action::Deny).chain(with(Action::Allow))
     }
 }
 
@@ -103,7 +115,8 @@ impl Loader<'_> {
                 let span = table.span();
                 let place = format!("{}:{}", source.file_name(), source.line(&span));
                 let rules = table.into_inner().into_rules(action, &place);
-                self.file.rules.extend(rules.map_err(|cause| source.error(span, cause))?);
+                let rules = rules.map_err(|cause| source.error(span, cause))?;
+                self.file.rules.extend(rules.into_iter().map(|rule| (place.clone(), rule)));
             }
         }
         for secret in document.secret {
@@ -119,10 +132,9 @@ impl Loader<'_> {
         let refuse = |cause: &dyn std::fmt::Display| {
             from.error(name.span(), format!("cannot include {:?}: {cause}", name.get_ref()))
         };
-        if name.get_ref().starts_with("preset:") {
-            return Err(refuse(&"this version has no presets"));
-        }
-        let path = from.resolve(name.get_ref());
+        let reference = name.get_ref().trim();
+        let preset = Preset::referred_to(reference).transpose().map_err(|error| refuse(&error))?;
+        let path = preset.map_or_else(|| from.resolve(reference), |preset| preset.path());
         let identity = normalise(&path);
         if self.open.contains(&identity) {
             return Err(refuse(&"the includes form a cycle"));
@@ -133,7 +145,14 @@ impl Loader<'_> {
         if self.done.contains(&identity) {
             return Ok(());
         }
-        let source = Source::new(&path, &(self.read)(&path).map_err(|error| refuse(&error))?);
+        let unreadable = |error: io::Error| match Preset::named(reference) {
+            Ok(meant) => refuse(&format_args!("{error}; did you mean {:?}?", meant.path())),
+            Err(_) => refuse(&error),
+        };
+        let source = match preset {
+            Some(preset) => preset.source(),
+            None => Source::new(&path, &(self.read)(&path).map_err(unreadable)?),
+        };
         self.open.push(identity);
         self.add(&source, source.parse()?)?;
         self.done.extend(self.open.pop());

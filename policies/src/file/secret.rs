@@ -4,6 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use serde::Deserialize;
 
+use super::listed::{Listed, group};
 use crate::{HostPattern, Place, PortSet, Scheme, Scope, Source, path::PathPattern, rule::Method};
 
 const DEFAULT_REFRESH: Duration = Duration::from_secs(300);
@@ -61,7 +62,7 @@ pub struct AwsSigV4 {
 pub(super) struct SecretTable {
     name: String,
     source: SourceTable,
-    hosts: Vec<HostPattern>,
+    hosts: Vec<Listed<HostPattern>>,
     schemes: Option<Vec<Scheme>>,
     ports: Option<PortSet>,
     methods: Option<Vec<Method>>,
@@ -77,8 +78,15 @@ pub(super) struct SecretTable {
 struct SourceTable {
     env: Option<String>,
     file: Option<PathBuf>,
-    command: Option<Vec<String>>,
+    command: Option<Command>,
     refresh: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "`command` must be a list of strings")]
+enum Command {
+    Words(Vec<String>),
+    Program(String),
 }
 
 /// Whether a secret may be sent under this header name. Some names frame or route the request.
@@ -180,6 +188,20 @@ impl SecretTable {
 
     fn build(self, file: &Source) -> Result<SecretRule, &'static str> {
         let SourceTable { env, file: path, command, refresh } = self.source;
+        let command = match command {
+            Some(Command::Program(line)) if line.trim().contains(char::is_whitespace) => {
+                return Err(
+                    "no shell splits `command`: list its words, as in [\"vault\", \"read\"]",
+                );
+            }
+            Some(Command::Program(program)) => Some(vec![program.trim().to_owned()]),
+            Some(Command::Words(words)) => Some(words),
+            None => None,
+        };
+        let groups =
+            group(self.hosts, self.ports.as_ref()).ok().and_then(|all| all.try_into().ok());
+        let [(ports, hosts)]: [_; 1] =
+            groups.ok_or("its hosts must share their ports: list those under `ports`")?;
         let source = match (env, path, command, refresh) {
             (Some(variable), None, None, None) => SecretSource::Env(variable),
             (None, Some(path), None, None) => SecretSource::File(file.resolve(path)),
@@ -206,9 +228,9 @@ impl SecretTable {
             name: self.name,
             source,
             scope: Scope::new(
-                self.hosts,
+                hosts,
                 &schemes,
-                self.ports,
+                ports,
                 self.methods.unwrap_or_default(),
                 self.paths.unwrap_or_default(),
             ),

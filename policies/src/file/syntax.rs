@@ -3,7 +3,10 @@
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::secret::SecretTable;
+use super::{
+    listed::{Listed, group},
+    secret::SecretTable,
+};
 use crate::{
     Action, Cidr, HostPattern, PortSet, Probe, Protocol,
     path::PathPattern,
@@ -35,8 +38,8 @@ pub(super) enum Mode {
 #[serde(deny_unknown_fields)]
 pub(super) struct RuleTable {
     name: Option<String>,
-    hosts: Option<Vec<HostPattern>>,
-    cidrs: Option<Vec<Cidr>>,
+    hosts: Option<Vec<Listed<HostPattern>>>,
+    cidrs: Option<Vec<Listed<Cidr>>>,
     ports: Option<PortSet>,
     protocol: Option<Protocol>,
     methods: Option<Vec<Method>>,
@@ -46,7 +49,7 @@ pub(super) struct RuleTable {
 }
 
 /// `[ingress]`: which ports the gateway serves, and to whom.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Ingress {
     /// Absent: any port.
@@ -70,7 +73,8 @@ pub struct Test {
 }
 
 impl RuleTable {
-    /// One rule for the table's hosts and one for its CIDRs. `place` names a table that has no name.
+    /// One rule for each group of hosts or CIDRs with the same ports. `place` names a table that
+    /// has no name.
     pub(super) fn into_rules(self, action: Action, place: &str) -> Result<Vec<Rule>, String> {
         // An empty list reads as "nothing", and must never act as "anything".
         for (key, is_empty) in [
@@ -89,29 +93,46 @@ impl RuleTable {
         {
             return Err("`methods` and `paths` do not apply to udp".into());
         }
-        let mut targets = Vec::from_iter(self.hosts.map(Targets::Hosts));
-        targets.extend(self.cidrs.map(Targets::Cidrs));
-        match (targets.is_empty(), action, &self.ports) {
-            (false, ..) => {}
-            (true, Action::Deny, Some(_)) => targets.push(Targets::Everywhere),
-            (true, Action::Deny, None) => {
+        // In a deny rule, a method that nobody sends would leave the real one open.
+        for method in self.methods.iter().flatten() {
+            if let Some(meant) = method.likely_meant() {
+                return Err(format!(
+                    "{:?} is not an HTTP method; did you mean {meant:?}?",
+                    method.as_str()
+                ));
+            }
+        }
+        let ports = self.ports.as_ref();
+        let mut groups = Vec::new();
+        match (self.hosts.is_some() || self.cidrs.is_some(), action, ports) {
+            (true, ..) => {}
+            (false, Action::Deny, Some(_)) => groups.push((ports.cloned(), Targets::Everywhere)),
+            (false, Action::Deny, None) => {
                 return Err("a deny rule needs `hosts`, `cidrs` or `ports`".into());
             }
-            (true, Action::Allow, _) => return Err("an allow rule needs `hosts` or `cidrs`".into()),
+            (false, Action::Allow, _) => {
+                return Err("an allow rule needs `hosts` or `cidrs`".into());
+            }
         }
-        let ports = self.ports.unwrap_or_else(|| match action {
+        let (hosts, cidrs) = (
+            group(self.hosts.unwrap_or_default(), ports)?,
+            group(self.cidrs.unwrap_or_default(), ports)?,
+        );
+        groups.extend(hosts.into_iter().map(|(ports, hosts)| (ports, Targets::Hosts(hosts))));
+        groups.extend(cidrs.into_iter().map(|(ports, cidrs)| (ports, Targets::Cidrs(cidrs))));
+        let usual_ports = || match action {
             Action::Allow => PortSet::web(),
             Action::Deny => PortSet::all(),
-        });
+        };
         let name = self.name.unwrap_or_else(|| format!("{} at {place}", action.as_str()));
-        let rule = |targets| Rule {
+        let rule = |(ports, targets): (Option<PortSet>, _)| Rule {
             protocol: self.protocol,
             methods: self.methods.clone().unwrap_or_default(),
             paths: self.paths.clone().unwrap_or_default(),
             private: self.private,
             opaque: matches!(self.protocol, Some(Protocol::Tcp | Protocol::Udp)),
-            ..Rule::new(name.clone(), action, targets, ports.clone())
+            ..Rule::new(name.clone(), action, targets, ports.unwrap_or_else(usual_ports))
         };
-        Ok(targets.into_iter().map(rule).collect())
+        Ok(groups.into_iter().map(rule).collect())
     }
 }

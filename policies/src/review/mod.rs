@@ -1,0 +1,14 @@
+//! What helps a person to write a policy: warnings, differences, and learning from a flow log.
+
+mod clause;
+mod diff;
+mod learn;
+mod lint;
+mod observed;
+mod paths;
+mod render;
+
+pub use diff::Difference;
+pub use learn::{Learned, learn};
+pub use lint::Warning;
+pub use observed::{Observations, Observed};
