@@ -1,0 +1,131 @@
+//! `sandgate policy`: what a file says, without root and without a network.
+
+mod check;
+mod diff;
+mod log;
+
+use std::{
+    io::{self, Write},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use clap::Subcommand;
+use sandgate_policies::{
+    Action, Layer, Policy, PolicyFile, Preset, Probe, SCHEMA, SourceError, Verdict,
+};
+use sandgate_server::Catalog;
+use serde_json::{Value, json};
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Validate files, run their [[test]] entries, and warn of shadowed or very broad rules
+    Check {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
+    /// Print the verdict on a request, and the rule behind it
+    Explain {
+        file: PathBuf,
+        /// "METHOD URL", tcp://HOST:PORT or udp://HOST:PORT
+        request: String,
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the narrowest policy that allows what a flow log let through
+    Learn {
+        /// From `sandgate run --log` or from the server; - is standard input
+        #[arg(required = true, value_name = "LOG")]
+        logs: Vec<PathBuf>,
+    },
+    /// Print what NEW opens and closes
+    Diff {
+        old: PathBuf,
+        new: PathBuf,
+        /// Also list the flows of this log whose verdict changes; - is standard input
+        #[arg(long)]
+        log: Option<PathBuf>,
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the built-in presets, or print one
+    Presets {
+        name: Option<String>,
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a JSON Schema of policy files, for editors
+    Schema,
+}
+
+/// Returns the exit code.
+pub(crate) fn execute(command: Command) -> anyhow::Result<u8> {
+    let text = match command {
+        Command::Check { files } => return Ok(check::all(&files)?),
+        Command::Explain { file, request, json } => explain(&file, &request.parse()?, json)?,
+        Command::Learn { logs } => learn(&logs)?,
+        Command::Diff { old, new, log, json } => diff::describe(&old, &new, log, json)?,
+        Command::Presets { name, json } => {
+            presets(name.as_deref().map(Preset::named).transpose()?, json)
+        }
+        Command::Schema => SCHEMA.to_owned(),
+    };
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(0),
+    }
+}
+
+fn explain(file: &Path, probe: &Probe, json: bool) -> anyhow::Result<String> {
+    let policy = alone(load(file)?.1);
+    let verdict = policy.explain(probe);
+    let (action, rule) = (action(verdict).as_str(), verdict.rule);
+    Ok(match (json, verdict.audited) {
+        (true, audit) => format!("{}\n", json!({"verdict": action, "rule": rule, "audit": audit})),
+        (false, true) => format!("{action}: {rule} (audit mode lets it through)\n"),
+        (false, false) => format!("{action}: {rule}\n"),
+    })
+}
+
+fn learn(logs: &[PathBuf]) -> anyhow::Result<String> {
+    let flows = log::read(logs)?;
+    if flows.is_empty() {
+        eprintln!("sandgate: warning: the log has no flows, so the policy denies everything");
+    }
+    let learned = sandgate_policies::learn(&flows)?;
+    if learned.left_out > 0 {
+        eprintln!(
+            "sandgate: warning: no narrow rule can name {} of the flows; the policy's comments list them",
+            learned.left_out
+        );
+    }
+    Ok(learned.text)
+}
+
+fn presets(chosen: Option<Preset>, json: bool) -> String {
+    let describe = |preset: &Preset| json!({"name": preset.name, "summary": preset.summary(), "text": preset.text});
+    match (chosen, json) {
+        (Some(preset), false) => preset.text.to_owned(),
+        (Some(preset), true) => format!("{}\n", describe(&preset)),
+        (None, false) => Preset::ALL
+            .iter()
+            .map(|preset| format!("preset:{:13}{}\n", preset.name, preset.summary()))
+            .collect(),
+        (None, true) => format!("{}\n", Value::from_iter(Preset::ALL.iter().map(describe))),
+    }
+}
+
+fn load(path: &Path) -> Result<(PolicyFile, Layer), SourceError> {
+    let file = Catalog::read(path)?;
+    let layer = file.compile().map_err(|error| SourceError::new(path, error))?;
+    Ok((file, layer))
+}
+
+fn alone(layer: Layer) -> Policy {
+    Policy::new(vec![Arc::new(layer)], Arc::default())
+}
+
+/// What the rules say, whether or not audit mode softens it.
+fn action(verdict: Verdict) -> Action {
+    if verdict.allowed && !verdict.audited { Action::Allow } else { Action::Deny }
+}

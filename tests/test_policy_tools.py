@@ -1,0 +1,137 @@
+"""From no idea to a tested policy: `sandgate policy learn`, `diff`, `check`, and the presets."""
+
+import json
+import subprocess
+import tomllib
+
+import pytest
+
+from lab.node import BINARY
+from lab.world import ECHO_PORT, GREETING_PORT, OTHER, SITE
+from mocks.workplace import GitServer, PipIndex
+
+
+class Forge(GitServer):
+    name, address = "forge.sites.example", "203.0.113.170"
+
+
+class Wheels(PipIndex):
+    name, address = "wheels.sites.example", "203.0.113.171"
+
+
+JOB = f"""
+set -e
+git clone -q https://agent:token@{Forge.name}/app.git
+pip install -q --index-url https://__token__:token@{Wheels.name}/simple --target lib acme-tools
+curl -fsS -o /dev/null 'http://example.com/status?key=hush'
+curl -fsS -o /dev/null https://allowed.example:8443/
+bash -c 'head -n 1 </dev/tcp/greeter.example/{GREETING_PORT}'
+cat app/README
+cd lib && python3 -c 'import acme_tools; print(acme_tools.GREETING)'
+"""
+OUTPUT = "220 hello\nWork to do.\nhello from pip\n"
+
+ELSEWHERE = [
+    "curl -fsS https://other.example/",
+    "curl -fsS http://example.com/admin",
+    "curl -fsS -d data http://example.com/status",
+    "curl -fsS https://example.com/status",
+    "curl -fsS https://allowed.example/",
+    f"curl -fsS --resolve shared.example:80:{SITE} http://shared.example/status",
+    f"curl -fsS http://{OTHER}/",
+    f"bash -c 'true </dev/tcp/allowed.example/{ECHO_PORT}'",
+]
+
+
+def sandgate(*arguments, **options):
+    argv = [BINARY, *map(str, arguments)]
+    return subprocess.run(argv, capture_output=True, text=True, timeout=120, check=False, **options)
+
+
+def policy(*arguments, **options):
+    done = sandgate("policy", *arguments, **options)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def test_a_job_is_audited_and_then_passes_under_a_policy_that_allows_nothing_else(
+    world, own_node, tmp_path
+):
+    Forge(world, "token", tmp_path, ["app.git"])
+    Wheels(world, "token")
+    audit, learned, log = (tmp_path / name for name in ["audit.toml", "job.toml", "flows.jsonl"])
+
+    def run(file, script):
+        options = ["--config", own_node.config, "--policy", file, "--log", log]
+        done = sandgate("run", *options, "--", "sh", "-c", script)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    # Audit mode lets the job through, and would let anything else through too.
+    audit.write_text('mode = "audit"')
+    attempts = "\n".join(f"{line} >/dev/null 2>&1 && echo open || echo shut" for line in ELSEWHERE)
+    assert run(audit, attempts).stdout.split() == ["open"] * len(ELSEWHERE)
+    done = run(audit, JOB)
+    assert (done.stdout, f"would block tls {Forge.name}:443" in done.stderr) == (OUTPUT, True)
+
+    learned.write_text(policy("learn", log))
+    assert "hush" not in log.read_text()
+    assert tomllib.loads(learned.read_text())["allow"] == [
+        {"hosts": ["allowed.example"], "ports": [8443], "protocol": "tcp"},
+        {"hosts": [Forge.name, Wheels.name], "ports": [443]},
+        {"hosts": ["greeter.example"], "ports": [GREETING_PORT], "protocol": "tcp"},
+        {"hosts": ["example.com"], "ports": [80], "methods": ["GET"], "paths": ["/status"]},
+    ]
+    assert policy("check", learned).endswith("4 of 4 tests pass\n")
+    replayed = json.loads(policy("diff", audit, learned, "--log", log, "--json"))["flows"]
+    assert {(flow["old"], flow["new"]) for flow in replayed} == {("audit", "allow")}
+    assert sum(flow["count"] for flow in replayed) == len(log.read_text().splitlines())
+
+    done = run(learned, JOB)
+    assert (done.stdout, "blocked" in done.stderr) == (OUTPUT, False)
+    assert run(learned, attempts).stdout.split() == ["shut"] * len(ELSEWHERE)
+
+
+FLOW = {"kind": "tls", "verdict": "allow", "rule": "r", "host": "a.example", "port": 443}
+LINE = json.dumps(FLOW)
+
+
+def test_learn_takes_a_log_in_each_form_that_it_comes_in(tmp_path):
+    expected = policy("learn", "-", input=f"{LINE}\n{LINE}\n")
+    assert 'hosts = ["a.example"]' in expected
+    page = {"items": [FLOW | {"id": 7, "count": 2}], "next": None}
+    for text in [json.dumps(page, indent=2), f"[{LINE}, {LINE}]", f"\r\n{LINE}\r\n\r\n{LINE}"]:
+        (tmp_path / "log").write_text(text, encoding="utf-16")
+        assert policy("learn", tmp_path / "log") == expected
+    cut = sandgate("policy", "learn", "-", input=f"{LINE}\n{LINE}\n{LINE[:20]}")
+    assert (cut.stdout, "-:3: warning: the last line is cut" in cut.stderr) == (expected, True)
+
+
+@pytest.mark.parametrize("line", ["hosts = []", '{"kind": "tls"}', LINE.replace("allow", "maybe")])
+def test_learn_names_the_line_that_is_no_flow(line):
+    done = sandgate("policy", "learn", "-", input=f"{LINE}\n{line}\n{LINE}\n")
+    assert (done.returncode, done.stdout, "-:2: " in done.stderr) == (1, "", True), done.stderr
+
+
+def test_diff_says_what_changes_and_check_warns_without_failing(tmp_path):
+    old, new = tmp_path / "old.toml", tmp_path / "new.toml"
+    old.write_text('[[allow]]\nhosts = ["a.example:443"]')
+    new.write_text('[[allow]]\nhosts = ["*.com:443"]')
+    assert policy("diff", old, new, "--log", "-", input=LINE).splitlines() == [
+        "opens   *.com on port 443 (allow at new.toml:1)",
+        "closes  a.example on port 443 (allow at old.toml:1)",
+        "",
+        "Recorded flows that change their verdict:",
+        "allow -> deny   tls a.example:443: default deny (new.toml)",
+    ]
+    done = sandgate("policy", "check", new)
+    assert (done.returncode, "new.toml:1: warning: *.com is very broad" in done.stderr) == (0, True)
+
+
+def test_presets_and_the_schema_are_printed():
+    presets = {preset["name"]: preset for preset in json.loads(policy("presets", "--json"))}
+    assert policy("presets", "github-read") == presets["github-read"]["text"]
+    listed = [line.split()[0] for line in policy("presets").splitlines()]
+    assert policy("check", *listed).count("tests pass") == len(presets)
+    assert "did you mean" in sandgate("policy", "presets", "githb").stderr
+    assert "allow" in json.loads(policy("schema"))["properties"]
