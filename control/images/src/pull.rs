@@ -1,0 +1,244 @@
+//! From a name to an image in the store.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{self, Read},
+    path::PathBuf,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use crate::{
+    Credentials, Error, Image, Lease, Name, Store,
+    digest::Digest,
+    layer::EVERYONE,
+    manifest::{Config, Descriptor},
+    registry::Registry,
+    store::Shelf,
+    unblock,
+};
+
+const LAYERS_AT_ONCE: usize = 3;
+const TURN_POLL: Duration = Duration::from_millis(20);
+
+pub trait Progress: Send + Sync + 'static {
+    /// A download of `bytes` starts. The result is told of each piece, and dropped at the end.
+    fn layer(&self, digest: &str, bytes: u64) -> Box<dyn FnMut(u64) + Send>;
+}
+
+pub struct Silent;
+
+impl Store {
+    /// The image for one caller of the API, pulled if it is not here. What was pulled with a
+    /// caller's credentials is given only to those whom the registry admits at this moment.
+    pub async fn get(
+        &self,
+        name: &Name,
+        credentials: Option<Credentials>,
+    ) -> Result<(Image, Lease), Error> {
+        let cached = async || {
+            let (store, name) = (self.clone(), name.to_string());
+            unblock(move || Ok(store.lease(Shelf::Images, &name)?)).await
+        };
+        let (mut found, mut _turn) = (cached().await?, None);
+        if found.is_none() {
+            // One wrong password must not fail the others, so each waiter tries for itself.
+            let turn = Turn::wait(self, &name.to_string()).await?;
+            found = cached().await?;
+            _turn = found.is_none().then_some(turn);
+        }
+        match found {
+            Some((image, lease)) if !image.private => Ok((image, lease)),
+            _ => self.fetch(name, credentials.is_some(), credentials, Arc::new(Silent)).await,
+        }
+    }
+
+    /// Asks the registry even if the image is here. It is then there for every caller.
+    pub async fn pull(
+        &self,
+        name: &Name,
+        credentials: Option<Credentials>,
+        progress: Arc<dyn Progress>,
+    ) -> Result<Image, Error> {
+        Ok(self.fetch(name, false, credentials, progress).await?.0)
+    }
+
+    /// As [`Self::get`] does for a missing image, but with progress.
+    pub async fn prefetch(
+        &self,
+        name: &Name,
+        credentials: Option<Credentials>,
+        progress: Arc<dyn Progress>,
+    ) -> Result<(), Error> {
+        self.fetch(name, credentials.is_some(), credentials, progress).await.map(drop)
+    }
+
+    /// It goes on if the caller gives up, so that a later attempt finds the work done.
+    async fn fetch(
+        &self,
+        name: &Name,
+        private: bool,
+        credentials: Option<Credentials>,
+        progress: Arc<dyn Progress>,
+    ) -> Result<(Image, Lease), Error> {
+        let (store, name) = (self.clone(), name.clone());
+        let work = async move {
+            let outcome = async {
+                let registry = Registry::connect(&store.settings, &name, credentials).await?;
+                let audience = if private { name.repository() } else { EVERYONE.to_owned() };
+                let pull = Pull { store: store.clone(), registry, audience, progress };
+                pull.run(name.to_string(), private).await
+            };
+            outcome.await.map_err(|error| error.within(format_args!("image {name}")))
+        };
+        tokio::spawn(work).await.map_err(io::Error::from)?
+    }
+}
+
+impl Progress for Silent {
+    fn layer(&self, _: &str, _: u64) -> Box<dyn FnMut(u64) + Send> {
+        Box::new(drop)
+    }
+}
+
+struct Pull {
+    store: Store,
+    registry: Registry,
+    audience: String,
+    progress: Arc<dyn Progress>,
+}
+
+impl Pull {
+    async fn run(self, name: String, private: bool) -> Result<(Image, Lease), Error> {
+        let manifest = self.registry.manifest().await?;
+        let json = self.registry.document(&manifest.config).await;
+        let json = json.map_err(|error| error.within("its configuration"))?;
+        let config = Config::parse(&json, manifest.layers.len())?;
+        let (store, layers) = (self.store.clone(), config.contents().layers);
+        let lease = unblock(move || {
+            let lease = Lease::new(&store)?;
+            lease.protect(&layers)?;
+            Ok(Arc::new(lease))
+        });
+        let lease = lease.await?;
+
+        // Downloads that have begun are waited for, so that none is still writing afterwards.
+        let failed = AtomicBool::new(false);
+        let layers = Vec::from_iter(manifest.layers.into_iter().zip(config.diff_ids().to_vec()));
+        let outcomes = stream::iter(layers).map(|(blob, diff_id)| {
+            let (pull, lease, failed) = (&self, lease.clone(), &failed);
+            async move {
+                if failed.load(Ordering::Relaxed) {
+                    return Ok(());
+                }
+                let outcome = pull.layer(blob.clone(), diff_id, lease).await;
+                failed.fetch_or(outcome.is_err(), Ordering::Relaxed);
+                outcome.map_err(|error| error.within(format_args!("layer {}", blob.digest)))
+            }
+        });
+        let outcomes: Vec<_> = outcomes.buffer_unordered(LAYERS_AT_ONCE).collect().await;
+
+        let store = self.store;
+        unblock(move || {
+            let lease = Arc::into_inner(lease).expect("every download has ended");
+            let recorded = outcomes.into_iter().collect::<Result<(), _>>().and_then(|()| {
+                let image = store.describe(&name, &manifest.config.digest, &config)?;
+                store.adopt(Image { private, ..image }, &lease)
+            });
+            match recorded {
+                Ok(image) => Ok((image, lease)),
+                Err(error) => Err(store.abandon(lease, error)),
+            }
+        })
+        .await
+    }
+
+    async fn layer(
+        &self,
+        blob: Descriptor,
+        diff_id: Digest,
+        lease: Arc<Lease>,
+    ) -> Result<(), Error> {
+        if self.store.has_layer(&diff_id, &self.audience) {
+            return Ok(());
+        }
+        let _turn = Turn::wait(&self.store, diff_id.as_str()).await?;
+        if self.store.has_layer(&diff_id, &self.audience) {
+            return Ok(());
+        }
+        let mut advance = self.progress.layer(blob.digest.as_str(), blob.size);
+        // To the unpacker, a broken connection would look like a corrupt layer.
+        let broken = Arc::new(OnceLock::new());
+        let noted = broken.clone();
+        let chunks = (self.registry.blob(&blob).await?)
+            .inspect_ok(move |chunk| advance(chunk.len() as u64))
+            .map_err(move |error| {
+                let _ = noted.set(error);
+                io::Error::other("the download failed")
+            });
+        let bytes = SyncIoBridge::new(StreamReader::new(chunks)).take(blob.size);
+        let (store, audience) = (self.store.clone(), self.audience.clone());
+        let added = unblock(move || {
+            store.add_layer(bytes, Some(&blob.digest), &diff_id, &audience, &lease)
+        });
+        let added = added.await;
+        broken.get().map_or(added, |error| Err(self.registry.broke(error)))
+    }
+}
+
+impl Store {
+    /// Records an image, and removes what only an older one of that name needed.
+    pub(crate) fn adopt(&self, image: Image, lease: &Lease) -> Result<Image, Error> {
+        // A damaged record is simply replaced.
+        let old = crate::store::read(&self.record(Shelf::Images, &image.name)).ok().flatten();
+        if old.as_ref() != Some(&image) {
+            self.put(Shelf::Images, &image, lease)?;
+            if old.is_some() {
+                self.collect()?;
+            }
+        }
+        Ok(image)
+    }
+
+    /// Removes what failed work has made, and passes its error on.
+    pub(crate) fn abandon(&self, lease: Lease, error: Error) -> Error {
+        drop(lease);
+        // The first failure is the one to report, and a later collection will try again.
+        let _ = self.collect();
+        error
+    }
+}
+
+/// The right to fetch something while others wait. It only saves work: two that fetch the same
+/// thing at once do no harm.
+struct Turn {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Turn {
+    /// It polls, since a crowd of blocked threads could leave none for the one whose turn it is.
+    async fn wait(store: &Store, subject: &str) -> io::Result<Self> {
+        let path = store.path("locks").join(Digest::of(subject.as_bytes()).hex());
+        loop {
+            let _lock = File::options().create(true).append(true).open(&path)?;
+            match _lock.try_lock() {
+                Ok(()) => return Ok(Self { path, _lock }),
+                Err(TryLockError::WouldBlock) => tokio::time::sleep(TURN_POLL).await,
+                Err(TryLockError::Error(error)) => return Err(error),
+            }
+        }
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
