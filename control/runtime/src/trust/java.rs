@@ -4,10 +4,10 @@ use std::io;
 
 use sha1::{Digest, Sha1};
 
-use super::{Certificate, Etc};
+use super::{Certificate, Patch};
 
 /// What the `cacerts` of a packaged JDK is a link to.
-const STORES: [&str; 3] = [
+pub(super) const STORES: [&str; 3] = [
     "/etc/ssl/certs/java/cacerts",
     "/etc/pki/java/cacerts",
     "/etc/pki/ca-trust/extracted/java/cacerts",
@@ -21,13 +21,16 @@ const DIGEST_SALT: &str = "Mighty Aphrodite";
 const DIGEST_BYTES: usize = 20;
 
 /// A store in another format is replaced by one that holds all of `bundle`, which includes `roots`.
-pub(super) fn install(roots: &[Certificate], bundle: &[u8], etc: &Etc) -> io::Result<()> {
-    for path in STORES.into_iter().filter(|path| etc.has(path)) {
-        let store = match etc.read(path).as_deref().and_then(Store::parse) {
-            Some(store) => store.with(roots),
+pub(super) fn install(roots: &[Certificate], bundle: &[u8], patch: &Patch) -> io::Result<()> {
+    for path in STORES.into_iter().filter(|path| patch.has(path)) {
+        let store = match patch.read(path).as_deref().and_then(Store::parse) {
+            Some(store) => {
+                let lacking = Vec::from_iter(roots.iter().filter(|root| !store.holds(root)));
+                store.with(lacking)
+            }
             None => Store::default().with(&Vec::from_iter(Certificate::all_in(bundle).flatten())),
         };
-        etc.write(path, store.encode())?;
+        patch.write(path, store.encode())?;
     }
     Ok(())
 }
@@ -45,7 +48,11 @@ impl Store {
         Some(Self { count: u32::from_be_bytes(*count), entries: entries.to_vec() })
     }
 
-    fn with(mut self, roots: &[Certificate]) -> Self {
+    fn holds(&self, root: &Certificate) -> bool {
+        self.entries.windows(root.der.len()).any(|bytes| bytes == root.der)
+    }
+
+    fn with<'a>(mut self, roots: impl IntoIterator<Item = &'a Certificate>) -> Self {
         let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
         let created_millis = 0_u64;
         for root in roots {

@@ -1,18 +1,18 @@
 //! Makes the programs of an image trust more roots, with no flags and under any uid. Each kind of
-//! store is written here, with no help from the image's tools, and all of them lie in `/etc`.
+//! store is written here, with no help from the image's tools.
 
 mod browsers;
 mod certificate;
 mod der;
-mod etc;
 mod java;
 mod nss;
 mod openssl;
+mod patch;
 
 use std::{io, path::Path};
 
 use certificate::Certificate;
-use etc::Etc;
+pub(crate) use patch::Patch;
 
 const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 /// For programs that add a file to their own roots. Node would parse the whole bundle at each start.
@@ -38,8 +38,16 @@ pub(crate) const VARIABLES: [(&str, &str); 16] = [
     ("SSL_DIR", nss::DIRECTORY),
 ];
 
-/// Adds the certificates in `pem` to the stores of the image whose `/etc` is at `image`, and writes
-/// the results to `layer`, which sandboxes see as their `/etc`. The image is only read.
+/// The paths of an image that [`install`] looks at, and follows links from. A copy of only these
+/// will do as its `image`.
+#[allow(dead_code)]
+pub(crate) fn paths_read() -> impl Iterator<Item = &'static str> {
+    let bundles = [BUNDLE].into_iter().chain(openssl::OTHER_BUNDLES);
+    bundles.chain(openssl::OTHER_SOURCES).chain(java::STORES).chain([browsers::FIREFOX_POLICIES])
+}
+
+/// Adds the certificates in `pem` to the stores of the image whose root directory is `image`, and
+/// writes the results to `layer`, a directory to be laid over that root. The image is only read.
 pub(crate) fn install(pem: &str, image: &Path, layer: &Path) -> io::Result<()> {
     let mut roots = Vec::new();
     for (number, root) in (1..).zip(Certificate::all_in(pem.as_bytes())) {
@@ -50,11 +58,11 @@ pub(crate) fn install(pem: &str, image: &Path, layer: &Path) -> io::Result<()> {
             roots.push(root);
         }
     }
-    let etc = Etc { image, layer };
-    let bundle = openssl::install(&roots, &etc)?;
-    java::install(&roots, &bundle, &etc)?;
-    nss::install(&roots, &etc)?;
-    browsers::install(&roots, &etc)
+    let patch = Patch { image, layer };
+    let bundle = openssl::install(&roots, &patch)?;
+    java::install(&roots, &bundle, &patch)?;
+    nss::install(&roots, &patch)?;
+    browsers::install(&roots, &patch)
 }
 
 #[cfg(test)]

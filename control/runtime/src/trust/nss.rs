@@ -4,7 +4,7 @@ use std::{io, ops::RangeInclusive};
 
 use rusqlite::{Connection, MAIN_DB, params_from_iter};
 
-use super::{Certificate, Etc};
+use super::{Certificate, Patch};
 
 pub(super) const DIRECTORY: &str = "/etc/pki/nssdb";
 
@@ -46,14 +46,14 @@ const COLUMNS: [RangeInclusive<u32>; 23] = [
 
 type Object = Vec<(u32, Vec<u8>)>;
 
-pub(super) fn install(roots: &[Certificate], etc: &Etc) -> io::Result<()> {
+pub(super) fn install(roots: &[Certificate], patch: &Patch) -> io::Result<()> {
     let objects: Vec<Object> = roots.iter().flat_map(objects_of).collect();
     // The key database has no password entry, so NSS asks for no signature on the trust objects.
     for (file, table, objects) in
         [("cert9.db", "nssPublic", &objects[..]), ("key4.db", "nssPrivate", &[])]
     {
         let contents = database(table, objects).map_err(io::Error::other)?;
-        etc.write(&format!("{DIRECTORY}/{file}"), contents)?;
+        patch.write(&format!("{DIRECTORY}/{file}"), contents)?;
     }
     Ok(())
 }

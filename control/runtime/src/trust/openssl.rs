@@ -5,12 +5,12 @@ use std::io;
 use sha1::{Digest, Sha1};
 
 use super::{
-    ADDED_ROOTS, BUNDLE, Certificate, Etc,
+    ADDED_ROOTS, BUNDLE, Certificate, Patch,
     der::{self, Element, SEQUENCE, SET, UTF8_STRING},
 };
 
 /// Where distributions other than Debian keep the bundle.
-const OTHER_BUNDLES: [&str; 7] = [
+pub(super) const OTHER_BUNDLES: [&str; 7] = [
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/pki/tls/cert.pem",
     "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
@@ -20,26 +20,44 @@ const OTHER_BUNDLES: [&str; 7] = [
     "/etc/ssl/certs/ca-bundle.crt",
 ];
 const DIRECTORY: &str = "/etc/ssl/certs";
+/// What `update-ca-certificates` rebuilds the bundle from. An image may install that tool later.
+const SOURCE: &str = "/usr/local/share/ca-certificates";
+/// The same for Fedora, SUSE and Arch.
+pub(super) const OTHER_SOURCES: [&str; 3] = [
+    "/etc/pki/ca-trust/source/anchors",
+    "/etc/pki/trust/anchors",
+    "/etc/ca-certificates/trust-source/anchors",
+];
 
 /// Returns the new bundle: the image's roots, and then ours.
-pub(super) fn install(roots: &[Certificate], etc: &Etc) -> io::Result<Vec<u8>> {
+pub(super) fn install(roots: &[Certificate], patch: &Patch) -> io::Result<Vec<u8>> {
     let added: String = roots.iter().map(Certificate::pem).collect();
-    etc.write(ADDED_ROOTS, &added)?;
+    patch.write(ADDED_ROOTS, &added)?;
 
     let mut paths = vec![BUNDLE];
-    paths.extend(OTHER_BUNDLES.into_iter().filter(|path| etc.has(path)));
-    let mut bundle = paths.iter().find_map(|path| etc.read(path)).unwrap_or_default();
+    paths.extend(OTHER_BUNDLES.into_iter().filter(|path| patch.has(path)));
+    let mut bundle = paths.iter().find_map(|path| patch.read(path)).unwrap_or_default();
     bundle.push(b'\n');
-    bundle.extend(added.as_bytes());
-    paths.iter().try_for_each(|path| etc.write(path, &bundle))?;
+    // A snapshot may have them already.
+    let present = Vec::from_iter(Certificate::all_in(&bundle).flatten());
+    for root in roots.iter().filter(|root| !present.contains(root)) {
+        bundle.extend(root.pem().as_bytes());
+    }
+    paths.iter().try_for_each(|path| patch.write(path, &bundle))?;
 
+    let mut sources = vec![SOURCE];
+    sources.extend(OTHER_SOURCES.into_iter().filter(|dir| patch.has(dir)));
     for root in roots {
-        etc.write(&file_of(root), root.pem())?;
+        patch.write(&file_of(root), root.pem())?;
+        for dir in &sources {
+            patch.write(&format!("{dir}/{}.crt", root.label()), root.pem())?;
+        }
         // OpenSSL would not load a certificate whose name has no hash.
         let Some(hash) = name_hash(&root.subject) else { continue };
         let mut names = (0..u32::MAX).map(|number| format!("{DIRECTORY}/{hash:08x}.{number}"));
-        if let Some(free) = names.find(|name| !etc.is_taken(name)) {
-            etc.write(&free, root.pem())?;
+        let is_ours = |name: &str| patch.read(name) == Some(root.pem().into_bytes());
+        if let Some(free) = names.find(|name| !patch.is_taken(name) || is_ours(name)) {
+            patch.write(&free, root.pem())?;
         }
     }
     Ok(bundle)

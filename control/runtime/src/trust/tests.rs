@@ -45,28 +45,66 @@ impl Scene {
 }
 
 #[test]
-fn copied_links_are_replaced_and_never_written_through() {
-    for link in ["ssl", "ssl/certs", "ssl/certs/ca-certificates.crt", "ssl/certs/java"] {
-        let scene = Scene::new();
-        scene.put("image/ssl/certs/ca-certificates.crt", "theirs", 0o644);
-        scene.put("image/ssl/certs/java/cacerts", "theirs", 0o644);
-        symlink(scene.path(&format!("image/{link}")), scene.path(&format!("layer/{link}")))
-            .unwrap();
-        scene.install(ROOT).unwrap();
+fn no_link_of_an_image_leads_onto_the_node() {
+    let bundle = "etc/ssl/certs/ca-certificates.crt";
+    for link in ["etc", "etc/ssl", "etc/ssl/certs", bundle] {
+        for climb in ["", "../../../../../../../.."] {
+            let scene = Scene::new();
+            scene.put(&format!("node/{bundle}"), "the node's", 0o644);
+            let target = format!("{climb}{}", scene.path(&format!("node/{link}")).display());
+            symlink(&target, scene.path(&format!("image/{link}"))).unwrap();
+            scene.install(ROOT).unwrap();
 
-        assert_eq!(scene.text("layer/ssl/certs/ca-certificates.crt"), format!("theirs\n{ROOT}"));
-        assert_eq!(scene.text("image/ssl/certs/ca-certificates.crt"), "theirs");
-        assert_eq!(scene.text("image/ssl/certs/java/cacerts"), "theirs");
-        assert_eq!(fs::read_dir(scene.path("image/ssl/certs")).unwrap().count(), 2);
+            let inside = scene.path(&format!("node/{bundle}")).display().to_string();
+            let written = if link == bundle { bundle } else { &inside };
+            assert_eq!(scene.text(&format!("layer/{written}")).trim(), ROOT.trim());
+            assert_eq!(scene.text(&format!("node/{bundle}")), "the node's");
+            assert_eq!(fs::read_dir(scene.path("node/etc/ssl/certs")).unwrap().count(), 1);
+        }
     }
+}
+
+#[test]
+fn links_are_followed_inside_the_image_and_directories_keep_their_mode() {
+    let scene = Scene::new();
+    scene.put("image/var/bundle", "theirs", 0o644);
+    symlink("/var/bundle", scene.path("image/etc/pki/tls/certs/ca-bundle.crt")).unwrap();
+    symlink("../pki/tls/certs", scene.path("image/etc/ssl/certs")).unwrap();
+    fs::set_permissions(scene.path("image/etc/pki"), Permissions::from_mode(0o2775)).unwrap();
+    scene.install(ROOT).unwrap();
+
+    let bundle = scene.text("layer/etc/pki/tls/certs/ca-certificates.crt");
+    assert_eq!(bundle, format!("theirs\n{ROOT}"));
+    assert!(!scene.path("layer/etc/ssl/certs").exists());
+    let mode = scene.path("layer/etc/pki").metadata().unwrap().permissions().mode();
+    assert_eq!(mode & 0o7777, 0o2775);
+}
+
+#[test]
+fn a_loop_of_links_is_replaced() {
+    let scene = Scene::new();
+    symlink("ssl", scene.path("image/etc/ssl")).unwrap();
+    scene.install(ROOT).unwrap();
+    assert_eq!(scene.text("layer/etc/ssl/certs/ca-certificates.crt").trim(), ROOT.trim());
+}
+
+#[test]
+fn a_root_that_the_image_has_is_not_added_again() {
+    let scene = Scene::new();
+    scene.put("image/etc/ssl/certs/ca-certificates.crt", ROOT, 0o644);
+    scene.put(&format!("image/etc/ssl/certs/{HASH}.0"), ROOT, 0o644);
+    scene.install(ROOT).unwrap();
+    assert_eq!(scene.text("layer/etc/ssl/certs/ca-certificates.crt").trim(), ROOT.trim());
+    assert!(!scene.path(&format!("layer/etc/ssl/certs/{HASH}.1")).exists());
 }
 
 #[test]
 fn another_distributions_bundle_is_extended_in_both_places() {
     let scene = Scene::new();
-    scene.put("image/pki/tls/certs/ca-bundle.crt", "theirs", 0o644);
+    scene.put("image/etc/pki/tls/certs/ca-bundle.crt", "theirs", 0o644);
     scene.install(ROOT).unwrap();
-    for path in ["layer/pki/tls/certs/ca-bundle.crt", "layer/ssl/certs/ca-certificates.crt"] {
+    for path in ["layer/etc/pki/tls/certs/ca-bundle.crt", "layer/etc/ssl/certs/ca-certificates.crt"]
+    {
         assert_eq!(scene.text(path), format!("theirs\n{ROOT}"));
     }
 }
@@ -74,28 +112,28 @@ fn another_distributions_bundle_is_extended_in_both_places() {
 #[test]
 fn a_private_store_is_not_shown_to_sandboxes() {
     let scene = Scene::new();
-    scene.put("image/ssl/certs/ca-certificates.crt", "theirs", 0o600);
+    scene.put("image/etc/ssl/certs/ca-certificates.crt", "theirs", 0o600);
     scene.install(ROOT).unwrap();
-    assert_eq!(scene.text("layer/ssl/certs/ca-certificates.crt").trim(), ROOT.trim());
+    assert_eq!(scene.text("layer/etc/ssl/certs/ca-certificates.crt").trim(), ROOT.trim());
 }
 
 #[test]
 fn a_root_takes_the_next_free_hashed_name_once() {
     let scene = Scene::new();
-    scene.put(&format!("layer/ssl/certs/{HASH}.0"), "theirs", 0o644);
+    scene.put(&format!("image/etc/ssl/certs/{HASH}.0"), "theirs", 0o644);
     scene.install(&ROOT.repeat(2)).unwrap();
-    assert_eq!(scene.text(&format!("layer/ssl/certs/{HASH}.0")), "theirs");
-    assert_eq!(scene.text(&format!("layer/ssl/certs/{HASH}.1")), ROOT);
-    assert!(!scene.path(&format!("layer/ssl/certs/{HASH}.2")).exists());
+    assert!(!scene.path(&format!("layer/etc/ssl/certs/{HASH}.0")).exists());
+    assert_eq!(scene.text(&format!("layer/etc/ssl/certs/{HASH}.1")), ROOT);
+    assert!(!scene.path(&format!("layer/etc/ssl/certs/{HASH}.2")).exists());
 }
 
 #[test]
 fn a_java_store_in_another_format_is_rebuilt_from_the_bundle() {
     let scene = Scene::new();
-    scene.put("image/ssl/certs/ca-certificates.crt", ROOT, 0o644);
-    scene.put("image/ssl/certs/java/cacerts", "not JKS", 0o644);
+    scene.put("image/etc/ssl/certs/ca-certificates.crt", ROOT, 0o644);
+    scene.put("image/etc/ssl/certs/java/cacerts", "not JKS", 0o644);
     scene.install("").unwrap();
-    let store = fs::read(scene.path("layer/ssl/certs/java/cacerts")).unwrap();
+    let store = fs::read(scene.path("layer/etc/ssl/certs/java/cacerts")).unwrap();
     let root = Certificate::all_in(ROOT.as_bytes()).next().unwrap().unwrap();
     assert!(store.starts_with(b"\xfe\xed\xfe\xed\0\0\0\x02\0\0\0\x01"));
     assert!(store[..store.len() - 20].ends_with(&root.der));
