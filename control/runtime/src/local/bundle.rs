@@ -1,147 +1,71 @@
-//! Writes a sandbox's OCI bundle. Its overlays are mounted by runc inside the sandbox's own mount
-//! namespace, so the node's mount table does not grow, and there is nothing to unmount.
+//! A sandbox's directory: its OCI configuration, its upper directories, and what they lie on.
+//!
+//! A bundle with no [`IMAGE`] is from a version that had only the host image. Its root is a plain
+//! directory, and its `/etc` an overlay on the copy that [`OLD_ETC_LINK`] names.
 
-use std::{
-    fs, io,
-    os::unix::fs::symlink,
-    path::{Path, PathBuf},
+use std::{fs, io, path::PathBuf};
+
+use sandgate_images::{Image, Store};
+use serde_json::Value;
+
+use super::{
+    fitting::Fitting,
+    host_image,
+    overlay::{CHANGES, LOWER, ROOT, Stack, UPPER},
 };
+use crate::{Spec, profile, trust::Patch};
 
-use serde_json::{Value, json};
+const IMAGE: &str = "image.json";
+const OLD_ETC_LINK: &str = "etc";
 
-use super::host_image;
-use crate::{
-    Command, Init, Limits, Spec, Stdio, execd,
-    profile::{self, CAPABILITIES, CPU_PERIOD_MICROS, MASKED, READ_ONLY},
-    seccomp,
-};
-
-/// A link to the copy of `/etc` that the bundle uses, which keeps that copy from being collected.
-pub(super) const ETC_LINK: &str = "etc";
-
-/// What all bundles of one runtime share.
-pub(super) struct Shared {
-    pub etc: PathBuf,
-    pub execd: PathBuf,
+pub(super) struct Bundle {
+    pub dir: PathBuf,
 }
 
-/// `network` is the path of the namespace to join.
-pub(super) fn write(
-    dir: &Path,
-    spec: &Spec,
-    shared: &Shared,
-    network: &str,
-    sources: &[PathBuf],
-) -> io::Result<()> {
-    fs::create_dir(dir)?;
-    symlink(&shared.etc, dir.join(ETC_LINK))?;
-    let mut mounts = Vec::new();
-    for name in host_image::lay_out(&dir.join("rootfs"))? {
-        mounts.push(overlay(dir, name, &Path::new("/").join(name))?);
-    }
-    mounts.push(overlay(dir, "etc", &shared.etc)?);
-    mounts.extend(kernel_mounts());
-    mounts.push(json!({"destination": execd::PATH, "type": "bind", "source": shared.execd, "options": ["bind", "ro"]}));
-    mounts.extend(spec.mounts.iter().zip(sources).map(|(mount, source)| {
-        // Not recursive: a mount beneath the source would stay writable under a read-only one.
-        let options = ["bind", "nosuid", "nodev", if mount.read_only { "ro" } else { "rw" }];
-        json!({"destination": mount.target, "type": "bind", "source": source, "options": options})
-    }));
+impl Bundle {
+    pub(super) fn write(
+        &self,
+        spec: &Spec,
+        image: &Image,
+        fitting: &Fitting,
+        config: &Value,
+    ) -> io::Result<Stack> {
+        fs::create_dir(&self.dir)?;
+        fs::write(self.dir.join(IMAGE), serde_json::to_vec(image)?)?;
+        fs::write(self.dir.join("config.json"), config.to_string())?;
+        let stack = Stack::lay_out(&self.dir, &fitting.layers, &fitting.node_dirs)?;
 
-    let id = &spec.id;
-    for (name, text) in profile::network_files(spec) {
-        host_image::write(&dir.join("upper/etc").join(name), &text)?;
+        let changes = self.dir.join(CHANGES);
+        Patch { image: &fitting.layers[0], layer: &changes }.make_dirs(&fitting.etc)?;
+        for (name, text) in profile::network_files(spec) {
+            host_image::write(&changes.join(&fitting.etc).join(name), &text)?;
+        }
+        Ok(stack)
     }
 
-    let mut namespaces =
-        Vec::from(["pid", "mount", "ipc", "uts", "cgroup"].map(|kind| json!({"type": kind})));
-    namespaces.push(json!({"type": "network", "path": network}));
-    let config = json!({
-        "ociVersion": "1.0.2",
-        "hostname": id,
-        "root": {"path": "rootfs"},
-        "process": process(spec),
-        "mounts": mounts,
-        "linux": {
-            "namespaces": namespaces,
-            "cgroupsPath": format!("/sandgate-{id}"),
-            "resources": resources(spec.limits),
-            "seccomp": seccomp::profile(),
-            "maskedPaths": MASKED,
-            "readonlyPaths": READ_ONLY,
-        },
-    });
-    fs::write(dir.join("config.json"), config.to_string())
-}
-
-fn process(spec: &Spec) -> Value {
-    let open_files = profile::open_files();
-    let mut process = json!({
-        "args": execd::command_line(&spec.init),
-        "env": profile::environment(spec, [("HOME".into(), "/root".into())]),
-        "cwd": "/workspace",
-        "user": {"uid": 0, "gid": 0},
-        "capabilities": {"bounding": CAPABILITIES, "effective": CAPABILITIES, "permitted": CAPABILITIES},
-        "noNewPrivileges": true,
-        "rlimits": [{"type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files}],
-    });
-    if let Init::Command(Command { stdio: Stdio::Terminal { rows, columns }, .. }) = spec.init {
-        process["terminal"] = true.into();
-        process["consoleSize"] = json!({"height": rows, "width": columns});
+    pub(super) fn image(&self) -> io::Result<Image> {
+        match fs::read(self.dir.join(IMAGE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(host_image::record()),
+            json => Ok(serde_json::from_slice(&json?)?),
+        }
     }
-    process
-}
 
-fn resources(limits: Limits) -> Value {
-    // runc then allows the usual harmless devices, such as /dev/null.
-    let mut resources =
-        json!({"devices": [{"allow": false, "access": "rwm"}], "pids": {"limit": limits.pids}});
-    if let Some(millis) = limits.cpu_millis {
-        resources["cpu"] =
-            json!({"period": CPU_PERIOD_MICROS, "quota": millis * CPU_PERIOD_MICROS / 1000});
+    /// All that must stay while the sandbox does.
+    pub(super) fn lower_dirs(&self) -> Vec<PathBuf> {
+        let links = self.children(LOWER).unwrap_or_default();
+        links.into_iter().chain([self.dir.join(OLD_ETC_LINK)]).flat_map(fs::read_link).collect()
     }
-    if let Some(bytes) = limits.memory_bytes {
-        // `swap` counts memory too, so this allows none. Cgroup v1 may lack swap accounting.
-        let v1 = Path::new("/sys/fs/cgroup/memory");
-        let counts_swap = !v1.exists() || v1.join("memory.memsw.limit_in_bytes").exists();
-        resources["memory"] = json!({"limit": bytes, "swap": counts_swap.then_some(bytes)});
+
+    /// The sandbox must be frozen.
+    pub(super) fn commit(&self, store: &Store, name: &str) -> Result<(), sandgate_images::Error> {
+        let top = if self.dir.join(IMAGE).try_exists()? { CHANGES } else { ROOT };
+        store.commit(name, &self.image()?, &self.dir.join(top), &self.children(UPPER)?)
     }
-    resources
-}
 
-fn overlay(bundle: &Path, name: &str, lower: &Path) -> io::Result<Value> {
-    let (upper, work) = (bundle.join("upper").join(name), bundle.join("work").join(name));
-    host_image::make_dir(&upper, 0o755)?;
-    fs::create_dir_all(&work)?;
-    let option = |key: &str, path: &Path| {
-        let path =
-            path.to_string_lossy().replace('\\', r"\\").replace(',', r"\,").replace(':', r"\:");
-        format!("{key}={path}")
-    };
-    // Without `volatile`, the end of each sandbox would sync the node's whole file system.
-    let options = [
-        option("lowerdir", lower),
-        option("upperdir", &upper),
-        option("workdir", &work),
-        "volatile".into(),
-    ];
-    Ok(
-        json!({"destination": format!("/{name}"), "type": "overlay", "source": "overlay", "options": options}),
-    )
-}
-
-fn kernel_mounts() -> [Value; 7] {
-    [
-        ("/proc", "proc", "nosuid,noexec,nodev"),
-        ("/dev", "tmpfs", "nosuid,strictatime,mode=755,size=64m"),
-        ("/dev/pts", "devpts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5"),
-        ("/dev/shm", "tmpfs", "nosuid,noexec,nodev,mode=1777"),
-        ("/dev/mqueue", "mqueue", "nosuid,noexec,nodev"),
-        ("/sys", "sysfs", "nosuid,noexec,nodev,ro"),
-        ("/sys/fs/cgroup", "cgroup", "nosuid,noexec,nodev,ro"),
-    ]
-    .map(|(destination, kind, options)| {
-        let options: Vec<&str> = options.split(',').collect();
-        json!({"destination": destination, "type": kind, "source": kind, "options": options})
-    })
+    fn children(&self, name: &str) -> io::Result<Vec<PathBuf>> {
+        match fs::read_dir(self.dir.join(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            entries => entries?.map(|entry| Ok(entry?.path())).collect(),
+        }
+    }
 }

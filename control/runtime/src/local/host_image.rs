@@ -7,11 +7,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use sandgate_images::{Contents, Image};
+
+use super::HOST_IMAGE;
+
 /// What programs under `/usr` need from `/etc`. A trailing `*` matches any ending. Left out is all
 /// that could hold a credential or describe the node, such as settings for pip, npm, git or ssh.
 const ETC: &[&str] = &[
     "alternatives",
     "bash.bashrc",
+    "ca-certificates.conf",
     "ca-certificates/extracted",
     // Debian's launcher fails if this directory is empty.
     "chromium.d/default-flags",
@@ -60,8 +65,20 @@ const EMPTY_DIRS: [(&str, u32); 12] = [
     ("workspace", 0o1777),
 ];
 
-/// Fills `etc`, which sandboxes then share as a read-only layer.
-pub(super) fn prepare_etc(etc: &Path) -> io::Result<()> {
+/// SUSE's `/etc/ssl` leads there.
+const SUSE_ROOTS: &str = "var/lib/ca-certificates";
+
+pub(super) fn record() -> Image {
+    let contents = Contents {
+        on_host: true,
+        env: vec!["HOME=/root".into()],
+        working_dir: "/workspace".into(),
+        ..Contents::default()
+    };
+    Image { name: HOST_IMAGE.into(), contents, ..Image::default() }
+}
+
+fn prepare_etc(etc: &Path) -> io::Result<()> {
     make_dir(etc, 0o755)?;
     for entry in ETC {
         for source in expand(entry)? {
@@ -79,10 +96,15 @@ pub(super) fn prepare_etc(etc: &Path) -> io::Result<()> {
     symlink("/proc/self/mounts", etc.join("mtab"))
 }
 
-/// Lays out `root`, and returns the node's directories that must be mounted in it.
+/// Fills `root`, which sandboxes then share as their lowest layer, and returns the node's
+/// directories that must be mounted in it.
 pub(super) fn lay_out(root: &Path) -> io::Result<Vec<&'static str>> {
     for (dir, mode) in EMPTY_DIRS {
         make_dir(&root.join(dir), mode)?;
+    }
+    prepare_etc(&root.join("etc"))?;
+    if Path::new("/etc/ssl/certs").read_link().is_ok_and(|it| it.ends_with("ca-certificates/pem")) {
+        copy_public(&Path::new("/").join(SUSE_ROOTS), &root.join(SUSE_ROOTS))?;
     }
     symlink("../run", root.join("var/run"))?;
     // Chromium's headless shell reads no policy, and looks for its NSS store only here.
@@ -92,7 +114,10 @@ pub(super) fn lay_out(root: &Path) -> io::Result<Vec<&'static str>> {
         let on_node = Path::new("/").join(name);
         match fs::read_link(&on_node) {
             Ok(target) => symlink(target, root.join(name))?,
-            Err(_) if on_node.is_dir() => mounted.push(name),
+            Err(_) if on_node.is_dir() => {
+                make_dir(&root.join(name), 0o755)?;
+                mounted.push(name);
+            }
             Err(_) => {}
         }
     }

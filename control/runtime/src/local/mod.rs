@@ -1,69 +1,82 @@
 //! The local runtime: OCI bundles on overlayfs, run by runc. It needs no daemon.
 
+mod account;
 mod bundle;
+mod cgroup;
+mod config;
+mod fitting;
 mod host_image;
+mod output;
+mod overlay;
 mod process;
 mod runc;
-
+mod source;
 mod storage;
-mod tree;
+mod volumes;
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
-    fs::{self, File, Permissions},
-    io::{self, Read, Seek, SeekFrom},
+    fs::{self, DirBuilder, File, Permissions},
+    io,
     os::{
         fd::{AsRawFd, OwnedFd},
-        unix::fs::PermissionsExt,
+        unix::fs::{DirBuilderExt, PermissionsExt},
     },
     path::{Path, PathBuf},
-    sync::Arc,
-    time::{SystemTime, UNIX_EPOCH},
+    sync::{Arc, Weak},
+    time::Duration,
 };
 
 use async_trait::async_trait;
-use bundle::Shared;
+use bundle::Bundle;
+use cgroup::Cgroup;
+use fitting::{Fitted, Fittings};
 use nix::sched::{CloneFlags, unshare};
+use overlay::Stack;
 use parking_lot::Mutex;
 use process::Process;
 use runc::Runc;
 use rustix::process::{Signal, getpid, set_child_subreaper};
-use tree::remove_tree;
+use sandgate_images::{Store, remove_tree};
+use volumes::Volumes;
 
-use crate::{
-    Console, Error, Exit, Found, Limits, Origin, Runtime, Source, Spec, execd, pin, trust, unblock,
-};
+use crate::{Console, Error, Exit, Found, Limits, Origin, Runtime, Spec, execd, pin, unblock};
 
 pub const HOST_IMAGE: &str = "host";
 
 const BUNDLES: &str = "bundles";
-const ETC_COPIES: &str = "etc";
 const PINS: &str = "pins";
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct LocalSettings {
     /// The OCI runtime, by name or path.
     pub program: PathBuf,
+    /// Snapshots are kept with the images, whose layers they share.
     pub images: sandgate_images::Settings,
-    /// Where named volumes and snapshots are kept. Unlike the runtime's own directory, it is data.
+    /// Where named volumes are kept. Unlike the runtime's own directory, it is data.
     pub data_dir: PathBuf,
 }
 
 pub struct Local {
-    pins: PathBuf,
-    bundles: PathBuf,
-    shared: Arc<Shared>,
+    dir: PathBuf,
+    execd: PathBuf,
     runc: Runc,
-    sandboxes: Mutex<HashMap<String, Stage>>,
-    paused: Mutex<HashSet<String>>,
+    store: Store,
+    fittings: Fittings,
+    volumes: Volumes,
+    sandboxes: Arc<Sandboxes>,
 }
 
-enum Stage {
+type Sandboxes = Mutex<HashMap<String, Sandbox>>;
+
+#[derive(Default)]
+struct Sandbox {
     /// Our descriptor keeps the network namespace alive until the sandbox is in it.
-    Created {
-        _network: OwnedFd,
-    },
-    Started(Arc<Process>),
+    unstarted: Option<(OwnedFd, Stack)>,
+    process: Option<Arc<Process>>,
+    paused: bool,
+    _fitted: Option<Fitted>,
 }
 
 impl Local {
@@ -72,35 +85,49 @@ impl Local {
     pub async fn new(
         dir: &Path,
         extra_roots: &str,
-        _settings: LocalSettings,
+        settings: LocalSettings,
     ) -> Result<Self, Error> {
         storage::check(dir).map_err(Error::during("run sandboxes"))?;
         // A sandbox's first process then becomes our child when runc exits, and we learn its status.
         set_child_subreaper(Some(getpid())).map_err(Error::during("become a subreaper"))?;
-        let (owned_dir, extra_roots) = (dir.to_owned(), extra_roots.to_owned());
-        let shared = unblock(move || prepare(&owned_dir, &extra_roots))
-            .await
-            .map_err(Error::during("prepare the host image"))?;
-        Ok(Self {
-            pins: dir.join(PINS),
-            bundles: dir.join(BUNDLES),
-            shared: Arc::new(shared),
-            runc: runc_in(dir),
-            sandboxes: Mutex::default(),
-            paused: Mutex::default(),
-        })
+        let store = source::with_store(move || Store::open(settings.images)).await?;
+        let (dir, roots) = (dir.to_owned(), extra_roots.to_owned());
+        let local = unblock(move || {
+            DirBuilder::new().recursive(true).mode(0o700).create(dir.join(BUNDLES))?;
+            // A sandbox can make setuid files, and its bundle must be out of every other user's reach.
+            fs::set_permissions(&dir, Permissions::from_mode(0o700))?;
+            let bundles = entries(&dir.join(BUNDLES))?.into_iter().map(|id| bundle_in(&dir, &id));
+            let in_use = bundles.flat_map(|bundle| bundle.lower_dirs()).collect();
+            Ok(Self {
+                execd: execd::install(&dir)?,
+                runc: Runc::choose(&dir, &settings.program)?,
+                fittings: Fittings::new(&dir, roots, store.clone(), &in_use)?,
+                volumes: Volumes(settings.data_dir.join("volumes")),
+                sandboxes: Arc::default(),
+                store,
+                dir,
+            })
+        });
+        let local = local.await.map_err(Error::during("prepare the host image"))?;
+        local.fittings.fit(&host_image::record().contents).await?;
+        tokio::spawn(upkeep(local.dir.clone(), Arc::downgrade(&local.sandboxes)));
+        Ok(local)
     }
 
     /// Kills every sandbox of the runtime that owned `dir`, and removes `dir`.
     pub async fn dismantle(dir: &Path) -> Result<(), Error> {
-        let runc = runc_in(dir);
-        for id in entries(&runc.root).unwrap_or_default() {
+        let runc = Runc::chosen(dir);
+        for id in entries(&dir.join(BUNDLES)).unwrap_or_default() {
             runc.delete(&id).await.map_err(Error::during("remove a sandbox"))?;
         }
         let dir = dir.to_owned();
-        unblock(move || remove_tree(&dir))
-            .await
-            .map_err(Error::during("remove the sandboxes' files"))
+        let removed = unblock(move || {
+            for id in entries(&dir.join(PINS)).unwrap_or_default() {
+                pin::release(&dir.join(PINS).join(id))?;
+            }
+            remove_tree(&dir)
+        });
+        removed.await.map_err(Error::during("remove the sandboxes' files"))
     }
 
     /// Sends a signal to the entrypoint.
@@ -114,15 +141,28 @@ impl Local {
     }
 
     fn process(&self, id: &str) -> Option<Arc<Process>> {
-        match self.sandboxes.lock().get(id)? {
-            Stage::Created { .. } => None,
-            Stage::Started(process) => Some(process.clone()),
-        }
+        self.sandboxes.lock().get(id)?.process.clone()
     }
 
-    fn track(&self, id: &str, pid: i32) -> io::Result<()> {
-        self.sandboxes.lock().insert(id.to_owned(), Stage::Started(Arc::new(Process::open(pid)?)));
+    fn is_paused(&self, id: &str) -> bool {
+        self.sandboxes.lock().get(id).is_some_and(|sandbox| sandbox.paused)
+    }
+
+    fn track(&self, id: &str, pid: i32, paused: bool) -> io::Result<()> {
+        let process = Arc::new(Process::open(pid, Cgroup::of(id))?);
+        let mut sandboxes = self.sandboxes.lock();
+        let sandbox = sandboxes.entry(id.to_owned()).or_default();
+        (sandbox.process, sandbox.paused) = (Some(process), paused);
         Ok(())
+    }
+
+    fn mount_sources(&self, spec: &Spec) -> Result<Vec<PathBuf>, Error> {
+        let pins = self.dir.join(PINS).join(&spec.id);
+        let sources = spec.mounts.iter().enumerate().map(|(number, mount)| match &mount.origin {
+            Origin::Host(path) => pin::pin(&pins, number, path, mount),
+            Origin::Volume(name) => pin::pin(&pins, number, &self.volumes.path(name)?, mount),
+        });
+        sources.collect()
     }
 }
 
@@ -133,31 +173,34 @@ impl Runtime for Local {
     }
 
     async fn create(&self, spec: &Spec) -> Result<OwnedFd, Error> {
-        if !matches!(&spec.source, Source::Image { reference, .. } if reference == HOST_IMAGE) {
-            return Err(Error::UnknownImage("this version has only the image \"host\"".into()));
-        }
-        let sources = spec.mounts.iter().enumerate().map(|(number, mount)| match &mount.origin {
-            Origin::Host(path) => pin::pin(&self.pins.join(&spec.id), number, path, mount),
-            Origin::Volume(_) => Err(lacking("mount a named volume")),
-        });
-        let sources = sources.collect::<Result<Vec<_>, _>>()?;
-        let (dir, owned_spec, shared) =
-            (self.bundles.join(&spec.id), spec.clone(), self.shared.clone());
+        let (image, lease) = source::fetch(&self.store, &spec.source).await?;
+        let fitted = self.fittings.fit(&image.contents).await?;
+        let sources = self.mount_sources(spec)?;
+        let (bundle, execd) = (bundle_in(&self.dir, &spec.id), self.execd.clone());
+        let (id, spec) = (spec.id.clone(), spec.clone());
         let created = unblock(move || {
             let network = new_network_namespace()?;
             let path = format!("/proc/{}/fd/{}", std::process::id(), network.as_raw_fd());
-            bundle::write(&dir, &owned_spec, &shared, &path, &sources)?;
-            Ok((network.try_clone()?, network))
+            let config = config::of(&spec, &fitted, &execd, &path, &sources);
+            let stack = bundle.write(&spec, &image, &fitted, &config)?;
+            lease.map_or(Ok(()), |lease| lease.hand_over(&spec.id, &bundle.dir))?;
+            let (theirs, unstarted) = (network.try_clone()?, Some((network, stack)));
+            Ok((theirs, Sandbox { unstarted, _fitted: Some(fitted), ..Sandbox::default() }))
         });
-        let (theirs, ours) = created.await.map_err(Error::during("prepare the sandbox"))?;
-        self.sandboxes.lock().insert(spec.id.clone(), Stage::Created { _network: ours });
-        Ok(theirs)
+        let (network, sandbox) = created.await.map_err(Error::during("prepare the sandbox"))?;
+        self.sandboxes.lock().insert(id, sandbox);
+        Ok(network)
     }
 
     async fn start(&self, spec: &Spec) -> Result<Console, Error> {
-        let run = self.runc.run(&spec.id, &self.bundles.join(&spec.id), &spec.init).await;
-        run.and_then(|(pid, console)| self.track(&spec.id, pid).map(|()| console))
-            .map_err(Error::during("start the sandbox"))
+        let unstarted = self.sandboxes.lock().get_mut(&spec.id).and_then(|it| it.unstarted.take());
+        let started = async {
+            let (_network, stack) = unstarted.ok_or(io::ErrorKind::NotFound)?;
+            let bundle = bundle_in(&self.dir, &spec.id);
+            let (pid, console) = self.runc.run(&spec.id, &bundle.dir, stack, &spec.init).await?;
+            self.track(&spec.id, pid, false).map(|()| console)
+        };
+        started.await.map_err(Error::during("start the sandbox"))
     }
 
     async fn wait(&self, id: &str) -> Exit {
@@ -168,137 +211,143 @@ impl Runtime for Local {
     }
 
     async fn set_paused(&self, id: &str, paused: bool) -> Result<(), Error> {
-        if self.paused.lock().contains(id) == paused {
+        if self.is_paused(id) == paused {
             return Ok(());
         }
-        self.runc
-            .set_paused(id, paused)
-            .await
-            .map_err(Error::during("pause or resume the sandbox"))?;
-        let mut all = self.paused.lock();
-        if paused {
-            all.insert(id.to_owned())
-        } else {
-            all.remove(id)
-        };
+        let changed = self.runc.set_paused(id, paused).await;
+        changed.map_err(Error::during("pause or resume the sandbox"))?;
+        if let Some(sandbox) = self.sandboxes.lock().get_mut(id) {
+            sandbox.paused = paused;
+        }
         Ok(())
     }
 
-    async fn set_limits(&self, _: &str, _: Limits) -> Result<(), Error> {
-        Err(lacking("change limits"))
+    async fn set_limits(&self, id: &str, limits: Limits) -> Result<(), Error> {
+        let cgroup = Cgroup::of(id);
+        unblock(move || cgroup.limit(limits)).await.map_err(Error::during("change the limits"))
     }
 
     async fn output(&self, id: &str, most: u64) -> Vec<u8> {
-        let path = self.bundles.join(id).join(runc::OUTPUT_FILE);
-        let tail = unblock(move || {
-            let (mut file, mut tail) = (File::open(path)?, Vec::new());
-            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(most)))?;
-            file.take(most).read_to_end(&mut tail).map(|_| tail)
-        });
-        tail.await.unwrap_or_default()
+        let dir = bundle_in(&self.dir, id).dir;
+        unblock(move || output::tail(&dir, most)).await.unwrap_or_default()
     }
 
     async fn identifiers(&self, id: &str) -> BTreeMap<String, String> {
-        [("bundle".into(), self.bundles.join(id).display().to_string())].into()
-    }
-
-    async fn snapshot(&self, _: &str, _: &str) -> Result<(), Error> {
-        Err(lacking("take a snapshot"))
-    }
-
-    async fn remove_snapshot(&self, _: &str) -> Result<(), Error> {
-        Ok(())
-    }
-
-    async fn has_volume(&self, _: &str) -> Result<bool, Error> {
-        Ok(false)
-    }
-
-    async fn create_volume(&self, _: &str) -> Result<(), Error> {
-        Err(lacking("create a volume"))
-    }
-
-    async fn remove_volume(&self, _: &str) -> Result<(), Error> {
-        Ok(())
+        let mut identifiers = BTreeMap::from([
+            ("bundle".to_owned(), bundle_in(&self.dir, id).dir.display().to_string()),
+            ("cgroup".to_owned(), Cgroup::of(id).path()),
+            ("runtimeRoot".to_owned(), self.runc.root.display().to_string()),
+        ]);
+        identifiers.extend(self.process(id).map(|it| ("pid".to_owned(), it.pid.to_string())));
+        identifiers
     }
 
     async fn destroy(&self, id: &str) -> Result<(), Error> {
         // runc would kill it too, but then polls for its end every 100 ms.
         self.signal(id, Signal::KILL.as_raw())?;
         // Under cgroup v1 a frozen process cannot die. runc thaws it, and waits, as it deletes.
-        if !self.paused.lock().contains(id) {
+        if !self.is_paused(id) {
             self.wait(id).await;
         }
         self.runc.delete(id).await.map_err(Error::during("remove the sandbox"))?;
         self.wait(id).await;
-        self.paused.lock().remove(id);
         self.sandboxes.lock().remove(id);
-        let (dir, pins) = (self.bundles.join(id), self.pins.join(id));
-        unblock(move || pin::release(&pins).and_then(|()| remove_tree(&dir)))
-            .await
-            .map_err(Error::during("remove the sandbox's files"))
+        let (bundle, pins) = (bundle_in(&self.dir, id), self.dir.join(PINS).join(id));
+        let (store, id) = (self.store.clone(), id.to_owned());
+        let removed = unblock(move || {
+            let image = bundle.image().ok();
+            pin::release(&pins)?;
+            remove_tree(&bundle.dir)?;
+            source::tidy(store.release(&id, image.as_ref()));
+            Ok(())
+        });
+        removed.await.map_err(Error::during("remove the sandbox's files"))
     }
 
     async fn recover(&self) -> Result<Vec<Found>, Error> {
-        let containers = self.runc.list().await.map_err(Error::during("list the sandboxes"))?;
-        let paused = containers.iter().filter(|container| container.status == "paused");
-        self.paused.lock().extend(paused.map(|container| container.id.clone()));
-        let running: HashSet<String> = (containers.into_iter())
+        let listing = || Error::during::<io::Error>("list the sandboxes");
+        let running: HashSet<String> = (self.runc.list().await.map_err(listing())?.into_iter())
             .filter(|container| {
-                matches!(container.status.as_str(), "running" | "paused")
-                    && self.track(&container.id, container.pid).is_ok()
+                let paused = container.status == "paused";
+                (paused || container.status == "running")
+                    && self.track(&container.id, container.pid, paused).is_ok()
             })
             .map(|container| container.id)
             .collect();
-        let ids = entries(&self.bundles).map_err(Error::during("list the sandboxes"))?;
+        let mut ids =
+            HashSet::<String>::from_iter(entries(&self.dir.join(BUNDLES)).map_err(listing())?);
+        ids.extend(entries(&self.dir.join(PINS)).unwrap_or_default());
+        let store = self.store.clone();
+        tokio::task::spawn_blocking(move || source::tidy(store.collect()));
         Ok(ids.into_iter().map(|id| Found { running: running.contains(&id), id }).collect())
+    }
+
+    async fn snapshot(&self, id: &str, snapshot: &str) -> Result<(), Error> {
+        if !self.is_paused(id) {
+            return Err(Error::during("take a snapshot")(io::Error::other("the sandbox runs")));
+        }
+        let (bundle, store, name) =
+            (bundle_in(&self.dir, id), self.store.clone(), snapshot.to_owned());
+        source::with_store(move || bundle.commit(&store, &name)).await
+    }
+
+    async fn remove_snapshot(&self, snapshot: &str) -> Result<(), Error> {
+        let (store, name) = (self.store.clone(), snapshot.to_owned());
+        source::with_store(move || store.remove_snapshot(&name)).await
+    }
+
+    async fn has_volume(&self, name: &str) -> Result<bool, Error> {
+        self.volumes.path(name)?.try_exists().map_err(Error::during("look for a volume"))
+    }
+
+    async fn create_volume(&self, name: &str) -> Result<(), Error> {
+        self.volumes.create(name).await
+    }
+
+    async fn remove_volume(&self, name: &str) -> Result<(), Error> {
+        self.volumes.remove(name).await
     }
 }
 
-/// Installs execd and a fresh copy of `/etc`. Running sandboxes keep the ones that they have.
-fn prepare(dir: &Path, extra_roots: &str) -> io::Result<Shared> {
-    let (bundles, copies) = (dir.join(BUNDLES), dir.join(ETC_COPIES));
-    fs::create_dir_all(&bundles)?;
-    fs::create_dir_all(&copies)?;
-    // A sandbox can make setuid files, and its bundle must be out of every other user's reach.
-    fs::set_permissions(dir, Permissions::from_mode(0o700))?;
-
-    let execd = execd::install(dir)?;
-
-    let links = entries(&bundles)?
-        .into_iter()
-        .map(|id| fs::read_link(bundles.join(id).join(bundle::ETC_LINK)));
-    let in_use: HashSet<PathBuf> = links.flatten().collect();
-    let all = entries(&copies)?.into_iter().map(|name| copies.join(name));
-    all.filter(|copy| !in_use.contains(copy)).try_for_each(fs::remove_dir_all)?;
-    let etc = copies.join(
-        SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().to_string(),
-    );
-    host_image::prepare_etc(&etc)?;
-    trust::install(extra_roots, Path::new("/etc"), &etc)?;
-    Ok(Shared { etc, execd })
+async fn upkeep(dir: PathBuf, sandboxes: Weak<Sandboxes>) {
+    loop {
+        tokio::time::sleep(UPKEEP_INTERVAL).await;
+        let Some(sandboxes) = sandboxes.upgrade() else { return };
+        let started: Vec<_> = (sandboxes.lock().iter())
+            .filter_map(|(id, sandbox)| Some((bundle_in(&dir, id), sandbox.process.clone()?)))
+            .collect();
+        if started.is_empty() {
+            continue;
+        }
+        let round = tokio::task::spawn_blocking(move || {
+            for (bundle, process) in started {
+                output::trim(&bundle.dir);
+                process.note_survival();
+            }
+        });
+        let _ = round.await;
+    }
 }
 
-/// The thread that enters the namespace ends with it, so no other code ever runs there.
 fn new_network_namespace() -> io::Result<OwnedFd> {
-    let enter = || {
+    on_own_thread(|| {
         unshare(CloneFlags::CLONE_NEWNET)?;
         Ok(File::open("/proc/thread-self/ns/net")?.into())
-    };
-    std::thread::Builder::new()
-        .spawn(enter)?
-        .join()
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
-fn runc_in(dir: &Path) -> Runc {
-    Runc { root: dir.join("runc") }
+/// For work that enters a namespace. The thread ends with it, so no other code ever runs there.
+fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+fn bundle_in(dir: &Path, id: &str) -> Bundle {
+    Bundle { dir: dir.join(BUNDLES).join(id) }
 }
 
 fn entries(dir: &Path) -> io::Result<Vec<String>> {
     fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
-}
-
-fn lacking(doing: &'static str) -> Error {
-    Error::during(doing)(io::ErrorKind::Unsupported)
 }

@@ -6,6 +6,7 @@ use std::{
     sync::OnceLock,
 };
 
+use parking_lot::Mutex;
 use rustix::{
     io::Errno,
     process::{
@@ -14,20 +15,36 @@ use rustix::{
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
-use crate::Exit;
+use super::cgroup::Cgroup;
+use crate::{Cause, Exit};
+
+const KILLED: u8 = 128 + 9;
 
 pub(super) struct Process {
+    pub pid: i32,
     pidfd: AsyncFd<OwnedFd>,
+    cgroup: Cgroup,
+    /// The count at the last two calls of [`Self::note_survival`], the older first.
+    oom_kills: Mutex<[u64; 2]>,
     exit: OnceLock<Exit>,
 }
 
 impl Process {
-    pub(super) fn open(pid: i32) -> io::Result<Self> {
+    pub(super) fn open(pid: i32, cgroup: Cgroup) -> io::Result<Self> {
         let pidfd = pidfd_open(Pid::from_raw(pid).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
         #[allow(unsafe_code)]
         // SAFETY: the `AsyncFd` owns the descriptor, and nothing replaces it.
         let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?;
-        Ok(Self { pidfd, exit: OnceLock::new() })
+        let oom_kills = Mutex::new([0; 2]);
+        Ok(Self { pid, pidfd, cgroup, oom_kills, exit: OnceLock::new() })
+    }
+
+    /// The kernel counts its victims and does not name them. One that the entrypoint has outlived
+    /// for a while was some command, and must not be taken for the cause of a later end.
+    pub(super) fn note_survival(&self) {
+        let now = self.cgroup.oom_kills();
+        let mut counts = self.oom_kills.lock();
+        *counts = [counts[1], now];
     }
 
     /// Succeeds if the process has ended.
@@ -50,7 +67,11 @@ impl Process {
             let code = status.and_then(|status| {
                 status.exit_status().or(status.terminating_signal().map(|n| 128 + n))
             });
-            Exit { code: code.map(|code| code as u8), ..Exit::default() }
+            let code = code.map(|code| code as u8);
+            // execd outlives a killed entrypoint, and passes its status on.
+            let killed = code.is_none_or(|code| code == KILLED);
+            let starved = killed && self.cgroup.oom_kills() > self.oom_kills.lock()[0];
+            Exit { code, cause: if starved { Cause::OutOfMemory } else { Cause::Ended } }
         })
     }
 }

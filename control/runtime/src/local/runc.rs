@@ -1,4 +1,4 @@
-//! Driving `runc`. Containers are always detached, so that they outlive the daemon.
+//! Driving `runc`, or a program that takes its arguments. Containers are always detached, so that they outlive the daemon.
 
 use std::{
     fs::{self, File},
@@ -6,23 +6,28 @@ use std::{
     mem::MaybeUninit,
     os::{
         fd::{AsRawFd, OwnedFd},
-        unix::net::UnixListener,
+        unix::{fs::symlink, net::UnixListener},
     },
     path::{Path, PathBuf},
     process,
+    time::Duration,
 };
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use serde::Deserialize;
-use tokio::process::Command;
+use tokio::{process::Command, runtime::Handle, time::timeout};
 
-use crate::{Console, Init, Stdio};
+use super::{output, overlay::Stack};
+use crate::{Console, Init, Stdio, unblock};
 
-pub(super) const OUTPUT_FILE: &str = "output.log";
+/// A link to the program, for whoever has to clean up with no configuration at hand.
+const PROGRAM_LINK: &str = "program";
+const START_TIMEOUT: Duration = Duration::from_secs(120);
 const CONSOLE_SOCKET: &str = "console.sock";
 
 pub(super) struct Runc {
     pub root: PathBuf,
+    program: PathBuf,
 }
 
 #[derive(Deserialize)]
@@ -33,11 +38,28 @@ pub(super) struct Container {
 }
 
 impl Runc {
+    /// `dir` is the runtime's.
+    pub(super) fn choose(dir: &Path, program: &Path) -> io::Result<Self> {
+        let by_name = program.components().count() == 1;
+        let program = if by_name { program.to_owned() } else { std::path::absolute(program)? };
+        let link = dir.join(PROGRAM_LINK);
+        if link.is_symlink() {
+            fs::remove_file(&link)?;
+        }
+        symlink(program, link).map(|()| Self::chosen(dir))
+    }
+
+    pub(super) fn chosen(dir: &Path) -> Self {
+        let program = fs::read_link(dir.join(PROGRAM_LINK)).unwrap_or_else(|_| "runc".into());
+        Self { root: dir.join("runc"), program }
+    }
+
     /// Returns the pid of the container's first process, which becomes our child.
     pub(super) async fn run(
         &self,
         id: &str,
         bundle: &Path,
+        stack: Stack,
         init: &Init,
     ) -> io::Result<(i32, Console)> {
         let mut command = self.command();
@@ -55,8 +77,7 @@ impl Runc {
         let mut listener = None;
         match init {
             Init::Held { .. } => {
-                let log =
-                    File::options().create(true).append(true).open(bundle.join(OUTPUT_FILE))?;
+                let log = output::open(bundle)?;
                 command.stdout(log.try_clone()?).stderr(log);
             }
             Init::Command(crate::Command { stdio: Stdio::Pipes, .. }) => {
@@ -78,13 +99,24 @@ impl Runc {
                     .stderr(process::Stdio::null());
             }
         }
-        let mut child = command.arg(id).spawn().map_err(not_installed)?;
+        command.arg(id);
+        let (tokio, program) = (Handle::current(), self.program.clone());
+        let spawn = move |_: &Path| {
+            let _entered = tokio.enter();
+            command.spawn().map_err(|cause| not_installed(&program, cause))
+        };
+        let (mut child, namespace) = unblock(move || stack.mounted(spawn)).await?;
         let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
-        let status = child.wait().await?;
+        let status = timeout(START_TIMEOUT, child.wait()).await;
+        tokio::task::spawn_blocking(|| drop(namespace));
+        if status.is_err() {
+            child.kill().await?;
+        }
+        let status = status??;
         if !status.success() {
             let cause = last_error(&bundle.join("runc.log"));
             return Err(io::Error::other(
-                cause.unwrap_or_else(|| format!("runc ended with {status}")),
+                cause.unwrap_or_else(|| format!("{} ended with {status}", self.program.display())),
             ));
         }
         let console = match (pipes, listener) {
@@ -98,7 +130,10 @@ impl Runc {
     }
 
     pub(super) async fn delete(&self, id: &str) -> io::Result<()> {
-        if !self.root.join(id).exists() {
+        // runc names its state after the container, and runsc starts the name with it.
+        let mut states = fs::read_dir(&self.root).into_iter().flatten().flatten();
+        let is_its = |state: fs::DirEntry| state.file_name().to_string_lossy().starts_with(id);
+        if !self.root.join(id).exists() && !states.any(is_its) {
             return Ok(());
         }
         self.output(&["delete", "--force", id]).await.map(drop)
@@ -114,10 +149,12 @@ impl Runc {
     }
 
     async fn output(&self, arguments: &[&str]) -> io::Result<Vec<u8>> {
-        let output = self.command().args(arguments).output().await.map_err(not_installed)?;
+        let output = self.command().args(arguments).output().await;
+        let output = output.map_err(|cause| not_installed(&self.program, cause))?;
         if !output.status.success() {
             return Err(io::Error::other(format!(
-                "runc: {}",
+                "{}: {}",
+                self.program.display(),
                 String::from_utf8_lossy(&output.stderr).trim()
             )));
         }
@@ -125,7 +162,7 @@ impl Runc {
     }
 
     fn command(&self) -> Command {
-        let mut command = Command::new("runc");
+        let mut command = Command::new(&self.program);
         // In its own group, so that Ctrl-C does not stop it halfway. With systemd's variables,
         // runc would pass our sockets on to the sandbox.
         command.process_group(0).env_remove("NOTIFY_SOCKET").env_remove("LISTEN_FDS");
@@ -134,9 +171,9 @@ impl Runc {
     }
 }
 
-fn not_installed(error: io::Error) -> io::Error {
-    let cure = if error.kind() == io::ErrorKind::NotFound { "; install runc" } else { "" };
-    io::Error::new(error.kind(), format!("cannot run runc ({error}){cure}"))
+fn not_installed(program: &Path, error: io::Error) -> io::Error {
+    let cure = if error.kind() == io::ErrorKind::NotFound { "; install it" } else { "" };
+    io::Error::new(error.kind(), format!("cannot run {} ({error}){cure}", program.display()))
 }
 
 fn last_error(log: &Path) -> Option<String> {

@@ -1,0 +1,85 @@
+//! Who an image's `User` is, by the image's own passwd and group.
+
+/// The largest id that runc accepts.
+const MAX_ID: u32 = i32::MAX as u32;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Account {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub home: Option<String>,
+}
+
+impl Account {
+    /// `user` is `USER[:GROUP]`, each a name or a number, or empty for root.
+    pub(super) fn resolve(user: &str, passwd: &str, group: &str) -> Result<Self, String> {
+        let (user, chosen) = user.split_once(':').unwrap_or((user, ""));
+        let user = if user.is_empty() { "0" } else { user };
+        let entry = find(passwd, user);
+        let field = |index: usize| entry.as_ref().and_then(|fields| fields.get(index).copied());
+        let uid = id(field(2).unwrap_or(user))
+            .ok_or_else(|| format!("its user {user:?} is not in its /etc/passwd"))?;
+        let gid = match chosen {
+            "" => field(3).and_then(id).unwrap_or(0),
+            _ => id(find(group, chosen).map_or(chosen, |fields| fields[2]))
+                .ok_or_else(|| format!("its group {chosen:?} is not in its /etc/group"))?,
+        };
+        // The primary group is among them, or a setgid program could shed it.
+        let mut groups = vec![gid];
+        if let (Some(name), "") = (field(0), chosen) {
+            let joined = rows(group).filter(|fields| fields[3].split(',').any(|it| it == name));
+            groups.extend(joined.filter_map(|fields| id(fields[2])).filter(|&other| other != gid));
+        }
+        let home = field(5).filter(|home| home.len() > 1 && home.starts_with('/'));
+        Ok(Self { uid, gid, groups, home: home.map(str::to_owned) })
+    }
+}
+
+/// A number is always an id, so that no account named "1000" can turn that user into root.
+fn find<'a>(table: &'a str, key: &str) -> Option<Vec<&'a str>> {
+    match key.parse::<u64>() {
+        Ok(number) => rows(table).find(|fields| fields[2].parse() == Ok(number)),
+        Err(_) => rows(table).find(|fields| fields[0] == key),
+    }
+}
+
+fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
+    let rows = table.lines().map(|line| Vec::from_iter(line.trim().split(':')));
+    rows.filter(|fields| fields.len() >= 4)
+}
+
+fn id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|&id| id <= MAX_ID)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PASSWD: &str = "root:x:0:0::/root:\n77:x:0:0::/:\nbroken\napp:x:1000:100::/home/app:\n";
+    const GROUP: &str = "users:x:100:app\nstaff:x:50:other,app\nwheel:x:10:root\n";
+
+    #[test]
+    fn every_form_of_user_is_understood() {
+        for (user, uid, groups, home) in [
+            ("", 0, &[0, 10][..], Some("/root")),
+            ("app", 1000, &[100, 50], Some("/home/app")),
+            ("1000", 1000, &[100, 50], Some("/home/app")),
+            ("app:wheel", 1000, &[10], Some("/home/app")),
+            ("77", 77, &[0], None),
+            ("5:6", 5, &[6], None),
+        ] {
+            let (gid, groups, home) = (groups[0], groups.to_vec(), home.map(str::to_owned));
+            let expected = Account { uid, gid, groups, home };
+            assert_eq!(Account::resolve(user, PASSWD, GROUP), Ok(expected), "{user}");
+        }
+    }
+
+    #[test]
+    fn a_stranger_is_refused_and_never_becomes_root() {
+        for user in ["nobody", "broken", "app:nogroup", "4294967296", "-1", "0:4294967295"] {
+            assert!(Account::resolve(user, PASSWD, GROUP).is_err(), "{user}");
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! A sandbox's `config.json`, as the OCI runtime specification has it.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::{
+    cgroup::{self, Cgroup},
+    fitting::{ENV_DIR, Fitting},
+    overlay::ROOT,
+};
+use crate::{
+    Command, Init, Limits, Spec, Stdio, execd,
+    profile::{self, CAPABILITIES, CPU_PERIOD_MICROS, MASKED, READ_ONLY},
+    seccomp,
+};
+
+/// `network` is the path of the namespace to join, and `sources` has one for each of the mounts.
+pub(super) fn of(
+    spec: &Spec,
+    fitting: &Fitting,
+    execd: &Path,
+    network: &str,
+    sources: &[PathBuf],
+) -> Value {
+    let mut mounts = Vec::from(kernel_mounts());
+    mounts.push(bind(execd, Path::new(execd::PATH), "ro"));
+    let mut volumes = Vec::from_iter(spec.mounts.iter().zip(sources));
+    // An outer one would hide those that were mounted inside its target before it.
+    volumes.sort_by_key(|(mount, _)| mount.target.components().count());
+    mounts.extend(volumes.into_iter().map(|(mount, source)| {
+        bind(source, &mount.target, if mount.read_only { "ro" } else { "rw" })
+    }));
+
+    let mut namespaces =
+        Vec::from(["pid", "mount", "ipc", "uts", "cgroup"].map(|kind| json!({"type": kind})));
+    namespaces.push(json!({"type": "network", "path": network}));
+    json!({
+        "ociVersion": "1.0.2",
+        "hostname": spec.id,
+        "root": {"path": ROOT},
+        "process": process(spec, fitting),
+        "mounts": mounts,
+        "linux": {
+            "namespaces": namespaces,
+            "cgroupsPath": Cgroup::of(&spec.id).path(),
+            "resources": resources(spec.limits),
+            "seccomp": seccomp::profile(),
+            "maskedPaths": MASKED,
+            "readonlyPaths": READ_ONLY,
+        },
+    })
+}
+
+fn process(spec: &Spec, fitting: &Fitting) -> Value {
+    let (account, open_files) = (&fitting.account, profile::open_files());
+    let mut env = fitting.env.clone();
+    if account.uid != 0 && matches!(spec.init, Init::Held { .. }) {
+        env.push(("EXECD_ENVS".into(), format!("{ENV_DIR}/execd.env")));
+    }
+    let held: &[&str] = if account.uid == 0 { &CAPABILITIES } else { &[] };
+    let mut process = json!({
+        "args": execd::command_line(&spec.init),
+        "env": profile::environment(spec, env),
+        "cwd": fitting.working_dir,
+        "user": {"uid": account.uid, "gid": account.gid, "additionalGids": account.groups},
+        "capabilities": {"bounding": CAPABILITIES, "effective": held, "permitted": held},
+        "noNewPrivileges": true,
+        "rlimits": [{"type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files}],
+    });
+    if let Init::Command(Command { stdio: Stdio::Terminal { rows, columns }, .. }) = spec.init {
+        process["terminal"] = true.into();
+        process["consoleSize"] = json!({"height": rows, "width": columns});
+    }
+    process
+}
+
+fn resources(limits: Limits) -> Value {
+    // runc then allows the usual harmless devices, such as /dev/null.
+    let mut resources =
+        json!({"devices": [{"allow": false, "access": "rwm"}], "pids": {"limit": limits.pids}});
+    if let Some(quota) = cgroup::cpu_quota(limits) {
+        resources["cpu"] = json!({"period": CPU_PERIOD_MICROS, "quota": quota});
+    }
+    if let Some(bytes) = limits.memory_bytes {
+        // `swap` counts memory too, so this allows none.
+        let swap = cgroup::counts_swap().then_some(bytes);
+        resources["memory"] = json!({"limit": bytes, "swap": swap});
+    }
+    resources
+}
+
+/// Not recursive: a mount beneath the source would stay writable under a read-only one.
+fn bind(source: &Path, target: &Path, access: &str) -> Value {
+    let options = ["bind", "nosuid", "nodev", access];
+    json!({"destination": target, "type": "bind", "source": source, "options": options})
+}
+
+fn kernel_mounts() -> [Value; 7] {
+    [
+        ("/proc", "proc", "nosuid,noexec,nodev"),
+        ("/dev", "tmpfs", "nosuid,strictatime,mode=755,size=64m"),
+        ("/dev/pts", "devpts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5"),
+        ("/dev/shm", "tmpfs", "nosuid,noexec,nodev,mode=1777"),
+        ("/dev/mqueue", "mqueue", "nosuid,noexec,nodev"),
+        ("/sys", "sysfs", "nosuid,noexec,nodev,ro"),
+        ("/sys/fs/cgroup", "cgroup", "nosuid,noexec,nodev,ro"),
+    ]
+    .map(|(destination, kind, options)| {
+        let options: Vec<&str> = options.split(',').collect();
+        json!({"destination": destination, "type": kind, "source": kind, "options": options})
+    })
+}

@@ -1,0 +1,54 @@
+//! Finding a sandbox's image or snapshot in the store.
+
+use std::io;
+
+use sandgate_images::{self as images, Image, Lease, Store};
+
+use super::{HOST_IMAGE, host_image};
+use crate::{Error, Source};
+
+pub(super) async fn fetch(store: &Store, source: &Source) -> Result<(Image, Option<Lease>), Error> {
+    let (image, lease) = match source {
+        Source::Image { reference, .. } if reference == HOST_IMAGE => {
+            return Ok((host_image::record(), None));
+        }
+        Source::Image { reference, credentials } => {
+            let credentials = credentials.as_ref().map(|given| images::Credentials {
+                username: given.username.clone(),
+                password: given.password.to_string(),
+            });
+            store.get(&reference.parse()?, credentials).await?
+        }
+        Source::Snapshot(name) => {
+            let (store, name) = (store.clone(), name.clone());
+            with_store(move || store.snapshot(&name)).await?
+        }
+    };
+    Ok((image, Some(lease)))
+}
+
+pub(super) async fn with_store<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, images::Error> + Send + 'static,
+) -> Result<T, Error> {
+    let outcome = tokio::task::spawn_blocking(work).await;
+    Ok(outcome.map_err(|cause| images::Error::Store(io::Error::from(cause)))??)
+}
+
+/// For a collection, whose failure costs only disk.
+pub(super) fn tidy(outcome: Result<(), images::Error>) {
+    if let Err(images::Error::Store(cause)) = outcome {
+        tracing::warn!("cannot remove unused layers: {cause}");
+    }
+}
+
+impl From<images::Error> for Error {
+    fn from(error: images::Error) -> Self {
+        match error {
+            images::Error::Unknown(text) => Self::UnknownImage(text),
+            images::Error::Denied(text) => Self::ImageDenied(text),
+            images::Error::Bad(text) => Self::BadImage(text),
+            images::Error::Unreachable(text) => Self::Pull(text),
+            images::Error::Store(cause) => Self::during("use the image store")(cause),
+        }
+    }
+}
