@@ -31,7 +31,7 @@ use tokio::{
     sync::mpsc,
 };
 
-use crate::{config::Config, preflight};
+use crate::{config::Config, image, preflight};
 
 /// As with `env` and `docker run`, so that it can be told from the command's own failure.
 pub(crate) const OWN_FAILURE: u8 = 125;
@@ -50,6 +50,7 @@ const SIGNALS: [Signal; 7] = [
 struct Job {
     id: String,
     options: Options,
+    source: Source,
     grants: Grants,
     published: Vec<(TcpListener, u16)>,
     signals: mpsc::Receiver<Signal>,
@@ -70,7 +71,10 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
         ));
     }
     let report = Arc::new(Report::new(options.log.as_deref())?);
-    let job = Job { id: new_id(), options, grants, published, signals: catch_signals()? };
+    // Before signals are caught, so that Ctrl-C ends a long pull.
+    let credentials = image::fetch(&config.local.images, &options.image).await?;
+    let source = Source::Image { reference: options.image.clone(), credentials };
+    let job = Job { id: new_id(), options, source, grants, published, signals: catch_signals()? };
 
     let (certificate, key) = Authority::generate()?;
     let authority = Authority::new(certificate, &key)?;
@@ -106,7 +110,7 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
 
 impl Job {
     async fn execute(mut self, runtime: &Local, egress: &Arc<Egress>) -> anyhow::Result<u8> {
-        let Options { image, mount, env: given, cpu, memory, command, .. } = self.options;
+        let Options { mount, env: given, cpu, memory, command, .. } = self.options;
         let stdio = console::stdio();
         let term = env::var("TERM").ok().filter(|_| matches!(stdio, Stdio::Terminal { .. }));
         let term = term.map(|term| ("TERM".to_owned(), term));
@@ -114,7 +118,7 @@ impl Job {
             BTreeMap::from_iter(term.into_iter().chain(given).chain(self.grants.placeholders()));
         let spec = Spec {
             id: self.id,
-            source: Source::Image { reference: image, credentials: None },
+            source: self.source,
             init: Init::Command(Command { words: command, env, stdio }),
             limits: Limits { cpu_millis: cpu, memory_bytes: memory, ..Limits::default() },
             mounts: mount,

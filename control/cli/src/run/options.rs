@@ -17,7 +17,7 @@ use sandgate_server::{cpu_millis, memory_bytes};
     or else the public internet is open."
 )]
 pub(crate) struct Options {
-    /// The server configuration, for its [egress] and [quota] keys and its state_dir
+    /// The server configuration, for its [egress], [images] and [quota] keys and its state_dir
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// A policy file
@@ -26,7 +26,7 @@ pub(crate) struct Options {
     /// Allow a name, wildcard, address or CIDR, on ports 80 and 443 unless others are given
     #[arg(long, value_name = "HOST[:PORT[-PORT]]")]
     pub allow: Vec<String>,
-    /// The image to run in
+    /// The image to run in, which is pulled if it is not here
     #[arg(long, value_name = "REF", default_value = HOST_IMAGE)]
     pub image: String,
     /// Write every verdict to FILE, one JSON object a line
