@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, bail};
 use prometheus_client::registry::Registry;
+use sandgate_egress::log::FlowLog;
 use sandgate_gateway::Gateway;
 use sandgate_runtime::{Docker, Local};
 use sandgate_server::{Api, Lifecycle, Parts, SandboxApi, Store, open_authority};
@@ -57,6 +58,10 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
         None => keys::api_key(&state.join("api_key")).map(|key| (key.clone(), key))?,
     };
 
+    let flows = state.join("flows.db");
+    let flows = FlowLog::open(&flows, &config.flows, &config.egress)
+        .with_context(|| flows.display().to_string())?;
+
     let workers = crate::workers::start()?;
     let mut metrics = Registry::with_prefix("sandgate");
     let gateway = Gateway::new(
@@ -74,6 +79,7 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
             workers: workers.clone(),
             ..config.egress
         },
+        flows,
         catalog: config.catalog,
         settings: config.sandboxes,
     };

@@ -4,6 +4,7 @@ use std::{
     cell::RefCell,
     collections::{BTreeMap, BTreeSet},
     fs,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -29,9 +30,13 @@ pub struct Catalog {
     loaded: BTreeMap<Role, Arc<Loaded>>,
     /// Why files could not be read. Each keeps the rules that it had before, if any.
     pub(crate) problems: Vec<SourceError>,
-    /// Every path whose change could change the catalog.
-    pub(crate) inputs: BTreeSet<PathBuf>,
+    pub(crate) stamps: Stamps,
 }
+
+/// Every path whose change could change the catalog, as it was just before it was read. Links are
+/// followed, so the swap of one, which is how a ConfigMap is updated, shows as another inode.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Stamps(BTreeMap<PathBuf, Option<[i64; 5]>>);
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Role {
@@ -98,10 +103,6 @@ impl Catalog {
         })
     }
 
-    pub(crate) fn dir(&self) -> Option<&Path> {
-        self.paths.dir.as_deref()
-    }
-
     /// Reads every file again. One that has not changed stays the very same [`Loaded`].
     pub(crate) fn reloaded(&self) -> Self {
         let mut next = Self { paths: self.paths.clone(), ..Self::default() };
@@ -111,7 +112,7 @@ impl Catalog {
             wanted.push((Role::TenantGuardrail(tenant.clone()), path.clone()));
         }
         if let Some(dir) = dir {
-            next.inputs.insert(dir.clone());
+            next.stamps.add(dir);
             let names = list(dir).unwrap_or_else(|error| {
                 next.problems.push(SourceError::new(dir, error));
                 self.names().map(str::to_owned).collect()
@@ -125,7 +126,7 @@ impl Catalog {
         }
         for (role, path) in wanted {
             let old = self.loaded.get(&role).cloned();
-            let new = match Loaded::read(&role, &path, &mut next.inputs) {
+            let new = match Loaded::read(&role, &path, &mut next.stamps) {
                 Ok(new) => old.filter(|old| old.texts == new.texts).or(Some(Arc::new(new))),
                 Err(problem) => {
                     next.problems.push(problem);
@@ -138,19 +139,41 @@ impl Catalog {
     }
 }
 
+impl Stamps {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The same paths, as they are now.
+    pub(crate) fn again(&self) -> Self {
+        let mut now = Self::default();
+        self.0.keys().for_each(|path| now.add(path));
+        now
+    }
+
+    fn add(&mut self, path: &Path) {
+        self.0.entry(path.to_owned()).or_insert_with(|| {
+            let found = fs::metadata(path).ok()?;
+            let [device, inode, size] =
+                [found.dev(), found.ino(), found.size()].map(u64::cast_signed);
+            Some([device, inode, size, found.ctime(), found.ctime_nsec()])
+        });
+    }
+}
+
 impl Loaded {
     pub(crate) fn without_secrets(&self) -> Self {
         Self {
             grants: Grants { layers: self.grants.layers.clone(), bindings: Vec::new() },
             ingress: self.ingress.clone(),
             secret_names: Vec::new(),
-            texts: Vec::new(),
+            texts: self.texts.clone(),
         }
     }
-    fn read(role: &Role, path: &Path, inputs: &mut BTreeSet<PathBuf>) -> Result<Self, SourceError> {
-        let (inputs, texts) = (RefCell::new(inputs), RefCell::new(Vec::new()));
+    fn read(role: &Role, path: &Path, stamps: &mut Stamps) -> Result<Self, SourceError> {
+        let (stamps, texts) = (RefCell::new(stamps), RefCell::new(Vec::new()));
         let file = PolicyFile::load(path, &|path| {
-            inputs.borrow_mut().insert(path.to_owned());
+            stamps.borrow_mut().add(path);
             fs::read(path).inspect(|text| texts.borrow_mut().push((path.to_owned(), text.clone())))
         })?;
         let layer = match role {

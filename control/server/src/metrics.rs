@@ -1,6 +1,9 @@
 //! Prometheus metrics. No label's values come from a sandbox or a caller.
 
-use std::sync::{Arc, Weak};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use prometheus_client::{
     collector::Collector,
@@ -10,10 +13,11 @@ use prometheus_client::{
         counter::{ConstCounter, Counter},
         family::Family,
         gauge::ConstGauge,
+        histogram::{Histogram, exponential_buckets},
     },
     registry::Registry,
 };
-use sandgate_egress::{FlowRecord, FlowSink, Kind, RateLimit};
+use sandgate_egress::{FlowRecord, FlowSink, Kind, RateLimit, Stage, Traffic, log::Loss};
 use sandgate_policies::Verdict;
 
 use crate::{Lifecycle, record::State};
@@ -25,6 +29,8 @@ const DENIALS_LOGGED_PER_SECOND: u32 = 50;
 pub struct FlowMetrics {
     /// Looked up once, so that the request path takes no lock.
     flows: [[Counter; VERDICTS.len()]; Kind::ALL.len()],
+    bytes: [[Counter; 2]; Kind::ALL.len()],
+    latencies: [Histogram; Stage::ALL.len()],
     unlogged: Counter,
     log_rate: RateLimit,
 }
@@ -46,6 +52,24 @@ impl FlowMetrics {
                 family.get_or_create_owned(&[("kind", kind.as_str()), ("verdict", verdict)])
             })
         });
+        let carried = Family::<[(&str, &str); 2], Counter>::default();
+        let bytes = Kind::ALL.map(|kind| {
+            ["sent", "received"].map(|way| {
+                carried.get_or_create_owned(&[("kind", kind.as_str()), ("direction", way)])
+            })
+        });
+        let waits = Family::<[(&str, &str); 2], Histogram>::new_with_constructor(|| {
+            Histogram::new(exponential_buckets(0.000_1, 4.0, 9))
+        });
+        let latencies = Stage::ALL
+            .map(Stage::labels)
+            .map(|(lane, step)| waits.get_or_create_owned(&[("lane", lane), ("step", step)]));
+        registry.register(
+            "flow_bytes",
+            "Bytes through the web lanes, as sandboxes see them",
+            carried,
+        );
+        registry.register("egress_latency_seconds", "How long sandboxes waited", waits);
         let unlogged = Counter::default();
         registry.register("flows", "Egress verdicts", family);
         registry.register(
@@ -53,7 +77,13 @@ impl FlowMetrics {
             "Denials that were over the log's rate limit",
             unlogged.clone(),
         );
-        Arc::new(Self { flows, unlogged, log_rate: RateLimit::new(DENIALS_LOGGED_PER_SECOND) })
+        Arc::new(Self {
+            flows,
+            bytes,
+            latencies,
+            unlogged,
+            log_rate: RateLimit::new(DENIALS_LOGGED_PER_SECOND),
+        })
     }
 }
 
@@ -70,6 +100,16 @@ impl FlowSink for FlowMetrics {
         }
         let verb = if verdict.audited { "would deny" } else { "denied" };
         tracing::info!(sandbox, rule = verdict.rule, "{verb} {flow}");
+    }
+
+    fn carried(&self, flow: &FlowRecord, traffic: Traffic) {
+        let [sent, received] = &self.bytes[flow.kind as usize];
+        sent.inc_by(traffic.sent);
+        received.inc_by(traffic.received);
+    }
+
+    fn timed(&self, stage: Stage, elapsed: Duration) {
+        self.latencies[stage as usize].observe(elapsed.as_secs_f64());
     }
 }
 
@@ -93,6 +133,17 @@ impl Collector for Census {
         for pool in &lifecycle.pools {
             ConstGauge::new(pool.ready() as i64)
                 .encode(ready.encode_family(&[("pool", pool.settings.name.as_str())])?)?;
+        }
+        let help = "Policy files, and sandboxes, that keep older rules because of an error.";
+        let problems =
+            encoder.encode_descriptor("policy_problems", help, None, MetricType::Gauge)?;
+        ConstGauge::new(lifecycle.policy_problems().len() as i64).encode(problems)?;
+        let help = "Verdicts that are missing from the flow log, or from one of its sinks.";
+        let mut dropped =
+            encoder.encode_descriptor("flow_log_dropped", help, None, MetricType::Counter)?;
+        for loss in Loss::ALL {
+            ConstCounter::new(lifecycle.flows.lost(loss))
+                .encode(dropped.encode_family(&[("reason", loss.as_str())])?)?;
         }
         let help = "Verdicts of the kernel that were over a sandbox's event budget.";
         let lost = encoder.encode_descriptor("flows_lost", help, None, MetricType::Counter)?;

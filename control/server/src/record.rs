@@ -111,6 +111,10 @@ pub(crate) enum State {
 }
 
 impl Record {
+    /// As the flow log knows it. No tenant's name has brackets.
+    pub(crate) fn owner(&self) -> &str {
+        self.extras.tenant.as_deref().unwrap_or("(operator)")
+    }
     pub(crate) fn runtime(&self) -> &str {
         self.extras.runtime.as_deref().unwrap_or("local")
     }

@@ -36,6 +36,7 @@ pub(crate) struct Config {
     pub vault_key_file: Option<PathBuf>,
     /// Its `dir` is the whole state directory, until a command takes its own part of it.
     pub egress: sandgate_egress::Settings,
+    pub flows: sandgate_egress::log::Settings,
     /// `sandgate run` and `sandgate image` use these whatever the server's runtime is.
     pub local: LocalSettings,
     /// Present if the server's runtime is Docker.
@@ -57,6 +58,7 @@ struct File {
     egress: egress::Egress,
     network: egress::Network,
     quota: Quota,
+    flows: sandgate_egress::log::Settings,
     storage: Storage,
     vault: Vault,
     pool: Vec<pools::Pool>,
@@ -139,6 +141,10 @@ impl Config {
             sandboxes,
             catalog,
             vault_key_file: file.vault.key_file.as_ref().map(|path| source.resolve(path)),
+            flows: sandgate_egress::log::Settings {
+                file: file.flows.file.as_ref().map(|path| source.resolve(path)),
+                ..file.flows.clone()
+            },
             local: runtime::local(&source, &file, &egress),
             docker: runtime::docker(&check, &file)?,
             egress,

@@ -70,6 +70,7 @@ impl From<lifecycle::Error> for ApiError {
             E::UnknownVolume(_) | E::Runtime(Runtime::BadMount(_)) => {
                 (S::BAD_REQUEST, "INVALID_VOLUME")
             }
+            E::StillDenied(_) => (S::CONFLICT, "STILL_DENIED"),
             E::Quota(_) => (S::FORBIDDEN, "QUOTA_EXCEEDED"),
             E::Vault(VaultError::Absent) => (S::NOT_FOUND, "VAULT_NOT_FOUND"),
             E::Vault(VaultError::Exists | VaultError::Stale { .. }) => {

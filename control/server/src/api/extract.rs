@@ -36,14 +36,22 @@ impl Query {
         &mut self,
         name: &str,
     ) -> Result<Option<T>, ApiError> {
-        let parsed = self.one(name).map(|value| value.parse()).transpose();
+        let parsed =
+            self.one(name).filter(|value| !value.is_empty()).map(|value| value.parse()).transpose();
         parsed.map_err(|cause| ApiError::invalid(format!("{name}: {cause}")))
+    }
+
+    /// One of the lower-case words that `T` is read from.
+    pub(super) fn word<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
+        let word = self.one(name).filter(|word| !word.is_empty());
+        let parsed = word.map(|word| serde_json::from_value(word.to_ascii_lowercase().into()));
+        parsed.transpose().map_err(|cause| ApiError::invalid(format!("{name}: {cause}")))
     }
 
     pub(super) fn flag(&mut self, name: &str) -> Result<bool, ApiError> {
         match self.one(name).map(|value| value.to_ascii_lowercase()).as_deref() {
-            Some("true" | "1" | "") => Ok(true),
-            Some("false" | "0") | None => Ok(false),
+            Some("true" | "1") => Ok(true),
+            Some("false" | "0" | "") | None => Ok(false),
             _ => Err(ApiError::invalid(format!("{name} must be true or false"))),
         }
     }

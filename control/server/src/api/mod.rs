@@ -1,12 +1,15 @@
 //! The REST API: OpenSandbox's lifecycle routes, with and without `/v1`, and our own.
 
 mod caller;
+mod console;
 mod create;
 mod description;
 mod diagnostics;
+mod effective;
 mod endpoints;
 mod error;
 mod extract;
+mod flows;
 mod hooks;
 mod list;
 mod metadata;
@@ -59,7 +62,7 @@ impl Api {
     pub async fn serve(self, listener: TcpListener, shutdown: CancellationToken) -> io::Result<()> {
         // A connection that cannot take the option still works.
         let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-        let server = axum::serve(listener, self.router())
+        let server = axum::serve(listener, self.router(shutdown.clone()))
             .with_graceful_shutdown(shutdown.clone().cancelled_owned());
         let overdue = async {
             shutdown.cancelled().await;
@@ -71,7 +74,7 @@ impl Api {
         }
     }
 
-    fn router(self) -> Router {
+    fn router(self, shutdown: CancellationToken) -> Router {
         let templates = any(async || ApiError::unimplemented("templates, which need microVMs"));
         let lifecycle = Routes::new()
             .routes(routes!(create::create, list::sandboxes))
@@ -81,6 +84,9 @@ impl Api {
             .merge(endpoints::routes())
             .merge(snapshots::routes())
             .merge(diagnostics::routes())
+            .routes(routes!(status::overview))
+            .merge(flows::routes())
+            .merge(effective::routes())
             .merge(policy::routes())
             .merge(vault::routes())
             .route("/templates", templates.clone())
@@ -98,7 +104,8 @@ impl Api {
         let keys = Arc::new(Keys::new(self.key, &self.lifecycle.settings));
         finish(keyed.merge(Router::from(lifecycle)))
             .layer(from_fn_with_state(keys, caller::authenticate))
-            .merge(open.method_not_allowed_fallback(wrong_method))
+            .merge(open.merge(console::routes()).method_not_allowed_fallback(wrong_method))
+            .layer(Extension(shutdown))
             .layer(Extension(description::assemble(keyed_paths, open_paths)))
             .layer(Extension(Arc::new(self.metrics)))
             .layer(from_fn(identify))

@@ -39,7 +39,7 @@ pub(super) struct PolicyShape {
 #[derive(ToSchema)]
 #[schema(as = NetworkRule)]
 #[expect(dead_code, reason = "it describes a type of a crate that knows nothing of OpenAPI")]
-struct RuleShape {
+pub(super) struct RuleShape {
     #[schema(pattern = "^(allow|deny)$")]
     action: String,
     /// A name, a wildcard, an address or a CIDR. Absent: every address.

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use axum::{Extension, Json, response::IntoResponse};
+use axum::{Extension, Json, extract::State, response::IntoResponse};
 use http::{StatusCode, header};
 use prometheus_client::registry::Registry;
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::{caller::Caller, error::ApiError};
+use crate::Lifecycle;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -20,6 +21,59 @@ pub(super) struct Health {
 #[derive(Serialize, ToSchema)]
 pub(super) struct Version {
     version: &'static str,
+}
+
+/// As far as the caller may know of it.
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Overview {
+    version: &'static str,
+    runtime: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tenant: Option<String>,
+    /// The names that `extensions["sandgate.policy"]` takes.
+    policies: Vec<String>,
+    pools: Vec<PoolLevel>,
+    /// Why some files, or some sandboxes, keep older rules.
+    policy_problems: Vec<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct PoolLevel {
+    name: String,
+    image: String,
+    size: usize,
+    ready: usize,
+}
+
+/// The runtime, the policy files and the pools
+#[utoipa::path(get, path = "/overview", responses((status = 200, body = Overview)))]
+pub(super) async fn overview(
+    State(lifecycle): State<Arc<Lifecycle>>,
+    caller: Caller,
+) -> Json<Overview> {
+    let tenant = caller.0.as_deref();
+    let mut policies: Vec<_> = lifecycle.catalog().names().map(str::to_owned).collect();
+    policies.retain(|name| tenant.is_none_or(|tenant| tenant.policies.contains(name)));
+    let pools = (lifecycle.pools.iter())
+        .map(|pool| PoolLevel {
+            name: pool.settings.name.clone(),
+            image: pool.settings.image.clone(),
+            size: pool.settings.size,
+            ready: pool.ready(),
+        })
+        .filter(|pool| tenant.is_none_or(|tenant| tenant.pools.contains(&pool.name)));
+    let problems = lifecycle.policy_problems().into_iter().filter(|(record, _)| {
+        caller.sees(record.as_ref().and_then(|record| record.extras.tenant.as_deref()))
+    });
+    Json(Overview {
+        version: env!("CARGO_PKG_VERSION"),
+        runtime: lifecycle.runtime.name(),
+        tenant: caller.tenant().map(str::to_owned),
+        policies,
+        pools: pools.collect(),
+        policy_problems: problems.map(|(_, problem)| problem).collect(),
+    })
 }
 
 /// Liveness

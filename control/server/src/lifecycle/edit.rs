@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sandgate_egress::Rules;
-use sandgate_policies::NetworkPolicy;
+use sandgate_policies::{NetworkPolicy, NetworkRule, Policy, Verdict};
 use serde_json::Value;
 
 use super::{Error, Held, Lifecycle, own_policy};
@@ -26,6 +26,34 @@ impl Lifecycle {
             let new = Record { network_policy: Some(policy.clone()), ..Record::clone(&old) };
             let rules = this.rules(&new).await?;
             this.enforce(&held, new, rules).await.map(|()| policy)
+        })
+        .await
+    }
+
+    /// Puts `rule` first among the sandbox's own, but only if `verdict` then allows: the operator's
+    /// files and the closed addresses may still say no.
+    pub(crate) async fn allow(
+        self: &Arc<Self>,
+        id: &str,
+        rule: NetworkRule,
+        verdict: impl for<'p> FnOnce(&'p Policy) -> Verdict<'p> + Send + 'static,
+        is_dry_run: bool,
+    ) -> Result<(), Error> {
+        self.change(id, async move |this, held| {
+            held.link.as_ref().ok_or(Error::NotRunning)?;
+            let old = held.entry.record();
+            let mut policy = own_policy(&old);
+            policy.egress.retain(|other| *other != rule);
+            policy.egress.insert(0, rule);
+            let new = Record { network_policy: Some(policy), ..Record::clone(&old) };
+            let rules = this.rules(&new).await?;
+            match verdict(rules.policy()) {
+                Verdict { allowed: true, audited: false, .. } if is_dry_run => Ok(()),
+                Verdict { allowed: true, audited: false, .. } => {
+                    this.enforce(&held, new, rules).await
+                }
+                Verdict { rule, .. } => Err(Error::StillDenied(rule.to_owned())),
+            }
         })
         .await
     }
@@ -61,6 +89,7 @@ impl Lifecycle {
             return Err(error.into());
         }
         held.entry.record.send_replace(Arc::new(new));
+        *held.entry.stale.lock() = None;
         Ok(())
     }
 }

@@ -29,6 +29,8 @@ pub enum Error {
     Quota(String),
     #[error("there is no policy file named {0:?}")]
     UnknownPolicy(String),
+    #[error("no rule of the sandbox's own can allow this; it is denied by: {0}")]
+    StillDenied(String),
     #[error(transparent)]
     Policy(#[from] Invalid),
     #[error("the policy cannot be enforced")]

@@ -18,6 +18,10 @@ impl Lifecycle {
         grants(&self.settings, &self.catalog(), &self.key, record)
     }
 
+    pub(crate) fn files(&self, record: &Record) -> Vec<(Role, Option<Arc<Loaded>>)> {
+        files_for(&self.settings, &self.catalog(), record)
+    }
+
     pub(crate) fn vault_of(&self, record: &Record) -> Result<Option<Vault>, Error> {
         unseal(&self.key, record)
     }
@@ -40,23 +44,34 @@ pub(super) fn grants(
     record: &Record,
 ) -> Result<Grants, Error> {
     let mut own = record.network_policy.as_ref().map(NetworkPolicy::compile).transpose()?;
-    let mut files = files(catalog, record);
     if let Some(name) = &record.extras.tenant {
-        let Some(tenant) = settings.tenant(name) else {
+        if settings.tenant(name).is_none() {
             return Ok(Grants::closed("the tenant is no longer configured"));
-        };
-        own = own.map(Layer::into_guardrail).transpose()?;
-        // A file that is not listed for the tenant, such as the default one, lends it no secret.
-        for (role, loaded) in &mut files {
-            if matches!(role, Role::Named(file) if !tenant.policies.contains(file)) {
-                *loaded = loaded.as_deref().map(Loaded::without_secrets).map(Arc::new);
-            }
         }
+        own = own.map(Layer::into_guardrail).transpose()?;
     }
-    let mut grants = combine(files, own.map(Grants::from));
+    let mut grants = combine(files_for(settings, catalog, record), own.map(Grants::from));
     let vault = unseal(key, record)?.map(|vault| vault.compile()).transpose()?;
     grants.bindings.extend(vault.into_iter().flatten());
     Ok(grants)
+}
+
+/// A file that is not listed for a tenant, such as the default one, lends it no secret.
+fn files_for(
+    settings: &Settings,
+    catalog: &Catalog,
+    record: &Record,
+) -> Vec<(Role, Option<Arc<Loaded>>)> {
+    let mut files = files(catalog, record);
+    let Some(name) = &record.extras.tenant else { return files };
+    let is_listed =
+        |file| settings.tenant(name).is_some_and(|tenant| tenant.policies.contains(file));
+    for (role, loaded) in &mut files {
+        if matches!(role, Role::Named(file) if !is_listed(file)) {
+            *loaded = loaded.as_deref().map(Loaded::without_secrets).map(Arc::new);
+        }
+    }
+    files
 }
 
 fn unseal(key: &VaultKey, record: &Record) -> Result<Option<Vault>, Error> {

@@ -14,6 +14,7 @@ mod pause;
 mod periodic;
 mod pool;
 mod recover;
+mod reload;
 mod route;
 mod snapshot;
 mod supervise;
@@ -29,9 +30,9 @@ pub(crate) use grants::own_policy;
 use jiff::Timestamp;
 use parking_lot::RwLock;
 use pool::Pool;
-use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::metrics::{counter::Counter, histogram::Histogram};
 pub use recover::Parts;
-use sandgate_egress::{Egress, Sandbox};
+use sandgate_egress::{Egress, Sandbox, log::FlowLog};
 use sandgate_gateway::Gateway;
 use sandgate_runtime::Runtime;
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
@@ -49,6 +50,7 @@ pub struct Lifecycle {
     pub(crate) runtime: Arc<dyn Runtime>,
     egress: Arc<Egress>,
     pub(crate) gateway: Arc<Gateway>,
+    pub(crate) flows: Arc<FlowLog>,
     catalog: RwLock<Arc<Catalog>>,
     key: VaultKey,
     sandboxes: RwLock<HashMap<String, Arc<Entry>>>,
@@ -57,6 +59,7 @@ pub struct Lifecycle {
     /// Held while a named volume is made or removed.
     volume_turn: Mutex<()>,
     create_seconds: Histogram,
+    reloads: Counter,
     tasks: TaskTracker,
     stopping: CancellationToken,
 }
@@ -67,6 +70,8 @@ struct Entry {
     /// The sandbox's place in egress, while it has one.
     link: Arc<Mutex<Option<Arc<Sandbox>>>>,
     events: Events,
+    /// Why the policy files as they are now could not be put in force for it.
+    stale: parking_lot::Mutex<Option<String>>,
     deleted: CancellationToken,
 }
 
@@ -82,7 +87,9 @@ impl Lifecycle {
         self.stopping.cancel();
         self.tasks.close();
         self.tasks.wait().await;
-        Ok(self.egress.stop().await?)
+        let stopped = self.egress.stop().await;
+        self.flows.flush().await;
+        Ok(stopped?)
     }
 
     pub fn running(&self) -> usize {
@@ -202,6 +209,7 @@ impl Lifecycle {
     fn forget(&self, held: &Held) {
         let id = &held.entry.record().id;
         self.gateway.withdraw(id);
+        self.flows.release(id);
         self.sandboxes.write().remove(id);
         held.entry.deleted.cancel();
     }
@@ -214,7 +222,8 @@ impl Entry {
         let events = Events::default();
         events.add_status(&record.status);
         let record = watch::Sender::new(Arc::new(record));
-        let entry = Arc::new(Self { record, link, events, deleted: CancellationToken::new() });
+        let (stale, deleted) = Default::default();
+        let entry = Arc::new(Self { record, link, events, stale, deleted });
         Held { entry, link: guard }
     }
     fn record(&self) -> Arc<Record> {

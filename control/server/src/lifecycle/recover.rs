@@ -7,7 +7,7 @@ use prometheus_client::{
     metrics::histogram::{Histogram, exponential_buckets},
     registry::Registry,
 };
-use sandgate_egress::{Authority, Egress, Grants, Sandbox};
+use sandgate_egress::{Authority, Egress, Grants, Sandbox, log::FlowLog};
 use sandgate_gateway::Gateway;
 use sandgate_runtime::Runtime;
 
@@ -30,6 +30,7 @@ pub struct Parts {
     pub runtime: Arc<dyn Runtime>,
     pub gateway: Arc<Gateway>,
     pub egress: sandgate_egress::Settings,
+    pub flows: Arc<FlowLog>,
     pub catalog: Catalog,
     pub key: VaultKey,
     pub authority: Arc<Authority>,
@@ -38,7 +39,8 @@ pub struct Parts {
 impl Lifecycle {
     /// Takes over the sandboxes that still run, and removes whatever has no record.
     pub async fn start(parts: Parts, registry: &mut Registry) -> Result<Arc<Self>, Error> {
-        let Parts { settings, store, runtime, gateway, egress, catalog, key, authority } = parts;
+        let Parts { settings, store, runtime, gateway, egress, flows, catalog, key, authority } =
+            parts;
         let records = store.all().await?;
         refuse_another_runtime(&records, runtime.name())?;
         let mut found: HashMap<_, _> =
@@ -47,8 +49,9 @@ impl Lifecycle {
             .filter(|record| record.status.state.is_alive() && found.get(&record.id) == Some(&true))
             .map(|record| (record.id.clone(), surviving_grants(&settings, &catalog, &key, record)))
             .collect();
-        let (egress, mut links) =
-            Egress::start(egress, authority, survivors, FlowMetrics::new(registry)).await?;
+        records.iter().for_each(|record| flows.admit(&record.id, record.owner()));
+        let sink = Arc::new((FlowMetrics::new(registry), flows.clone()));
+        let (egress, mut links) = Egress::start(egress, authority, survivors, sink).await?;
 
         let this = Arc::new(Self {
             pools: settings.pools.iter().cloned().map(Pool::new).collect(),
@@ -57,7 +60,9 @@ impl Lifecycle {
             runtime,
             egress,
             gateway,
+            flows,
             catalog: Arc::new(catalog).into(),
+            reloads: Default::default(),
             key,
             sandboxes: Default::default(),
             snapshots: Default::default(),
@@ -71,6 +76,8 @@ impl Lifecycle {
             "Time from a create request to a ready sandbox",
             this.create_seconds.clone(),
         );
+        let help = "Times that changed policy files were read again";
+        registry.register("policy_reloads", help, this.reloads.clone());
         registry.register_collector(Box::new(Census(Arc::downgrade(&this))));
 
         let mut entries = Vec::new();
@@ -86,6 +93,7 @@ impl Lifecycle {
         this.recover_snapshots().await?;
         // Only now, so that one which has expired knows who else mounts its volumes.
         entries.into_iter().for_each(|entry| this.supervise(entry));
+        this.tasks.spawn(this.clone().follow_policy_files());
         for pool in &this.pools {
             this.tasks.spawn(this.clone().tend(pool.clone()));
         }

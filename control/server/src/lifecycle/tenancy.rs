@@ -22,6 +22,7 @@ impl Lifecycle {
             check(&tenant.allowance, &others.collect::<Vec<_>>(), &record)?;
         }
         sandboxes.insert(record.id.clone(), held.entry.clone());
+        self.flows.admit(&record.id, record.owner());
         Ok(())
     }
 

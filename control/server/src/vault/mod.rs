@@ -191,6 +191,10 @@ impl Vault {
         json!({"revision": self.revision, "credentials": credentials.collect::<Value>(), "bindings": bindings.collect::<Value>()})
     }
 
+    pub(crate) fn credential_names(&self) -> Vec<String> {
+        self.credentials.keys().cloned().collect()
+    }
+
     pub(crate) fn seal(&self, key: &VaultKey, sandbox: &str) -> Result<String, Error> {
         // The values come first, and fit, so that growing leaves no copy of them behind.
         let mut json = Zeroizing::new(Vec::with_capacity(4 * MAX_ALL_VALUES));
