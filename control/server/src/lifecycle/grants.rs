@@ -64,10 +64,9 @@ fn files_for(
 ) -> Vec<(Role, Option<Arc<Loaded>>)> {
     let mut files = files(catalog, record);
     let Some(name) = &record.extras.tenant else { return files };
-    let is_listed =
-        |file| settings.tenant(name).is_some_and(|tenant| tenant.policies.contains(file));
+    let listed = settings.tenant(name).map_or(&[][..], |tenant| &tenant.policies);
     for (role, loaded) in &mut files {
-        if matches!(role, Role::Named(file) if !is_listed(file)) {
+        if matches!(role, Role::Named(file) if !listed.contains(file)) {
             *loaded = loaded.as_deref().map(Loaded::without_secrets).map(Arc::new);
         }
     }
