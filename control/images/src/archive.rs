@@ -13,9 +13,9 @@ use tar::EntryType;
 use crate::{
     Error, Image, Lease, Name, Store,
     digest::Digest,
+    entries::{below_root, each_entry},
     layer::{EVERYONE, decompress},
     manifest::{self, Config, Document, MAX_DOCUMENT_BYTES, MAX_INDEXES, Step},
-    unpack::{below_root, each_entry},
 };
 
 const FULL_NAME: &str = "io.containerd.image.name";

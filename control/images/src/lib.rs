@@ -6,6 +6,7 @@
 mod archive;
 mod attributes;
 mod digest;
+mod entries;
 mod layer;
 mod lease;
 mod manifest;
@@ -14,6 +15,7 @@ mod registry;
 mod snapshot;
 mod store;
 mod tree;
+mod turn;
 mod unpack;
 
 use std::{io, path::PathBuf};

@@ -1,14 +1,11 @@
 //! From a name to an image in the store.
 
 use std::{
-    fs::{self, File, TryLockError},
     io::{self, Read},
-    path::PathBuf,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
-    time::Duration,
 };
 
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -21,11 +18,11 @@ use crate::{
     manifest::{Config, Descriptor},
     registry::Registry,
     store::Shelf,
+    turn::Turn,
     unblock,
 };
 
 const LAYERS_AT_ONCE: usize = 3;
-const TURN_POLL: Duration = Duration::from_millis(20);
 
 pub trait Progress: Send + Sync + 'static {
     /// A download of `bytes` starts. The result is told of each piece, and dropped at the end.
@@ -212,33 +209,5 @@ impl Store {
         // The first failure is the one to report, and a later collection will try again.
         let _ = self.collect();
         error
-    }
-}
-
-/// The right to fetch something while others wait. It only saves work: two that fetch the same
-/// thing at once do no harm.
-struct Turn {
-    path: PathBuf,
-    _lock: File,
-}
-
-impl Turn {
-    /// It polls, since a crowd of blocked threads could leave none for the one whose turn it is.
-    async fn wait(store: &Store, subject: &str) -> io::Result<Self> {
-        let path = store.path("locks").join(Digest::of(subject.as_bytes()).hex());
-        loop {
-            let _lock = File::options().create(true).append(true).open(&path)?;
-            match _lock.try_lock() {
-                Ok(()) => return Ok(Self { path, _lock }),
-                Err(TryLockError::WouldBlock) => tokio::time::sleep(TURN_POLL).await,
-                Err(TryLockError::Error(error)) => return Err(error),
-            }
-        }
-    }
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
     }
 }

@@ -4,7 +4,6 @@
 //! with calls that do not follow it. So no entry can reach outside, whatever came before it.
 
 use std::{
-    cell::Cell,
     collections::HashSet,
     ffi::OsStr,
     fs,
@@ -13,7 +12,7 @@ use std::{
         fd::{AsRawFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
 use rustix::{
@@ -23,11 +22,12 @@ use rustix::{
     },
     io::Errno,
 };
-use tar::{Archive, Entry, EntryType};
+use tar::{Entry, EntryType};
 
 use crate::{
     Error,
     attributes::{Attributes, create_file, is_harmless, make_opaque, make_whiteout, open_dir},
+    entries::{below_root, blame, each_entry},
     layer::About,
     remove_tree,
 };
@@ -36,9 +36,6 @@ const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
 /// Other names that start so are AUFS's own.
 const RESERVED: &[u8] = b".wh..wh.";
-/// For all that precedes an entry's contents, which the tar library keeps in memory.
-const MAX_HEADER_BYTES: u64 = 1 << 20;
-const OUTSIDE: &str = "it leads outside the image's root";
 
 /// Makes `root`.
 pub(crate) fn unpack(tar: impl Read, root: &Path) -> Result<About, Error> {
@@ -58,33 +55,6 @@ pub(crate) fn unpack(tar: impl Read, root: &Path) -> Result<About, Error> {
         }
     }
     Ok(layer.about)
-}
-
-pub(crate) fn each_entry(
-    tar: impl Read,
-    mut visit: impl FnMut(&mut Entry<Rationed<&mut dyn Read>>) -> io::Result<()>,
-) -> Result<(), Error> {
-    let (mut tar, ration) = (tar, Cell::new(MAX_HEADER_BYTES));
-    let mut archive = Archive::new(Rationed { inner: &mut tar as &mut dyn Read, left: &ration });
-    // The library's message may quote any bytes of the file.
-    let malformed = |cause: io::Error| {
-        let cause: String = cause.to_string().escape_debug().take(80).collect();
-        Error::Bad(format!("it is not a valid tar: {cause}"))
-    };
-    for entry in archive.entries().map_err(malformed)? {
-        let mut entry = entry.map_err(malformed)?;
-        ration.set(u64::MAX);
-        let path = entry.path().map_err(malformed)?.into_owned();
-        (visit(&mut entry).and_then(|()| io::copy(&mut entry, &mut io::sink())))
-            .map_err(|cause| blame(&path, cause))?;
-        ration.set(MAX_HEADER_BYTES);
-    }
-    Ok(())
-}
-
-pub(crate) struct Rationed<'a, R> {
-    inner: R,
-    left: &'a Cell<u64>,
 }
 
 struct Layer {
@@ -181,25 +151,6 @@ impl Layer {
     }
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.inner.read(buffer)?;
-        let left = self.left.get().checked_sub(count as u64);
-        self.left.set(left.ok_or_else(|| io::Error::other("a header is too large"))?);
-        Ok(count)
-    }
-}
-
-/// Some builders write absolute names, and mean the image's root.
-pub(crate) fn below_root(path: &Path) -> io::Result<PathBuf> {
-    let names = path.components().filter_map(|part| match part {
-        Component::Normal(name) => Some(Ok(name)),
-        Component::ParentDir => Some(Err(io::Error::other(OUTSIDE))),
-        _ => None,
-    });
-    names.collect()
-}
-
 /// A whiteout concerns lower layers only, wherever it stands among the entries of its own.
 fn hide(dir: &OwnedFd, name: &[u8]) -> io::Result<()> {
     if matches!(name, b"" | b"." | b"..") {
@@ -263,22 +214,4 @@ fn attributes(entry: &mut Entry<impl Read>) -> io::Result<Attributes> {
         modified: Timespec { tv_sec: header.mtime().unwrap_or(0).cast_signed(), tv_nsec: 0 },
         extended,
     })
-}
-
-/// Tells the node's trouble from the image's fault.
-fn blame(path: &Path, cause: io::Error) -> Error {
-    match Errno::from_io_error(&cause) {
-        Some(
-            Errno::NOSPC
-            | Errno::DQUOT
-            | Errno::IO
-            | Errno::ROFS
-            | Errno::MFILE
-            | Errno::NFILE
-            | Errno::NOMEM
-            | Errno::PERM,
-        ) => Error::Store(cause),
-        Some(Errno::XDEV) => Error::Bad(format!("entry {path:?}: {OUTSIDE}")),
-        _ => Error::Bad(format!("entry {path:?}: {cause}")),
-    }
 }

@@ -6,32 +6,32 @@ mod cgroup;
 mod config;
 mod fitting;
 mod host_image;
+mod namespace;
 mod output;
 mod overlay;
 mod process;
 mod runc;
 mod source;
 mod storage;
+mod upkeep;
 mod volumes;
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
-    fs::{self, DirBuilder, File, Permissions},
+    fs::{self, DirBuilder, Permissions},
     io,
     os::{
         fd::{AsRawFd, OwnedFd},
         unix::fs::{DirBuilderExt, PermissionsExt},
     },
     path::{Path, PathBuf},
-    sync::{Arc, Weak},
-    time::Duration,
+    sync::Arc,
 };
 
 use async_trait::async_trait;
 use bundle::Bundle;
 use cgroup::Cgroup;
 use fitting::{Fitted, Fittings};
-use nix::sched::{CloneFlags, unshare};
 use overlay::Stack;
 use parking_lot::Mutex;
 use process::Process;
@@ -46,7 +46,6 @@ pub const HOST_IMAGE: &str = "host";
 
 const BUNDLES: &str = "bundles";
 const PINS: &str = "pins";
-const UPKEEP_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct LocalSettings {
@@ -110,7 +109,7 @@ impl Local {
         });
         let local = local.await.map_err(Error::during("prepare the host image"))?;
         local.fittings.fit(&host_image::record().contents).await?;
-        tokio::spawn(upkeep(local.dir.clone(), Arc::downgrade(&local.sandboxes)));
+        tokio::spawn(upkeep::run(local.dir.clone(), Arc::downgrade(&local.sandboxes)));
         Ok(local)
     }
 
@@ -179,7 +178,7 @@ impl Runtime for Local {
         let (bundle, execd) = (bundle_in(&self.dir, &spec.id), self.execd.clone());
         let (id, spec) = (spec.id.clone(), spec.clone());
         let created = unblock(move || {
-            let network = new_network_namespace()?;
+            let network = namespace::new_network()?;
             let path = format!("/proc/{}/fd/{}", std::process::id(), network.as_raw_fd());
             let config = config::of(&spec, &fitted, &execd, &path, &sources);
             let stack = bundle.write(&spec, &image, &fitted, &config)?;
@@ -307,41 +306,6 @@ impl Runtime for Local {
     async fn remove_volume(&self, name: &str) -> Result<(), Error> {
         self.volumes.remove(name).await
     }
-}
-
-async fn upkeep(dir: PathBuf, sandboxes: Weak<Sandboxes>) {
-    loop {
-        tokio::time::sleep(UPKEEP_INTERVAL).await;
-        let Some(sandboxes) = sandboxes.upgrade() else { return };
-        let started: Vec<_> = (sandboxes.lock().iter())
-            .filter_map(|(id, sandbox)| Some((bundle_in(&dir, id), sandbox.process.clone()?)))
-            .collect();
-        if started.is_empty() {
-            continue;
-        }
-        let round = tokio::task::spawn_blocking(move || {
-            for (bundle, process) in started {
-                output::trim(&bundle.dir);
-                process.note_survival();
-            }
-        });
-        let _ = round.await;
-    }
-}
-
-fn new_network_namespace() -> io::Result<OwnedFd> {
-    on_own_thread(|| {
-        unshare(CloneFlags::CLONE_NEWNET)?;
-        Ok(File::open("/proc/thread-self/ns/net")?.into())
-    })
-}
-
-/// For work that enters a namespace. The thread ends with it, so no other code ever runs there.
-fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
 }
 
 fn bundle_in(dir: &Path, id: &str) -> Bundle {

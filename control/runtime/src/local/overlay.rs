@@ -13,7 +13,7 @@ use std::{
 use nix::sched::{CloneFlags, unshare};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 
-use super::{host_image, on_own_thread};
+use super::{host_image, namespace::on_own_thread};
 
 pub(super) const ROOT: &str = "rootfs";
 /// Numbered links to the layers. Their own paths would not fit the options of one mount.

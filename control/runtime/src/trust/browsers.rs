@@ -12,7 +12,7 @@ const CHROMIUM_POLICIES: [&str; 3] = [
     "/etc/opt/chrome/policies/managed/sandgate.json",
     "/etc/opt/chrome_for_testing/policies/managed/sandgate.json",
 ];
-pub(super) const FIREFOX_POLICIES: &str = "/etc/firefox/policies/policies.json";
+const FIREFOX_POLICIES: &str = "/etc/firefox/policies/policies.json";
 
 pub(super) fn install(roots: &[Certificate], patch: &Patch) -> io::Result<()> {
     let encoded: Vec<String> = roots.iter().map(|root| BASE64.encode(&root.der)).collect();

@@ -7,7 +7,7 @@ use sha1::{Digest, Sha1};
 use super::{Certificate, Patch};
 
 /// What the `cacerts` of a packaged JDK is a link to.
-pub(super) const STORES: [&str; 3] = [
+const STORES: [&str; 3] = [
     "/etc/ssl/certs/java/cacerts",
     "/etc/pki/java/cacerts",
     "/etc/pki/ca-trust/extracted/java/cacerts",

@@ -38,14 +38,6 @@ pub(crate) const VARIABLES: [(&str, &str); 16] = [
     ("SSL_DIR", nss::DIRECTORY),
 ];
 
-/// The paths of an image that [`install`] looks at, and follows links from. A copy of only these
-/// will do as its `image`.
-#[allow(dead_code)]
-pub(crate) fn paths_read() -> impl Iterator<Item = &'static str> {
-    let bundles = [BUNDLE].into_iter().chain(openssl::OTHER_BUNDLES);
-    bundles.chain(openssl::OTHER_SOURCES).chain(java::STORES).chain([browsers::FIREFOX_POLICIES])
-}
-
 /// Adds the certificates in `pem` to the stores of the image whose root directory is `image`, and
 /// writes the results to `layer`, a directory to be laid over that root. The image is only read.
 pub(crate) fn install(pem: &str, image: &Path, layer: &Path) -> io::Result<()> {

@@ -10,7 +10,7 @@ use super::{
 };
 
 /// Where distributions other than Debian keep the bundle.
-pub(super) const OTHER_BUNDLES: [&str; 7] = [
+const OTHER_BUNDLES: [&str; 7] = [
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/pki/tls/cert.pem",
     "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
@@ -23,7 +23,7 @@ const DIRECTORY: &str = "/etc/ssl/certs";
 /// What `update-ca-certificates` rebuilds the bundle from. An image may install that tool later.
 const SOURCE: &str = "/usr/local/share/ca-certificates";
 /// The same for Fedora, SUSE and Arch.
-pub(super) const OTHER_SOURCES: [&str; 3] = [
+const OTHER_SOURCES: [&str; 3] = [
     "/etc/pki/ca-trust/source/anchors",
     "/etc/pki/trust/anchors",
     "/etc/ca-certificates/trust-source/anchors",

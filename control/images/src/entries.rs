@@ -1,0 +1,80 @@
+//! Walking a tar that may be hostile.
+
+use std::{
+    cell::Cell,
+    io::{self, Read},
+    path::{Component, Path, PathBuf},
+};
+
+use rustix::io::Errno;
+use tar::{Archive, Entry};
+
+use crate::Error;
+
+/// For all that precedes an entry's contents, which the tar library keeps in memory.
+const MAX_HEADER_BYTES: u64 = 1 << 20;
+const OUTSIDE: &str = "it leads outside the image's root";
+
+pub(crate) fn each_entry(
+    tar: impl Read,
+    mut visit: impl FnMut(&mut Entry<Rationed<&mut dyn Read>>) -> io::Result<()>,
+) -> Result<(), Error> {
+    let (mut tar, ration) = (tar, Cell::new(MAX_HEADER_BYTES));
+    let mut archive = Archive::new(Rationed { inner: &mut tar as &mut dyn Read, left: &ration });
+    // The library's message may quote any bytes of the file.
+    let malformed = |cause: io::Error| {
+        let cause: String = cause.to_string().escape_debug().take(80).collect();
+        Error::Bad(format!("it is not a valid tar: {cause}"))
+    };
+    for entry in archive.entries().map_err(malformed)? {
+        let mut entry = entry.map_err(malformed)?;
+        ration.set(u64::MAX);
+        let path = entry.path().map_err(malformed)?.into_owned();
+        (visit(&mut entry).and_then(|()| io::copy(&mut entry, &mut io::sink())))
+            .map_err(|cause| blame(&path, cause))?;
+        ration.set(MAX_HEADER_BYTES);
+    }
+    Ok(())
+}
+
+pub(crate) struct Rationed<'a, R> {
+    inner: R,
+    left: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.inner.read(buffer)?;
+        let left = self.left.get().checked_sub(count as u64);
+        self.left.set(left.ok_or_else(|| io::Error::other("a header is too large"))?);
+        Ok(count)
+    }
+}
+
+/// Some builders write absolute names, and mean the image's root.
+pub(crate) fn below_root(path: &Path) -> io::Result<PathBuf> {
+    let names = path.components().filter_map(|part| match part {
+        Component::Normal(name) => Some(Ok(name)),
+        Component::ParentDir => Some(Err(io::Error::other(OUTSIDE))),
+        _ => None,
+    });
+    names.collect()
+}
+
+/// Tells the node's trouble from the image's fault.
+pub(crate) fn blame(path: &Path, cause: io::Error) -> Error {
+    match Errno::from_io_error(&cause) {
+        Some(
+            Errno::NOSPC
+            | Errno::DQUOT
+            | Errno::IO
+            | Errno::ROFS
+            | Errno::MFILE
+            | Errno::NFILE
+            | Errno::NOMEM
+            | Errno::PERM,
+        ) => Error::Store(cause),
+        Some(Errno::XDEV) => Error::Bad(format!("entry {path:?}: {OUTSIDE}")),
+        _ => Error::Bad(format!("entry {path:?}: {cause}")),
+    }
+}
