@@ -13,13 +13,16 @@ import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from http.server import ThreadingHTTPServer
 from pathlib import Path
+from threading import Thread
 
 import pytest
 
 from lab import images
 from lab.images import Entry, Image, busybox, directory, hard_link, layer, symlink
 from lab.node import BINARY, Node
+from lab.origin import Origin
 from lab.registry import PASSWORD, USER, Registry
 from support import REQUEST, Sandboxes, eventually, footprint
 
@@ -54,7 +57,9 @@ def server(served):
 
 def image(node, verb, *arguments, stdin=b"", **options):
     argv = [BINARY, "image", verb, "--config", node.config, *arguments]
-    done = subprocess.run(argv, input=stdin, capture_output=True, timeout=120, **options)
+    done = subprocess.run(
+        argv, input=stdin, capture_output=True, check=False, timeout=120, **options
+    )
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     return done
 
@@ -70,7 +75,8 @@ def listed(node):
 
 def run(node, reference, *command, **options):
     argv = [BINARY, "run", "--config", node.config, "--image", reference, "--", *command]
-    return subprocess.run(argv, input="", capture_output=True, text=True, timeout=120, **options)
+    options |= {"input": "", "capture_output": True, "text": True, "timeout": 120}
+    return subprocess.run(argv, check=False, **options)
 
 
 def shell(node, reference, script):
@@ -292,6 +298,27 @@ def test_the_command_line_finds_dockers_saved_login(own_node, private):
     (own_node.directory / "config.json").write_text(json.dumps(saved))
     assert succeeded(run(own_node, name, "/hello", env=env)) == "hello"
     succeeded(image(own_node, "pull", name, env=env))
+
+
+def test_a_registry_may_send_us_to_a_token_service(own_node, world):
+    expected = "Basic " + base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
+
+    class Tokens(Origin):
+        def do_GET(self):
+            if self.headers["Authorization"] == expected and "team%2Fapp%3Apull" in self.path:
+                self.reply(b'{"token": "opaque"}')
+            else:
+                self.send_error(401, explain="a reply that is not for the caller")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Tokens) as tokens:
+        Thread(target=tokens.serve_forever, daemon=True).start()
+        realm = f"http://127.0.0.1:{tokens.server_port}/token"
+        with Registry(world, own_node.namespace, token_service=realm) as registry:
+            pull = ["pull", registry.push("team/app", images.no_shell()), "-u", USER]
+            refused = image(own_node, *pull, "--password-stdin", stdin=b"wrong").stderr
+            assert "refused the credentials" in refused and "not for the caller" not in refused
+            succeeded(image(own_node, *pull, "--password-stdin", stdin=PASSWORD.encode()))
+        tokens.shutdown()
 
 
 def test_plain_http_is_for_loopback_and_for_listed_registries(own_node, world, registry):

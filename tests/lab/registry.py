@@ -25,7 +25,8 @@ class Registry:
     """It listens on loopback in `namespace`, or without one at a public address of the world.
 
     With `private` it wants USER and PASSWORD. With `tls`, which needs the world's address, its
-    certificate comes from `world.ca_file`.
+    certificate comes from `world.ca_file`. With `token_service` it sends clients to that URL, and
+    then takes any token.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Registry:
         *,
         private: bool = False,
         tls: bool = False,
+        token_service: str = "",
     ) -> None:
         address, port = "127.0.0.1" if namespace else SITE, next(_ports)
         self.host = f"{address}:{port}"
@@ -52,12 +54,14 @@ class Registry:
             users = self.directory / "htpasswd"
             users.write_text(f"{USER}:{_bcrypt(PASSWORD)}\n")
             config["auth"] = {"htpasswd": {"realm": "lab", "path": str(users)}}
+        if token_service:
+            config["auth"] = {"silly": {"realm": token_service, "service": "lab"}}
         config_file = self.directory / "config.yml"
         config_file.write_text(json.dumps(config))
 
         self._client = httpx.Client(
             base_url=f"{'https' if tls else 'http'}://{self.host}/v2",
-            auth=(USER, PASSWORD) if private else None,
+            auth=(USER, PASSWORD) if private or token_service else None,
             verify=ssl.create_default_context(cafile=world.ca_file),
             trust_env=False,
             timeout=60,
