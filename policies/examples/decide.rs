@@ -12,8 +12,9 @@ use sandgate_policies::{Flow, Host, Policy, PolicyFile, Protocol, Request};
 use serde_json::json;
 
 const SIZES: [u32; 2] = [100, 100_000];
-const ROUNDS: usize = 31;
-const DECISIONS: usize = 100_000;
+const ROUNDS: usize = 501;
+/// Few enough that most rounds are not interrupted.
+const DECISIONS: usize = 4000;
 
 struct Case {
     host: Host,
@@ -42,10 +43,11 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 fn medians(policies: &[Policy; 2], flows: u32) -> Result<[f64; 2], Box<dyn Error>> {
     let cases = [cases(SIZES[0], flows)?, cases(SIZES[1], flows)?];
+    let mut next = cases.each_ref().map(|cases| cases.iter().cycle());
     let mut times = [Vec::new(), Vec::new()];
     for size in (0..2 * ROUNDS).map(|round| round % 2) {
         let start = Instant::now();
-        for case in cases[size].iter().cycle().take(DECISIONS) {
+        for case in next[size].by_ref().take(DECISIONS) {
             let (host, address, request) =
                 (Some(&case.host), Some(case.address.into()), case.request);
             let flow = Flow { host, address, port: 443, protocol: Protocol::Tls, request };
