@@ -7,8 +7,9 @@ import tomllib
 import pytest
 
 from lab.node import BINARY
-from lab.world import ECHO_PORT, GREETING_PORT, OTHER, SITE
+from lab.world import ECHO_PORT, GREETER, GREETING_PORT, OTHER, SITE
 from mocks.workplace import GitServer, PipIndex
+from support import allow, deny, eventually
 
 
 class Forge(GitServer):
@@ -103,6 +104,8 @@ def test_learn_takes_a_log_in_each_form_that_it_comes_in(tmp_path):
     for text in [json.dumps(page, indent=2), f"[{LINE}, {LINE}]", f"\r\n{LINE}\r\n\r\n{LINE}"]:
         (tmp_path / "log").write_text(text, encoding="utf-16")
         assert policy("learn", tmp_path / "log") == expected
+    part = sandgate("policy", "learn", "-", input=json.dumps(page | {"next": 7}))
+    assert (part.stdout, "the server has more flows" in part.stderr) == (expected, True)
     cut = sandgate("policy", "learn", "-", input=f"{LINE}\n{LINE}\n{LINE[:20]}")
     assert (cut.stdout, "-:3: warning: the last line is cut" in cut.stderr) == (expected, True)
 
@@ -135,3 +138,28 @@ def test_presets_and_the_schema_are_printed():
     assert policy("check", *listed).count("tests pass") == len(presets)
     assert "did you mean" in sandgate("policy", "presets", "githb").stderr
     assert "allow" in json.loads(policy("schema"))["properties"]
+
+
+def test_the_server_logs_bytes_and_names_and_its_log_can_be_learned(sandboxes, api):
+    sandbox = sandboxes.create(deny(GREETER), allow("example.com"), allow("greeter.example"))
+    sandbox.output("head -c 300000 /dev/zero >upload")
+    post = "curl -fsS -o /dev/null -w '%{size_download}' --data-binary @upload"
+    plain = int(sandbox.output(f"{post} http://example.com/in?hush"))
+    secure = int(sandbox.output(f"{post} https://example.com/in"))
+    sandbox.curl_fails(f"greeter.example:{GREETING_PORT}")
+
+    def page():
+        return api.get(f"/sandboxes/{sandbox.id}/flows")
+
+    def total(kind, field):
+        return sum(flow.get(field, 0) for flow in page().json()["items"] if flow["kind"] == kind)
+
+    eventually(lambda: total("tls", "bytes_sent"))
+    assert (total("http", "bytes_sent"), total("http", "bytes_received")) == (300_000, plain)
+    # The handshake and the framing of TLS count too.
+    assert 300_000 < total("tls", "bytes_sent") < 310_000
+    assert secure < total("tls", "bytes_received") < secure + 10_000
+
+    learned = policy("learn", "-", input=page().text)
+    assert f"#   tcp greeter.example:{GREETING_PORT} (deny {GREETER}" in learned
+    assert [rule["ports"] for rule in tomllib.loads(learned)["allow"]] == [[443], [80], [53]]

@@ -30,8 +30,12 @@ fn bytes(path: &Path) -> io::Result<Vec<u8>> {
 
 fn add(path: &Path, text: &str, flows: &mut Observations) -> anyhow::Result<()> {
     let (name, mut values) = (path.display(), Deserializer::from_str(text).into_iter::<Value>());
+    let mut has_more = false;
     while let Some(value) = values.next() {
         let read = values.byte_offset();
+        if let Ok(page) = &value {
+            has_more = !page["next"].is_null();
+        }
         let items = match value {
             Ok(Value::Array(items)) => items,
             Ok(mut value) => match value.get_mut("items").map(Value::take) {
@@ -62,6 +66,9 @@ fn add(path: &Path, text: &str, flows: &mut Observations) -> anyhow::Result<()> 
             let seen = flows.entry(flow).or_default();
             *seen = seen.saturating_add(item["count"].as_u64().unwrap_or(1));
         }
+    }
+    if has_more {
+        eprintln!("{name}: warning: the last page has a `next`, so the server has more flows");
     }
     Ok(())
 }
