@@ -1,10 +1,53 @@
-//! The Docker runtime.
+//! The Docker runtime. A container starts with no network, and with execd holding in the place of
+//! the image's own command. Docker's bridge, DNS and published ports play no part.
 
-use std::{path::Path, sync::Arc, time::Duration};
+mod container;
+mod daemon;
+mod files;
+mod fitting;
+mod image;
+mod launch;
+mod process;
+mod snapshot;
+mod volume;
+mod watch;
 
-use crate::{Error, Runtime};
+use std::{
+    collections::BTreeMap,
+    fs::{self, File, Permissions},
+    io::{self, Read},
+    os::{fd::OwnedFd, unix::fs::PermissionsExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
-pub struct Docker;
+use async_trait::async_trait;
+use bollard::query_parameters::LogsOptions;
+use container::Template;
+use daemon::Daemon;
+use data_encoding::HEXLOWER;
+use files::Layers;
+use futures_util::StreamExt;
+use snapshot::Snapshots;
+use tokio_util::task::AbortOnDropHandle;
+use watch::Watch;
+
+use crate::{Console, Error, Exit, Found, Limits, Runtime, Spec, execd};
+
+/// The label on our containers and volumes. Its value is the state directory's identity.
+const OWNER: &str = "sandgate.owner";
+
+pub struct Docker {
+    daemon: Arc<Daemon>,
+    dir: PathBuf,
+    owner: String,
+    template: Template,
+    layers: Arc<Layers>,
+    snapshots: Snapshots,
+    watch: Arc<Watch>,
+    _events: AbortOnDropHandle<()>,
+}
 
 /// OpenSandbox's `[docker]` hardening keys, and its `[secure_runtime]`.
 #[derive(Debug, Clone, Default)]
@@ -24,10 +67,148 @@ impl Docker {
     /// `dir` is an absolute path that this runtime owns. `extra_roots` holds PEM certificates for
     /// sandboxes to trust.
     pub async fn connect(
-        _dir: &Path,
-        _extra_roots: &str,
-        _settings: DockerSettings,
+        dir: &Path,
+        extra_roots: &str,
+        settings: DockerSettings,
     ) -> Result<Arc<dyn Runtime>, Error> {
-        Err(Error::Unavailable("this version has no docker runtime; use \"local\"".into()))
+        let (owner, execd) = prepare(dir).map_err(Error::during("prepare the state directory"))?;
+        let daemon = Arc::new(Daemon::connect(settings.api_timeout, &execd).await?);
+        let watch = Arc::new(Watch::new(daemon.clone()));
+        Ok(Arc::new(Self {
+            template: Template::new(&daemon, &owner, execd, settings)?,
+            layers: Arc::new(Layers::new(dir, extra_roots)),
+            snapshots: Snapshots::new(daemon.clone(), &owner),
+            _events: AbortOnDropHandle::new(tokio::spawn(watch.clone().follow(owner.clone()))),
+            dir: dir.to_owned(),
+            daemon,
+            owner,
+            watch,
+        }))
     }
+
+    fn container(&self, id: &str, doing: &'static str) -> Result<String, Error> {
+        let gone = || Error::during(doing)(io::Error::other("its container is gone"));
+        self.watch.container(id).ok_or_else(gone)
+    }
+}
+
+#[async_trait]
+impl Runtime for Docker {
+    fn name(&self) -> &'static str {
+        "docker"
+    }
+
+    async fn create(&self, spec: &Spec) -> Result<OwnedFd, Error> {
+        self.launch(spec).await
+    }
+
+    async fn start(&self, spec: &Spec) -> Result<Console, Error> {
+        if self.template.needs_holder() {
+            self.run(&self.container(&spec.id, "start the sandbox")?).await?;
+        }
+        Ok(Console::None)
+    }
+
+    async fn wait(&self, id: &str) -> Exit {
+        self.watch.wait(id).await
+    }
+
+    async fn set_paused(&self, id: &str, paused: bool) -> Result<(), Error> {
+        const DOING: &str = "pause or resume the sandbox";
+        let (api, container) = (&self.daemon.api, self.container(id, DOING)?);
+        let changed = match paused {
+            true => api.pause_container(&container).await,
+            false => api.unpause_container(&container).await,
+        };
+        let Err(error) = changed else { return Ok(()) };
+        // Engines differ in the status with which they say that there was nothing to do.
+        match self.daemon.state(&container).await? {
+            Some(state) if state.paused.unwrap_or_default() == paused => Ok(()),
+            _ => Err(self.daemon.failed(DOING)(error)),
+        }
+    }
+
+    async fn set_limits(&self, id: &str, limits: Limits) -> Result<(), Error> {
+        const DOING: &str = "change the sandbox's limits";
+        let container = self.container(id, DOING)?;
+        let updated = self.daemon.api.update_container(&container, container::update(limits)).await;
+        updated.map_err(self.daemon.failed(DOING))
+    }
+
+    async fn output(&self, id: &str, most: u64) -> Vec<u8> {
+        let Some(container) = self.watch.container(id) else { return Vec::new() };
+        // Docker counts lines, and each has a byte at least.
+        let tail = most.min(i32::MAX as u64).to_string();
+        let options = LogsOptions { stdout: true, stderr: true, tail, ..Default::default() };
+        let mut lines = self.daemon.api.logs(&container, Some(options));
+        let mut output = Vec::new();
+        while let Some(Ok(line)) = lines.next().await {
+            output.extend_from_slice(line.as_ref());
+        }
+        output.split_off(output.len().saturating_sub(usize::try_from(most).unwrap_or(usize::MAX)))
+    }
+
+    async fn identifiers(&self, id: &str) -> BTreeMap<String, String> {
+        let mut identifiers = BTreeMap::new();
+        let Some(container) = self.watch.container(id) else { return identifiers };
+        let state = self.daemon.state(&container).await.ok().flatten();
+        let pid = state.and_then(|state| state.pid).filter(|&pid| pid > 0);
+        identifiers.extend(pid.map(|pid| ("pid".to_owned(), pid.to_string())));
+        identifiers.insert("container".into(), container);
+        identifiers
+    }
+
+    async fn destroy(&self, id: &str) -> Result<(), Error> {
+        self.remove(id).await
+    }
+
+    async fn recover(&self) -> Result<Vec<Found>, Error> {
+        self.take_over().await
+    }
+
+    async fn snapshot(&self, id: &str, snapshot: &str) -> Result<(), Error> {
+        self.snapshots.take(&self.container(id, "take the snapshot")?, snapshot).await
+    }
+
+    async fn remove_snapshot(&self, snapshot: &str) -> Result<(), Error> {
+        self.snapshots.remove(snapshot).await
+    }
+
+    async fn has_volume(&self, name: &str) -> Result<bool, Error> {
+        Ok(self.usable_volume(name).await?.is_some())
+    }
+
+    async fn create_volume(&self, name: &str) -> Result<(), Error> {
+        self.make_volume(name).await
+    }
+
+    async fn remove_volume(&self, name: &str) -> Result<(), Error> {
+        self.remove_own_volume(name).await
+    }
+}
+
+/// Returns the directory's identity, which moves with it, and the path of execd.
+fn prepare(dir: &Path) -> io::Result<(String, PathBuf)> {
+    fs::create_dir_all(dir)?;
+    fs::set_permissions(dir, Permissions::from_mode(0o700))?;
+    let path = dir.join("identity");
+    if !path.try_exists()? {
+        let (draft, mut random) = (dir.join("identity.new"), [0; 8]);
+        File::open("/dev/urandom")?.read_exact(&mut random)?;
+        fs::write(&draft, HEXLOWER.encode(&random))?;
+        File::open(&draft)?.sync_all()?;
+        fs::rename(draft, &path)?;
+        File::open(dir)?.sync_all()?;
+    }
+    let identity = fs::read_to_string(&path)?.trim().to_owned();
+    if identity.is_empty() || !identity.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        return Err(io::Error::other(format!("{} is damaged", path.display())));
+    }
+    Ok((identity, execd::install(dir)?))
+}
+
+async fn unblock<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::during("finish a task"))?
 }

@@ -1,0 +1,255 @@
+//! What Docker is asked to create. Whatever an image or daemon.json could otherwise decide is
+//! spelled out, so that the sandbox is the same as on the local runtime.
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+};
+
+use bollard::models::{
+    ContainerCreateBody, ContainerSummary, ContainerUpdateBody, HealthConfig, HostConfig,
+    HostConfigCgroupnsModeEnum, HostConfigLogConfig, Mount, MountBindOptions, MountType,
+    ResourcesUlimits,
+};
+use nix::libc;
+use serde_json::json;
+
+use super::{Daemon, DockerSettings, OWNER, fitting, image::Image};
+use crate::{
+    Error, Limits, Spec, execd,
+    profile::{self, CAPABILITIES, CPU_PERIOD_MICROS, MASKED, READ_ONLY},
+    seccomp,
+};
+
+/// The label that holds the sandbox's id.
+pub(super) const SANDBOX: &str = "sandgate.sandbox";
+/// The label that tells the sandbox's own container from the holder of its network.
+pub(super) const ROLE: &str = "sandgate.role";
+const HOLDER: &str = "network";
+const RUNC: &str = "runc";
+/// An update cannot lift a memory limit, only move it out of reach.
+const BOUNDLESS: i64 = 1 << 60;
+
+/// Calls that programs try first and can do without. Docker 20.10 ignores a profile's default
+/// errno, and EPERM would pass for a real failure: with it, glibc starts no thread.
+const ABSENT: [&str; 9] = [
+    "clone3",
+    "io_uring_setup",
+    "userfaultfd",
+    "add_key",
+    "keyctl",
+    "name_to_handle_at",
+    "perf_event_open",
+    "mbind",
+    "set_mempolicy",
+];
+
+pub(super) struct Template {
+    owner: String,
+    execd: PathBuf,
+    /// A runtime other than runc, which may read the network only once, as it starts.
+    named_runtime: Option<String>,
+    capabilities: Vec<String>,
+    security: Vec<String>,
+    shm_bytes: Option<i64>,
+}
+
+impl Template {
+    pub(super) fn new(
+        daemon: &Daemon,
+        owner: &str,
+        execd: PathBuf,
+        settings: DockerSettings,
+    ) -> Result<Self, Error> {
+        let info = &daemon.info;
+        // An operator who made gVisor the daemon's default must not get runc in silence.
+        let runtime = settings.runtime.or_else(|| info.default_runtime.clone());
+        let mut known: Vec<&str> =
+            info.runtimes.iter().flatten().map(|(name, _)| &**name).collect();
+        // A containerd shim, such as io.containerd.kata.v2, need not be registered.
+        if let Some(name) =
+            runtime.as_deref().filter(|name| !known.contains(name) && !name.contains('.'))
+        {
+            known.sort_unstable();
+            return Err(Error::Unavailable(format!(
+                "Docker has no runtime named {name:?}, only {}. Add it to daemon.json",
+                known.join(", ")
+            )));
+        }
+
+        let dropped =
+            |name: &str| settings.drop_capabilities.iter().any(|it| it == name || it == "ALL");
+        let capabilities = CAPABILITIES.iter().map(|name| name.trim_start_matches("CAP_"));
+        let seccomp = settings.seccomp_profile.unwrap_or_else(default_seccomp);
+        let mut security = vec![
+            format!("seccomp={seccomp}"),
+            format!("no-new-privileges={}", settings.no_new_privileges),
+        ];
+        security.extend(settings.apparmor_profile.map(|name| format!("apparmor={name}")));
+        Ok(Self {
+            owner: owner.to_owned(),
+            execd,
+            named_runtime: runtime.filter(|name| name != RUNC),
+            capabilities: capabilities.filter(|name| !dropped(name)).map(String::from).collect(),
+            security,
+            // The kernel's default for a tmpfs. Its pages count against the memory limit.
+            shm_bytes: info.mem_total.map(|bytes| bytes / 2),
+        })
+    }
+
+    pub(super) fn needs_holder(&self) -> bool {
+        self.named_runtime.is_some()
+    }
+
+    pub(super) fn execd(&self) -> &Path {
+        &self.execd
+    }
+
+    pub(super) fn sandbox(
+        &self,
+        spec: &Spec,
+        image: &Image,
+        mounts: Vec<Mount>,
+        holder: Option<&str>,
+    ) -> ContainerCreateBody {
+        let mut body = self.base(spec, image, "sandbox");
+        let variables = [fitting::variables(image)].into_iter().chain(image.variables());
+        let mut env = profile::environment(spec, variables);
+        if !env.iter().any(|entry| entry.starts_with("HOSTNAME=")) {
+            // A bare name unsets what Docker would add.
+            env.push("HOSTNAME".into());
+        }
+        body.env = Some(env);
+        body.entrypoint = Some(execd::command_line(&spec.init));
+        body.working_dir = Some(image.working_dir().to_owned());
+
+        let host = body.host_config.get_or_insert_default();
+        host.mounts.get_or_insert_default().extend(mounts);
+        host.cap_add = Some(self.capabilities.clone());
+        host.shm_size = self.shm_bytes;
+        host.pids_limit = Some(spec.limits.pids.into());
+        host.cpu_quota = cpu_quota(spec.limits);
+        host.cpu_period = host.cpu_quota.and(Some(CPU_PERIOD_MICROS as i64));
+        // The second counts memory too, so this allows no swap.
+        (host.memory, host.memory_swap) = (memory(spec.limits), memory(spec.limits));
+        if let Some(holder) = holder {
+            host.runtime.clone_from(&self.named_runtime);
+            host.network_mode = Some(format!("container:{holder}"));
+            // The name comes with the network.
+            (body.hostname, body.network_disabled) = (None, None);
+        }
+        body
+    }
+
+    /// A container that only keeps a network namespace. It has the sandbox's image, so that we can
+    /// read that, but runs execd alone, which hears nobody: no packet has that peer as its source.
+    pub(super) fn holder(&self, spec: &Spec, image: &Image) -> ContainerCreateBody {
+        let hold = [execd::PATH, "--listen", "127.0.0.1:0", "--peer", "255.255.255.255", "--hold"];
+        ContainerCreateBody {
+            entrypoint: Some(strings(hold)),
+            working_dir: Some("/".into()),
+            ..self.base(spec, image, HOLDER)
+        }
+    }
+
+    /// The sandbox that a container belongs to, if it is ours, and whether it is the holder. Labels
+    /// alone do not tell: whoever commits one of ours by hand passes them on to their own.
+    pub(super) fn recognise<'a>(&self, container: &'a ContainerSummary) -> Option<(&'a str, bool)> {
+        let labels = container.labels.as_ref()?;
+        let mut targets =
+            container.mounts.iter().flatten().map(|mount| mount.destination.as_deref());
+        let ours =
+            labels.get(OWNER) == Some(&self.owner) && targets.any(|it| it == Some(execd::PATH));
+        ours.then_some((labels.get(SANDBOX)?, labels.get(ROLE)? == HOLDER))
+    }
+
+    fn base(&self, spec: &Spec, image: &Image, role: &str) -> ContainerCreateBody {
+        let open_files = Some(profile::open_files() as i64);
+        let execd = bind(self.execd.to_string_lossy().into(), execd::PATH.into(), true);
+        ContainerCreateBody {
+            image: Some(image.id.clone()),
+            hostname: Some(spec.id.clone()),
+            labels: Some(map([(OWNER, &self.owner), (SANDBOX, &spec.id), (ROLE, role)])),
+            healthcheck: Some(HealthConfig { test: Some(strings(["NONE"])), ..Default::default() }),
+            stop_signal: Some("SIGTERM".into()),
+            // Unlike the mode "none" alone, this skips Docker's network set-up, which is most of a
+            // start's time, and its mounts over /etc/hosts and /etc/resolv.conf.
+            network_disabled: Some(true),
+            host_config: Some(HostConfig {
+                network_mode: Some("none".into()),
+                runtime: Some(RUNC.into()),
+                init: Some(false),
+                ipc_mode: Some("private".into()),
+                cgroupns_mode: Some(HostConfigCgroupnsModeEnum::PRIVATE),
+                cap_drop: Some(strings(["ALL"])),
+                security_opt: Some(self.security.clone()),
+                masked_paths: Some(strings(MASKED)),
+                readonly_paths: Some(strings(READ_ONLY)),
+                mounts: Some(vec![execd]),
+                ulimits: Some(vec![ResourcesUlimits {
+                    name: Some("nofile".into()),
+                    soft: open_files,
+                    hard: open_files,
+                }]),
+                log_config: Some(HostConfigLogConfig {
+                    typ: Some("json-file".into()),
+                    config: Some(map([("max-size", "1m"), ("max-file", "2")])),
+                }),
+                ..Default::default()
+            }),
+            ..Default::default()
+        }
+    }
+}
+
+pub(super) fn update(limits: Limits) -> ContainerUpdateBody {
+    let memory = memory(limits).or(Some(BOUNDLESS));
+    ContainerUpdateBody {
+        cpu_period: Some(CPU_PERIOD_MICROS as i64),
+        cpu_quota: cpu_quota(limits).or(Some(-1)),
+        memory,
+        memory_swap: memory,
+        pids_limit: Some(limits.pids.into()),
+        ..Default::default()
+    }
+}
+
+pub(super) fn bind(source: String, target: String, read_only: bool) -> Mount {
+    Mount {
+        typ: Some(MountType::BIND),
+        source: Some(source),
+        target: Some(target),
+        read_only: Some(read_only),
+        // A mount beneath the source would stay writable under a read-only one.
+        bind_options: Some(MountBindOptions { non_recursive: Some(true), ..Default::default() }),
+        ..Default::default()
+    }
+}
+
+pub(super) fn map<const N: usize>(pairs: [(&str, &str); N]) -> HashMap<String, String> {
+    pairs.map(|(key, value)| (key.to_owned(), value.to_owned())).into()
+}
+
+fn strings<const N: usize>(words: [&str; N]) -> Vec<String> {
+    words.map(String::from).into()
+}
+
+fn cpu_quota(limits: Limits) -> Option<i64> {
+    limits.cpu_millis.map(|millis| saturate(millis.saturating_mul(CPU_PERIOD_MICROS) / 1000))
+}
+
+fn memory(limits: Limits) -> Option<i64> {
+    limits.memory_bytes.map(saturate)
+}
+
+fn saturate(number: u64) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}
+
+fn default_seccomp() -> String {
+    let mut profile = seccomp::profile();
+    if let Some(rules) = profile["syscalls"].as_array_mut() {
+        rules.push(json!({"names": ABSENT, "action": "SCMP_ACT_ERRNO", "errnoRet": libc::ENOSYS}));
+    }
+    profile.to_string()
+}

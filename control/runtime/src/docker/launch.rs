@@ -1,0 +1,212 @@
+//! Making a sandbox's containers, finding them again, and removing them.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs, io,
+    os::fd::OwnedFd,
+    path::PathBuf,
+    time::Duration,
+};
+
+use bollard::{
+    models::{ContainerCreateBody, ContainerSummary, Mount},
+    query_parameters::{
+        CreateContainerOptions, ListContainersOptions, RemoveContainerOptions,
+        UploadToContainerOptions,
+    },
+};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    Docker, OWNER,
+    container::SANDBOX,
+    daemon::{complaint, optional, status},
+    files::Files,
+    image::{self, Image},
+    process::{Process, Root},
+    snapshot, unblock,
+};
+use crate::{Error, Found, Init, Source, Spec, pin};
+
+const PINS: &str = "pins";
+const REMOVAL_POLL: Duration = Duration::from_millis(50);
+
+impl Docker {
+    /// Four calls: inspect the image, create, start, and inspect the container for its pid.
+    pub(super) async fn launch(&self, spec: &Spec) -> Result<OwnedFd, Error> {
+        if let Init::Command(_) = spec.init {
+            let cause = io::Error::other("only the local runtime runs one without a server");
+            return Err(Error::during("run the command")(cause));
+        }
+        let image = match &spec.source {
+            Source::Image { reference, credentials } => {
+                image::obtain(&self.daemon, reference, credentials.as_ref()).await?
+            }
+            Source::Snapshot(snapshot) => self.snapshots.image(snapshot).await?,
+        };
+        let mounts = self.mounts(spec, self.pins(&spec.id)).await?;
+        let name = format!("sandgate-{}", spec.id);
+
+        if self.template.needs_holder() {
+            return self.launch_behind_holder(name, spec, image, mounts).await;
+        }
+        let container = self.make(name, self.template.sandbox(spec, &image, mounts, None)).await?;
+        self.watch.track(&spec.id, &container);
+        let process = self.run_and_open(&container).await?;
+        let ((), network) =
+            self.furnish(process, spec, image, |files, root| files.write(&root.files)).await?;
+        Ok(network)
+    }
+
+    pub(super) async fn run(&self, container: &str) -> Result<(), Error> {
+        self.daemon.api.start_container(container, None).await.map_err(|error| {
+            let images_fault = |text: &&str| {
+                ["unable to find user", "unable to find group"].iter().any(|it| text.contains(it))
+            };
+            match complaint(&error).filter(images_fault) {
+                Some(text) => Error::BadImage(format!("the image cannot be run: {text}")),
+                None => self.daemon.failed("start the container")(error),
+            }
+        })
+    }
+
+    /// Docker is asked what there is, since a create that timed out may have made something.
+    pub(super) async fn remove(&self, id: &str) -> Result<(), Error> {
+        let mut from_snapshot = false;
+        // Docker lists the newest first, so a holder goes after the container that joined it.
+        for container in self.list(Some(id)).await? {
+            if let (Some(_), Some(name)) = (self.template.recognise(&container), &container.id) {
+                from_snapshot |= snapshot::is_marked(container.labels.as_ref());
+                self.remove_container(name).await?;
+            }
+        }
+        self.watch.forget(id);
+        let pins = self.pins(id);
+        unblock(move || {
+            pin::release(&pins).map_err(Error::during("release the sandbox's volumes"))
+        })
+        .await?;
+        if from_snapshot {
+            self.snapshots.collect().await;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn take_over(&self) -> Result<Vec<Found>, Error> {
+        // A crash may have come between the pins and the container.
+        let pinned = fs::read_dir(self.dir.join(PINS)).into_iter().flatten().flatten();
+        let mut found: BTreeMap<String, bool> =
+            pinned.map(|entry| (entry.file_name().to_string_lossy().into_owned(), false)).collect();
+        for container in self.list(None).await? {
+            let Some((id, is_holder)) = self.template.recognise(&container) else { continue };
+            let running = found.entry(id.to_owned()).or_default();
+            if let (false, Some(name)) = (is_holder, &container.id) {
+                *running = self.watch.adopt(id, name).await?;
+            }
+        }
+        self.snapshots.collect().await;
+        Ok(found.into_iter().map(|(id, running)| Found { id, running }).collect())
+    }
+
+    /// The sandbox's own container is made, and left for `start`.
+    async fn launch_behind_holder(
+        &self,
+        name: String,
+        spec: &Spec,
+        image: Image,
+        mounts: Vec<Mount>,
+    ) -> Result<OwnedFd, Error> {
+        let holder =
+            self.make(format!("{name}-network"), self.template.holder(spec, &image)).await?;
+        let body = self.template.sandbox(spec, &image, mounts, Some(&holder));
+        let (process, container) = tokio::join!(self.run_and_open(&holder), self.make(name, body));
+        let (process, container) = (process?, container?);
+        self.watch.track(&spec.id, &container);
+
+        // The files of a sandbox under gVisor or Kata are not in our /proc, so Docker writes them.
+        let mounts = spec.mounts.clone();
+        let (archive, network) =
+            self.furnish(process, spec, image, move |files, _| files.archive(&mounts)).await?;
+        let options = UploadToContainerOptions { path: "/".into(), ..Default::default() };
+        let body = bollard::body_full(archive.into());
+        let uploaded = self.daemon.api.upload_to_container(&container, Some(options), body).await;
+        uploaded.map_err(self.daemon.failed("write the sandbox's trust stores"))?;
+        Ok(network)
+    }
+
+    /// Has `deliver` deal with the sandbox's files, and returns its answer and the network.
+    async fn furnish<T: Send + 'static>(
+        &self,
+        process: Process,
+        spec: &Spec,
+        image: Image,
+        deliver: impl FnOnce(Files, &Root) -> io::Result<T> + Send + 'static,
+    ) -> Result<(T, OwnedFd), Error> {
+        let (layers, spec, execd) =
+            (self.layers.clone(), spec.clone(), self.template.execd().to_owned());
+        unblock(move || {
+            let root = process.root(&execd)?;
+            let delivered =
+                layers.files(&image, &root, &spec).and_then(|files| deliver(files, &root));
+            Ok((delivered.map_err(Files::refusal)?, process.network()?))
+        })
+        .await
+    }
+
+    async fn make(&self, name: String, body: ContainerCreateBody) -> Result<String, Error> {
+        let options = CreateContainerOptions { name: Some(name), ..Default::default() };
+        let made = self.daemon.api.create_container(Some(options), body).await;
+        made.map(|made| made.id).map_err(|error| {
+            match complaint(&error)
+                .filter(|text| text.contains("mount config") || text.contains("mount point"))
+            {
+                Some(text) => Error::BadMount(format!("Docker refuses a mount: {text}")),
+                None => self.daemon.failed("create the container")(error),
+            }
+        })
+    }
+
+    async fn run_and_open(&self, container: &str) -> Result<Process, Error> {
+        self.run(container).await?;
+        let state = self.daemon.state(container).await?.unwrap_or_default();
+        let opened = match state.pid.filter(|&pid| pid > 0) {
+            Some(pid) => Process::open(pid, container),
+            None => Err(io::Error::other(match state.exit_code {
+                Some(code) => format!("it ended at once, with code {code}"),
+                None => "it was removed".into(),
+            })),
+        };
+        opened.map_err(Error::during("enter the container"))
+    }
+
+    async fn list(&self, sandbox: Option<&str>) -> Result<Vec<ContainerSummary>, Error> {
+        let mut labels = vec![format!("{OWNER}={}", self.owner)];
+        labels.extend(sandbox.map(|id| format!("{SANDBOX}={id}")));
+        let filters = Some(HashMap::from([("label".to_owned(), labels)]));
+        let options = ListContainersOptions { all: true, filters, ..Default::default() };
+        let listed = self.daemon.api.list_containers(Some(options)).await;
+        listed.map_err(self.daemon.failed("list the containers"))
+    }
+
+    async fn remove_container(&self, container: &str) -> Result<(), Error> {
+        let api = &self.daemon.api;
+        // `v` takes the anonymous volumes that the image asked for, and never a named one.
+        let options = RemoveContainerOptions { force: true, v: true, link: false };
+        let deadline = Instant::now() + api.timeout();
+        loop {
+            match optional(api.remove_container(container, Some(options.clone())).await) {
+                // Someone else is removing it.
+                Err(error) if status(&error) == Some(409) && Instant::now() < deadline => {
+                    sleep(REMOVAL_POLL).await;
+                }
+                removed => {
+                    return removed.map(drop).map_err(self.daemon.failed("remove the container"));
+                }
+            }
+        }
+    }
+
+    fn pins(&self, id: &str) -> PathBuf {
+        self.dir.join(PINS).join(id)
+    }
+}

@@ -1,0 +1,144 @@
+//! Snapshots, as images that Docker commits. Its commit leaves out every mount.
+
+use std::{collections::HashMap, fs::File, sync::Arc, time::Duration};
+
+use bollard::{
+    models::{ContainerConfig, ImageInspect},
+    query_parameters::{CommitContainerOptions, ListImagesOptions, RemoveImageOptions},
+};
+use tokio::sync::RwLock;
+
+use super::{
+    Daemon, OWNER,
+    container::{ROLE, SANDBOX, map},
+    daemon::optional,
+    image::Image,
+    unblock,
+};
+use crate::Error;
+
+const REPOSITORY: &str = "sandgate-snapshot";
+/// The label on a snapshot. Its value is the state directory's identity.
+const KEEPER: &str = "sandgate.snapshot";
+/// Docker answers only when it has copied every changed file.
+const COMMIT_TIME: Duration = Duration::from_secs(3600);
+
+pub(super) struct Snapshots {
+    daemon: Arc<Daemon>,
+    owner: String,
+    /// An image has no tag until its commit ends, and must not be collected meanwhile.
+    commits: RwLock<()>,
+}
+
+impl Snapshots {
+    pub(super) fn new(daemon: Arc<Daemon>, owner: &str) -> Self {
+        Self { daemon, owner: owner.to_owned(), commits: RwLock::default() }
+    }
+
+    pub(super) async fn image(&self, snapshot: &str) -> Result<Image, Error> {
+        let found = optional(self.daemon.api.inspect_image(&self.reference(snapshot)).await);
+        let found = found.map_err(self.daemon.failed("find the snapshot"))?;
+        found.map(Image::from).ok_or_else(|| {
+            Error::UnknownImage(format!("the image of snapshot {snapshot} is no longer in Docker"))
+        })
+    }
+
+    pub(super) async fn take(&self, container: &str, snapshot: &str) -> Result<(), Error> {
+        let options = CommitContainerOptions {
+            container: Some(container.to_owned()),
+            repo: Some(REPOSITORY.into()),
+            tag: Some(self.tag(snapshot)),
+            pause: false,
+            ..Default::default()
+        };
+        // Docker fills in from the container whatever is absent here, so labels can only be blanked.
+        let config = ContainerConfig {
+            labels: Some(map([(OWNER, ""), (SANDBOX, ""), (ROLE, ""), (KEEPER, &self.owner)])),
+            entrypoint: Some(Vec::new()),
+            ..Default::default()
+        };
+        let committed = {
+            let _committing = self.commits.read().await;
+            self.daemon
+                .api
+                .clone()
+                .with_timeout(COMMIT_TIME)
+                .commit_container(options, config)
+                .await
+        };
+        self.collect().await;
+        committed.map_err(self.daemon.failed("take the snapshot"))?;
+
+        // Docker does not flush a new layer. Its directory may be out of our sight.
+        let data = self.daemon.info.docker_root_dir.clone().unwrap_or_default();
+        unblock(move || match File::open(format!("{data}/image")) {
+            Ok(dir) => rustix::fs::syncfs(dir).map_err(Error::during("flush the snapshot")),
+            Err(_) => {
+                rustix::fs::sync();
+                Ok(())
+            }
+        })
+        .await
+    }
+
+    /// An image that is in use only loses its tag, and is collected after its last user.
+    pub(super) async fn remove(&self, snapshot: &str) -> Result<(), Error> {
+        let removed = self.remove_image(&self.reference(snapshot), true).await;
+        optional(removed).map_err(self.daemon.failed("remove the snapshot"))?;
+        self.collect().await;
+        Ok(())
+    }
+
+    /// Removes our images that have no tag, no child and no container. What it misses, because a
+    /// commit is under way or Docker is away, the next call gets.
+    pub(super) async fn collect(&self) {
+        let Ok(_alone) = self.commits.try_write() else { return };
+        let filters =
+            [("dangling", "true".to_owned()), ("label", format!("{KEEPER}={}", self.owner))];
+        let filters =
+            Some(HashMap::from(filters.map(|(key, value)| (key.to_owned(), vec![value]))));
+        let options = ListImagesOptions { filters, ..Default::default() };
+        // Removing an image may free its parent.
+        while let Ok(images) = self.daemon.api.list_images(Some(options.clone())).await {
+            let mut removed = false;
+            // One that has been pushed is now someone's own.
+            for image in images.iter().filter(|image| {
+                image
+                    .repo_digests
+                    .iter()
+                    .all(|it| it.starts_with('<') || it.starts_with(REPOSITORY))
+            }) {
+                removed |= self.remove_image(&image.id, false).await.is_ok();
+            }
+            if !removed {
+                return;
+            }
+        }
+    }
+
+    async fn remove_image(&self, name: &str, force: bool) -> Result<(), bollard::errors::Error> {
+        // Pruning would go on to untagged parents, which need not be ours.
+        let options = RemoveImageOptions { force, noprune: true, ..Default::default() };
+        self.daemon.api.remove_image(name, Some(options), None).await.map(drop)
+    }
+
+    fn tag(&self, snapshot: &str) -> String {
+        format!("{}-{snapshot}", self.owner)
+    }
+
+    fn reference(&self, snapshot: &str) -> String {
+        format!("{REPOSITORY}:{}", self.tag(snapshot))
+    }
+}
+
+/// A container has its image's labels.
+pub(super) fn is_marked(labels: Option<&HashMap<String, String>>) -> bool {
+    labels.is_some_and(|labels| labels.contains_key(KEEPER))
+}
+
+/// Whether it is any Sandgate's snapshot, to which the operator has given no name of their own.
+pub(super) fn is_one(image: &ImageInspect) -> bool {
+    let mut names = image.repo_tags.iter().chain(&image.repo_digests).flatten();
+    is_marked(image.config.as_ref().and_then(|config| config.labels.as_ref()))
+        && names.all(|name| name.split([':', '@']).next() == Some(REPOSITORY))
+}

@@ -1,0 +1,109 @@
+//! Named volumes, which are Docker's own, and the mounts of a sandbox.
+
+use std::path::{Path, PathBuf};
+
+use bollard::{
+    models::{Mount, MountType, MountVolumeOptions, Volume, VolumeCreateRequest},
+    query_parameters::RemoveVolumeOptions,
+};
+
+use super::{
+    Docker, OWNER,
+    container::{bind, map},
+    daemon::optional,
+    unblock,
+};
+use crate::{Error, Origin, Spec, pin};
+
+impl Docker {
+    /// Sources that a sandbox could swap are pinned in `pins`.
+    pub(super) async fn mounts(&self, spec: &Spec, pins: PathBuf) -> Result<Vec<Mount>, Error> {
+        let mut mounts = Vec::new();
+        for (number, mount) in spec.mounts.iter().cloned().enumerate() {
+            let (target, read_only) =
+                (mount.target.to_string_lossy().into_owned(), mount.read_only);
+            let origin = match &mount.origin {
+                Origin::Host(path) => path.clone(),
+                Origin::Volume(name) => {
+                    let missing = || Error::BadMount(format!("there is no volume {name}"));
+                    let volume = self.usable_volume(name).await?.ok_or_else(missing)?;
+                    if mount.beneath.as_os_str().is_empty() {
+                        mounts.push(whole(volume.name, target, read_only));
+                        continue;
+                    }
+                    volume.mountpoint.into()
+                }
+            };
+            let pins = pins.clone();
+            let source = unblock(move || pin::pin(&pins, number, &origin, &mount)).await?;
+            mounts.push(bind(source.to_string_lossy().into_owned(), target, read_only));
+        }
+        Ok(mounts)
+    }
+
+    /// A volume that exists but may not be mounted is an error.
+    pub(super) async fn usable_volume(&self, name: &str) -> Result<Option<Volume>, Error> {
+        let Some(volume) = self.volume(name).await? else { return Ok(None) };
+        let fault = if volume.labels.get(OWNER).is_some_and(|owner| *owner != self.owner) {
+            "belongs to another Sandgate"
+        } else if volume.driver != "local" || !volume.options.is_empty() {
+            "has a driver or options of its own, which could reach any path; use a host volume"
+        } else if self.dir.starts_with(Path::new(&volume.mountpoint)) {
+            "holds this server's state"
+        } else {
+            return Ok(Some(volume));
+        };
+        Err(Error::BadMount(format!("the Docker volume {name} {fault}")))
+    }
+
+    pub(super) async fn make_volume(&self, name: &str) -> Result<(), Error> {
+        if self.usable_volume(name).await?.is_some() {
+            return Ok(());
+        }
+        let request = VolumeCreateRequest {
+            name: Some(name.to_owned()),
+            driver: Some("local".into()),
+            labels: Some(map([(OWNER, &self.owner)])),
+            ..Default::default()
+        };
+        let made = self.daemon.api.create_volume(request).await;
+        made.map(drop).map_err(self.daemon.failed("create the volume"))
+    }
+
+    pub(super) async fn remove_own_volume(&self, name: &str) -> Result<(), Error> {
+        let volume = self.volume(name).await?;
+        if volume.is_none_or(|volume| volume.labels.get(OWNER) != Some(&self.owner)) {
+            return Ok(());
+        }
+        let removed = self.daemon.api.remove_volume(name, None::<RemoveVolumeOptions>).await;
+        optional(removed).map(drop).map_err(self.daemon.failed("remove the volume"))
+    }
+
+    async fn volume(&self, name: &str) -> Result<Option<Volume>, Error> {
+        // The name becomes a part of a URL's path.
+        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
+        if name.len() < 2
+            || !name.as_bytes()[0].is_ascii_alphanumeric()
+            || !name.bytes().all(allowed)
+        {
+            return Err(Error::BadMount(format!(
+                "{name:?} cannot name a Docker volume, which takes two or more of a-z, 0-9, _, . and -"
+            )));
+        }
+        let found = optional(self.daemon.api.inspect_volume(name).await);
+        found.map_err(self.daemon.failed("inspect the volume"))
+    }
+}
+
+/// By name, so that Docker knows that it is in use.
+fn whole(name: String, target: String, read_only: bool) -> Mount {
+    Mount {
+        typ: Some(MountType::VOLUME),
+        source: Some(name),
+        target: Some(target),
+        read_only: Some(read_only),
+        // Docker would fill an empty volume with what the image has at the target.
+        volume_options: Some(MountVolumeOptions { no_copy: Some(true), ..Default::default() }),
+        ..Default::default()
+    }
+}
