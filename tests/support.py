@@ -201,7 +201,7 @@ def footprint(node):
     return {
         "links": [link["ifname"] for link in json.loads(sh("ip", "-j", "link"))],
         "routes": sh("ip", "route"),
-        "rules": sh("nft", "list", "ruleset"),
+        "rules": sh("nft", "--stateless", "list", "ruleset"),
         "mounts": [line for line in mounts if ours in line],
         "files": sorted(files),
         "processes": sorted(

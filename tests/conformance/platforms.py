@@ -1,0 +1,130 @@
+"""Each runtime, as the tests see it from outside. Another runtime is another subclass."""
+
+import re
+import signal
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from opensandbox import SandboxManagerSync
+from opensandbox.config import ConnectionConfigSync
+
+from lab import images
+from lab.network import sh
+from lab.node import API, Node
+from lab.registry import Registry
+from support import Sandboxes, eventually, footprint
+
+
+@cache
+def toolbox():
+    """Busybox and the machine's curl, since busybox's own TLS checks no certificate."""
+    return with_programs(images.busybox(), "/usr/bin/curl")
+
+
+def with_programs(image, *programs, libraries_of=()):
+    """Adds a layer with programs of the machine, and the libraries that they load."""
+    files = {}
+    for path in [*programs, *re.findall(r"(/\S+) \(0x", sh("ldd", *programs, *libraries_of))]:
+        files |= {str(parent)[1:]: images.directory() for parent in Path(path).parents[-2::-1]}
+        files[path[1:]] = images.program(Path(path).read_bytes())
+    return image.plus(files)
+
+
+class Platform:
+    """A node with a running server, a registry, and a directory that may be mounted."""
+
+    def __init__(self, world):
+        self.node = Node(world)
+        self.registry = Registry(world, self.node.namespace)
+        self.private_registry = Registry(world, self.node.namespace, private=True)
+        self.image = self.registry.push("toolbox", toolbox())
+        self.shared = self.node.directory / "shared"
+        self.shared.mkdir()
+        self.node.defaults |= {
+            "images": {"insecure_registries": [self.registry.host, self.private_registry.host]},
+            "storage": {"allowed_host_paths": [str(self.shared)]},
+        }
+        self.changes = {}
+
+    def start(self):
+        self.node.configure(self.changes)
+        self.node.start()
+
+    def restart(self, how=signal.SIGTERM):
+        self.node.stop(how)
+        self.start()
+
+    def reconfigure(self, changes):
+        """It lasts until the end of the test."""
+        self.changes = changes
+        self.restart()
+
+    def sandboxes(self):
+        return Sandboxes(self.node, self.image)
+
+    def manager(self):
+        return SandboxManagerSync.create(ConnectionConfigSync(domain=API, api_key=self.node.key))
+
+    def snapshot(self, sandbox):
+        made = sandbox.sdk.create_snapshot().id
+        with self.manager() as manager:
+            eventually(lambda: manager.get_snapshot(made).status.state != "Creating", 60)
+            status = manager.get_snapshot(made).status
+        assert status.state == "Ready", status.message
+        return made
+
+    def first_processes(self):
+        """The pid of each sandbox that runs, by its id, pooled ones included."""
+        raise NotImplementedError
+
+    def holdings(self):
+        """All that sandboxes, snapshots and volumes take up."""
+        raise NotImplementedError
+
+    def reset(self):
+        """Leaves the server as a test expects to find it."""
+        if not self.node.server:
+            self.start()
+        with self.node.api() as api:
+            for kind in ["sandboxes", "snapshots"]:
+                for item in api.get(f"/{kind}", params={"pageSize": 200}).json()["items"]:
+                    api.delete(f"/{kind}/{item['id']}").raise_for_status()
+        if self.changes:
+            self.reconfigure({})
+
+    def close(self):
+        self.registry.close()
+        self.private_registry.close()
+        self.node.close()
+
+
+class Local(Platform):
+    def first_processes(self):
+        pids = {}
+        for bundle in self.node.state.glob("node/runtime/bundles/*"):
+            with suppress(FileNotFoundError, ValueError):
+                pids[bundle.name] = self.node.pid(bundle.name)
+        return {name: pid for name, pid in pids.items() if Path(f"/proc/{pid}/root").exists()}
+
+    def holdings(self):
+        kept = [self.node.state.glob(f"**/{part}/*") for part in ["snapshots", "volumes"]]
+        return footprint(self.node) | {"kept": sorted(path for paths in kept for path in paths)}
+
+
+class Docker(Platform):
+    def __init__(self, world, **settings):
+        super().__init__(world)
+        self.daemon = self.node.use_docker(**settings)
+
+    def first_processes(self):
+        running = [item["Names"][0] for item in self.daemon.get("/containers/json")]
+        ids = [name.removeprefix("/sandgate-") for name in running]
+        return {sandbox: self.node.pid(sandbox) for sandbox in ids}
+
+    def holdings(self):
+        pins = sorted(self.node.state.glob("node/*/pins/*"))
+        return footprint(self.node) | self.daemon.holdings() | {"pins": pins}
+
+
+PLATFORMS = {"local": Local, "docker": Docker}
