@@ -1,6 +1,6 @@
 """A sandbox that runs a real Jupyter server, as OpenSandbox's code interpreter image does.
 
-The server and its kernels are those of the test interpreter, lent to the sandbox as volumes.
+The server and its kernels are installed beside the tests, and lent to the sandbox as volumes.
 """
 
 import json
@@ -12,18 +12,25 @@ from opensandbox.models.sandboxes import Host, Volume
 
 PORT = 44771
 TOKEN = "jupyter-token"
+# `npm ci` there installs tslab, the JavaScript and TypeScript kernel of that image.
+PACKAGES = Path(__file__).resolve().with_name("kernels")
+TSLAB = ["node", f"{PACKAGES}/node_modules/tslab/bin/tslab", "kernel"]
+NEEDED = {sys.prefix, sys.base_prefix, str(PACKAGES)}
 # The `host` image has /usr already.
-LENT = sorted({path for path in (sys.prefix, sys.base_prefix) if not path.startswith("/usr")})
+LENT = sorted(path for path in NEEDED if not Path(path).is_relative_to("/usr"))
 # Python's kernel needs no description.
 KERNELS = {
     "bash": [sys.executable, "-m", "bash_kernel", "-f"],
-    "typescript": [str(Path(sys.prefix, "bin/deno")), "jupyter", "--kernel", "--conn"],
+    "javascript": [*TSLAB, "--js", "--config-path"],
+    "typescript": [*TSLAB, "--config-path"],
 }
 
 
 def jupyter_options():
     """What `Sandboxes.create` needs, on a node that allows the paths in `LENT`."""
-    steps = []
+    assert Path(TSLAB[1]).exists(), f"run `npm ci` in {PACKAGES}"
+    # tslab looks for Node's types from the working directory.
+    steps = [f"ln -s {shlex.quote(str(PACKAGES))}/node_modules ."]
     for language, argv in KERNELS.items():
         spec = {"argv": [*argv, "{connection_file}"], "display_name": "Test", "language": language}
         directory = f"/opt/jupyter/kernels/{language}-kernel"
@@ -39,7 +46,7 @@ def jupyter_options():
             "JUPYTER_PATH": "/opt/jupyter",
         },
         "volumes": [
-            Volume(name=f"python{number}", host=Host(path=path), mountPath=path, readOnly=True)
+            Volume(name=f"lent{number}", host=Host(path=path), mountPath=path, readOnly=True)
             for number, path in enumerate(LENT)
         ],
     }

@@ -1,4 +1,4 @@
-"""The stock code interpreter package, on real Python, Bash and TypeScript kernels."""
+"""The stock code interpreter package, on real Python, Bash, JavaScript and TypeScript kernels."""
 
 import asyncio
 import json
@@ -156,17 +156,29 @@ def test_bash(codes):
     assert codes.list_contexts("python")
 
 
-def test_typescript_and_javascript(codes):
-    context = codes.create_context("typescript")
-    codes.run("const double = (n: number): number => 2 * n", context=context)
-    assert stdout(codes.run("console.log(`${double(21)}`)", context=context)) == "42\n"
+@pytest.mark.parametrize(("language", "typed"), [("javascript", ""), ("typescript", ": number")])
+def test_javascript_and_typescript(codes, sandbox, language, typed):
+    context = codes.create_context(language)
+    first = codes.run(f"const n{typed} = 21; console.log(`${{2 * n}}`)", context=context)
+    assert (stdout(first), first.execution_count) == ("42\n", 1)
     failed = codes.run("throw new RangeError('far')", context=context)
-    assert (failed.error.name, failed.error.value) == ("RangeError", "far")
-    assert "undefined" in value(codes.run("typeof double", language="javascript"))
+    assert failed.error
+    assert "RangeError: far" in failed.logs.stderr[0].text
+    assert stdout(codes.run("console.log(`${n}`)", context=context)) == "21\n"
+
+    # This kernel never says that it has started on the code, and this code prints nothing.
+    def interrupt_once_running(init):
+        eventually(lambda: sandbox.run("rm running")[0] == 0)
+        codes.interrupt(init.id)
+
+    silent = "require('fs').writeFileSync('running', ''); await new Promise(() => {})"
+    handlers = ExecutionHandlersSync(on_init=interrupt_once_running)
+    assert codes.run(silent, context=context, handlers=handlers).error
+    codes.delete_context(context.id)
 
 
 def test_an_unknown_language_or_a_wrong_token_is_named(codes, sandbox):
-    with pytest.raises(SandboxApiException, match="only for: bash, python, typescript"):
+    with pytest.raises(SandboxApiException, match="only for: bash, javascript, python, typescript"):
         codes.create_context("cobol")
     sandbox.sdk.commands.set_env("JUPYTER_TOKEN", "wrong")
     try:

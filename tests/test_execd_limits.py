@@ -6,7 +6,9 @@ from pathlib import Path
 import httpx
 import pytest
 from opensandbox.exceptions import SandboxApiException
-from opensandbox.models.filesystem import ContentReplaceEntry, DirectoryListEntry
+from opensandbox.models.filesystem import ContentReplaceEntry, DirectoryListEntry, SearchEntry
+
+from support import eventually
 
 SIZE = 256 << 20
 
@@ -46,6 +48,8 @@ def test_large_files_and_endless_output_leave_memory_flat(sandboxes):
     with httpx.stream("POST", url, json=request, headers=endpoint.headers, timeout=60) as reply:
         assert sum(chunk.count(b"~") for chunk in reply.iter_raw()) == SIZE
     assert memory_kib(sandbox, "VmHWM") - before < 16 << 10
+    files.search(SearchEntry(path="/usr/include", pattern="*"))
+    eventually(lambda: memory_kib(sandbox, "RssAnon") <= 1024)
 
 
 def test_an_image_needs_no_bash_no_shell_no_tmp_and_no_accounts(sandboxes):

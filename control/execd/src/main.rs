@@ -14,6 +14,7 @@ mod command;
 mod disk;
 mod events;
 mod files;
+mod heap;
 mod id;
 mod init;
 mod launcher;
@@ -70,6 +71,7 @@ async fn supervise(args: Args) -> Result<u8, Fatal> {
     let routes = Routes::default();
     if let Some(server) = server {
         tokio::spawn(server.serve(routes.clone()));
+        tokio::spawn(heap::trim_after_activity());
     }
 
     if let Some(entrypoint) = args.entrypoint {

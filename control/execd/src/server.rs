@@ -3,8 +3,10 @@
 //! execd holds no token: the gateway checks it. What keeps everyone else out, the sandbox's own
 //! processes included, is the source address.
 
+use std::future::poll_fn;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::pin::Pin;
 use std::sync::Arc;
 
 use axum::Router;
@@ -18,6 +20,8 @@ use hyper_util::service::TowerToHyperService;
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
+
+use crate::heap;
 
 const BACKLOG: u32 = 1024;
 
@@ -77,6 +81,11 @@ async fn converse(stream: TcpStream, routes: Routes) {
         request.extensions_mut().insert(Connection(closed.clone()));
         TowerToHyperService::new(routes.0.lock().clone()).call(request)
     });
-    let _ =
-        http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades().await;
+    let connection = http1::Builder::new().serve_connection(TokioIo::new(stream), service);
+    let mut connection = connection.with_upgrades();
+    let _ = poll_fn(|cx| {
+        heap::note_activity();
+        Pin::new(&mut connection).poll(cx)
+    })
+    .await;
 }

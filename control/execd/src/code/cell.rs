@@ -18,6 +18,8 @@ use crate::id;
 const LATE_REPLY: Duration = Duration::from_secs(2);
 /// Kernels announce a cell just before they start on it, and some ignore an interrupt until then.
 const SETTLING: Duration = Duration::from_millis(100);
+/// tslab turns code away unrun for a moment after an error, though it is asked not to.
+const MAX_OFFERS: u32 = 10;
 
 pub(super) struct Cell {
     code: String,
@@ -29,7 +31,11 @@ pub(super) struct Cell {
 /// What the kernel has said about a cell so far.
 #[derive(Default)]
 struct Progress {
-    started: bool,
+    busy: bool,
+    /// The code has shown some sign of running.
+    ran: bool,
+    interrupted: bool,
+    aborted: bool,
     counted: bool,
     replied: bool,
     idle: bool,
@@ -53,8 +59,25 @@ impl Cell {
         remote: &Remote,
         channels: &mut Channels,
     ) -> Result<Option<Failure>, Failure> {
-        let id = id::random().map_err(lost)?;
         self.began = Instant::now();
+        let mut offers = 1;
+        loop {
+            let progress = self.offer(remote, channels).await?;
+            let turned_away = progress.aborted && !progress.ran && !progress.interrupted;
+            if !turned_away || offers == MAX_OFFERS || self.is_cancelled() {
+                return Ok(progress.failure);
+            }
+            offers += 1;
+            sleep(SETTLING).await;
+        }
+    }
+
+    async fn offer(
+        &mut self,
+        remote: &Remote,
+        channels: &mut Channels,
+    ) -> Result<Progress, Failure> {
+        let id = id::random().map_err(lost)?;
         let request = message::execute_request(&id, &remote.id, &self.code);
         channels.send(Frame::text(request)).await.map_err(lost)?;
 
@@ -69,8 +92,8 @@ impl Cell {
                     }
                     self.flush().await
                 }
-                Ok(()) = self.interrupts.changed(), if progress.started => true,
-                () = self.client.gone(), if progress.started && !abandoned => {
+                Ok(()) = self.interrupts.changed(), if progress.busy => true,
+                () = self.client.gone(), if progress.busy && !abandoned => {
                     abandoned = true;
                     true
                 }
@@ -80,11 +103,12 @@ impl Cell {
                 }
             };
             if interrupt {
+                progress.interrupted = true;
                 sleep(SETTLING).await;
                 remote.jupyter.interrupt_kernel(&remote.id).await.map_err(lost)?;
             }
         }
-        Ok(progress.failure)
+        Ok(progress)
     }
 
     pub(super) async fn finish(mut self, outcome: Result<(), Failure>) {
@@ -105,7 +129,8 @@ impl Cell {
     }
 
     fn note(&mut self, message: Message, progress: &mut Progress) -> Result<(), Failure> {
-        progress.started = true;
+        progress.busy = true;
+        progress.ran |= !matches!(message, Message::Busy | Message::Aborted | Message::Idle);
         if let Message::Started { count: Some(count) } | Message::Reply { count: Some(count), .. } =
             message
             && !std::mem::replace(&mut progress.counted, true)
@@ -113,7 +138,13 @@ impl Cell {
             self.client.push(Event::ExecutionCount { execution_count: count });
         }
         match message {
-            Message::Started { .. } => {}
+            Message::Busy | Message::Started { .. } => {}
+            Message::Aborted => {
+                (progress.replied, progress.aborted) = (true, true);
+                progress
+                    .failure
+                    .get_or_insert(failure("Interrupted", "the kernel aborted the code"));
+            }
             Message::Stream { is_stderr: true, text } => {
                 self.client.push(Event::Stderr { text: &text })
             }

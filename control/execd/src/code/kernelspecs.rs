@@ -64,11 +64,13 @@ mod tests {
             "python3": spec("python"), "venv": spec("python"), "ir": spec("R"),
             "deno": spec("typescript"), "jslab": spec("javascript"),
         }});
-        let specs: Kernelspecs = serde_json::from_value(installed).expect("valid");
+        let mut specs: Kernelspecs = serde_json::from_value(installed).expect("valid");
         for (language, kernel) in
             [("Python", "venv"), ("python3", "python3"), ("r", "ir"), ("javascript", "jslab")]
         {
             assert_eq!(specs.choose(language).ok(), Some(kernel));
         }
+        specs.kernelspecs.remove("jslab");
+        assert_eq!(specs.choose("javascript").ok(), Some("deno"));
     }
 }

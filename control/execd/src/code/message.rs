@@ -28,7 +28,9 @@ pub(super) fn execute_request(id: &str, session: &str, code: &str) -> String {
 }
 
 pub(super) enum Message {
-    /// The kernel has begun on the code.
+    /// The kernel has taken up the request.
+    Busy,
+    /// It has begun on the code. Not every kernel says so.
     Started {
         count: Option<u64>,
     },
@@ -43,6 +45,8 @@ pub(super) enum Message {
         count: Option<u64>,
         failure: Option<Failure>,
     },
+    /// A reply too: the code was not run, or not to its end.
+    Aborted,
     /// All output has been sent.
     Idle,
     /// From the server, which restarts the kernel if it can.
@@ -65,6 +69,7 @@ impl Message {
         let count = content["execution_count"].as_u64();
         Some(match kind {
             "status" if state == Some("idle") => Self::Idle,
+            "status" if state == Some("busy") => Self::Busy,
             "execute_input" => Self::Started { count },
             "stream" => Self::Stream {
                 is_stderr: content["name"] == "stderr",
@@ -74,6 +79,9 @@ impl Message {
                 Self::Output(std::mem::take(content["data"].as_object_mut()?))
             }
             "error" => Self::Error(failure(&content)),
+            "execute_reply" if content["status"] == "abort" || content["status"] == "aborted" => {
+                Self::Aborted
+            }
             "execute_reply" => Self::Reply {
                 count,
                 failure: (content["status"] != "ok").then(|| failure(&content)),
@@ -84,10 +92,9 @@ impl Message {
 }
 
 fn failure(content: &Value) -> Failure {
-    let aborted = matches!(content["status"].as_str(), Some("abort" | "aborted"));
     let name = content["ename"].as_str().filter(|name| !name.is_empty());
     Failure {
-        ename: name.unwrap_or(if aborted { "Interrupted" } else { "Error" }).to_owned(),
+        ename: name.unwrap_or("Error").to_owned(),
         evalue: string(&content["evalue"]),
         traceback: content["traceback"].as_array().into_iter().flatten().map(string).collect(),
     }

@@ -58,6 +58,7 @@ fn both_streams_come_as_one_with_their_line_endings() {
     let command = r"printf 'a\r\n\n'; echo b >&2; cat; printf c";
     let output = Session::open(&execd).stream(json!({ "command": command })).finish();
     assert_eq!(output.stdout, ["a\r\n", "\n", "b\n", "c"]);
+    assert!(Session::open(&execd).run("true\nabsent").1.contains("line 2: absent"));
 }
 
 #[test]

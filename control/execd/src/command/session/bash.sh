@@ -36,13 +36,11 @@ __sg_save() {
 shopt -s expand_aliases
 IFS= read -r -d '' -u "$__sg_file" __sg_state
 __sg_command=$1
-shift
-# One list, so that it is parsed before the session's aliases exist.
-{
-    builtin eval "$__sg_state" 2>/dev/null
-    builtin trap '{ __sg_save; } 2>/dev/null' EXIT
-    builtin eval "${__sg_set-}"'builtin eval "$__sg_command"'
-    # The command may have put a trap of its own in place of that one.
-    { __sg_code=$?; __sg_save; } 2>/dev/null
-    builtin exit "$__sg_code"
-}
+set --
+# All on one line: it is parsed before the session's aliases exist, and errors count lines from 1.
+__sg_run='builtin eval "$__sg_state" 2>/dev/null;'
+__sg_run+='builtin trap "{ __sg_save; } 2>/dev/null" EXIT;'
+__sg_run+='builtin eval "${__sg_set-}builtin eval \"\$__sg_command\"";'
+# The command may have put a trap of its own in place of that one.
+__sg_run+='{ __sg_code=$?; __sg_save; } 2>/dev/null;'
+__sg_run+='builtin exit "$__sg_code"'

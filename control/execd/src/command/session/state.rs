@@ -52,14 +52,15 @@ impl State {
         cwd: &str,
     ) -> Result<(Command, Pending), ApiError> {
         let shell = launcher.shell()?;
-        let wrapper = if shell.ends_with("bash") {
-            include_str!("bash.sh")
-        } else {
-            include_str!("posix.sh")
-        };
         let exported: BTreeMap<_, _> = launcher.exported()?.into_iter().collect();
         let mut command = launcher.bare_command(&shell);
-        command.arg("-c").arg(wrapper).arg(&shell).arg(script).envs(&exported);
+        command.arg("-c").envs(&exported);
+        if shell.ends_with("bash") {
+            command.arg(r#"eval "$2"; eval "$__sg_run""#).arg(&shell);
+            command.args([script, include_str!("bash.sh")]);
+        } else {
+            command.arg(include_str!("posix.sh")).arg(&shell).arg(script);
+        }
 
         launcher.set_directory(&mut command, cwd)?;
         let detour = command.get_current_dir().map(std::path::absolute).transpose();
