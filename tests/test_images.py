@@ -24,7 +24,8 @@ from lab.images import Entry, Image, busybox, directory, hard_link, layer, symli
 from lab.node import BINARY, Node
 from lab.origin import Origin
 from lab.registry import PASSWORD, USER, Registry
-from support import REQUEST, Sandboxes, eventually, footprint
+from lab.world import OTHER
+from support import REQUEST, Sandboxes, allow, cgroups, eventually, footprint
 
 BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 
@@ -523,10 +524,19 @@ def test_the_entrypoints_log_does_not_fill_the_disk(server):
         assert log.read_bytes().endswith(b"the end\n")
 
 
-def test_the_operator_may_choose_another_oci_runtime(own_node):
-    wrapper, calls = own_node.directory / "other-runtime", own_node.directory / "calls"
-    wrapper.write_text(f'#!/bin/sh\necho "$@" >>{calls}\nexec runc "$@"\n')
-    wrapper.chmod(0o755)
-    own_node.configure({"runtime": {"oci_runtime": str(wrapper)}})
-    assert shell(own_node, "host", "echo ran") == "ran"
-    assert " run " in calls.read_text() and " delete " in calls.read_text()
+def test_the_operator_may_choose_gvisor_and_policy_holds(own_node):
+    script = own_node.directory / "gvisor"
+    script.write_text('#!/bin/sh\nexec runsc --network=host "$@"\n')
+    script.chmod(0o755)
+    own_node.configure({"runtime": {"oci_runtime": str(script)}})
+    before = footprint(own_node)
+    assert "gVisor" in shell(own_node, "host", "dmesg")
+    assert footprint(own_node) == before
+
+    own_node.start()
+    with Sandboxes(own_node) as sandboxes:
+        sandbox = sandboxes.create(allow("example.com"))
+        assert sandbox.fetch("http://example.com/a")["path"] == "/a"
+        sandbox.curl_fails(f"http://{OTHER}")
+        sandbox.sdk.kill()
+    eventually(lambda: cgroups(sandbox.id) == [])

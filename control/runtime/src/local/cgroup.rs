@@ -49,6 +49,11 @@ impl Cgroup {
         text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
     }
 
+    pub(super) fn pids(&self) -> Vec<i32> {
+        let list = fs::read_to_string(self.file("pids.max").with_file_name("cgroup.procs"));
+        list.unwrap_or_default().lines().flat_map(str::parse).collect()
+    }
+
     fn is_unified(&self) -> bool {
         self.root.join("cgroup.controllers").exists()
     }

@@ -147,12 +147,12 @@ impl Local {
         self.sandboxes.lock().get(id).is_some_and(|sandbox| sandbox.paused)
     }
 
-    fn track(&self, id: &str, pid: i32, paused: bool) -> io::Result<()> {
+    fn track(&self, id: &str, pid: i32, paused: bool) -> io::Result<Arc<Process>> {
         let process = Arc::new(Process::open(pid, Cgroup::of(id))?);
         let mut sandboxes = self.sandboxes.lock();
         let sandbox = sandboxes.entry(id.to_owned()).or_default();
-        (sandbox.process, sandbox.paused) = (Some(process), paused);
-        Ok(())
+        (sandbox.process, sandbox.paused) = (Some(process.clone()), paused);
+        Ok(process)
     }
 
     fn mount_sources(&self, spec: &Spec) -> Result<Vec<PathBuf>, Error> {
@@ -197,7 +197,8 @@ impl Runtime for Local {
             let (_network, stack) = unstarted.ok_or(io::ErrorKind::NotFound)?;
             let bundle = bundle_in(&self.dir, &spec.id);
             let (pid, console) = self.runc.run(&spec.id, &bundle.dir, stack, &spec.init).await?;
-            self.track(&spec.id, pid, false).map(|()| console)
+            self.track(&spec.id, pid, false)?.reap_helpers();
+            io::Result::Ok(console)
         };
         started.await.map_err(Error::during("start the sandbox"))
     }

@@ -31,12 +31,23 @@ pub(super) struct Process {
 
 impl Process {
     pub(super) fn open(pid: i32, cgroup: Cgroup) -> io::Result<Self> {
-        let pidfd = pidfd_open(Pid::from_raw(pid).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
-        #[allow(unsafe_code)]
-        // SAFETY: the `AsyncFd` owns the descriptor, and nothing replaces it.
-        let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?;
+        let pidfd = watch(pid)?;
         let oom_kills = Mutex::new([0; 2]);
         Ok(Self { pid, pidfd, cgroup, oom_kills, exit: OnceLock::new() })
+    }
+
+    /// An OCI runtime may start helpers, as gVisor does. They become our children too, and it
+    /// cannot delete the sandbox while they are zombies.
+    pub(super) fn reap_helpers(&self) {
+        for helper in self.cgroup.pids().into_iter().filter(|&pid| pid != self.pid).flat_map(watch)
+        {
+            tokio::spawn(async move {
+                if helper.readable().await.is_ok() {
+                    let how = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+                    let _ = waitid(WaitId::PidFd(helper.as_fd()), how);
+                }
+            });
+        }
     }
 
     /// The kernel counts its victims and does not name them. One that the entrypoint has outlived
@@ -74,4 +85,12 @@ impl Process {
             Exit { code, cause: if starved { Cause::OutOfMemory } else { Cause::Ended } }
         })
     }
+}
+
+fn watch(pid: i32) -> io::Result<AsyncFd<OwnedFd>> {
+    let pidfd = pidfd_open(Pid::from_raw(pid).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
+    #[allow(unsafe_code)]
+    // SAFETY: the `AsyncFd` owns the descriptor, and nothing replaces it.
+    let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?;
+    Ok(pidfd)
 }
