@@ -1,36 +1,46 @@
 //! A client's connection, as pingora reads and writes it.
 //!
-//! It does three things that pingora's own stream does not when it comes from our accept loop:
+//! It does five things that pingora's own stream does not when it comes from our accept loop:
 //!
 //! - It bounds a request's head as a whole. Pingora times each read, so a byte a minute would hold
 //!   a connection for ever.
 //! - It sends a small reply's head and body in one segment, yet holds nothing back.
 //! - It lingers on close, so that a refusal reaches a client that is still uploading.
+//! - It cuts an exchange whose link is revoked.
+//! - It leaves pingora, and its buffers, once it carries a WebSocket.
 
-use std::io;
-use std::net::IpAddr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
+use std::{fmt, io};
 
 use async_trait::async_trait;
-use http::HeaderValue;
 use parking_lot::Mutex;
 use pingora_core::protocols::raw_connect::ProxyDigest;
 use pingora_core::protocols::{
     GetProxyDigest, GetSocketDigest, GetTimingDigest, Peek, Shutdown, SocketDigest, Ssl,
     TimingDigest, UniqueID, UniqueIDType,
 };
+use pingora_core::{ErrorType, OkOrErr};
 use pingora_proxy::Session;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufWriter, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, Sleep, sleep};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, Sleep, sleep_until};
+use tokio_rustls::server::TlsStream;
+use tokio_util::either::Either;
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+
+use crate::caller::Caller;
+use crate::headers::HEAD_LIMIT;
+use crate::stream::Stream;
+
+pub(crate) type Transport = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
 /// From the accept, or from the end of a reply, to the end of the next request's head.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(60);
-const HEAD_LIMIT: usize = 64 * 1024;
+pub(crate) const HEAD_TIMEOUT: Duration = Duration::from_secs(60);
 const LINGER: Duration = Duration::from_secs(2);
 const WRITE_BUFFER: usize = 4096;
 
@@ -40,56 +50,116 @@ const HEAD_TOO_LARGE: &str = "HTTP/1.1 431 Request Header Fields Too Large\r\n\
     Connection: close\r\n\r\n\
     {\"code\":\"HEAD_TOO_LARGE\",\"message\":\"The request's head is larger than 64 KiB.\"}";
 
-#[derive(Debug)]
+/// Only the connection's own task takes the locks, which are here because pingora lends its hooks
+/// the stream immutably.
 pub(crate) struct Client {
-    socket: BufWriter<TcpStream>,
-    address: HeaderValue,
-    /// Set while a head is awaited. Only the connection's own task takes the lock, which is here
-    /// because pingora lends its hooks the stream immutably.
-    head: Mutex<Option<HeadAllowance>>,
+    /// `None` once it is handed over.
+    socket: Mutex<Option<(BufWriter<Transport>, oneshot::Sender<Handover>)>>,
+    descriptor: RawFd,
+    caller: Arc<Caller>,
+    limit: Mutex<Limit>,
     timer: Pin<Box<Sleep>>,
     lingering: bool,
 }
 
-#[derive(Debug)]
-struct HeadAllowance {
-    deadline: Instant,
-    bytes: usize,
+/// What the connection's task does once pingora has let go.
+pub(crate) struct Handover {
+    socket: BufWriter<Transport>,
+    stream: Stream,
+    early: Vec<u8>,
+}
+
+enum Limit {
+    None,
+    /// A head is awaited.
+    Head {
+        deadline: Instant,
+        bytes: usize,
+    },
+    /// A link opened the exchange.
+    Revocation(Pin<Box<WaitForCancellationFutureOwned>>),
 }
 
 impl Client {
-    pub(crate) fn new(socket: TcpStream, address: IpAddr) -> io::Result<Self> {
-        socket.set_nodelay(true)?;
-        let address = address.to_canonical().to_string();
+    /// The first head is due by `deadline`.
+    pub(crate) fn new(
+        transport: Transport,
+        caller: Caller,
+        deadline: Instant,
+    ) -> (Self, oneshot::Receiver<Handover>) {
+        let descriptor = match &transport {
+            Either::Left(plain) => plain.as_raw_fd(),
+            Either::Right(tls) => tls.get_ref().0.as_raw_fd(),
+        };
+        let (sender, handover) = oneshot::channel();
         let client = Self {
-            socket: BufWriter::with_capacity(WRITE_BUFFER, socket),
-            address: address.try_into().map_err(io::Error::other)?,
-            head: Mutex::default(),
-            timer: Box::pin(sleep(HEAD_TIMEOUT)),
+            socket: Mutex::new(Some((BufWriter::with_capacity(WRITE_BUFFER, transport), sender))),
+            descriptor,
+            caller: Arc::new(caller),
+            limit: Mutex::new(Limit::Head { deadline, bytes: HEAD_LIMIT }),
+            timer: Box::pin(sleep_until(deadline)),
             lingering: false,
         };
-        client.await_head();
-        Ok(client)
+        (client, handover)
     }
 
-    pub(crate) fn of(session: &Session) -> Option<&Self> {
-        session.stream()?.as_ref().as_any().downcast_ref()
+    pub(crate) fn of(session: &Session) -> pingora_core::Result<&Self> {
+        let client = session.stream().and_then(|stream| stream.as_ref().as_any().downcast_ref());
+        client.or_err(ErrorType::InternalError, "the connection is not from our listener")
     }
 
-    /// The client's address, ready for `X-Forwarded-For`.
-    pub(crate) fn address(&self) -> &HeaderValue {
-        &self.address
+    pub(crate) fn caller(&self) -> &Arc<Caller> {
+        &self.caller
     }
 
     /// Starts the limits on the next request's head.
     pub(crate) fn await_head(&self) {
-        *self.head.lock() =
-            Some(HeadAllowance { deadline: Instant::now() + HEAD_TIMEOUT, bytes: HEAD_LIMIT });
+        let deadline = Instant::now() + HEAD_TIMEOUT;
+        *self.limit.lock() = Limit::Head { deadline, bytes: HEAD_LIMIT };
     }
 
     /// Lifts the limits, for the rest of this exchange.
     pub(crate) fn head_arrived(&self) {
-        *self.head.lock() = None;
+        *self.limit.lock() = Limit::None;
+    }
+
+    /// Fails the rest of this exchange once `revocation` is cancelled.
+    pub(crate) fn cut_on(&self, revocation: CancellationToken) {
+        *self.limit.lock() = Limit::Revocation(Box::pin(revocation.cancelled_owned()));
+    }
+
+    /// Gives the connection to `stream`. To pingora it is closed from now on.
+    pub(crate) fn hand_over(&self, stream: Stream, early: Vec<u8>) {
+        if let Some((socket, sender)) = self.socket.lock().take() {
+            let _task_is_gone = sender.send(Handover { socket, stream, early });
+        }
+    }
+
+    /// The socket, and what else a poll needs, if the exchange may go on.
+    fn parts(&mut self, cx: &mut Context<'_>) -> io::Result<Parts<'_>> {
+        let limit = self.limit.get_mut();
+        if let Limit::Revocation(revoked) = limit
+            && revoked.as_mut().poll(cx).is_ready()
+        {
+            *self.socket.get_mut() = None;
+            *limit = Limit::None;
+        }
+        let (socket, _) = self.socket.get_mut().as_mut().ok_or(io::ErrorKind::NotConnected)?;
+        Ok(Parts { socket: Pin::new(socket), limit, timer: self.timer.as_mut() })
+    }
+}
+
+struct Parts<'a> {
+    socket: Pin<&'a mut BufWriter<Transport>>,
+    limit: &'a mut Limit,
+    timer: Pin<&'a mut Sleep>,
+}
+
+impl Handover {
+    pub(crate) async fn run(mut self) {
+        if self.socket.flush().await.is_ok() {
+            self.stream.run(self.socket.into_inner(), self.early).await;
+        }
     }
 }
 
@@ -99,32 +169,29 @@ impl AsyncRead for Client {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let this = self.get_mut();
-        let mut socket = Pin::new(&mut this.socket);
+        let Parts { mut socket, limit, mut timer } = self.get_mut().parts(cx)?;
 
         // Pingora flushes a reply of known length only at its end. But whenever it waits for the
         // sandbox, it reads here to notice a hang-up, so this is the moment to send what we hold.
         // A flush that is pending wakes the task, which then comes here again.
-        if !socket.buffer().is_empty() {
-            let _pending = socket.as_mut().poll_flush(cx)?;
-        }
+        let _pending = socket.as_mut().poll_flush(cx)?;
 
-        let Some(head) = this.head.get_mut() else {
+        let Limit::Head { deadline, bytes } = limit else {
             return socket.poll_read(cx, buf);
         };
-        if head.bytes == 0 {
+        if *bytes == 0 {
             ready!(socket.poll_write(cx, HEAD_TOO_LARGE.as_bytes()))?;
             return Poll::Ready(Err(io::Error::other("the request's head is too large")));
         }
         let before = buf.filled().len();
         if socket.poll_read(cx, buf)?.is_ready() {
-            head.bytes = head.bytes.saturating_sub(buf.filled().len() - before);
+            *bytes = bytes.saturating_sub(buf.filled().len() - before);
             return Poll::Ready(Ok(()));
         }
-        if this.timer.deadline() != head.deadline {
-            this.timer.as_mut().reset(head.deadline);
+        if timer.deadline() != *deadline {
+            timer.as_mut().reset(*deadline);
         }
-        ready!(this.timer.as_mut().poll(cx));
+        ready!(timer.poll(cx));
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 }
@@ -135,7 +202,7 @@ impl AsyncWrite for Client {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write(cx, buf)
+        self.parts(cx)?.socket.poll_write(cx, buf)
     }
 
     fn poll_write_vectored(
@@ -143,29 +210,29 @@ impl AsyncWrite for Client {
         cx: &mut Context<'_>,
         bufs: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write_vectored(cx, bufs)
+        self.parts(cx)?.socket.poll_write_vectored(cx, bufs)
     }
 
     fn is_write_vectored(&self) -> bool {
-        self.socket.is_write_vectored()
+        true
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(cx)
+        self.parts(cx)?.socket.poll_flush(cx)
     }
 
     /// Closing a socket with unread data resets it, which can destroy the reply in flight. So we
     /// end our side first, and discard what comes until the client ends its own.
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if !self.lingering {
-            ready!(Pin::new(&mut self.socket).poll_shutdown(cx))?;
+            ready!(self.parts(cx)?.socket.poll_shutdown(cx))?;
             self.lingering = true;
             self.timer.as_mut().reset(Instant::now() + LINGER);
         }
         let mut scratch = [0; 4096];
         while self.timer.as_mut().poll(cx).is_pending() {
             let mut discarded = ReadBuf::new(&mut scratch);
-            ready!(Pin::new(&mut self.socket).poll_read(cx, &mut discarded))?;
+            ready!(self.parts(cx)?.socket.poll_read(cx, &mut discarded))?;
             if discarded.filled().is_empty() {
                 break;
             }
@@ -175,6 +242,12 @@ impl AsyncWrite for Client {
 }
 
 // The remaining traits make this a stream to pingora. The gateway uses none of the digests.
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").field("caller", &self.caller).finish_non_exhaustive()
+    }
+}
 
 #[async_trait]
 impl Shutdown for Client {
@@ -186,7 +259,7 @@ impl Shutdown for Client {
 
 impl UniqueID for Client {
     fn id(&self) -> UniqueIDType {
-        self.socket.get_ref().as_raw_fd()
+        self.descriptor
     }
 }
 

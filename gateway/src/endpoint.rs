@@ -10,6 +10,7 @@ use crate::Settings;
 use crate::access::{self, Credential};
 use crate::headers::INGRESS_TO;
 use crate::host::{Host, Names};
+use crate::link;
 use crate::table::Entry;
 
 /// How to reach one port of one sandbox.
@@ -23,10 +24,11 @@ pub struct Endpoint {
 }
 
 impl fmt::Debug for Endpoint {
-    /// Leaves out the headers' values, which are tokens.
+    /// Leaves out the headers' values, which are tokens, and a signed address.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_signed = link::appears_in(self.endpoint.as_bytes());
         f.debug_struct("Endpoint")
-            .field("endpoint", &self.endpoint)
+            .field("endpoint", &if is_signed { "(signed)" } else { &self.endpoint })
             .field("headers", &self.headers.keys())
             .finish()
     }
@@ -45,6 +47,15 @@ pub enum EndpointStyle {
     Header,
 }
 
+/// What a caller may choose about an endpoint.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EndpointOptions {
+    /// The routing form, instead of [`Settings::endpoint_style`].
+    pub style: Option<EndpointStyle>,
+    /// Makes it a signed link, which needs no token and works until this Unix time.
+    pub expires: Option<u64>,
+}
+
 /// Why there is no endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum EndpointError {
@@ -54,6 +65,15 @@ pub enum EndpointError {
     /// The route does not expose that port.
     #[error("the port is not among the ingress ports of the sandbox's policy")]
     PortClosed,
+    /// The link would never work.
+    #[error("expires is in the past; give a Unix time in seconds")]
+    ExpiryPassed,
+    /// The time does not fit in a host name.
+    #[error("expires is too far ahead; give a Unix time in seconds, not milliseconds")]
+    ExpiryTooFar,
+    /// The route's access token is empty.
+    #[error("the sandbox has no secret to sign a link with")]
+    NoSecret,
 }
 
 pub(crate) fn describe(
@@ -62,15 +82,28 @@ pub(crate) fn describe(
     entry: &Entry,
     port: u16,
     caller_host: &str,
+    options: EndpointOptions,
 ) -> Result<Endpoint, EndpointError> {
     let Entry { sandbox, route, .. } = entry;
     if !route.exposes(port) {
         return Err(EndpointError::PortClosed);
     }
 
-    let authority = match (settings.endpoint_style, &settings.public_address) {
+    let link = match options.expires {
+        None => None,
+        Some(expires) if expires <= link::now() => return Err(EndpointError::ExpiryPassed),
+        Some(expires) if expires > link::LATEST_EXPIRY => return Err(EndpointError::ExpiryTooFar),
+        Some(expires) => Some(entry.keys.sign(port, expires).ok_or(EndpointError::NoSecret)?),
+    };
+    let spell = |by: char| match &link {
+        Some((expires, signature)) => format!("{sandbox}{by}{port}{by}{expires}{by}{signature}"),
+        None => format!("{sandbox}{by}{port}"),
+    };
+
+    let style = options.style.unwrap_or(settings.endpoint_style);
+    let authority = match (style, &settings.public_address) {
         (EndpointStyle::Host, _) => {
-            let host = format!("{sandbox}-{port}.{}", names.domain());
+            let host = format!("{}.{}", spell('-'), names.domain());
             match outside_port(settings) {
                 Some(outside) => format!("{host}:{outside}"),
                 None => host,
@@ -83,16 +116,16 @@ pub(crate) fn describe(
     let mut headers = BTreeMap::new();
     // Even an open route wants its token from a caller who knows us by an unconfigured name.
     let host_is_ours = Host::parse(&authority).is_some_and(|(host, _)| names.is_ours(host));
-    if !(access::is_open(route, port) && host_is_ours) {
+    if link.is_none() && !(access::is_open(route, port) && host_is_ours) {
         let Credential { field, token } = Credential::for_port(route, port);
         headers.insert(field.spelling.to_owned(), token.to_owned());
     }
 
-    let endpoint = match settings.endpoint_style {
-        EndpointStyle::Path => format!("{authority}/{sandbox}/{port}"),
+    let endpoint = match style {
+        EndpointStyle::Path => format!("{authority}/{}", spell('/')),
         EndpointStyle::Host => authority,
         EndpointStyle::Header => {
-            headers.insert(INGRESS_TO.spelling.to_owned(), format!("{sandbox}-{port}"));
+            headers.insert(INGRESS_TO.spelling.to_owned(), spell('-'));
             authority
         }
     };
@@ -103,7 +136,9 @@ pub(crate) fn describe(
 fn outside_port(settings: &Settings) -> Option<u16> {
     match &settings.public_address {
         Some(public) => Host::parse(public).and_then(|(_, port)| port),
-        None => Some(settings.address.port()).filter(|&port| port != 80),
+        None => {
+            Some(settings.address.port()).filter(|&port| port != settings.scheme().default_port())
+        }
     }
 }
 

@@ -1,12 +1,17 @@
-//! What changes in a request on its way into a sandbox, and in the reply on its way out.
+//! What changes in a request on its way into a sandbox.
 //!
 //! Pingora removes the request's hop-by-hop headers and those that `Connection` names. It does so
-//! before [`add_forwarding`] runs, so a client cannot have ours removed.
+//! before [`introduce`] runs, so a client cannot have ours removed.
 
-use http::header::{CONNECTION, HOST, TRANSFER_ENCODING};
-use http::{HeaderName, HeaderValue, StatusCode, Version};
+use http::header::{CONNECTION, CONTENT_LENGTH, HOST, ORIGIN, REFERER, TRANSFER_ENCODING};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use pingora_core::Result;
-use pingora_http::{RequestHeader, ResponseHeader};
+use pingora_http::RequestHeader;
+
+use crate::admitted::Admitted;
+use crate::{browser, cookie, devtools, link};
+
+pub(crate) const HEAD_LIMIT: usize = 64 * 1024;
 
 /// A header of OpenSandbox's protocol.
 #[derive(Clone, Copy)]
@@ -51,50 +56,87 @@ pub(crate) fn withhold(request: &mut RequestHeader) -> Result<()> {
         request.remove_header(&name);
     }
 
+    cookie::withhold(request)?;
+    if request.headers.get_all(REFERER).iter().any(|url| link::appears_in(url.as_bytes())) {
+        request.remove_header(&REFERER);
+    }
+
     // Pingora fails a request whose `Connection` names a forwarding header. The client's copy is
     // gone already, so its wish is met and the option can go too.
-    if connection_options(request).any(is_withheld) {
-        let options = connection_options(request).filter(|option| !is_withheld(option));
+    if connection_options(&request.headers).any(is_withheld) {
+        let options = connection_options(&request.headers).filter(|option| !is_withheld(option));
         let options = options.collect::<Vec<_>>().join(&b',');
         request.insert_header(CONNECTION, options)?;
     }
     Ok(())
 }
 
-/// Tells the sandbox who asked, and under which name and prefix.
-pub(crate) fn add_forwarding(
-    request: &mut RequestHeader,
-    client: HeaderValue,
-    prefix: Option<HeaderValue>,
-) -> Result<()> {
-    request.insert_header("X-Forwarded-For", client)?;
-    request.insert_header("X-Forwarded-Proto", HeaderValue::from_static("http"))?;
-    if let Some(host) = request.headers.get(HOST).cloned() {
-        request.insert_header("X-Forwarded-Host", host)?;
+/// Tells the sandbox who asked, and under which name and prefix. The connection must be open, since
+/// that is how we learn where the service listens.
+///
+/// A service on loopback expects to be called `localhost`, and may refuse any other name for fear
+/// of DNS rebinding, which admission has ruled out. An `Origin` that matched `Host` still does
+/// afterwards, and one that did not is left for the service to judge.
+pub(crate) fn introduce(request: &mut RequestHeader, admitted: &Admitted) -> Result<()> {
+    let Admitted { port, outside, .. } = admitted;
+    let is_devtools = devtools::is_path(request.uri.path());
+    let is_local = is_devtools || admitted.upstream().is_ok_and(|it| it.is_loopback(*port));
+    let mut forwarded_host = outside.host.as_ref().map(|host| host.plain());
+    if is_local {
+        request.insert_header(HOST, format!("localhost:{port}"))?;
+    } else if let Some(unsigned) = outside.host.as_ref().and_then(|host| host.unsigned.clone()) {
+        request.insert_header(HOST, unsigned)?;
     }
-    if let Some(prefix) = prefix {
-        request.insert_header("X-Forwarded-Prefix", prefix)?;
+
+    if let Some(origin) = request.headers.get(ORIGIN) {
+        let (is_own, is_signed) = (outside.is_own(origin), link::appears_in(origin.as_bytes()));
+        if is_devtools && browser::is_websocket(request) {
+            request.remove_header(&ORIGIN);
+        } else if is_own && is_local {
+            request.insert_header(ORIGIN, format!("http://localhost:{port}"))?;
+            // Some services compare `Origin` with this header in preference to `Host`.
+            forwarded_host = None;
+        } else if is_own && is_signed {
+            let plain = format!("{}://{}", outside.scheme(), outside.plain_host());
+            request.insert_header(ORIGIN, plain)?;
+        } else if is_signed {
+            request.insert_header(ORIGIN, "null")?;
+        }
+    }
+
+    let scheme = HeaderValue::from_static(if outside.secure { "https" } else { "http" });
+    request.insert_header("X-Forwarded-For", outside.client.clone())?;
+    request.insert_header("X-Forwarded-Proto", scheme)?;
+    if let Some(host) = forwarded_host {
+        request.insert_header("X-Forwarded-Host", host.clone())?;
+    }
+    if let Some(prefix) = &outside.prefix {
+        request.insert_header("X-Forwarded-Prefix", prefix.plain().clone())?;
     }
     Ok(())
 }
 
-/// Makes a sandbox's reply ours to pass on to a client that speaks `client_version`.
-pub(crate) fn clean_reply(reply: &mut ResponseHeader, client_version: Version) {
-    // SDKs repeat a request whose reply has this header. Only the gateway may ask for that.
-    reply.remove_header("opensandbox-wake");
-
-    // The rest describes the sandbox's connection, not the client's.
-    reply.remove_header("keep-alive");
-    if reply.status != StatusCode::SWITCHING_PROTOCOLS {
-        reply.set_version(Version::HTTP_11);
-    }
-    if client_version == Version::HTTP_10 {
-        reply.remove_header(&TRANSFER_ENCODING);
-    }
+/// The headers that concern only the connection on which they came, for the relay to remove.
+pub(crate) fn hop_by_hop(headers: &HeaderMap) -> Vec<HeaderName> {
+    let is_hop_by_hop = |name: &&HeaderName| match name.as_str() {
+        "connection"
+        | "keep-alive"
+        | "proxy-connection"
+        | "proxy-authorization"
+        | "te"
+        | "transfer-encoding"
+        | "upgrade"
+        | "http2-settings"
+        | "expect" => true,
+        "host" => false,
+        name if name == CONTENT_LENGTH => headers.contains_key(TRANSFER_ENCODING),
+        name => connection_options(headers).any(|it| it.eq_ignore_ascii_case(name.as_bytes())),
+    };
+    headers.keys().filter(is_hop_by_hop).cloned().collect()
 }
 
-fn connection_options(request: &RequestHeader) -> impl Iterator<Item = &[u8]> {
-    (request.headers.get_all(CONNECTION).iter())
+fn connection_options(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    (headers.get_all(CONNECTION).iter())
         .flat_map(|value| value.as_bytes().split(|&byte| byte == b','))
         .map(<[u8]>::trim_ascii)
 }

@@ -8,30 +8,55 @@
 //! | Header | `OpenSandbox-Ingress-To: {id}-{port}` |
 //! | Path   | `/{id}/{port}/rest?query`             |
 //!
+//! Each form can carry a signed link after the port (`link.rs`).
+//!
 //! The crate knows nothing of runtimes or addresses. Its caller publishes a [`Route`] for each
 //! sandbox, and the gateway reaches that sandbox only through the route's [`Dial`]. Both the
-//! client and the sandbox are untrusted. `proxy.rs` has the chart of a request's phases.
+//! client and the sandbox are untrusted.
+//!
+//! Every request is decided in `admission.rs`. Pingora then carries plain HTTP/1 exchanges, and
+//! `proxy.rs` has the chart of their phases. All others go through `relay.rs`.
 
 #![forbid(unsafe_code)]
 
 mod access;
+mod activity;
 mod admission;
+mod admitted;
+mod body;
+mod bridge;
+mod browser;
+mod caller;
 mod client;
+mod cookie;
+mod detour;
+mod devtools;
 mod endpoint;
+mod forward;
 mod headers;
 mod host;
+mod http2;
+mod link;
 mod listener;
 mod metrics;
+mod outside;
 mod policy;
+mod pool;
 mod proxy;
 mod refusal;
+mod relay;
 mod reply;
+mod rewrite;
 mod route;
+mod settings;
+mod stream;
 mod table;
 mod target;
+mod tls;
+mod tunnel;
 mod upstream;
+mod vnc;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use prometheus_client::registry::Registry;
@@ -39,33 +64,30 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-pub use crate::endpoint::{Endpoint, EndpointError, EndpointStyle};
+pub use crate::activity::Activity;
+pub use crate::body::Body;
+pub use crate::bridge::{TCP_PATH, TCP_PROTOCOL, bridge};
+pub use crate::endpoint::{Endpoint, EndpointError, EndpointOptions, EndpointStyle};
+pub use crate::forward::Forward;
+pub use crate::link::{ShortKey, SigningKey};
 pub use crate::policy::PolicyApi;
-pub use crate::route::{Access, Backend, Dial, Route, Tokens};
+pub use crate::route::{Access, Backend, Dial, Route, Tokens, Wake};
+pub use crate::settings::{Scheme, Settings};
+pub use crate::tls::{Tls, TlsError};
+pub use crate::tunnel::connect;
+pub use crate::vnc::VNC_PATH;
 
 use crate::host::Names;
 use crate::metrics::Metrics;
 use crate::proxy::Proxy;
 use crate::table::Table;
 
-/// The port of execd inside every sandbox. It always needs [`Tokens::execd`].
+/// The port of execd inside every sandbox. It always needs [`Tokens::execd`], or its own link.
 pub const EXECD_PORT: u16 = 44772;
 
-/// The port that [`PolicyApi`] answers in a sandbox's stead. It always needs [`Tokens::policy`].
+/// The port that [`PolicyApi`] answers in a sandbox's stead. It always needs [`Tokens::policy`],
+/// or its own link.
 pub const POLICY_PORT: u16 = 18080;
-
-/// How the gateway is reached.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    /// The listener's address, as bound.
-    pub address: SocketAddr,
-    /// Host routes are `{id}-{port}.{domain}`.
-    pub domain: String,
-    /// The `host` or `host:port` that endpoints name, instead of the host that the caller used.
-    pub public_address: Option<String>,
-    /// The routing form that endpoints use. The gateway serves all three regardless.
-    pub endpoint_style: EndpointStyle,
-}
 
 /// The routes of a node's sandboxes, and the proxy that serves them.
 #[derive(Debug)]
@@ -88,15 +110,26 @@ impl Gateway {
     }
 
     /// Inserts or replaces a sandbox's route. It decides every request that arrives after this
-    /// returns, and inherits no pooled connection. Exchanges under way continue.
+    /// returns, and inherits no pooled connection. Exchanges under way continue, except that
+    /// a change of [`Tokens`] ends those that a link opened.
     pub fn publish(&self, sandbox: &str, route: Route) {
-        self.table.insert(sandbox, route);
+        self.table.insert(sandbox, route, &self.settings.signing_keys);
     }
 
     /// Removes a sandbox's route: every request that arrives after this returns gets a 404.
     /// Exchanges under way end when the sandbox's side of them is closed.
     pub fn withdraw(&self, sandbox: &str) {
         self.table.remove(sandbox);
+    }
+
+    /// The sandbox's record of use, which is the same one for as long as it has a route.
+    pub fn activity(&self, sandbox: &str) -> Option<Arc<Activity>> {
+        self.table.get(sandbox).map(|entry| entry.activity.clone())
+    }
+
+    /// The scheme that goes before an endpoint.
+    pub fn scheme(&self) -> Scheme {
+        self.settings.scheme()
     }
 
     /// Says how a client reaches `port` of `sandbox`. The result carries tokens.
@@ -108,9 +141,20 @@ impl Gateway {
         port: u16,
         caller_host: &str,
     ) -> Result<Endpoint, EndpointError> {
+        self.endpoint_with(sandbox, port, caller_host, EndpointOptions::default())
+    }
+
+    /// Like [`endpoint`](Self::endpoint), in a chosen form or as a signed link.
+    pub fn endpoint_with(
+        &self,
+        sandbox: &str,
+        port: u16,
+        caller_host: &str,
+        options: EndpointOptions,
+    ) -> Result<Endpoint, EndpointError> {
         let entry = self.table.get(sandbox);
         let entry = entry.ok_or(EndpointError::UnknownSandbox)?;
-        endpoint::describe(&self.settings, &self.names, &entry, port, caller_host)
+        endpoint::describe(&self.settings, &self.names, &entry, port, caller_host, options)
     }
 
     /// Serves `listener` on `workers`, in turn, until `shutdown` is cancelled. Requests under
@@ -122,6 +166,6 @@ impl Gateway {
         workers: Vec<Handle>,
         shutdown: CancellationToken,
     ) {
-        listener::serve(listener, Proxy::new(self, policy), &workers, shutdown).await;
+        listener::serve(listener, Proxy { gateway: self, policy }, &workers, shutdown).await;
     }
 }

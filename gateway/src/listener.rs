@@ -1,21 +1,27 @@
 //! The accept loop. It deals connections out to the caller's runtimes, each with a pingora of its own.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use pingora_core::apps::ServerApp;
 use pingora_core::server::configuration::ServerConf;
+use pingora_proxy::HttpProxy;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use crate::client::Client;
+use crate::caller::Caller;
+use crate::client::{Client, HEAD_TIMEOUT, Transport};
+use crate::http2;
 use crate::proxy::Proxy;
 use crate::upstream::POOL_SIZE;
 
@@ -34,10 +40,13 @@ pub(crate) async fn serve(
         warn!(%error, "the gateway cannot enable TCP keep-alive, so vanished clients will linger");
     }
     // A pooled connection belongs to the runtime that opened it, so the pools are not shared.
-    let pingora =
-        || Arc::new(pingora_proxy::http_proxy(&configuration(workers.len()), proxy.clone()));
-    let proxies: Vec<_> = workers.iter().map(|worker| (worker, pingora())).collect();
-    let mut turns = proxies.iter().cycle();
+    let tls = proxy.gateway.settings.tls.as_ref().map(|tls| tls.acceptor(&["h2", "http/1.1"]));
+    let server = || {
+        let pingora = pingora_proxy::http_proxy(&configuration(workers.len()), proxy.clone());
+        Arc::new(Server { proxy: proxy.clone(), pingora: Arc::new(pingora), tls: tls.clone() })
+    };
+    let servers: Vec<_> = workers.iter().map(|worker| (worker, server())).collect();
+    let mut turns = servers.iter().cycle();
     let (stop, stopping) = watch::channel(false);
     let mut connections = JoinSet::new();
     let mut failing = false;
@@ -53,16 +62,9 @@ pub(crate) async fn serve(
                 if std::mem::take(&mut failing) {
                     info!("the gateway accepts connections again");
                 }
-                let Some((worker, proxy)) = turns.next() else { break };
-                let (socket, proxy, stopping) =
-                    (socket.into_std(), proxy.clone(), stopping.clone());
-                let serve = async move {
-                    if let Ok(socket) = socket.and_then(TcpStream::from_std)
-                        && let Ok(client) = Client::new(socket, address.ip())
-                    {
-                        proxy.process_new(Box::new(client), &stopping).await;
-                    }
-                };
+                let Some((worker, server)) = turns.next() else { break };
+                let Ok(socket) = socket.into_std() else { continue };
+                let serve = server.clone().serve(socket, address.ip(), stopping.clone());
                 connections.spawn_on(serve, worker);
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
@@ -79,12 +81,59 @@ pub(crate) async fn serve(
 
     drop(listener);
     stop.send_replace(true);
-    for (_, proxy) in &proxies {
-        proxy.cleanup().await;
+    for (_, server) in &servers {
+        server.pingora.cleanup().await;
     }
     let finished = async { while connections.join_next().await.is_some() {} };
     if timeout(SHUTDOWN_GRACE, finished).await.is_err() {
         connections.shutdown().await;
+    }
+}
+
+/// What serves connections on one runtime.
+struct Server {
+    proxy: Proxy,
+    pingora: Arc<HttpProxy<Proxy>>,
+    tls: Option<TlsAcceptor>,
+}
+
+impl Server {
+    /// Each stage is boxed, so that an idle WebSocket holds no memory for the others.
+    async fn serve(
+        self: Arc<Self>,
+        socket: std::net::TcpStream,
+        address: IpAddr,
+        mut stopping: watch::Receiver<bool>,
+    ) {
+        let deadline = Instant::now() + HEAD_TIMEOUT;
+        let opened = tokio::select! {
+            opened = Box::pin(timeout_at(deadline, self.open(socket))) => opened,
+            _ = stopping.changed() => return,
+        };
+        let Ok(Ok((transport, is_http2))) = opened else { return };
+        let caller = Caller::of_listener(&self.proxy.gateway.settings, address);
+        if is_http2 {
+            return Box::pin(http2::serve(self.proxy.clone(), transport, caller, stopping)).await;
+        }
+        let (client, handover) = Client::new(transport, caller, deadline);
+        self.pingora.process_new(Box::new(client), &stopping).await;
+        if let Ok(handover) = handover.await {
+            Box::pin(handover.run()).await;
+        }
+    }
+
+    /// Ends TLS, if there is any, and says whether the client speaks HTTP/2.
+    async fn open(&self, socket: std::net::TcpStream) -> io::Result<(Transport, bool)> {
+        let socket = TcpStream::from_std(socket)?;
+        socket.set_nodelay(true)?;
+        let Some(tls) = &self.tls else {
+            let mut start = [0; 4];
+            socket.peek(&mut start).await?;
+            return Ok((Either::Left(socket), &start == b"PRI "));
+        };
+        let stream = tls.accept(socket).await?;
+        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+        Ok((Either::Right(Box::new(stream)), is_http2))
     }
 }
 

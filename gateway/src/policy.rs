@@ -6,9 +6,11 @@ use async_trait::async_trait;
 use bytes::{Bytes, BytesMut};
 use http::header::EXPECT;
 use http::{Request, Response};
+use http_body_util::BodyExt;
 use pingora_proxy::Session;
 use tokio::time::timeout;
 
+use crate::body::Body;
 use crate::refusal::Refusal;
 use crate::reply;
 
@@ -36,6 +38,27 @@ pub(crate) async fn ask(
     Ok(api.answer(sandbox, request).await)
 }
 
+/// Reads the body of a request that hyper received.
+pub(crate) async fn collect(mut body: Body) -> Result<Bytes, Refusal> {
+    let reading = async {
+        let mut whole = BytesMut::new();
+        while let Some(frame) = body.frame().await {
+            let frame = frame.map_err(|_| Refusal::InvalidRequest)?;
+            append(&mut whole, &frame.into_data().unwrap_or_default())?;
+        }
+        Ok(whole.freeze())
+    };
+    timeout(BODY_TIMEOUT, reading).await.unwrap_or(Err(Refusal::SlowBody))
+}
+
+fn append(body: &mut BytesMut, chunk: &[u8]) -> Result<(), Refusal> {
+    if body.len() + chunk.len() > BODY_LIMIT {
+        return Err(Refusal::BodyTooLarge);
+    }
+    body.extend_from_slice(chunk);
+    Ok(())
+}
+
 async fn read_body(session: &mut Session) -> Result<Bytes, Refusal> {
     let request = session.req_header();
     if reply::declared_length(request).is_some_and(|length| length > BODY_LIMIT) {
@@ -48,10 +71,7 @@ async fn read_body(session: &mut Session) -> Result<Bytes, Refusal> {
 
     let mut body = BytesMut::new();
     while let Some(chunk) = session.read_request_body().await.map_err(broken)? {
-        if body.len() + chunk.len() > BODY_LIMIT {
-            return Err(Refusal::BodyTooLarge);
-        }
-        body.extend_from_slice(&chunk);
+        append(&mut body, &chunk)?;
     }
     Ok(body.freeze())
 }

@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! request_filter            target ► table ► access ──► refusal, redirect, /status.ok, policy API
-//!       ▼                   withhold headers, remove the prefix                      │
+//!       │                   withhold headers, remove the prefix, wake the sandbox    │
+//!       ▼                   WebSocket, DevTools, desktop ──► the relay ──────────────┤
 //! upstream_peer ◄───────┐   a pooled connection, or the route's dialler              │
 //!       ▼               │                                                            │
 //! upstream_request_filter   add X-Forwarded-*                                        │
@@ -16,11 +17,10 @@
 //! ```
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use async_trait::async_trait;
-use bytes::Bytes;
-use http::{Response, StatusCode};
+use http::StatusCode;
 use pingora_core::modules::http::HttpModules;
 use pingora_core::upstreams::peer::HttpPeer;
 use pingora_core::{Error, ErrorSource, ErrorType, OkOrErr, Result};
@@ -28,53 +28,64 @@ use pingora_http::{RequestHeader, ResponseHeader};
 use pingora_proxy::{FailToProxy, ProxyHttp, ProxyWarnLogContext, Session};
 use tracing::debug;
 
-use crate::admission::{self, Admitted, Decision};
+use crate::activity::Visit;
+use crate::admission::{self, Decision};
+use crate::admitted::Admitted;
+use crate::body::{Body, STALL_TIMEOUT};
 use crate::client::Client;
 use crate::policy::{self, PolicyApi};
 use crate::refusal::Refusal;
-use crate::{Gateway, POLICY_PORT, headers, reply};
-
-/// How long a client may leave a body half sent, or a reply unread. Waiting for the sandbox, and
-/// silence on a WebSocket, are not stalls.
-const STALL_TIMEOUT: Duration = Duration::from_secs(20 * 60);
+use crate::relay::{self, Outcome};
+use crate::{Gateway, POLICY_PORT, browser, detour, headers, reply, rewrite};
 
 #[derive(Clone)]
 pub(crate) struct Proxy {
-    gateway: Arc<Gateway>,
-    policy: Arc<dyn PolicyApi>,
+    pub(crate) gateway: Arc<Gateway>,
+    pub(crate) policy: Arc<dyn PolicyApi>,
 }
 
 /// One request and its reply.
 pub(crate) struct Exchange {
     /// Taken when the request is counted.
     started: Option<Instant>,
-    /// Set once the request is bound for a sandbox.
+    /// Set once pingora is to carry the request to a sandbox.
     admitted: Option<Admitted>,
+    visit: Option<Visit>,
 }
 
 impl Proxy {
-    pub(crate) fn new(gateway: Arc<Gateway>, policy: Arc<dyn PolicyApi>) -> Self {
-        Self { gateway, policy }
-    }
-
-    /// Returns the gateway's own answer, or `None` if the sandbox is to give one.
+    /// Returns what to send the client, or `None` if pingora is to get that from the sandbox.
     async fn dispatch(
         &self,
         session: &mut Session,
         exchange: &mut Exchange,
-    ) -> Result<Option<Response<Bytes>>, Refusal> {
-        let admitted = match admission::decide(&self.gateway, session.req_header_mut())? {
-            Decision::Answer(response) => return Ok(Some(response)),
+    ) -> Result<Option<Outcome>, Refusal> {
+        let gateway = &*self.gateway;
+        let caller = Client::of(session)?.caller().clone();
+        let mut admitted = match admission::decide(gateway, &caller, session.req_header_mut())? {
+            Decision::Answer(response) => return Ok(Some(Outcome::Whole(response))),
             Decision::Admit(admitted) => admitted,
         };
         if admitted.port == POLICY_PORT {
-            let answer = policy::ask(&*self.policy, &admitted.entry.sandbox, session).await?;
-            return Ok(Some(answer));
+            let answer = policy::ask(&*self.policy, &admitted.entry.sandbox, session);
+            return Ok(Some(Outcome::Whole(Box::pin(answer).await?)));
         }
-        if let Err(not_ready) = &admitted.entry.upstream {
-            return Err(not_ready.clone());
+        let visit = admitted.arrive(&gateway.table).await?;
+
+        let request = session.req_header();
+        if relay::is_reserved(request) || (relay::is_needed(request) && session.is_body_empty()) {
+            // Boxed, so that plain requests do not pay for the size of this future.
+            let relayed = Box::pin(async move {
+                let request = session.req_header().clone();
+                let outcome = relay::relay(gateway, &admitted, visit, &request, Body::default());
+                detour::while_connected(session, outcome).await
+            });
+            return relayed.await.map_err(|_| Refusal::InvalidRequest)?.map(Some);
         }
-        exchange.admitted = Some(admitted);
+        if let Some(revocation) = admitted.revocation() {
+            Client::of(session)?.cut_on(revocation);
+        }
+        (exchange.admitted, exchange.visit) = (Some(admitted), Some(visit));
         Ok(None)
     }
 
@@ -91,26 +102,32 @@ impl ProxyHttp for Proxy {
     type CTX = Exchange;
 
     fn new_ctx(&self) -> Exchange {
-        Exchange { started: Some(Instant::now()), admitted: None }
+        Exchange { started: Some(Instant::now()), admitted: None, visit: None }
     }
 
     /// The default adds a compression module, which costs every request even while disabled.
     fn init_downstream_modules(&self, _: &mut HttpModules) {}
 
     async fn request_filter(&self, session: &mut Session, exchange: &mut Exchange) -> Result<bool> {
-        client(session)?.head_arrived();
+        Client::of(session)?.head_arrived();
         let upgrade = session.is_upgrade_req();
         session.set_read_timeout((!upgrade).then_some(STALL_TIMEOUT));
         session.set_write_timeout(Some(STALL_TIMEOUT));
         session.set_pipelining_enabled(!upgrade);
 
-        let response = match self.dispatch(session, exchange).await {
+        let outcome = match self.dispatch(session, exchange).await {
             Ok(None) => return Ok(false),
-            Ok(Some(response)) => response,
-            Err(refusal) => refusal.response(reply::accepts_html(session.req_header())),
+            Ok(Some(outcome)) => outcome,
+            Err(refusal) => {
+                Outcome::Whole(refusal.response(browser::accepts_html(session.req_header())))
+            }
         };
-        self.count(exchange, response.status());
-        reply::send(session, response).await?;
+        let status = match &outcome {
+            Outcome::Whole(response) => response.status(),
+            Outcome::Streaming(head, _) | Outcome::Upgraded(head, _) => head.status,
+        };
+        self.count(exchange, status);
+        Box::pin(detour::deliver(session, outcome)).await?;
         Ok(true)
     }
 
@@ -127,12 +144,11 @@ impl ProxyHttp for Proxy {
 
     async fn upstream_request_filter(
         &self,
-        session: &mut Session,
+        _: &mut Session,
         request: &mut RequestHeader,
         exchange: &mut Exchange,
     ) -> Result<()> {
-        let prefix = exchange.admitted()?.prefix.clone();
-        headers::add_forwarding(request, client(session)?.address().clone(), prefix)
+        headers::introduce(request, exchange.admitted()?)
     }
 
     async fn response_filter(
@@ -147,7 +163,7 @@ impl ProxyHttp for Proxy {
             let error = Error::explain(ErrorType::InvalidHTTPHeader, "an upgrade nobody asked for");
             return Err(error.into_up());
         }
-        headers::clean_reply(response, session.req_header().version);
+        rewrite::clean_reply(response, exchange.admitted()?, session.req_header().version)?;
         if is_final(response.status) {
             self.count(exchange, response.status);
         }
@@ -165,8 +181,8 @@ impl ProxyHttp for Proxy {
         was_pooled: bool,
     ) -> Box<Error> {
         // Deleting a sandbox also breaks its connections, and its address may be another's by now.
-        let still_published = (exchange.admitted.as_ref())
-            .is_some_and(|admitted| self.gateway.table.is_current(&admitted.entry));
+        let still_published =
+            (exchange.admitted.as_ref()).is_some_and(|admitted| admitted.entry.is_current());
         let repeatable = still_published
             && session.req_header().method.is_idempotent()
             && session.response_written().is_none()
@@ -197,7 +213,7 @@ impl ProxyHttp for Proxy {
         let port = exchange.admitted.as_ref().map(|admitted| admitted.port);
         let mut error_code = 0;
         if !begun && let Some(refusal) = port.and_then(|port| blame(error, port)) {
-            let response = refusal.response(reply::accepts_html(session.req_header()));
+            let response = refusal.response(browser::accepts_html(session.req_header()));
             error_code = response.status().as_u16();
             self.count(exchange, response.status());
             // Pingora never reuses the client's connection after a failure, so tell the client.
@@ -213,7 +229,8 @@ impl ProxyHttp for Proxy {
         if exchange.started.is_some() {
             self.gateway.metrics.aborted();
         }
-        if let Some(client) = Client::of(session) {
+        exchange.visit = None;
+        if let Ok(client) = Client::of(session) {
             client.await_head();
         }
     }
@@ -239,10 +256,6 @@ impl Exchange {
     fn admitted(&self) -> Result<&Admitted> {
         (self.admitted.as_ref()).or_err(ErrorType::InternalError, "the request was not admitted")
     }
-}
-
-fn client(session: &Session) -> Result<&Client> {
-    Client::of(session).or_err(ErrorType::InternalError, "the connection is not from our listener")
 }
 
 fn is_final(status: StatusCode) -> bool {

@@ -12,7 +12,25 @@ pub(crate) enum Refusal {
     InvalidRequest,
     #[error("The route is malformed. It needs one sandbox id and a port from 1 to 65535.")]
     InvalidRoute,
-    #[error("This port needs its token in the {0} header. The sandbox's endpoint lists it.")]
+    #[error("This path takes only a WebSocket, over HTTP/1.1.")]
+    NotWebSocket,
+    #[error("The link is not valid for this port of this sandbox, or has been revoked.")]
+    InvalidLink,
+    #[error("The link has expired. Ask for a new one.")]
+    ExpiredLink,
+    #[error("A page of another origin cannot make this request without a signed link.")]
+    ForeignOrigin,
+    #[error("Paths under /.sandgate/ are the gateway's own, and it has no such one.")]
+    ReservedPath,
+    #[error(
+        "The VNC viewer is not installed on this node. Install the novnc package, \
+         or set novnc_dir under [gateway] to a copy of noVNC."
+    )]
+    NoViewer,
+    #[error(
+        "This port needs a signed link, or its token in the {0} header. \
+         The sandbox's endpoint lists the token."
+    )]
     MissingToken(&'static str),
     #[error("The token in the {0} header is not this sandbox's.")]
     WrongToken(&'static str),
@@ -50,6 +68,13 @@ pub(crate) enum Refusal {
     Internal,
 }
 
+/// Pingora's header types fail only on a name or value that HTTP does not allow.
+impl From<Box<pingora_core::Error>> for Refusal {
+    fn from(_: Box<pingora_core::Error>) -> Self {
+        Self::Internal
+    }
+}
+
 impl Refusal {
     pub(crate) fn response(&self, as_page: bool) -> Response<Bytes> {
         let (status, code) = self.status_and_code();
@@ -78,6 +103,12 @@ impl Refusal {
         match self {
             Self::InvalidRequest => (StatusCode::BAD_REQUEST, "INVALID_REQUEST"),
             Self::InvalidRoute => (StatusCode::BAD_REQUEST, "INVALID_ROUTE"),
+            Self::NotWebSocket => (StatusCode::BAD_REQUEST, "WEBSOCKET_REQUIRED"),
+            Self::InvalidLink => (StatusCode::UNAUTHORIZED, "INVALID_LINK"),
+            Self::ExpiredLink => (StatusCode::UNAUTHORIZED, "LINK_EXPIRED"),
+            Self::ForeignOrigin => (StatusCode::FORBIDDEN, "ORIGIN_NOT_ALLOWED"),
+            Self::ReservedPath => (StatusCode::NOT_FOUND, "PATH_NOT_FOUND"),
+            Self::NoViewer => (StatusCode::NOT_IMPLEMENTED, "VIEWER_NOT_INSTALLED"),
             Self::MissingToken(_) => (StatusCode::UNAUTHORIZED, "MISSING_TOKEN"),
             Self::WrongToken(_) => (StatusCode::UNAUTHORIZED, "INVALID_TOKEN"),
             Self::ForeignHost(_) => (StatusCode::FORBIDDEN, "HOST_NOT_ALLOWED"),

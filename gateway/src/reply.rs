@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{
-    ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, LOCATION, TRANSFER_ENCODING, UPGRADE,
+    CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, LOCATION, REFERRER_POLICY,
+    TRANSFER_ENCODING,
 };
-use http::{HeaderValue, Method, Response, StatusCode};
+use http::{HeaderValue, Response, StatusCode};
 use pingora_core::Result;
 use pingora_http::{RequestHeader, ResponseHeader};
 use pingora_proxy::Session;
@@ -34,32 +35,15 @@ pub(crate) fn text(status: StatusCode, body: &'static str) -> Response<Bytes> {
     new(status, "text/plain; charset=utf-8", body)
 }
 
-/// Sends a browser from `/{id}/{port}` to `/{id}/{port}/`, where relative links stay on the route.
-pub(crate) fn add_slash(prefix: &[u8], query: &[u8]) -> Result<Response<Bytes>, Refusal> {
-    let location = HeaderValue::from_bytes(&[prefix, b"/", query].concat());
-    let location = location.map_err(|_| Refusal::InvalidRequest)?;
+/// Either address may have a link in it, so the redirect is neither stored nor referred to.
+pub(crate) fn redirect(location: String) -> Result<Response<Bytes>, Refusal> {
+    let location = HeaderValue::try_from(location).map_err(|_| Refusal::InvalidRequest)?;
     let mut response = text(StatusCode::TEMPORARY_REDIRECT, "");
-    response.headers_mut().insert(LOCATION, location);
+    let headers = response.headers_mut();
+    headers.insert(LOCATION, location);
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.insert(REFERRER_POLICY, HeaderValue::from_static("no-referrer"));
     Ok(response)
-}
-
-pub(crate) fn accepts_html(request: &RequestHeader) -> bool {
-    (request.headers.get_all(ACCEPT).iter())
-        .filter_map(|value| value.to_str().ok())
-        .flat_map(|value| value.split([',', ';']))
-        .any(|item| item.trim().eq_ignore_ascii_case("text/html"))
-}
-
-/// Whether a browser is loading a page. Other clients may not follow a redirect.
-pub(crate) fn is_navigation(request: &RequestHeader) -> bool {
-    if request.method != Method::GET || request.headers.contains_key(UPGRADE) {
-        return false;
-    }
-    match request.headers.get("sec-fetch-mode") {
-        Some(mode) => mode == "navigate",
-        // Browsers send that header only to HTTPS and loopback.
-        None => accepts_html(request),
-    }
 }
 
 pub(crate) fn declared_length(request: &RequestHeader) -> Option<usize> {

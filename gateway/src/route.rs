@@ -41,6 +41,8 @@ pub enum Backend {
     Starting,
     /// Yes, over connections from this dialler.
     Ready(Arc<dyn Dial>),
+    /// Once it is woken, which an admitted request does and waits for.
+    Asleep(Arc<dyn Wake>),
     /// Not until it is resumed.
     Paused,
     /// No longer.
@@ -52,6 +54,7 @@ impl fmt::Debug for Backend {
         f.write_str(match self {
             Self::Starting => "Starting",
             Self::Ready(_) => "Ready",
+            Self::Asleep(_) => "Asleep",
             Self::Paused => "Paused",
             Self::Stopped => "Stopped",
         })
@@ -66,18 +69,29 @@ pub trait Dial: Send + Sync + 'static {
     async fn dial(&self, port: u16) -> io::Result<TcpStream>;
 }
 
+/// Resumes one sandbox for a request that waits.
+#[async_trait]
+pub trait Wake: Send + Sync + 'static {
+    /// Returns once the sandbox's next route is published, or resuming it has failed. Requests then
+    /// look the route up again, and get a 503 if it is still asleep.
+    ///
+    /// A publication has one call under way at a time, and it runs to its end whoever still waits.
+    /// A call can come just after the sandbox was resumed by other means.
+    async fn wake(&self);
+}
+
 /// Who may reach the user's ports of a sandbox.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Access {
     /// Anyone who can reach the gateway and knows the sandbox's id.
     Public,
-    /// Only holders of [`Tokens::access`].
+    /// Only holders of [`Tokens::access`] or of a link.
     Token,
 }
 
 /// The secrets of one sandbox's route. None of them enters the sandbox. An empty one opens nothing.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tokens {
     /// Opens [`EXECD_PORT`], in `X-EXECD-ACCESS-TOKEN`.
     pub execd: String,
@@ -85,6 +99,16 @@ pub struct Tokens {
     pub policy: String,
     /// Opens the user's ports, in `OpenSandbox-Secure-Access`.
     pub access: String,
+    /// Links are signed with the tokens and this number, so raising it revokes them all.
+    #[serde(default)]
+    pub link_generation: u64,
+}
+
+impl Tokens {
+    /// The secrets of a new sandbox.
+    pub fn new(execd: String, policy: String, access: String) -> Self {
+        Self { execd, policy, access, link_generation: 0 }
+    }
 }
 
 impl fmt::Debug for Tokens {

@@ -2,11 +2,16 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use arc_swap::ArcSwap;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
+use crate::activity::Activity;
+use crate::link::{Keys, SigningKey};
 use crate::refusal::Refusal;
 use crate::route::{Backend, Route};
 use crate::upstream::Upstream;
@@ -20,6 +25,8 @@ type Shard = HashMap<Arc<str>, Arc<Entry>>;
 pub(crate) struct Table {
     shards: [ArcSwap<Shard>; SHARDS],
     hasher: RandomState,
+    /// An entry inherits from the one that it replaces, so writers take turns.
+    writing: Mutex<()>,
 }
 
 /// One publication of a route.
@@ -29,48 +36,76 @@ pub(crate) struct Entry {
     pub(crate) route: Route,
     /// The way in, or why there is none.
     pub(crate) upstream: Result<Upstream, Refusal>,
+    pub(crate) keys: Keys,
+    /// Shared by the sandbox's publications for as long as its tokens stay the same.
+    pub(crate) links_revoked: CancellationToken,
+    /// Shared by all of the sandbox's publications.
+    pub(crate) activity: Arc<Activity>,
+    /// Cancelled when the latest call to wake the sandbox ends.
+    pub(crate) waking: Mutex<Option<CancellationToken>>,
+    is_current: AtomicBool,
+}
+
+impl Entry {
+    /// Whether it has been neither replaced nor withdrawn.
+    pub(crate) fn is_current(&self) -> bool {
+        self.is_current.load(SeqCst)
+    }
 }
 
 impl Table {
     pub(crate) fn new() -> Self {
-        Self { shards: std::array::from_fn(|_| ArcSwap::default()), hasher: RandomState::default() }
+        Self {
+            shards: std::array::from_fn(|_| ArcSwap::default()),
+            hasher: RandomState::default(),
+            writing: Mutex::new(()),
+        }
     }
 
     pub(crate) fn get(&self, sandbox: &str) -> Option<Arc<Entry>> {
         self.shard(sandbox).load().get(sandbox).cloned()
     }
 
-    /// Whether `entry` has been neither replaced nor withdrawn.
-    pub(crate) fn is_current(&self, entry: &Arc<Entry>) -> bool {
-        self.get(&entry.sandbox).is_some_and(|current| Arc::ptr_eq(&current, entry))
-    }
-
-    pub(crate) fn insert(&self, sandbox: &str, route: Route) {
+    pub(crate) fn insert(&self, sandbox: &str, route: Route, signing_keys: &[SigningKey]) {
         let upstream = match &route.backend {
             Backend::Starting => Err(Refusal::Starting),
             Backend::Ready(dial) => Ok(Upstream::new(dial.clone())),
-            Backend::Paused => Err(Refusal::Paused),
+            Backend::Asleep(_) | Backend::Paused => Err(Refusal::Paused),
             Backend::Stopped => Err(Refusal::Stopped),
         };
-        let entry = Arc::new(Entry { sandbox: sandbox.into(), route, upstream });
-        self.update(sandbox, |shard| {
-            shard.insert(entry.sandbox.clone(), entry.clone());
+        let keys = Keys::derive(signing_keys, sandbox, &route.tokens);
+        self.replace(sandbox, |old| {
+            let same_links = old.filter(|old| old.route.tokens == route.tokens);
+            Some(Entry {
+                sandbox: sandbox.into(),
+                links_revoked: same_links.map(|old| old.links_revoked.clone()).unwrap_or_default(),
+                activity: old.map_or_else(|| Arc::new(Activity::new()), |old| old.activity.clone()),
+                waking: Mutex::default(),
+                is_current: AtomicBool::new(true),
+                route,
+                upstream,
+                keys,
+            })
         });
     }
 
     pub(crate) fn remove(&self, sandbox: &str) {
-        self.update(sandbox, |shard| {
-            shard.remove(sandbox);
-        });
+        self.replace(sandbox, |_| None);
     }
 
-    /// `change` runs again if another writer got to the shard first.
-    fn update(&self, sandbox: &str, change: impl Fn(&mut Shard)) {
-        self.shard(sandbox).rcu(|current| {
-            let mut next = Shard::clone(current);
-            change(&mut next);
-            next
-        });
+    fn replace(&self, sandbox: &str, successor: impl FnOnce(Option<&Entry>) -> Option<Entry>) {
+        let _turn = self.writing.lock();
+        let mut shard = Shard::clone(&self.shard(sandbox).load());
+        let old = shard.remove(sandbox);
+        let new = successor(old.as_deref()).map(Arc::new);
+        shard.extend(new.clone().map(|new| (new.sandbox.clone(), new)));
+        self.shard(sandbox).store(Arc::new(shard));
+
+        let Some(old) = old else { return };
+        old.is_current.store(false, SeqCst);
+        if new.is_none_or(|new| new.route.tokens != old.route.tokens) {
+            old.links_revoked.cancel();
+        }
     }
 
     fn shard(&self, sandbox: &str) -> &ArcSwap<Shard> {

@@ -4,8 +4,10 @@ use std::borrow::Cow;
 
 use http::HeaderMap;
 
+use crate::cookie::ENTRANCE;
 use crate::headers::INGRESS_TO;
 use crate::host::{Host, Names};
+use crate::link::Link;
 use crate::refusal::Refusal;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -13,14 +15,19 @@ pub(crate) struct Target<'a> {
     pub(crate) sandbox: Cow<'a, str>,
     pub(crate) port: u16,
     pub(crate) form: Form,
+    pub(crate) link: Option<Link<'a>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Form {
     Host,
     Header,
-    /// The first `prefix` bytes of the path are `/{id}/{port}`.
+    /// The first `prefix` bytes of the path are `/{id}/{port}`, and the link if there is one.
     Path {
+        prefix: usize,
+    },
+    /// A host route whose path begins with `prefix` bytes that offer a link for a cookie.
+    Entrance {
         prefix: usize,
     },
 }
@@ -37,8 +44,16 @@ impl<'a> Target<'a> {
         path: &'a [u8],
     ) -> Result<Option<Self>, Refusal> {
         let label = host.and_then(|host| names.subdomain(host));
-        if let Some((sandbox, port)) = label.and_then(split_label) {
-            return Self::new(lowercase(sandbox), port.as_bytes(), Form::Host).map(Some);
+        if let Some((sandbox, port, link)) = label.and_then(split_label) {
+            let (form, link) = match path.strip_prefix(ENTRANCE.as_bytes()) {
+                Some(rest) if link.is_none() => {
+                    let link = leading_link(rest).ok_or(Refusal::InvalidLink)?;
+                    let prefix = ENTRANCE.len() + link.expires.len() + 1 + link.signature.len();
+                    (Form::Entrance { prefix }, Some(link))
+                }
+                _ => (Form::Host, link),
+            };
+            return Self::new(lowercase(sandbox), port.as_bytes(), form, link).map(Some);
         }
 
         let mut values = headers.get_all(INGRESS_TO.name).iter();
@@ -46,8 +61,8 @@ impl<'a> Target<'a> {
             (None, _) => Self::from_path(path),
             (Some(value), None) => {
                 let label = value.to_str().ok().and_then(split_label);
-                let (sandbox, port) = label.ok_or(Refusal::InvalidRoute)?;
-                Self::new(sandbox.into(), port.as_bytes(), Form::Header).map(Some)
+                let (sandbox, port, link) = label.ok_or(Refusal::InvalidRoute)?;
+                Self::new(sandbox.into(), port.as_bytes(), Form::Header, link).map(Some)
             }
             (Some(_), Some(_)) => Err(Refusal::InvalidRoute),
         }
@@ -64,35 +79,60 @@ impl<'a> Target<'a> {
         if sandbox.is_empty() || !(is_number(port) || looks_like_id(sandbox)) {
             return Ok(None);
         }
-        let prefix = 1 + sandbox.len() + 1 + port.len();
-        Self::new(sandbox.into(), port, Form::Path { prefix }).map(Some)
+        let plain = 1 + sandbox.len() + 1 + port.len();
+        let link = path.get(plain + 1..).and_then(leading_link);
+        let prefix = plain + link.map_or(0, |link| link.expires.len() + link.signature.len() + 2);
+        Self::new(sandbox.into(), port, Form::Path { prefix }, link).map(Some)
     }
 
-    fn new(sandbox: Cow<'a, str>, port: &[u8], form: Form) -> Result<Self, Refusal> {
+    fn new(
+        sandbox: Cow<'a, str>,
+        port: &[u8],
+        form: Form,
+        link: Option<Link<'a>>,
+    ) -> Result<Self, Refusal> {
         // A port has one spelling, so that a service has one origin and one prefix.
         if !is_number(port) || port.starts_with(b"0") {
             return Err(Refusal::InvalidRoute);
         }
         let port = str::from_utf8(port).ok().and_then(|port| port.parse().ok());
-        Ok(Self { sandbox, port: port.ok_or(Refusal::InvalidRoute)?, form })
+        Ok(Self { sandbox, port: port.ok_or(Refusal::InvalidRoute)?, form, link })
     }
 }
 
 impl Form {
-    /// Splits a request's path into the route's prefix and the rest, which may lack its slash.
-    pub(crate) fn split(self, path: &[u8]) -> Option<(&[u8], &[u8])> {
+    /// How much of the request's path belongs to the route. The rest may lack its slash.
+    pub(crate) fn prefix_length(self) -> usize {
         match self {
-            Self::Path { prefix } => path.split_at_checked(prefix),
-            Self::Host | Self::Header => None,
+            Self::Path { prefix } | Self::Entrance { prefix } => prefix,
+            Self::Host | Self::Header => 0,
         }
     }
 }
 
-/// Splits `{id}-{digits}`.
-fn split_label(label: &str) -> Option<(&str, &str)> {
+/// Splits `{id}-{digits}`, which `-{expires}-{signature}` may follow.
+fn split_label(label: &str) -> Option<(&str, &str, Option<Link<'_>>)> {
+    if let Some((sandbox, port)) = split_port(label) {
+        return Some((sandbox, port, None));
+    }
+    let (front, signature) = label.rsplit_once('-')?;
+    let (front, expires) = front.rsplit_once('-')?;
+    let ((sandbox, port), link) = (split_port(front)?, Link { expires, signature });
+    (link.is_well_formed() || looks_like_id(sandbox)).then_some((sandbox, port, Some(link)))
+}
+
+fn split_port(label: &str) -> Option<(&str, &str)> {
     label
         .rsplit_once('-')
         .filter(|(sandbox, port)| !sandbox.is_empty() && is_number(port.as_bytes()))
+}
+
+/// The `{expires}/{signature}` with which `path` begins.
+fn leading_link(path: &[u8]) -> Option<Link<'_>> {
+    let path = path.split(|&byte| byte == b'?').next()?;
+    let mut segments = path.split(|&byte| byte == b'/').map(str::from_utf8);
+    let link = Link { expires: segments.next()?.ok()?, signature: segments.next()?.ok()? };
+    link.is_well_formed().then_some(link)
 }
 
 fn is_number(text: &[u8]) -> bool {

@@ -1,8 +1,8 @@
-//! Connections into a sandbox: opened by its [`Dial`], and pooled by pingora.
+//! Connections into a sandbox: opened by its [`Dial`], and pooled by pingora or in a [`Pool`].
 
 use std::net::Ipv4Addr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -11,16 +11,18 @@ use pingora_core::connectors::L4Connect;
 use pingora_core::protocols::l4::socket::SocketAddr;
 use pingora_core::protocols::l4::stream::Stream;
 use pingora_core::upstreams::peer::HttpPeer;
-use pingora_core::{Error, ErrorType, OkOrErr, OrErr, Result};
-use tokio::time::timeout;
+use pingora_core::{Error, ErrorType, OkOrErr, Result};
+use tokio::net::TcpStream;
 
+use crate::pool::Pool;
+use crate::refusal::Refusal;
 use crate::route::Dial;
+use crate::tunnel;
 
-/// Idle connections kept, for all sandboxes together. The least recently used goes first.
+/// Idle connections that pingora keeps, for all sandboxes together. The least recently used goes
+/// first.
 pub(crate) const POOL_SIZE: usize = 1024;
-const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-/// Long enough for three retransmissions to a service whose backlog is full.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One published backend.
 #[derive(Debug)]
@@ -28,15 +30,17 @@ pub(crate) struct Upstream {
     connector: Arc<Connector>,
     /// Pingora's pool key ignores the connector. This number is never used twice, so a connection
     /// cannot pass to another sandbox, whichever id or address that one has.
-    pool: u64,
+    group: u64,
+    pub(crate) pool: Arc<Pool>,
 }
 
 impl Upstream {
     pub(crate) fn new(dial: Arc<dyn Dial>) -> Self {
-        static NEXT_POOL: AtomicU64 = AtomicU64::new(1);
+        static NEXT_GROUP: AtomicU64 = AtomicU64::new(1);
         Self {
-            connector: Arc::new(Connector(dial)),
-            pool: NEXT_POOL.fetch_add(1, Ordering::Relaxed),
+            connector: Arc::new(Connector { dial, loopback: OnceLock::new() }),
+            group: NEXT_GROUP.fetch_add(1, Relaxed),
+            pool: Arc::default(),
         }
     }
 
@@ -45,24 +49,52 @@ impl Upstream {
         // Only the port is used. Pingora drops a pooled socket whose remote address differs from
         // the peer's, unless the peer's is 0.0.0.0, and only the dialler knows the real one.
         let mut peer = HttpPeer::new((Ipv4Addr::UNSPECIFIED, port), false, String::new());
-        peer.group_key = self.pool;
+        peer.group_key = self.group;
         peer.options.custom_l4 = Some(self.connector.clone());
         peer.options.idle_timeout = Some(IDLE_TIMEOUT);
         Box::new(peer)
     }
+
+    pub(crate) async fn connect(&self, port: u16) -> Result<TcpStream, Refusal> {
+        self.connector.open(port).await.map_err(|error| match error.kind() {
+            io::ErrorKind::ConnectionRefused => Refusal::NotListening(port),
+            _ => Refusal::Unreachable(port),
+        })
+    }
+
+    /// Whether the latest connection to `port` found the service on the sandbox's loopback.
+    pub(crate) fn is_loopback(&self, port: u16) -> bool {
+        let (word, bit) = position(port);
+        self.connector.loopback.get().is_some_and(|ports| ports[word].load(Relaxed) & bit != 0)
+    }
 }
 
-struct Connector(Arc<dyn Dial>);
+struct Connector {
+    dial: Arc<dyn Dial>,
+    /// A bit for each port, once any is on loopback.
+    loopback: OnceLock<Box<[AtomicU64]>>,
+}
+
+impl Connector {
+    async fn open(&self, port: u16) -> io::Result<TcpStream> {
+        let (socket, is_loopback) = tunnel::reach(&*self.dial, port).await?;
+        let (word, bit) = position(port);
+        if is_loopback {
+            let none = || (0..=position(u16::MAX).0).map(|_| AtomicU64::new(0)).collect();
+            self.loopback.get_or_init(none)[word].fetch_or(bit, Relaxed);
+        } else if let Some(ports) = self.loopback.get() {
+            ports[word].fetch_and(!bit, Relaxed);
+        }
+        Ok(socket)
+    }
+}
 
 #[async_trait]
 impl L4Connect for Connector {
-    /// Pingora sets `TCP_NODELAY` on the result.
     async fn connect(&self, address: &SocketAddr) -> Result<Stream> {
         let address = address.as_inet();
         let address = address.or_err(ErrorType::InternalError, "the peer has no port")?;
-        let dialled = timeout(CONNECT_TIMEOUT, self.0.dial(address.port())).await;
-        let dialled = dialled.or_err(ErrorType::ConnectError, "dialling the sandbox")?;
-        dialled.map(Stream::from).map_err(|error| {
+        self.open(address.port()).await.map(Stream::from).map_err(|error| {
             let kind = match error.kind() {
                 io::ErrorKind::ConnectionRefused => ErrorType::ConnectRefused,
                 _ => ErrorType::ConnectError,
@@ -76,4 +108,8 @@ impl fmt::Debug for Connector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Connector").finish_non_exhaustive()
     }
+}
+
+fn position(port: u16) -> (usize, u64) {
+    (usize::from(port / 64), 1 << (port % 64))
 }

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use prometheus_client::registry::Registry;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use sandgate_gateway::{EndpointStyle, Gateway, PolicyApi, Settings};
+use sandgate_gateway::{Gateway, PolicyApi, Settings};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::time::timeout;
@@ -27,12 +27,7 @@ impl PolicyApi for EmptyPolicy {
 async fn a_waiting_client_is_served_once_descriptors_are_free_again() {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
-    let settings = Settings {
-        address,
-        domain: "sandbox.test".into(),
-        public_address: None,
-        endpoint_style: EndpointStyle::Path,
-    };
+    let settings = Settings::new(address, "sandbox.test");
     let gateway = Gateway::new(settings, &mut Registry::default());
     tokio::spawn(gateway.serve(
         listener,

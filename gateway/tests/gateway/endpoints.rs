@@ -11,10 +11,9 @@ use crate::lab::{Lab, route};
 
 fn gateway(endpoint_style: EndpointStyle, address: &str, public: Option<&str>) -> Arc<Gateway> {
     let settings = Settings {
-        address: address.parse().unwrap(),
-        domain: "sandbox.test".into(),
         public_address: public.map(Into::into),
         endpoint_style,
+        ..Settings::new(address.parse().unwrap(), "sandbox.test")
     };
     let gateway = Gateway::new(settings, &mut Registry::default());
     gateway.publish("a", route(Backend::Starting));

@@ -67,6 +67,23 @@ async fn our_forwarding_headers_survive_the_connection_header() {
 }
 
 #[tokio::test]
+async fn only_a_trusted_proxy_may_name_the_client_and_its_scheme() {
+    for (trusted, hops, client, scheme) in [
+        ("127.0.0.0/8", "192.0.2.9, 192.0.2.1, 127.0.0.2", "192.0.2.1", "https"),
+        ("127.0.0.0/8", "[2001:db8::1]:9", "2001:db8::1", "https"),
+        ("127.0.0.0/8", "192.0.2.9, <b>", "127.0.0.1", "https"),
+        ("10.0.0.0/8", "192.0.2.1", "127.0.0.1", "http"),
+    ] {
+        let lab = Lab::with(|it| it.trusted_proxies = vec![trusted.parse().unwrap()]).await;
+        lab.echoing("a").await;
+        let headers = [&format!("X-Forwarded-For: {hops}"), "X-Forwarded-Proto: https"];
+        let seen = lab.get("/a/80/", &headers).await.echoed();
+        assert_eq!(seen.header("x-forwarded-for"), Some(client));
+        assert_eq!(seen.header("x-forwarded-proto"), Some(scheme));
+    }
+}
+
+#[tokio::test]
 async fn a_sandbox_cannot_ask_the_client_to_repeat_a_request() {
     let lab = Lab::start().await;
     let (mut client, mut service) = lab.pending_get().await;

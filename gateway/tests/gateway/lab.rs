@@ -9,7 +9,8 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
 use sandgate_gateway::{
-    Access, Backend, Dial, EndpointStyle, Gateway, PolicyApi, Route, Settings, Tokens,
+    Access, Backend, Dial, EndpointOptions, EndpointStyle, Gateway, PolicyApi, Route, Settings,
+    Tokens,
 };
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
@@ -25,11 +26,7 @@ pub(crate) const ACCESS: &str = "OpenSandbox-Secure-Access: secret-access";
 pub(crate) fn route(backend: Backend) -> Route {
     Route {
         backend,
-        tokens: Tokens {
-            execd: "secret-execd".into(),
-            policy: "secret-policy".into(),
-            access: "secret-access".into(),
-        },
+        tokens: Tokens::new("secret-execd".into(), "secret-policy".into(), "secret-access".into()),
         access: Access::Public,
         ports: None,
     }
@@ -45,14 +42,15 @@ pub(crate) struct Lab {
 
 impl Lab {
     pub(crate) async fn start() -> Self {
+        Self::with(|_| {}).await
+    }
+
+    pub(crate) async fn with(configure: impl FnOnce(&mut Settings)) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        let settings = Settings {
-            address,
-            domain: "sandbox.test".into(),
-            public_address: Some("gate.example.com:8443".into()),
-            endpoint_style: EndpointStyle::Path,
-        };
+        let mut settings = Settings::new(address, "sandbox.test");
+        settings.public_address = Some("gate.example.com:8443".into());
+        configure(&mut settings);
         let mut registry = Registry::with_prefix("sandgate");
         let gateway = Gateway::new(settings, &mut registry);
         let shutdown = CancellationToken::new();
@@ -99,6 +97,41 @@ impl Lab {
         self.exchange(request("GET", "/a/80/", &[])).await
     }
 
+    /// A link that is good until the year 2096.
+    pub(crate) fn link(&self, id: &str, port: u16, style: EndpointStyle) -> Link {
+        let options = EndpointOptions { style: Some(style), expires: Some(4_000_000_000) };
+        let endpoint = self.gateway.endpoint_with(id, port, "", options).unwrap();
+        let (host, prefix) = endpoint
+            .endpoint
+            .split_at(endpoint.endpoint.find('/').unwrap_or(endpoint.endpoint.len()));
+        assert_eq!(endpoint.headers.len(), usize::from(style == EndpointStyle::Header));
+        let header = match endpoint.headers.first_key_value() {
+            Some((name, value)) => format!("{name}: {value}"),
+            None => format!("Host: {host}"),
+        };
+        Link { prefix: prefix.to_owned(), header }
+    }
+
+    /// What the client gets when `sandbox` gives `reply` to a GET on a new connection.
+    pub(crate) async fn answered(
+        &self,
+        sandbox: &Sandbox,
+        path: &str,
+        headers: &[&str],
+        reply: &str,
+    ) -> Message {
+        let mut client = self.connect().await;
+        client.send(request("GET", path, headers)).await;
+        let mut service = sandbox.accept().await;
+        service.head().await;
+        service.send(reply).await;
+        client.message().await
+    }
+
+    pub(crate) async fn follow(&self, link: &Link, path: &str, headers: &[&str]) -> Message {
+        self.get(&format!("{}{path}", link.prefix), &[&[&*link.header], headers].concat()).await
+    }
+
     pub(crate) async fn connect(&self) -> Wire {
         Wire::new(TcpStream::connect(self.address).await.unwrap())
     }
@@ -106,6 +139,12 @@ impl Lab {
     pub(crate) async fn get(&self, path: &str, headers: &[&str]) -> Message {
         self.connect().await.get(path, headers).await
     }
+}
+
+/// What a request needs to follow a link, in any form.
+pub(crate) struct Link {
+    pub(crate) prefix: String,
+    pub(crate) header: String,
 }
 
 /// Every port of it leads to one listener.
@@ -119,12 +158,20 @@ impl Sandbox {
         route(Backend::Ready(self.clone()))
     }
 
+    pub(crate) fn private_route(self: &Arc<Self>) -> Route {
+        Route { access: Access::Token, ..self.route() }
+    }
+
+    pub(crate) async fn accept_socket(&self) -> TcpStream {
+        soon(self.listener.accept()).await.unwrap().0
+    }
+
     pub(crate) fn dialled(&self) -> Vec<u16> {
         self.dialled.lock().clone()
     }
 
     pub(crate) async fn accept(&self) -> Wire {
-        Wire::new(soon(self.listener.accept()).await.unwrap().0)
+        Wire::new(self.accept_socket().await)
     }
 
     async fn echo(self: Arc<Self>) {
@@ -149,7 +196,7 @@ impl Dial for Sandbox {
 }
 
 /// Answers 201 with what it was asked.
-struct EchoPolicy;
+pub(crate) struct EchoPolicy;
 
 #[async_trait]
 impl PolicyApi for EchoPolicy {

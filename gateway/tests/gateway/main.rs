@@ -3,12 +3,23 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod bridge;
 mod connections;
+mod cookies;
+mod desktops;
+mod devtools;
 mod endpoints;
+mod forward;
 mod headers;
+mod http2;
+mod idle;
 mod lab;
+mod links;
+mod loopback;
 mod policy;
+mod prefixes;
 mod refusals;
 mod routing;
 mod streams;
+mod tls;
 mod wire;

@@ -31,6 +31,22 @@ pub(crate) fn request(method: &str, path: &str, headers: &[&str]) -> String {
     head + "\r\n"
 }
 
+/// The headers that ask for a WebSocket, and then `others`.
+pub(crate) fn websocket<'a>(others: &[&'a str]) -> Vec<&'a str> {
+    let key = "Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==";
+    [&["Connection: Upgrade", "Upgrade: websocket", "Sec-WebSocket-Version: 13", key], others]
+        .concat()
+}
+
+pub(crate) const SWITCHED: &str =
+    "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n";
+pub(crate) const NAVIGATE: &str = "Sec-Fetch-Mode: navigate";
+
+/// An empty reply with `headers`, after which the service hangs up.
+pub(crate) fn last_reply(status: u16, headers: &str) -> String {
+    format!("HTTP/1.1 {status} X\r\n{headers}\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
+}
+
 pub(crate) fn ok(body: &str) -> String {
     format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}", body.len())
 }
@@ -50,6 +66,10 @@ impl Wire {
     pub(crate) async fn get(&mut self, path: &str, headers: &[&str]) -> Message {
         self.send(request("GET", path, headers)).await;
         self.message().await
+    }
+
+    pub(crate) async fn finish(&mut self) {
+        self.0.shutdown().await.unwrap();
     }
 
     /// Reads through the next `end`.

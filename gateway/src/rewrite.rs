@@ -1,0 +1,137 @@
+//! What changes in a sandbox's reply, so that it stays inside its route.
+
+use http::header::{
+    CONTENT_SECURITY_POLICY, LOCATION, REFERRER_POLICY, SET_COOKIE, TRANSFER_ENCODING,
+};
+use http::{HeaderValue, StatusCode, Version};
+use pingora_core::Result;
+use pingora_http::ResponseHeader;
+
+use crate::access::Authority;
+use crate::admitted::Admitted;
+use crate::cookie;
+use crate::outside::{Outside, same_authority};
+
+const WORKER_SCOPE: &str = "service-worker-allowed";
+
+/// Makes a sandbox's reply ours to pass on to a client that speaks `client_version`.
+pub(crate) fn clean_reply(
+    reply: &mut ResponseHeader,
+    admitted: &Admitted,
+    client_version: Version,
+) -> Result<()> {
+    let names = reply.headers.keys().filter(|name| {
+        matches!(
+            name.as_str(),
+            "location"
+                | "set-cookie"
+                | WORKER_SCOPE
+                | "opensandbox-wake"
+                | "clear-site-data"
+                | "alt-svc"
+                | "keep-alive"
+        )
+    });
+    for name in names.cloned().collect::<Vec<_>>() {
+        let values = reply.headers.get_all(&name).iter().map(HeaderValue::as_bytes);
+        let values: Vec<_> = match name.as_str() {
+            "location" | WORKER_SCOPE => values.map(|url| relocate(url, admitted)).collect(),
+            "set-cookie" => values.filter_map(|it| confine(it, &admitted.outside)).collect(),
+            // SDKs repeat a request on `OpenSandbox-Wake`, `Clear-Site-Data` reaches the whole
+            // domain, and the others describe the sandbox's connection, not the client's.
+            _ => Vec::new(),
+        };
+        reply.remove_header(&name);
+        for value in values {
+            match &name {
+                &LOCATION => reply.append_header("Location", value)?,
+                &SET_COOKIE => reply.append_header("Set-Cookie", value)?,
+                _ => reply.append_header(name.clone(), value)?,
+            };
+        }
+    }
+
+    if reply.status != StatusCode::SWITCHING_PROTOCOLS {
+        reply.set_version(Version::HTTP_11);
+    }
+    if client_version == Version::HTTP_10 {
+        reply.remove_header(&TRANSFER_ENCODING);
+    }
+    protect(reply, admitted.authority)
+}
+
+/// Adds what a browser must be told about a reply to a request of that authority.
+pub(crate) fn protect(reply: &mut ResponseHeader, authority: Authority) -> Result<()> {
+    match authority {
+        Authority::Link => {
+            reply.insert_header(REFERRER_POLICY, HeaderValue::from_static("no-referrer"))?;
+        }
+        // A sibling sandbox is the same site, so its frames would be sent the cookie.
+        Authority::Cookie => {
+            reply.append_header(CONTENT_SECURITY_POLICY, "frame-ancestors 'self'")?;
+        }
+        Authority::Token | Authority::Open => {}
+    }
+    Ok(())
+}
+
+/// Turns a URL by which the service means itself into one by which the client reaches it.
+fn relocate(url: &[u8], admitted: &Admitted) -> Vec<u8> {
+    let outside = &admitted.outside;
+    let absolute = [&b"http://"[..], b"https://", b"//"].into_iter().find_map(|start| {
+        let (front, rest) = url.split_at_checked(start.len())?;
+        front.eq_ignore_ascii_case(start).then_some(rest)
+    });
+    let Some(rest) = absolute else {
+        return if url.starts_with(b"/") { under_prefix(url, outside) } else { url.to_vec() };
+    };
+
+    let end = rest.iter().position(|byte| b"/?#".contains(byte)).unwrap_or(rest.len());
+    let (authority, path) = rest.split_at(end);
+    let authority = str::from_utf8(authority).unwrap_or_default();
+    let is_local = ["localhost", "127.0.0.1", "[::1]"]
+        .iter()
+        .any(|name| same_authority(authority, &format!("{name}:{}", admitted.port), 80));
+    let is_public =
+        same_authority(authority, outside.plain_host(), outside.scheme().default_port());
+    let is_right_already = is_public && outside.prefix.is_none() && authority == outside.host();
+    if !(is_local || is_public) || is_right_already || outside.host().is_empty() {
+        return url.to_vec();
+    }
+    let origin = format!("{}://{}", outside.scheme(), outside.host());
+    let slash: &[u8] = if path.starts_with(b"/") { b"" } else { b"/" };
+    [origin.into_bytes(), under_prefix(&[slash, path].concat(), outside)].concat()
+}
+
+/// A service that honours `X-Forwarded-Prefix` has added the prefix itself, but not the link.
+fn under_prefix(path: &[u8], outside: &Outside) -> Vec<u8> {
+    let rest = path.strip_prefix(outside.plain_prefix().as_bytes());
+    let rest = rest.filter(|rest| rest.first().is_none_or(|byte| b"/?#".contains(byte)));
+    [outside.prefix().as_bytes(), rest.unwrap_or(path)].concat()
+}
+
+/// Binds a `Set-Cookie` to the route's own host and prefix, or drops it if it has our name.
+fn confine(cookie: &[u8], outside: &Outside) -> Option<Vec<u8>> {
+    let mut parts = cookie.split(|&byte| byte == b';');
+    let mut confined = parts.next().filter(|pair| !cookie::is_ours(pair))?.to_vec();
+    // With no path, a browser takes the request's directory, which for a bare prefix is above it.
+    let mut path = outside.is_bare.then_some(&b"/"[..]);
+    for attribute in parts {
+        let mut halves = attribute.splitn(2, |&byte| byte == b'=').map(<[u8]>::trim_ascii);
+        let (name, value) = (halves.next().unwrap_or_default(), halves.next().unwrap_or_default());
+        if name.eq_ignore_ascii_case(b"path") && outside.prefix.is_some() {
+            // Browsers fall back to that directory if a path is relative or over 1,024 bytes.
+            if value.starts_with(b"/") && value.len() + outside.prefix().len() <= 1024 {
+                path = Some(value);
+            }
+        } else if !name.eq_ignore_ascii_case(b"domain") {
+            confined.push(b';');
+            confined.extend(attribute);
+        }
+    }
+    if let Some(path) = path {
+        confined.extend(b"; Path=");
+        confined.extend(under_prefix(path, outside));
+    }
+    Some(confined)
+}
