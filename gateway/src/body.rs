@@ -13,6 +13,7 @@ use hyper::body::{Body as HttpBody, Frame, SizeHint};
 use tokio::time::{Sleep, sleep};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
+use crate::activity::Visit;
 use crate::refusal::Refusal;
 
 /// How long a client may leave a body half sent, or a reply unread. Waiting for the sandbox, and
@@ -36,23 +37,14 @@ where
     body.map_err(io::Error::other).boxed_unsync()
 }
 
-/// Keeps `guard` for as long as the body lives.
-pub(crate) fn holding(body: Body, guard: impl Send + 'static) -> Body {
-    let keep = move |error| {
-        let _held = &guard;
-        error
-    };
-    body.map_err(keep).boxed_unsync()
-}
-
 /// A client's body. It loses its trailers, which could carry a token past the header filter.
 pub(crate) fn upload(body: Body, revocation: Option<CancellationToken>, may_idle: bool) -> Body {
     Watched { is_upload: true, may_idle, ..Watched::new(body, revocation) }.boxed_unsync()
 }
 
-/// A sandbox's body.
-pub(crate) fn download(body: Body, revocation: Option<CancellationToken>) -> Body {
-    Watched::new(body, revocation).boxed_unsync()
+/// A sandbox's body. The visit lasts as long as it does.
+pub(crate) fn download(body: Body, revocation: Option<CancellationToken>, visit: Visit) -> Body {
+    Watched { _visit: Some(visit), ..Watched::new(body, revocation) }.boxed_unsync()
 }
 
 /// Fails when its link is revoked, or when it stalls.
@@ -62,12 +54,13 @@ struct Watched {
     stalled: Option<Pin<Box<Sleep>>>,
     is_upload: bool,
     may_idle: bool,
+    _visit: Option<Visit>,
 }
 
 impl Watched {
     fn new(body: Body, revocation: Option<CancellationToken>) -> Self {
         let revoked = revocation.map(|token| Box::pin(token.cancelled_owned()));
-        Self { body, revoked, stalled: None, is_upload: false, may_idle: true }
+        Self { body, revoked, stalled: None, is_upload: false, may_idle: true, _visit: None }
     }
 }
 

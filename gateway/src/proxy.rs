@@ -80,7 +80,13 @@ impl Proxy {
                 let outcome = relay::relay(gateway, &admitted, visit, &request, Body::default());
                 detour::while_connected(session, outcome).await
             });
-            return relayed.await.map_err(|_| Refusal::InvalidRequest)?.map(Some);
+            let Ok(outcome) = relayed.await else {
+                // The client hung up, or spoke out of turn.
+                exchange.started = None;
+                gateway.metrics.aborted();
+                return Err(Refusal::InvalidRequest);
+            };
+            return outcome.map(Some);
         }
         if let Some(revocation) = admitted.revocation() {
             Client::of(session)?.cut_on(revocation);

@@ -125,8 +125,7 @@ async fn pass_on(
         head.set_content_length(listing.len())?;
         return Ok(Outcome::Whole(Response::from_parts(head.into(), listing)));
     }
-    let body = body::download(body::boxed(body), revocation);
-    Ok(Outcome::Streaming(head, body::holding(body, visit)))
+    Ok(Outcome::Streaming(head, body::download(body::boxed(body), revocation, visit)))
 }
 
 /// A service may close a pooled connection just as we use it. The request is then repeated if

@@ -43,9 +43,9 @@ pub(crate) fn clean_reply(
         };
         reply.remove_header(&name);
         for value in values {
-            match &name {
-                &LOCATION => reply.append_header("Location", value)?,
-                &SET_COOKIE => reply.append_header("Set-Cookie", value)?,
+            match name {
+                LOCATION => reply.append_header("Location", value)?,
+                SET_COOKIE => reply.append_header("Set-Cookie", value)?,
                 _ => reply.append_header(name.clone(), value)?,
             };
         }

@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::task::JoinHandle;
 
 use crate::lab::Lab;
-use crate::wire::{Wire, skip_seconds, soon};
+use crate::wire::{Wire, ok, skip_seconds, soon};
 
 type Client = SendRequest<Bytes>;
 
@@ -145,4 +145,27 @@ async fn a_silent_connection_and_a_stalled_upload_are_given_up() {
         }
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_reply_that_is_never_read_is_given_up() {
+    let lab = Lab::start().await;
+    let sandbox = lab.scripted("a").await;
+    let socket = TcpStream::connect(lab.address).await.unwrap();
+    let handshake = h2::client::Builder::new().initial_window_size(1).handshake::<_, Bytes>(socket);
+    let (mut client, connection) = handshake.await.unwrap();
+    let connection = tokio::spawn(connection);
+    let request = Request::get("http://localhost/a/80/").body(()).unwrap();
+    let (response, _) = client.send_request(request, true).unwrap();
+    let mut service = sandbox.accept().await;
+    service.head().await;
+    service.send(ok(&"x".repeat(100_000))).await;
+    let _unread = soon(response).await.unwrap();
+    for seconds in [31, 600] {
+        skip_seconds(seconds).await;
+    }
+    skip_seconds(1).await;
+    assert!(!connection.is_finished());
+    skip_seconds(700).await;
+    let _closed = soon(connection).await.unwrap();
 }
