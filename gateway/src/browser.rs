@@ -1,7 +1,7 @@
 //! What a browser says about a request: whether it loads a page, and which page sent it.
 
 use http::header::{ACCEPT, ORIGIN, REFERER, UPGRADE};
-use http::{HeaderValue, Method};
+use http::{HeaderName, HeaderValue, Method};
 use pingora_http::RequestHeader;
 
 use crate::outside::Outside;
@@ -15,14 +15,13 @@ pub(crate) fn accepts_html(request: &RequestHeader) -> bool {
 
 /// Whether a browser is loading a page. Other clients may not follow a redirect.
 pub(crate) fn is_navigation(request: &RequestHeader) -> bool {
-    if request.method != Method::GET || request.headers.contains_key(UPGRADE) {
-        return false;
-    }
-    match request.headers.get("sec-fetch-mode") {
+    static MODE: HeaderName = HeaderName::from_static("sec-fetch-mode");
+    let wants_page = match request.headers.get(&MODE) {
         Some(mode) => mode == "navigate",
         // Browsers send that header only to HTTPS and loopback.
         None => accepts_html(request),
-    }
+    };
+    wants_page && request.method == Method::GET && !request.headers.contains_key(UPGRADE)
 }
 
 /// Whether that page is a tab's own, and not in a frame.

@@ -3,7 +3,7 @@
 //! Pingora removes the request's hop-by-hop headers and those that `Connection` names. It does so
 //! before [`introduce`] runs, so a client cannot have ours removed.
 
-use http::header::{CONNECTION, CONTENT_LENGTH, HOST, ORIGIN, REFERER, TRANSFER_ENCODING};
+use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, HOST, ORIGIN, REFERER, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use pingora_core::Result;
 use pingora_http::RequestHeader;
@@ -50,14 +50,25 @@ const WITHHELD_PREFIX: &str = "x-forwarded-";
 
 /// Removes everything that the client said to the gateway rather than to the sandbox.
 pub(crate) fn withhold(request: &mut RequestHeader) -> Result<()> {
-    let names = request.headers.keys();
-    let names = names.filter(|name| is_withheld(name.as_str().as_bytes()));
-    for name in names.cloned().collect::<Vec<_>>() {
+    // One pass over the names spares most requests every other look-up.
+    let (mut withheld, mut has_cookie, mut has_referer) = (Vec::new(), false, false);
+    for name in request.headers.keys() {
+        match *name {
+            COOKIE => has_cookie = true,
+            REFERER => has_referer = true,
+            HOST | CONNECTION => {}
+            _ if is_withheld(name.as_str().as_bytes()) => withheld.push(name.clone()),
+            _ => {}
+        }
+    }
+    for name in withheld {
         request.remove_header(&name);
     }
-
-    cookie::withhold(request)?;
-    if request.headers.get_all(REFERER).iter().any(|url| link::appears_in(url.as_bytes())) {
+    if has_cookie {
+        cookie::withhold(request)?;
+    }
+    let is_signed = |url: &HeaderValue| link::appears_in(url.as_bytes());
+    if has_referer && request.headers.get_all(REFERER).iter().any(is_signed) {
         request.remove_header(&REFERER);
     }
 
