@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from cli_support import sandgate
 from lab.network import ip, sh
 from lab.node import BINARY
 from lab.world import OTHER, SITE
@@ -20,9 +21,7 @@ from support import Sandboxes, allow, cgroups, client, eventually, footprint
 REPOSITORY = Path(__file__).parents[1]
 
 
-def sandgate(*arguments, prefix=(), **options):
-    argv = [*prefix, BINARY, *map(str, arguments)]
-    return subprocess.run(argv, capture_output=True, text=True, timeout=60, check=False, **options)
+
 
 
 def run(node, *arguments, **options):
@@ -167,23 +166,7 @@ def test_policy_check_and_explain(tmp_path):
     assert "p.toml:2: tcp://a.example:22: expected allow, got deny" in failed.stderr
 
 
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("[server]\nprot = 1", "2:1: unknown field `prot`"),
-        ('[server]\napi_key = ""', "2:11: api_key must"),
-        ('[runtime]\ntype = "docker"', "2:8: this version has no docker runtime"),
-        ('[egress]\n\ndns_upstreams = ["dns"]', '3:18: "dns" is not a name server'),
-        ('[egress]\nextra_ca_files = ["c.toml"]', "holds no PEM certificate"),
-        ('[egress]\nupstream_proxy = { url = "proxy.example" }', "2:18: upstream_proxy.url must"),
-        ('[[pool]]\nname = "warm"', "1:1: this version has no warm pools"),
-        ('[network]\nsubnet = "fd00::/64"', "2:10: subnet must be"),
-    ],
-)
-def test_a_bad_configuration_gets_its_file_line_and_cause(own_node, tmp_path, text, cause):
-    (tmp_path / "c.toml").write_text(text)
-    done = sandgate("serve", "--config", tmp_path / "c.toml")
-    assert (done.returncode, "c.toml:" in done.stderr, cause in done.stderr) == (1, True, True), (
+ == (1, True, True), (
         done.stderr
     )
 

@@ -39,9 +39,15 @@ pub(crate) fn decide(
     let entry = gateway.table.get(&target.sandbox).ok_or(Refusal::UnknownSandbox)?;
     let outside = describe(gateway, caller, request, &target, host_port.flatten())?;
     let host_is_ours = host.is_some_and(|host| gateway.names.is_ours(host));
-    let authority = access::check(&entry, &target, request, &outside, host_is_ours)?;
-
+    let verdict = access::check(&entry, &target, request, &outside, host_is_ours);
     let Target { port, form, link, .. } = target;
+    gateway.report(
+        (&entry.sandbox, port),
+        request,
+        form.prefix_length(),
+        verdict.as_ref().copied(),
+    );
+    let authority = verdict?;
     let rest = &path[form.prefix_length()..];
     let text = || String::from_utf8_lossy(rest);
     let answer = match (form, link) {

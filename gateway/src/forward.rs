@@ -128,9 +128,10 @@ fn admit(
     let rest = rest.filter(|rest| port != 0 && (rest.is_empty() || rest.starts_with('/')));
     let is_bare = rest.ok_or(Refusal::InvalidRoute)?.is_empty();
     let entry = gateway.table.get(sandbox).ok_or(Refusal::UnknownSandbox)?;
-    if !entry.route.exposes(port) {
-        return Err(Refusal::PortClosed(port));
-    }
+    let verdict =
+        entry.route.exposes(port).then_some(Authority::Token).ok_or(Refusal::PortClosed(port));
+    gateway.report((sandbox, port), request, prefix.len(), verdict.as_ref().copied());
+    let authority = verdict?;
 
     let caller = Caller::new(&gateway.settings, client, secure);
     let (client, secure) = caller.client(&gateway.settings, &request.headers);
@@ -143,5 +144,5 @@ fn admit(
         is_bare,
     };
     admission::strip(request, prefix.len())?;
-    Ok(Admitted { entry, port, authority: Authority::Token, outside })
+    Ok(Admitted { entry, port, authority, outside })
 }

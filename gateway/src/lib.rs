@@ -39,6 +39,7 @@ mod http2;
 mod link;
 mod listener;
 mod metrics;
+mod observer;
 mod outside;
 mod policy;
 mod pool;
@@ -57,7 +58,7 @@ mod tunnel;
 mod upstream;
 mod vnc;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
@@ -70,6 +71,7 @@ pub use crate::bridge::{TCP_PATH, TCP_PROTOCOL, bridge};
 pub use crate::endpoint::{Endpoint, EndpointError, EndpointOptions, EndpointStyle};
 pub use crate::forward::Forward;
 pub use crate::link::{ShortKey, SigningKey};
+pub use crate::observer::{Observer, Sighting};
 pub use crate::policy::PolicyApi;
 pub use crate::route::{Access, Backend, Dial, Route, Tokens, Wake};
 pub use crate::settings::{Scheme, Settings};
@@ -96,6 +98,7 @@ pub struct Gateway {
     names: Names,
     table: Table,
     metrics: Metrics,
+    observer: OnceLock<Box<dyn Observer>>,
 }
 
 impl Gateway {
@@ -106,6 +109,7 @@ impl Gateway {
             settings,
             table: Table::new(),
             metrics: Metrics::register(registry),
+            observer: OnceLock::new(),
         })
     }
 

@@ -99,7 +99,7 @@ impl Refusal {
         response
     }
 
-    fn status_and_code(&self) -> (StatusCode, &'static str) {
+    pub(crate) fn status_and_code(&self) -> (StatusCode, &'static str) {
         match self {
             Self::InvalidRequest => (StatusCode::BAD_REQUEST, "INVALID_REQUEST"),
             Self::InvalidRoute => (StatusCode::BAD_REQUEST, "INVALID_ROUTE"),

@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+mod arguments;
+mod client;
 mod config;
 mod image;
 mod keys;
@@ -9,15 +11,17 @@ mod policy;
 mod preflight;
 mod run;
 mod serve;
+mod setup;
+mod table;
 mod workers;
 
 use std::{
-    io::{self, IsTerminal},
+    io::{self, IsTerminal, Write},
     path::PathBuf,
     process::ExitCode,
 };
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
 #[global_allocator]
@@ -41,12 +45,23 @@ enum Command {
     },
     /// Run one command in a throw-away sandbox, with no server
     Run(Box<run::Options>),
+    #[command(flatten)]
+    Client(client::Command),
     /// Check policy files, and ask them about a request
     #[command(subcommand)]
     Policy(policy::Command),
     /// Pull, load, list and remove the local runtime's images
     #[command(subcommand)]
     Image(image::Command),
+    /// Write a configuration with every key explained
+    InitConfig {
+        /// Absent: print it
+        file: Option<PathBuf>,
+    },
+    /// Name whatever this node lacks or has in the way, and its cure
+    Doctor(setup::Doctor),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
     /// Clean up after a `run` once it has ended
     #[command(hide = true)]
     Janitor { dir: PathBuf },
@@ -70,12 +85,33 @@ fn main() -> ExitCode {
         Command::Run(options) => (block_on("warn", run::run(*options)), run::OWN_FAILURE),
         Command::Policy(command) => (policy::execute(command), 1),
         Command::Image(command) => (block_on("warn", image::execute(command)).map(|()| 0), 1),
+        Command::Client(command @ client::Command::Exec(_)) => {
+            (block_on("warn", client::execute(command)), run::OWN_FAILURE)
+        }
+        Command::Client(command) => (block_on("warn", client::execute(command)), 1),
+        Command::InitConfig { file } => (setup::init_config(file.as_deref()).map(|()| 0), 1),
+        Command::Doctor(options) => (block_on("off", setup::doctor(options)), 1),
+        Command::Completions { shell } => (completions(shell), 1),
         Command::Janitor { dir } => (block_on("off", run::janitor(dir)).map(|()| 0), 1),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
-        eprintln!("sandgate: {error:#}");
+        // Whoever closed our output, as `head` does, has what they wanted.
+        if error
+            .downcast_ref::<io::Error>()
+            .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
+        {
+            eprintln!("sandgate: {error:#}");
+        }
         failure
     }))
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<u8> {
+    // Not straight to stdout, since the generator panics if that is closed.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "sandgate", &mut script);
+    io::stdout().write_all(&script)?;
+    Ok(0)
 }
 
 fn block_on<T>(

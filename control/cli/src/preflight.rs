@@ -16,6 +16,19 @@ const CAPABILITIES: [(&str, u32); 2] = [("CAP_NET_ADMIN", 12), ("CAP_SYS_ADMIN",
 
 /// `oci_runtime` is absent if Docker runs the sandboxes.
 pub(crate) fn check(oci_runtime: Option<&PathBuf>) -> anyhow::Result<()> {
+    let missing = missing(oci_runtime);
+    if !missing.is_empty() {
+        bail!("this node cannot enforce a policy. It needs:\n  - {}", missing.join("\n  - "));
+    }
+    // A core dump would hold secrets. This leaves the sandboxes' own limit alone.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    // Each relayed connection takes two descriptors.
+    let most = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
+}
+
+/// Each completes "this node needs ...".
+pub(crate) fn missing(oci_runtime: Option<&PathBuf>) -> Vec<String> {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let mut missing = Vec::new();
 
@@ -62,15 +75,7 @@ pub(crate) fn check(oci_runtime: Option<&PathBuf>) -> anyhow::Result<()> {
             ));
         }
     }
-
-    if !missing.is_empty() {
-        bail!("this node cannot enforce a policy. It needs:\n  - {}", missing.join("\n  - "));
-    }
-    // A core dump would hold secrets. This leaves the sandboxes' own limit alone.
-    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    // Each relayed connection takes two descriptors.
-    let most = getrlimit(Resource::Nofile).maximum;
-    Ok(setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
+    missing
 }
 
 fn is_installed(program: &Path) -> bool {

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, bail};
 use prometheus_client::registry::Registry;
 use sandgate_egress::log::FlowLog;
-use sandgate_gateway::Gateway;
+use sandgate_gateway::{Gateway, Scheme, Tls};
 use sandgate_runtime::{Docker, Local};
 use sandgate_server::{Api, Lifecycle, Parts, SandboxApi, Store, open_authority};
 use tokio::{
@@ -24,12 +24,7 @@ use crate::{config::Config, keys, preflight};
 
 pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
     let config = Config::load(config.as_deref())?;
-    if !config.ignored.is_empty() {
-        tracing::warn!(
-            "these keys of OpenSandbox's have no meaning here: {}",
-            config.ignored.join(", ")
-        );
-    }
+    config.ignored_keys().inspect(|warning| tracing::warn!("{warning}"));
     preflight::check(config.docker.is_none().then_some(&config.local.program))?;
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
@@ -64,6 +59,7 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
 
     let workers = crate::workers::start()?;
     let mut metrics = Registry::with_prefix("sandgate");
+    let gateway_tls = config.gateway.tls.clone();
     let gateway = Gateway::new(
         sandgate_gateway::Settings { address: gateway_address, ..config.gateway },
         &mut metrics,
@@ -85,6 +81,8 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
     };
     let lifecycle = Lifecycle::start(parts, &mut metrics).await?;
 
+    let (api_scheme, gateway_scheme) =
+        (scheme(config.api_tls.as_ref()), scheme(gateway_tls.as_ref()));
     let shutdown = CancellationToken::new();
     let gateway = tokio::spawn(gateway.serve(
         gateway_listener,
@@ -92,13 +90,15 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
         workers,
         shutdown.clone(),
     ));
-    let api = tokio::spawn(
-        Api { lifecycle: lifecycle.clone(), key, metrics }.serve(api_listener, shutdown.clone()),
-    );
+    let api = tokio::spawn(Api { lifecycle: lifecycle.clone(), key, metrics }.serve(
+        api_listener,
+        config.api_tls,
+        shutdown.clone(),
+    ));
     // Nobody need be reading.
     let _ = writeln!(
         io::stdout(),
-        "Sandgate is ready.\n  API      http://{api_address}\n  Gateway  http://{gateway_address}\n  API key  {key_notice}"
+        "Sandgate is ready.\n  API      {api_scheme}://{api_address}\n  Console  {api_scheme}://{api_address}/\n  Gateway  {gateway_scheme}://{gateway_address}\n  API key  {key_notice}"
     );
 
     tokio::select! {
@@ -107,7 +107,7 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
     }
     shutdown.cancel();
     gateway.await?;
-    api.await??;
+    api.await?;
     lifecycle.stop().await?;
     match lifecycle.running() {
         0 => tracing::info!("stopped"),
@@ -118,7 +118,11 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
+pub(crate) fn scheme(tls: Option<&Tls>) -> Scheme {
+    if tls.is_some() { Scheme::Https } else { Scheme::Http }
+}
+
+pub(crate) fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     let bind = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
         socket.set_reuseaddr(true)?;

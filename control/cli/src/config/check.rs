@@ -8,6 +8,7 @@ use std::{
 };
 
 use ipnet::{IpNet, Ipv4Net};
+use sandgate_gateway::Tls;
 use sandgate_policies::{Cidr, Source, SourceError};
 use sandgate_server::is_label;
 use serde::Deserialize;
@@ -28,6 +29,24 @@ impl From<toml::Value> for Amount {
 }
 
 impl Checker<'_> {
+    pub(super) fn tls(
+        &self,
+        certificate: &Option<Spanned<String>>,
+        key: &Option<Spanned<String>>,
+    ) -> Result<Option<Tls>, SourceError> {
+        match (certificate, key) {
+            (Some(_), Some(key)) => self.one(certificate, |certificate| {
+                let loaded =
+                    Tls::load(&self.0.resolve(certificate), &self.0.resolve(key.get_ref()));
+                loaded.map_err(|error| error.to_string())
+            }),
+            (Some(alone), None) | (None, Some(alone)) => {
+                Err(self.0.error(alone.span(), "tls_certificate and tls_key go together"))
+            }
+            (None, None) => Ok(None),
+        }
+    }
+
     /// Each must be a DNS label, and differ from the others.
     pub(super) fn names<'v>(
         &self,

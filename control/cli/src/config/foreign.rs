@@ -6,7 +6,7 @@ use sandgate_policies::{Source, SourceError};
 use toml::de::{DeTable, DeValue};
 
 /// By table. They tune its web server, its sidecars, its stores and its other runtimes.
-const IGNORED: [(&str, &str); 18] = [
+const IGNORED: [(&str, &str); 17] = [
     (
         "server",
         "backlog http limit_concurrency loop thread_pool_size timeout_graceful_shutdown timeout_keep_alive",
@@ -38,12 +38,10 @@ const IGNORED: [(&str, &str); 18] = [
         namespace pool_acquisition_timeout_seconds read_burst read_qps sandbox_create_poll_interval_seconds \
         sandbox_create_timeout_seconds template_s3_publish_secret workload_provider write_burst write_qps",
     ),
-    ("ingress.secure_access", "active_key keys"),
 ];
 /// Tables in which we know no key at all.
-const WHOLLY_THEIRS: [&str; 10] = [
+const WHOLLY_THEIRS: [&str; 9] = [
     "agent_sandbox",
-    "ingress.secure_access",
     "kubernetes",
     "log",
     "otel",

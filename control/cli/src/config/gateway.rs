@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
-use sandgate_gateway::{Access, EndpointStyle, Settings};
-use sandgate_policies::{Host, SourceError};
+use sandgate_gateway::{Access, EndpointStyle, Scheme, Settings, SigningKey};
+use sandgate_policies::{Cidr, Host, SourceError};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -22,12 +22,33 @@ pub(super) struct Gateway {
     public_address: Option<Spanned<String>>,
     endpoint_style: Option<EndpointStyle>,
     access: Option<Access>,
+    public_scheme: Option<Scheme>,
+    signing_keys: Vec<Spanned<String>>,
+    tls_certificate: Option<Spanned<String>>,
+    tls_key: Option<Spanned<String>>,
+    trusted_proxies: Vec<Cidr>,
+    novnc_dir: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Ingress {
     gateway: Option<IngressGateway>,
+    secure_access: Option<SecureAccess>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SecureAccess {
+    active_key: String,
+    keys: Vec<SecureAccessKey>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SecureAccessKey {
+    key_id: String,
+    key: Spanned<String>,
 }
 
 #[derive(Deserialize)]
@@ -85,14 +106,32 @@ pub(super) fn settings(
         .one(&gateway.domain, |text| text.parse::<Host>().map_err(|error| error.to_string()))?;
     let public_address = check.one(&gateway.public_address, |text| check::public_address(text))?;
 
+    let domain =
+        domain.or(their_domain).map_or("sandbox.localhost".into(), |domain| domain.to_string());
+    let usual = Settings::new(listen, domain);
     let settings = Settings {
-        address: listen,
-        domain: domain
-            .or(their_domain)
-            .map_or("sandbox.localhost".into(), |domain| domain.to_string()),
         public_address: public_address.or(their_address).or(eip),
+        public_scheme: gateway.public_scheme,
         endpoint_style: gateway.endpoint_style.or(their_style).unwrap_or_default(),
+        signing_keys: signing_keys(check, file)?,
+        tls: check.tls(&gateway.tls_certificate, &gateway.tls_key)?,
+        trusted_proxies: gateway.trusted_proxies.iter().map(|cidr| cidr.net()).collect(),
+        novnc_dir: gateway
+            .novnc_dir
+            .as_ref()
+            .map_or(usual.novnc_dir.clone(), |dir| check.0.resolve(dir)),
+        ..usual
     };
     let default_access = if listen.ip().is_loopback() { Access::Public } else { Access::Token };
     Ok((settings, gateway.access.unwrap_or(default_access)))
+}
+
+/// Ours, and then theirs with the active one first.
+fn signing_keys(check: &Checker, file: &File) -> Result<Vec<SigningKey>, SourceError> {
+    let mut theirs: Vec<_> = (file.ingress.secure_access.iter())
+        .flat_map(|all| all.keys.iter().map(|key| (key.key_id != all.active_key, &key.key)))
+        .collect();
+    theirs.sort_by_key(|(is_retired, _)| *is_retired);
+    let keys = file.gateway.signing_keys.iter().chain(theirs.into_iter().map(|(_, key)| key));
+    check.all(keys, |key| key.parse::<SigningKey>().map_err(|error| error.to_string()))
 }

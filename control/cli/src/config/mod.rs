@@ -19,16 +19,22 @@ use std::{
 use anyhow::Context;
 use check::Checker;
 use sandgate_egress::{Authority, Quota};
+use sandgate_gateway::Tls;
 use sandgate_policies::{Source, SourceError};
 use sandgate_runtime::{DockerSettings, LocalSettings};
 use sandgate_server::Catalog;
 use serde::Deserialize;
 use toml::Spanned;
 
+/// Every key, commented out.
+pub(crate) const TEMPLATE: &str = include_str!("template.toml");
+const STATE_DIR: &str = "/var/lib/sandgate";
+
 /// A configuration that has been checked, with the files that it names already read.
 pub(crate) struct Config {
     pub api: SocketAddr,
     pub api_key: Option<String>,
+    pub api_tls: Option<Tls>,
     pub gateway: sandgate_gateway::Settings,
     pub sandboxes: sandgate_server::Settings,
     pub catalog: Catalog,
@@ -42,7 +48,7 @@ pub(crate) struct Config {
     /// Present if the server's runtime is Docker.
     pub docker: Option<DockerSettings>,
     /// The keys of OpenSandbox's that are in the file, and mean nothing here.
-    pub ignored: Vec<String>,
+    ignored: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -72,6 +78,8 @@ struct Server {
     port: Option<u16>,
     api_key: Option<Spanned<String>>,
     state_dir: Option<Spanned<String>>,
+    tls_certificate: Option<Spanned<String>>,
+    tls_key: Option<Spanned<String>>,
     max_sandbox_timeout_seconds: Option<Spanned<i64>>,
     /// OpenSandbox's name for the host of `public_address`.
     eip: Option<Spanned<String>>,
@@ -110,7 +118,7 @@ impl Config {
             true => Err("state_dir is empty".into()),
             false => Ok(source.resolve(dir)),
         })?;
-        let state_dir = state_dir.unwrap_or("/var/lib/sandgate".into());
+        let state_dir = state_dir.unwrap_or(STATE_DIR.into());
 
         let (gateway, access) = gateway::settings(&check, &file, api)?;
         let egress = egress::settings(&check, &file, state_dir)?;
@@ -137,6 +145,7 @@ impl Config {
         Ok(Self {
             api,
             api_key,
+            api_tls: check.tls(&server.tls_certificate, &server.tls_key)?,
             gateway,
             sandboxes,
             catalog,
@@ -150,6 +159,12 @@ impl Config {
             egress,
             ignored,
         })
+    }
+
+    pub(crate) fn ignored_keys(&self) -> Option<String> {
+        let keys = self.ignored.join(", ");
+        (!keys.is_empty())
+            .then(|| format!("these keys of OpenSandbox's have no meaning here: {keys}"))
     }
 
     /// The PEM certificates that sandboxes trust besides the node's.

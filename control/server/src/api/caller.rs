@@ -7,12 +7,18 @@ use axum::{
     middleware::Next,
     response::Response,
 };
-use http::{HeaderMap, HeaderValue, StatusCode, request::Parts};
+use http::{HeaderMap, HeaderValue, StatusCode, header::AUTHORIZATION, request::Parts};
 use ring::digest::{Digest, SHA256, digest};
 use subtle::ConstantTimeEq;
 
 use super::error::ApiError;
 use crate::{Settings, Tenant};
+
+pub(super) const KEY_HEADER: &str = "OPEN-SANDBOX-API-KEY";
+
+/// The key that the request came with.
+#[derive(Clone)]
+pub(super) struct PresentedKey(pub String);
 
 /// `None` is the operator, who sees everything.
 #[derive(Clone)]
@@ -65,6 +71,12 @@ pub(super) async fn authenticate(
     })?;
     let caller =
         keys.holder(key).ok_or_else(|| refusal("INVALID_API_KEY", "the API key is wrong"))?;
+    let key = PresentedKey(String::from_utf8_lossy(key).into_owned());
+    // The proxy route passes this header on to a sandbox, which may have its own use for it.
+    if bearer(request.headers()).is_some_and(|token| keys.holder(token).is_some()) {
+        request.headers_mut().remove(AUTHORIZATION);
+    }
+    request.extensions_mut().insert(key);
     request.extensions_mut().insert(caller);
     Ok(next.run(request).await)
 }
@@ -81,7 +93,10 @@ impl<S: Send + Sync> FromRequestParts<S> for Caller {
 
 fn presented_key(headers: &HeaderMap) -> Option<&[u8]> {
     let value = |name| headers.get(name).map(HeaderValue::as_bytes);
-    // A bearer token is what Prometheus sends.
-    let bearer = || value("authorization")?.strip_prefix(b"Bearer ");
-    value("open-sandbox-api-key").or_else(|| value("x-api-key")).or_else(bearer)
+    value(KEY_HEADER).or_else(|| value("x-api-key")).or_else(|| bearer(headers))
+}
+
+/// A bearer token is what Prometheus sends.
+fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
+    headers.get(AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ")
 }

@@ -12,8 +12,10 @@ mod extract;
 mod flows;
 mod hooks;
 mod list;
+mod listener;
 mod metadata;
 mod policy;
+mod proxy;
 mod sandboxes;
 mod snapshots;
 mod status;
@@ -21,7 +23,7 @@ mod subject;
 mod vault;
 mod volumes;
 
-use std::{io, sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use axum::{
     Extension, Json, Router,
@@ -29,12 +31,12 @@ use axum::{
     middleware::{Next, from_fn, from_fn_with_state},
     response::Response,
     routing::{any, get},
-    serve::ListenerExt,
 };
 use caller::Keys;
 use error::ApiError;
 use http::{Method, StatusCode, Uri, header};
 use prometheus_client::registry::Registry;
+use sandgate_gateway::Tls;
 pub use subject::SandboxApi;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -45,7 +47,6 @@ use crate::{Lifecycle, new_id};
 
 const MAX_BODY: usize = 1 << 20;
 const REQUEST_ID: &str = "x-request-id";
-const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
 /// Routes together with their description, so that neither can exist without the other.
 type Routes = OpenApiRouter<Arc<Lifecycle>>;
@@ -59,19 +60,8 @@ pub struct Api {
 }
 
 impl Api {
-    pub async fn serve(self, listener: TcpListener, shutdown: CancellationToken) -> io::Result<()> {
-        // A connection that cannot take the option still works.
-        let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-        let server = axum::serve(listener, self.router(shutdown.clone()))
-            .with_graceful_shutdown(shutdown.clone().cancelled_owned());
-        let overdue = async {
-            shutdown.cancelled().await;
-            tokio::time::sleep(SHUTDOWN_GRACE).await;
-        };
-        tokio::select! {
-            result = server => result,
-            () = overdue => Ok(()),
-        }
+    pub async fn serve(self, listener: TcpListener, tls: Option<Tls>, shutdown: CancellationToken) {
+        listener::serve(listener, tls, self.router(shutdown.clone()), shutdown).await;
     }
 
     fn router(self, shutdown: CancellationToken) -> Router {
@@ -102,7 +92,8 @@ impl Api {
             .split_for_parts();
 
         let keys = Arc::new(Keys::new(self.key, &self.lifecycle.settings));
-        finish(keyed.merge(Router::from(lifecycle)))
+        let proxy = proxy::routes(SandboxApi::new(self.lifecycle.clone()));
+        finish(keyed.merge(Router::from(lifecycle)).merge(proxy))
             .layer(from_fn_with_state(keys, caller::authenticate))
             .merge(open.merge(console::routes()).method_not_allowed_fallback(wrong_method))
             .layer(Extension(shutdown))

@@ -169,7 +169,7 @@ impl Lifecycle {
             policy_file,
             sealed_vault: None,
             secure_access: order.secure_access,
-            tokens: Tokens { execd: new_token(), policy: new_token(), access: new_token() },
+            tokens: Tokens::new(new_token(), new_token(), new_token()),
             extras,
             last_output: String::new(),
         };

@@ -13,6 +13,7 @@ mod grants;
 mod pause;
 mod periodic;
 mod pool;
+mod presence;
 mod recover;
 mod reload;
 mod route;

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{Error, Lifecycle};
+use super::{Error, Held, Lifecycle};
 use crate::record::{State, Status};
 
 impl Lifecycle {
@@ -20,14 +20,20 @@ impl Lifecycle {
                 (_, true) => return Err(Error::NotRunning),
                 (_, false) => return Err(Error::NotPaused),
             };
-            this.runtime.set_paused(&record.id, paused).await?;
-            if let Err(error) = this.set_status(&held, status).await {
-                this.runtime.set_paused(&record.id, !paused).await?;
-                return Err(error);
-            }
+            this.freeze_or_thaw(&held, status).await?;
             this.publish(&held);
             Ok(())
         })
         .await
+    }
+
+    pub(super) async fn freeze_or_thaw(&self, held: &Held, status: Status) -> Result<(), Error> {
+        let (id, paused) = (&held.entry.record().id, status.state == State::Paused);
+        self.runtime.set_paused(id, paused).await?;
+        let stored = self.set_status(held, status).await;
+        if stored.is_err() {
+            self.runtime.set_paused(id, !paused).await?;
+        }
+        stored
     }
 }

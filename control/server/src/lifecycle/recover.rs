@@ -15,6 +15,7 @@ use super::{
     Entry, Error, Lifecycle,
     grants::grants,
     pool::{Pool, REMOVALS_AT_ONCE},
+    route::IngressFlows,
     supervise::exit_status,
 };
 use crate::{
@@ -51,6 +52,7 @@ impl Lifecycle {
             .collect();
         records.iter().for_each(|record| flows.admit(&record.id, record.owner()));
         let sink = Arc::new((FlowMetrics::new(registry), flows.clone()));
+        gateway.report_to(Box::new(IngressFlows(sink.clone())));
         let (egress, mut links) = Egress::start(egress, authority, survivors, sink).await?;
 
         let this = Arc::new(Self {

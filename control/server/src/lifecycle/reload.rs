@@ -71,7 +71,7 @@ impl Lifecycle {
         }
     }
 
-    async fn refresh(&self, entry: Arc<Entry>) -> Result<(), Error> {
+    async fn refresh(self: &Arc<Self>, entry: Arc<Entry>) -> Result<(), Error> {
         let Some(held) = entry.hold().await else { return Ok(()) };
         let Some(link) = held.link.as_ref() else { return Ok(()) };
         self.publish(&held);

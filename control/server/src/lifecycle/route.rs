@@ -3,23 +3,50 @@
 use std::{io, sync::Arc};
 
 use async_trait::async_trait;
-use sandgate_egress::{Egress, Sandbox};
-use sandgate_gateway::{Access, Backend, Dial, Route};
-use sandgate_policies::{Ingress, IngressAccess, PortSet};
+use sandgate_egress::{Egress, FlowRecord, FlowSink, Kind, Sandbox};
+use sandgate_gateway::{Access, Backend, Dial, Observer, Route, Sighting};
+use sandgate_policies::{Ingress, IngressAccess, PortSet, Request, Verdict};
 use tokio::net::TcpStream;
 
-use super::{Held, Lifecycle, grants::files};
-use crate::record::State;
+use super::{Error, Held, Lifecycle, grants::files, presence::Waker};
+use crate::{
+    idle::IdlePolicy,
+    record::{Record, State},
+};
+
+/// Records the gateway's verdicts beside those of egress.
+pub(super) struct IngressFlows(pub Arc<dyn FlowSink>);
 
 struct ThroughEdge(Arc<Egress>, Arc<Sandbox>);
 
 impl Lifecycle {
-    pub(super) fn publish(&self, held: &Held) {
+    /// Ends every signed link to the sandbox, and the cookies and streams that came from them.
+    pub(crate) async fn revoke_links(self: &Arc<Self>, id: &str) -> Result<(), Error> {
+        self.change(id, async |this, held| {
+            let mut record = Record::clone(&held.entry.record());
+            record.tokens.link_generation += 1;
+            this.commit(&held, record).await?;
+            this.publish(&held);
+            Ok(())
+        })
+        .await
+    }
+
+    pub(super) fn dialler(&self, link: Arc<Sandbox>) -> Arc<dyn Dial> {
+        Arc::new(ThroughEdge(self.egress.clone(), link))
+    }
+
+    pub(super) fn publish(self: &Arc<Self>, held: &Held) {
+        self.publish_as(held, held.entry.record().status.state);
+    }
+
+    pub(super) fn publish_as(self: &Arc<Self>, held: &Held, state: State) {
         let record = held.entry.record();
-        let backend = match (record.status.state, held.link.as_ref()) {
+        let backend = match (state, held.link.as_ref()) {
             (State::Pending, _) => Backend::Starting,
-            (State::Running, Some(link)) => {
-                Backend::Ready(Arc::new(ThroughEdge(self.egress.clone(), link.clone())))
+            (State::Running, Some(link)) => Backend::Ready(self.dialler(link.clone())),
+            (State::Paused, _) if record.extras.idle.as_ref().is_some_and(IdlePolicy::wakes) => {
+                Backend::Asleep(Arc::new(Waker(Arc::downgrade(self), record.id.clone())))
             }
             (State::Paused, _) => Backend::Paused,
             _ => Backend::Stopped,
@@ -50,5 +77,16 @@ impl Lifecycle {
 impl Dial for ThroughEdge {
     async fn dial(&self, port: u16) -> io::Result<TcpStream> {
         self.0.dial(&self.1, port).await
+    }
+}
+
+impl Observer for IngressFlows {
+    fn observe(&self, Sighting { sandbox, port, method, path, verdict }: Sighting) {
+        let verdict = verdict.map_or_else(Verdict::deny, Verdict::allow);
+        self.0.record(&FlowRecord {
+            port: Some(port),
+            request: Some(Request { method, path }),
+            ..FlowRecord::new(sandbox, Kind::Ingress, verdict)
+        });
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{future::pending, sync::Arc, time::Duration};
 
-use futures_util::future::join_all;
 use jiff::Timestamp;
 use sandgate_runtime::{Cause, Exit};
 use tokio::time::sleep;
@@ -10,6 +9,7 @@ use tokio::time::sleep;
 use super::{Entry, Error, Held, Lifecycle};
 use crate::{
     chain,
+    idle::IdlePolicy,
     record::{Record, State, Status},
 };
 
@@ -22,13 +22,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
 impl Lifecycle {
     pub(super) fn supervise(self: &Arc<Self>, entry: Arc<Entry>) {
-        let hooks = entry.record().extras.periodic.clone();
-        if !hooks.is_empty() {
-            let (this, owned) = (self.clone(), entry.clone());
-            self.accompany(&entry, async move {
-                join_all(hooks.iter().map(|hook| this.repeat(&owned, hook))).await;
-            });
-        }
+        self.start_companions(&entry);
         let this = self.clone();
         self.tasks.spawn(async move {
             let mut changes = entry.record.subscribe();
@@ -63,6 +57,32 @@ impl Lifecycle {
         self.commit(held, Record { status, last_output, ..Record::clone(&record) }).await
     }
 
+    /// Starts a task for each thing that the sandbox's `lifecycle` asks for.
+    fn start_companions(self: &Arc<Self>, entry: &Arc<Entry>) {
+        let record = entry.record();
+        for hook in record.extras.periodic.clone() {
+            let (this, owned) = (self.clone(), entry.clone());
+            self.accompany(entry, async move { this.repeat(&owned, &hook).await });
+        }
+        let Some(activity) = self.gateway.activity(&record.id) else { return };
+        if let Some(policy) = record.extras.renewal {
+            let (this, id, activity) = (self.clone(), record.id.clone(), activity.clone());
+            self.accompany(
+                entry,
+                async move { this.renew_on_access(&id, &activity, policy).await },
+            );
+        }
+        if let Some(IdlePolicy { idle_timeout_seconds: Some(seconds), active_probe, .. }) =
+            record.extras.idle.clone()
+        {
+            let (this, owned, period) =
+                (self.clone(), entry.clone(), Duration::from_secs(seconds.into()));
+            self.accompany(entry, async move {
+                this.pause_when_idle(&owned, &activity, period, active_probe.as_ref()).await;
+            });
+        }
+    }
+
     /// Runs `work` until the sandbox is deleted or the server stops, when it is simply dropped.
     fn accompany(&self, entry: &Entry, work: impl Future<Output = ()> + Send + 'static) {
         let work = entry.deleted.clone().run_until_cancelled_owned(work);
@@ -70,7 +90,7 @@ impl Lifecycle {
     }
 
     /// Reads the record again under the lock, since a renewal may have won the race.
-    async fn settle(&self, mut held: Held, exit: Option<Exit>) -> Result<(), Error> {
+    async fn settle(self: &Arc<Self>, mut held: Held, exit: Option<Exit>) -> Result<(), Error> {
         let record = held.entry.record();
         if record.expires_at.is_some_and(|time| time <= Timestamp::now()) {
             tracing::info!(sandbox = record.id, "expired");

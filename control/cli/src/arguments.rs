@@ -1,0 +1,27 @@
+//! Values that several commands take.
+
+use std::{
+    env,
+    net::{Ipv4Addr, SocketAddr},
+    num::NonZeroU16,
+};
+
+pub(crate) fn publish(text: &str) -> Result<(SocketAddr, u16), String> {
+    let port = |text: &str| {
+        text.parse().map(NonZeroU16::get).map_err(|_| format!("{text:?} is not a port"))
+    };
+    let (local, inside) = text.rsplit_once(':').unwrap_or((text, text));
+    let local =
+        local.parse().or_else(|_| port(local).map(|port| (Ipv4Addr::LOCALHOST, port).into()))?;
+    Ok((local, port(inside)?))
+}
+
+pub(crate) fn variable(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some(("", _)) => Err("the name is empty".into()),
+        Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
+        None => {
+            env::var(text).map(|value| (text.to_owned(), value)).map_err(|error| error.to_string())
+        }
+    }
+}

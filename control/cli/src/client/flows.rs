@@ -1,0 +1,100 @@
+//! `sandgate flows`.
+
+use std::io::{self, Write};
+
+use anyhow::bail;
+use clap::Args;
+use http::Method;
+use sandgate_egress::log::Entry;
+
+use super::{printable, server::Address};
+
+#[derive(Args)]
+pub(crate) struct Flows {
+    /// Absent: every sandbox
+    id: Option<String>,
+    #[arg(long, value_parser = ["allow", "deny", "audit"], ignore_case = true)]
+    verdict: Option<String>,
+    #[arg(long, value_parser = ["dns", "tcp", "udp", "tls", "http", "packet", "ingress"], ignore_case = true)]
+    kind: Option<String>,
+    /// A time, or an age such as 10m
+    #[arg(long)]
+    since: Option<String>,
+    /// Go on as more come
+    #[arg(short, long)]
+    follow: bool,
+    /// One JSON object a line, as `policy learn` and `policy diff` read them
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    address: Address,
+}
+
+impl Flows {
+    pub(super) async fn run(self) -> anyhow::Result<()> {
+        let server = self.address.connect()?;
+        let path = self.id.as_deref().map_or(vec!["flows"], |id| vec!["sandboxes", id, "flows"]);
+        let given = [("verdict", &self.verdict), ("kind", &self.kind), ("since", &self.since)];
+        let filter: Vec<_> =
+            given.into_iter().filter_map(|(name, value)| Some((name, value.clone()?))).collect();
+        let with = |name, value: String| {
+            [&filter[..], &[("limit", "1000".into()), (name, value)]].concat()
+        };
+
+        if !self.follow {
+            let mut cursor = Some(0);
+            while let Some(after) = cursor {
+                let mut page = server.get(&path, &with("cursor", after.to_string())).await?;
+                let entries: Vec<Entry> = serde_json::from_value(page["items"].take())?;
+                entries.iter().try_for_each(|entry| self.print(entry))?;
+                cursor = page["next"].as_u64();
+            }
+            return Ok(());
+        }
+        let mut reply =
+            server.send(server.request(Method::GET, &path, &with("follow", "true".into()))).await?;
+        let mut pending = Vec::new();
+        while let Some(chunk) = reply.chunk().await? {
+            pending.extend_from_slice(&chunk);
+            let whole = pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
+            for line in pending[..whole].split(|byte| *byte == b'\n') {
+                if let Some(data) = line.strip_prefix(b"data:") {
+                    self.print(&serde_json::from_slice(data)?)?;
+                }
+            }
+            pending.drain(..whole);
+        }
+        bail!("the server has stopped")
+    }
+
+    fn print(&self, entry: &Entry) -> io::Result<()> {
+        if self.json {
+            return writeln!(io::stdout(), "{}", serde_json::to_string(entry)?);
+        }
+        // It only gives the bytes of an earlier one.
+        if entry.count == 0 {
+            return Ok(());
+        }
+        let Entry { time, sandbox, rule, count, .. } = entry;
+        let sandbox = if self.id.is_some() { String::new() } else { format!("{sandbox}  ") };
+        let times = if *count > 1 { format!(" x{count}") } else { String::new() };
+        let (verdict, kind, place) =
+            (entry.verdict.as_str(), entry.kind.as_str(), destination(entry));
+        let line = format!("{time:.0}  {sandbox}{verdict:5}  {kind:7}  {place}{times}  [{rule}]");
+        writeln!(io::stdout(), "{}", printable(&line))
+    }
+}
+
+/// Such as `GET example.com:443/path`.
+fn destination(entry: &Entry) -> String {
+    let bracketed = |address: std::net::IpAddr| {
+        if address.is_ipv6() { format!("[{address}]") } else { address.to_string() }
+    };
+    let parts = [
+        entry.method.as_ref().map(|method| format!("{method} ")),
+        entry.host.clone().or(entry.address.map(bracketed)),
+        entry.port.map(|port| format!(":{port}")),
+        entry.path.clone(),
+    ];
+    parts.into_iter().flatten().collect()
+}

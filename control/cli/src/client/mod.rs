@@ -1,0 +1,44 @@
+//! The commands that are clients of a running server.
+
+mod exec;
+mod flows;
+mod ports;
+mod sandboxes;
+mod server;
+
+use clap::Subcommand;
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// List sandboxes
+    Ls(sandboxes::List),
+    /// Delete sandboxes
+    Rm(sandboxes::Remove),
+    /// Run a command, or a shell, in a sandbox
+    Exec(exec::Exec),
+    /// Show what sandboxes were allowed and denied
+    Flows(flows::Flows),
+    /// Print a signed link to a sandbox's port, and open it in the browser
+    Open(ports::Open),
+    /// Forward local TCP ports to a sandbox
+    PortForward(ports::Forward),
+}
+
+/// Returns the exit code.
+pub(crate) async fn execute(command: Command) -> anyhow::Result<u8> {
+    match command {
+        Command::Exec(exec) => return exec.run().await,
+        Command::Ls(list) => list.run().await,
+        Command::Rm(remove) => remove.run().await,
+        Command::Flows(flows) => flows.run().await,
+        Command::Open(open) => open.run().await,
+        Command::PortForward(forward) => forward.run().await,
+    }
+    .map(|()| 0)
+}
+
+/// A sandbox chooses much of what we print, and must not be able to drive the terminal.
+fn printable(text: &str) -> String {
+    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(escape).collect()
+}

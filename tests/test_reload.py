@@ -1,0 +1,105 @@
+"""Policy files that change while sandboxes run."""
+
+import pytest
+
+from lab.world import ECHO_PORT, SITE
+from support import Sandboxes, client, eventually
+
+
+def allowing(*hosts):
+    return f"[[allow]]\nhosts = {list(hosts)}\n"
+
+
+class Operated:
+    def __init__(self, node):
+        self.node, self.policies = node, node.directory / "policies"
+        self.policies.mkdir()
+        self.guardrail = node.directory / "guardrail.toml"
+        self.guardrail.write_text('default = "allow"')
+
+    def start(self):
+        self.node.configure({"egress": {"policy_dir": "policies", "guardrail": "guardrail.toml"}})
+        self.node.start()
+        self.api = self.node.api()
+
+    def create(self, name):
+        return Sandboxes(self.node).create(default=None, extensions={"sandgate.policy": name})
+
+    def problems(self):
+        return self.api.get("/overview").json()["policyProblems"]
+
+
+@pytest.fixture
+def operated(own_node):
+    return Operated(own_node)
+
+
+def reaches(sandbox, host):
+    return sandbox.run(f"curl -fsS --max-time 5 https://{host}")[0] == 0
+
+
+def test_edits_reach_running_sandboxes_however_the_file_is_saved(operated):
+    agent, base = operated.policies / "agent.toml", operated.node.directory / "base.toml"
+    base.touch()
+    agent.write_text(allowing("allowed.example"))
+    operated.start()
+    sandbox = operated.create("agent")
+    assert not reaches(sandbox, "other.example")
+
+    agent.write_text(allowing("other.example"))
+    eventually(lambda: reaches(sandbox, "other.example"))
+    assert not reaches(sandbox, "allowed.example")
+
+    draft = operated.policies / ".agent.toml.swp"
+    draft.write_text('include = ["../base.toml"]\n[ingress]\nports = [1]')
+    draft.rename(agent)
+    eventually(lambda: not reaches(sandbox, "other.example"))
+    assert client().get(f"http://127.0.0.1:28888/{sandbox.id}/80/").status_code == 403
+
+    base.write_text(allowing("shared.example"))
+    eventually(lambda: reaches(sandbox, "shared.example"))
+    operated.guardrail.write_text('default = "allow"\n[[deny]]\nhosts = ["shared.example"]')
+    eventually(lambda: not reaches(sandbox, "shared.example"))
+
+
+def test_a_config_map_swap_is_seen_and_a_file_that_goes_closes_its_sandboxes(operated):
+    def publish(version, text):
+        (operated.policies / version).mkdir()
+        (operated.policies / version / "agent.toml").write_text(text)
+        (operated.policies / "..data_tmp").symlink_to(version)
+        (operated.policies / "..data_tmp").rename(operated.policies / "..data")
+
+    publish("..1", allowing("allowed.example"))
+    (operated.policies / "agent.toml").symlink_to("..data/agent.toml")
+    operated.start()
+    sandbox = operated.create("agent")
+    publish("..2", f'[[allow]]\ncidrs = ["{SITE}/32"]\nports = [{ECHO_PORT}]')
+    eventually(lambda: not sandbox.is_refused(SITE, ECHO_PORT))
+
+    (operated.policies / "agent.toml").unlink()
+    (operated.policies / "new.toml").write_text(allowing("other.example"))
+    eventually(lambda: sandbox.is_refused(SITE, ECHO_PORT))
+    eventually(lambda: operated.api.get("/overview").json()["policies"] == ["new"])
+    assert reaches(operated.create("new"), "other.example")
+
+
+def test_a_broken_edit_keeps_the_old_rules_and_holds_up_no_other_file(operated):
+    for name in ["broken", "sound"]:
+        (operated.policies / f"{name}.toml").write_text(allowing("allowed.example"))
+    operated.start()
+    broken, sound = operated.create("broken"), operated.create("sound")
+
+    (operated.policies / "broken.toml").write_text('default = "allow"\n[[deny]]\nhost = "x"')
+    operated.guardrail.unlink()
+    (operated.policies / "sound.toml").write_text(allowing("other.example"))
+    eventually(lambda: reaches(sound, "other.example"))
+    assert reaches(broken, "allowed.example") and not reaches(broken, "other.example")
+    missing, typo = operated.problems()
+    assert "guardrail.toml" in missing and "broken.toml:3:1" in typo
+    assert f"keeping the old rules: {typo}" in operated.node.log.read_text()
+    assert "sandgate_policy_problems 2\n" in operated.api.get("http://127.0.0.1:8080/metrics").text
+
+    operated.guardrail.write_text('default = "allow"')
+    (operated.policies / "broken.toml").write_text(allowing("other.example"))
+    eventually(lambda: reaches(broken, "other.example"))
+    assert operated.problems() == []
