@@ -12,9 +12,9 @@ from opensandbox.models.sandboxes import Host, Volume
 
 PORT = 44771
 TOKEN = "jupyter-token"
-# `npm ci` there installs tslab, the JavaScript and TypeScript kernel of that image.
-PACKAGES = Path(__file__).resolve().with_name("kernels")
-TSLAB = ["node", f"{PACKAGES}/node_modules/tslab/bin/tslab", "kernel"]
+# `npm ci --prefix tests` installs tslab, the JavaScript and TypeScript kernel of that image.
+PACKAGES = Path(__file__).resolve().with_name("node_modules")
+TSLAB = ["node", f"{PACKAGES}/tslab/bin/tslab", "kernel"]
 NEEDED = {sys.prefix, sys.base_prefix, str(PACKAGES)}
 # The `host` image has /usr already.
 LENT = sorted(path for path in NEEDED if not Path(path).is_relative_to("/usr"))
@@ -28,9 +28,9 @@ KERNELS = {
 
 def jupyter_options():
     """What `Sandboxes.create` needs, on a node that allows the paths in `LENT`."""
-    assert Path(TSLAB[1]).exists(), f"run `npm ci` in {PACKAGES}"
+    assert Path(TSLAB[1]).exists(), "run `npm ci --prefix tests`"
     # tslab looks for Node's types from the working directory.
-    steps = [f"ln -s {shlex.quote(str(PACKAGES))}/node_modules ."]
+    steps = [f"ln -s {shlex.quote(str(PACKAGES))} ."]
     for language, argv in KERNELS.items():
         spec = {"argv": [*argv, "{connection_file}"], "display_name": "Test", "language": language}
         directory = f"/opt/jupyter/kernels/{language}-kernel"
