@@ -123,7 +123,14 @@ def test_a_named_runtime_joins_a_network_that_is_already_closed(
     assert received(bind(sandbox, origin), origin).authorization == BEARER
     serve(sandbox, "hello")
     assert client().get(f"http://{GATEWAY}/{sandbox.id}/8000/").text == "hello"
-    sandbox.sdk.kill()
+    sandbox.output("echo hello >/kept")
+    snapshot = platform.snapshot(sandbox)
+    copy = sandboxes.create(snapshot_id=snapshot)
+    assert copy.output("cat /kept") == "hello"
+    with platform.manager() as manager:
+        manager.delete_snapshot(snapshot)
+    for each in [sandbox, copy]:
+        each.sdk.kill()
     assert platform.holdings() == before
 
 
@@ -188,6 +195,26 @@ def test_an_image_s_health_check_never_runs_and_its_volumes_go_with_it(platform,
     assert "Health" not in docker.get(f"/containers/{name(sandbox)}/json")["State"]
     assert sandbox.run("sleep 0.3; test -e /ran")[0] == 1
     sandbox.sdk.kill()
+    assert platform.holdings() == before
+
+
+def test_a_mount_that_does_not_fit_the_image_is_refused(platform, sandboxes):
+    source = platform.shared / "misfit"
+    source.mkdir()
+    (source / "execd").write_text("#!/bin/sh\nexec sleep 99\n")
+    (source / "execd").chmod(0o755)
+
+    def refused(files, target):
+        image = platform.registry.push(f"misfit:{len(target)}", images.busybox().plus(files))
+        volumes = [Volume(name="v", host=Host(path=str(source)), mountPath=target)]
+        _, code, message = refusal(sandboxes, image=image, volumes=volumes)
+        assert str(platform.node.directory) not in message
+        return code
+
+    before = platform.holdings()
+    assert refused({}, "/bin/busybox") == "INVALID_VOLUME"
+    assert refused({"opt": "a file"}, "/data") == "INVALID_IMAGE"
+    assert refused({"a/b/c/d": images.symlink("/opt/sandgate")}, "/a/b/c/d") == "INVALID_VOLUME"
     assert platform.holdings() == before
 
 

@@ -26,7 +26,7 @@ use super::{
     process::{Process, Root},
     snapshot, unblock,
 };
-use crate::{Error, Found, Init, Source, Spec, pin};
+use crate::{Error, Found, Init, Source, Spec, execd, pin};
 
 const PINS: &str = "pins";
 const REMOVAL_POLL: Duration = Duration::from_millis(50);
@@ -60,13 +60,8 @@ impl Docker {
 
     pub(super) async fn run(&self, container: &str) -> Result<(), Error> {
         self.daemon.api.start_container(container, None).await.map_err(|error| {
-            let images_fault = |text: &&str| {
-                ["unable to find user", "unable to find group"].iter().any(|it| text.contains(it))
-            };
-            match complaint(&error).filter(images_fault) {
-                Some(text) => Error::BadImage(format!("the image cannot be run: {text}")),
-                None => self.daemon.failed("start the container")(error),
-            }
+            let blamed = complaint(&error).and_then(blame);
+            blamed.unwrap_or_else(|| self.daemon.failed("start the container")(error))
         })
     }
 
@@ -209,4 +204,18 @@ impl Docker {
     fn pins(&self, id: &str) -> PathBuf {
         self.dir.join(PINS).join(id)
     }
+}
+
+/// Finds the faults of the request among runc's reasons for not starting.
+fn blame(complaint: &str) -> Option<Error> {
+    if complaint.contains("unable to find user") || complaint.contains("unable to find group") {
+        return Some(Error::BadImage(format!("the image cannot be run: {complaint}")));
+    }
+    // The rest of the text has paths of the node.
+    let target = complaint.split_once("to rootfs at \"")?.1.split_once('"')?.0;
+    let cause = format!("the image has a file where {target} needs a directory, or the reverse");
+    complaint.contains("not a directory").then(|| match target {
+        execd::PATH => Error::BadImage(cause),
+        _ => Error::BadMount(cause),
+    })
 }
