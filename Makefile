@@ -6,12 +6,13 @@ VENV := $(TARGET)/venv
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 
 BUILD_PACKAGES := build-essential ca-certificates clang cmake libbpf-dev
-RUN_PACKAGES := curl nftables runc:/usr/bin/runc
+RUN_PACKAGES := curl nftables novnc runc:/usr/bin/runc
 TEST_PACKAGES := bind9-dnsutils bpftool conntrack iproute2 iptables python3 python3-venv util-linux \
 	tinyproxy-bin
 # The clients that must trust our CA. A sandbox sees only /usr, so they have to be the system's own.
 CLIENT_PACKAGES := cargo:/usr/bin/cargo chromium default-jdk-headless:/usr/bin/javac git golang-go \
 	libnss3-tools npm:/usr/bin/npm openssl python3-pip
+IMAGE_PACKAGES := busybox-static docker.io:/usr/sbin/dockerd docker-registry musl-tools runsc zstd
 BENCH_PACKAGES := dnsmasq-base dnsperf haproxy iperf3 mitmproxy nginx wrk
 
 # Runs a command as root in the lab's namespaces, against the binary of cargo profile $(1).
@@ -40,7 +41,9 @@ e2e: debug
 	$(pytest) -m 'not slow' $(ARGS)
 
 debug: toolchain python
-	@.ci/install $(RUN_PACKAGES) $(CLIENT_PACKAGES)
+	@.ci/install $(RUN_PACKAGES) $(CLIENT_PACKAGES) $(IMAGE_PACKAGES)
+	@cmp -s tests/package-lock.json tests/node_modules/installed || { \
+		npm ci --silent --prefix tests && cp tests/package-lock.json tests/node_modules/installed; }
 	cargo build --locked --workspace --all-targets
 
 lint: toolchain python
@@ -51,7 +54,8 @@ lint: toolchain python
 	"$(VENV)/bin/mypy" --strict --python-version 3.11 tests/lab bench/harness
 
 bench: build python
-	@.ci/install $(RUN_PACKAGES) $(BENCH_PACKAGES)
+	@.ci/install $(RUN_PACKAGES) $(IMAGE_PACKAGES) $(BENCH_PACKAGES)
+	cargo build --locked --release --package sandgate-policies --example decide
 	$(call lab,release) "$(VENV)/bin/python" -m harness --json "$(TARGET)/bench.json" $(ARGS)
 
 toolchain:

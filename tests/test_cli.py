@@ -21,9 +21,6 @@ from support import Sandboxes, allow, cgroups, client, eventually, footprint
 REPOSITORY = Path(__file__).parents[1]
 
 
-
-
-
 def run(node, *arguments, **options):
     return sandgate("run", "--config", node.config, *arguments, **options)
 
@@ -164,11 +161,6 @@ def test_policy_check_and_explain(tmp_path):
     failed = sandgate("policy", "check", example, tmp_path / "p.toml")
     assert failed.returncode == 1
     assert "p.toml:2: tcp://a.example:22: expected allow, got deny" in failed.stderr
-
-
- == (1, True, True), (
-        done.stderr
-    )
 
 
 def test_a_subnet_that_overlaps_a_route_is_an_error_and_the_default_avoids_it(own_node):

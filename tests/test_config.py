@@ -9,7 +9,7 @@ import trustme
 
 from cli_support import sandgate
 from lab.network import ip
-from support import REQUEST, Sandboxes
+from support import REQUEST
 
 OPENSANDBOX = """
 [server]
@@ -157,7 +157,6 @@ def test_init_config_writes_a_file_whose_every_key_is_real(own_node, world):
 
 def test_doctor_names_each_fault_and_its_cure(own_node):
     own_node.start()
-    Sandboxes(own_node).create()
 
     def findings(level, **options):
         done = sandgate("doctor", "--json", "--config", own_node.config, **options)
@@ -169,6 +168,7 @@ def test_doctor_names_each_fault_and_its_cure(own_node):
     assert findings("error") == ""
     lacking = findings("error", prefix=["env", "PATH=/nowhere"])
     assert "install the package runc" in lacking and "install the package nftables" in lacking
+    own_node.stop()
     ip("route add 10.77.0.0/16 dev eth0")
     own_node.configure({"network": {"subnet": "10.77.0.0/16"}})
     assert "overlaps" in findings("error")
@@ -179,5 +179,7 @@ def test_doctor_names_each_fault_and_its_cure(own_node):
 def test_completions_work_in_bash():
     ask = "COMP_WORDS=(sandgate po); COMP_CWORD=1; _sandgate sandgate po; echo ${COMPREPLY[*]}"
     script = f"{sandgate('completions', 'bash').stdout}\n{ask}"
-    offered = subprocess.run(["bash", "-s"], input=script, capture_output=True, text=True, check=True)
+    offered = subprocess.run(
+        ["bash", "-s"], input=script, capture_output=True, text=True, check=True
+    )
     assert sorted(offered.stdout.split()) == ["policy", "port-forward"]

@@ -16,7 +16,9 @@ def flows(api, sandbox, **query):
 
 
 def test_every_kind_of_verdict_is_kept_with_its_rule_and_no_query(sandboxes, api):
-    sandbox = sandboxes.create(allow("allowed.example", [80, 443]))
+    sandbox = sandboxes.create()
+    web = [{"action": "allow", "target": "allowed.example", "ports": [80, 443]}]
+    api.patch(f"/sandboxes/{sandbox.id}/networkpolicy", json=web).raise_for_status()
     sandbox.serve()
     sandbox.fetch("-4 https://allowed.example")
     sandbox.fetch("-4 'http://allowed.example/a?hidden=1'")
@@ -55,7 +57,7 @@ def test_pages_and_the_stream_miss_nothing(sandboxes, api):
     while "next" in (page := api.get(path, params=query).json()):
         hosts += [flow["host"] for flow in page["items"]]
         query["cursor"] = page["next"]
-    assert sorted(hosts + [page["items"][0]["host"]]) == [f"{n}.example" for n in range(1, 6)]
+    assert sorted([*hosts, page["items"][0]["host"]]) == [f"{n}.example" for n in range(1, 6)]
 
     sandbox.resolve("between.example")
     with api.stream("GET", path, params=query | {"follow": True, "cursor": page["head"]}) as reply:

@@ -20,7 +20,9 @@ def diagnostic(api, sandbox, kind):
 
 
 def test_pre_start_runs_under_the_policy_and_before_the_entrypoint(api):
-    hook = "curl -fsS https://allowed.example -o /dev/null && echo $WHO >/ran; ! curl denied.example"
+    hook = (
+        "curl -fsS https://allowed.example -o /dev/null && echo $WHO >/ran; ! curl denied.example"
+    )
     request = {
         "env": {"WHO": "the hook"},
         "entrypoint": ["sh", "-c", "cat /ran; exec sleep infinity"],
@@ -87,9 +89,6 @@ def test_periodic_hooks_never_overlap_report_failures_and_survive_a_restart(own_
     own_node.start()
     with own_node.api() as api:
         eventually(lambda: "HOOK_FAILED" in diagnostic(api, sandbox.id, "events"))
-
-
-
 
 
 def test_diagnostics_outlive_the_entrypoint(sandboxes, api):

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import platform
 import sys
 from dataclasses import asdict, dataclass
@@ -9,8 +10,17 @@ from pathlib import Path
 from statistics import median, quantiles
 from tempfile import TemporaryDirectory
 
-from harness.pairs import ALL, Pair
+from harness.decisions import decide
+from harness.inside import execd, idle
+from harness.lanes import checked, dns, ingress, inspected, kernel
+from harness.pair import Pair
 from harness.rig import THREADS, Rig
+from harness.starts import create
+
+ALL = {
+    work.__name__: work
+    for work in [ingress, kernel, checked, inspected, dns, create, execd, idle, decide]
+}
 
 
 @dataclass
@@ -29,22 +39,20 @@ class Result:
 
 
 def measure(pair: Pair, rounds: int) -> Result:
-    # Unrecorded, to fill caches and pools.
-    pair.ours()
-    pair.theirs()
-    turns = []
-    for turn in range(rounds * pair.samples_per_round):
-        # Neither side always goes first.
-        if turn % 2:
-            turns.append((pair.ours(), pair.theirs()))
-        else:
-            turns.append((pair.theirs(), pair.ours())[::-1])
+    """Work with no samples in a round is measured once, and cold."""
+    peer = pair.theirs or (lambda: 1.0)
+    count = math.ceil(rounds * pair.samples_per_round)
+    # Unrecorded unless it is the only one, to fill caches and pools.
+    first = (pair.ours(), peer())
+    # Neither side always goes first.
+    turns = [
+        (pair.ours(), peer()) if turn % 2 else (peer(), pair.ours())[::-1] for turn in range(count)
+    ]
+    turns = turns or [first]
     ours, theirs = (median(side) for side in zip(*turns, strict=True))
-    low, ratio, high = quantiles([a / b for a, b in turns], method="inclusive")
-    if pair.most is not None:
-        target, met = f"<= {pair.most:g} {pair.unit}", ours <= pair.most
-    else:
-        target, met = f">= {pair.least_ratio}x", ratio >= (pair.least_ratio or 0)
+    ratios = [a / b for a, b in turns]
+    low, ratio, high = quantiles(ratios, method="inclusive") if len(turns) > 1 else ratios * 3
+    target, met = pair.target.text, pair.target.is_met(ours, theirs, ratio)
     return Result(
         pair.work, pair.peer, pair.unit, ours, theirs, ratio, (low, high), target, met, turns
     )
@@ -60,8 +68,10 @@ def table(results: list[Result]) -> str:
             result.work,
             result.peer,
             f"{figure(result.ours)} {result.unit}",
-            figure(result.theirs),
-            "{:.2f}x ({:.2f}-{:.2f})".format(result.ratio, *result.ratio_quartiles),
+            figure(result.theirs) if result.peer else "",
+            "{:.2f}x ({:.2f}-{:.2f})".format(result.ratio, *result.ratio_quartiles)
+            if result.peer
+            else "",
             f"{result.target}: {'met' if result.met else 'MISSED'}",
         ]
         for result in results

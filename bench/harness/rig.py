@@ -1,4 +1,4 @@
-"""Two nodes of the same shape: one runs Sandgate, the other runs the peers."""
+"""Nodes of the same shape: some run Sandgate, and one runs the peers."""
 
 import os
 import subprocess
@@ -19,6 +19,17 @@ GUARDED_SITE = "guarded.sites.example"
 """Another origin, which wants a token. It has its own name, so the first is never inspected."""
 
 
+class Subject:
+    """A node that runs Sandgate, and the sandbox that load is sent to or from."""
+
+    def __init__(self, rig: "Rig", node: Node, *, flow_log: bool) -> None:
+        # The quota is still counted, but is out of reach.
+        node.configure({"quota": {"dns_per_second": 10_000_000}, "flows": {"enabled": flow_log}})
+        node.start()
+        self.node, self.id = node, rig.new_sandbox(node)
+        self.sandbox = Namespace(f"/proc/{node.pid(self.id)}/ns/net")
+
+
 class Rig(ExitStack):
     def __init__(self, directory: Path) -> None:
         super().__init__()
@@ -30,20 +41,9 @@ class Rig(ExitStack):
         hosts = self.write("hosts", "".join(f"{names[name]} {name}\n" for name in names))
         sh("mount", "--bind", hosts, "/etc/hosts")
 
-        self.node = Node(self.world)
-        # The quota is still counted, but is out of reach.
-        self.node.configure({"quota": {"dns_per_second": 10_000_000}})
-        self.node.start()
-        self.callback(self.node.close)
-        request = {
-            "image": {"uri": "host"},
-            "entrypoint": ["sleep", "infinity"],
-            "resourceLimits": {},
-            "networkPolicy": {"egress": [{"action": "allow", "target": "*.example"}]},
-        }
-        with self.node.namespace.entered(), self.node.api() as api:
-            self.sandbox_id: str = api.post("/sandboxes", json=request).json()["id"]
-        self.sandbox = Namespace(f"/proc/{self.node.pid(self.sandbox_id)}/ns/net")
+        self.node = self.new_node()
+        self.logged = Subject(self, self.node, flow_log=True)
+        self.unlogged = Subject(self, self.new_node(), flow_log=False)
 
         # The sandbox's twin: a plain veth, routed and masqueraded, with no filter.
         self.peer_node = Node(self.world)
@@ -61,6 +61,23 @@ class Rig(ExitStack):
                 "link set eth0 up",
                 f"address add {GUEST}/30 dev eth0",
                 f"route add default via {PEER}",
+            )
+
+    def new_node(self) -> Node:
+        node = Node(self.world)
+        self.callback(node.close)
+        return node
+
+    def new_sandbox(self, node: Node, **fields: object) -> str:
+        request = {
+            "image": {"uri": "host"},
+            "entrypoint": ["sleep", "infinity"],
+            "resourceLimits": {},
+            "networkPolicy": {"egress": [{"action": "allow", "target": "*.example"}]},
+        }
+        with node.namespace.entered(), node.api() as api:
+            return str(
+                api.post("/sandboxes", json=request | fields).raise_for_status().json()["id"]
             )
 
     def write(self, name: str, text: str) -> str:

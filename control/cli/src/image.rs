@@ -241,15 +241,12 @@ fn list(images: &[Image], as_json: bool) -> anyhow::Result<()> {
         });
         return print([serde_json::to_string_pretty(&Vec::from_iter(entries))?]);
     }
-    let width = images.iter().map(|image| image.name.len()).max().unwrap_or(0).max(4);
-    let row = |name: &str, id: &str, size: &str, access: &str| {
-        format!("{name:width$}  {id:12}  {size:>11}  {access}")
-    };
     let rows = images.iter().map(|image| {
         let access = if image.private { "credentials" } else { "everyone" };
-        row(&image.name, short(&image.id), &HumanBytes(image.bytes).to_string(), access)
+        [&image.name, short(&image.id), &HumanBytes(image.bytes).to_string(), access]
+            .map(String::from)
     });
-    print([row("NAME", "ID", "SIZE", "ACCESS")].into_iter().chain(rows))
+    Ok(crate::table::print(["NAME", "ID", "SIZE", "ACCESS"], rows)?)
 }
 
 fn print(lines: impl IntoIterator<Item = String>) -> anyhow::Result<()> {

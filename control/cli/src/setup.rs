@@ -114,6 +114,12 @@ impl Findings {
                 .for_each(|need| self.add(Level::Error, format!("this node needs {need}")));
         }
         self.add(Level::Ok, "the kernel, the capabilities and the programs are there");
+        // While a server has its network up, the route that it would find is its own.
+        if !config.egress.dir.join("node/network/namespace").exists()
+            && let Err(error) = config.egress.subnet.check()
+        {
+            self.add(Level::Error, error.to_string());
+        }
         let trial = match config.docker.clone() {
             Some(settings) => {
                 try_docker(&config, settings).await.map(|()| "the Docker daemon can be used")

@@ -45,13 +45,29 @@ pub(crate) struct Slots {
 }
 
 impl SubnetChoice {
+    /// Fails as a start would if the node has no room for the subnet.
+    pub fn check(self) -> io::Result<()> {
+        self.candidates(&Netlink::open()?)?.next().map(drop).ok_or_else(exhausted)
+    }
+
     /// Routes the subnet to `uplink`. The route is the claim, so two instances cannot both win it.
     pub(crate) fn claim(self, node: &Netlink, uplink: u32) -> io::Result<Subnet> {
+        for net in self.candidates(node)? {
+            match node.add_route(net.into(), uplink, Via::Link) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                result => return result.map(|()| Subnet(net)),
+            }
+        }
+        Err(exhausted())
+    }
+
+    fn candidates(self, node: &Netlink) -> io::Result<impl Iterator<Item = Ipv4Net> + use<>> {
         // Default routes, and the halves that a VPN splits one into, are not networks.
         let routes = node.routes()?.into_iter().map(|route| route.destination);
         let routes: Vec<IpNet> = routes.filter(|route| route.prefix_len() >= 8).collect();
-        let overlap =
-            |net: IpNet| routes.iter().find(|route| route.contains(&net) || net.contains(*route));
+        let overlap = move |net: IpNet| {
+            routes.iter().copied().find(|route| route.contains(&net) || net.contains(route))
+        };
         let (pools, prefix_len) = match self {
             Self::Fixed(net) => match overlap(net.into()) {
                 Some(route) => {
@@ -59,20 +75,18 @@ impl SubnetChoice {
                         "[network] subnet {net} overlaps the node's route to {route}"
                     )));
                 }
-                None => (&[net][..], net.prefix_len()),
+                None => (vec![net], net.prefix_len()),
             },
-            Self::Free => (&POOLS[1..], 16),
-            Self::FreeForOne => (&POOLS[..], 30),
+            Self::Free => (POOLS[1..].to_vec(), 16),
+            Self::FreeForOne => (POOLS.to_vec(), 30),
         };
-        let candidates = pools.iter().filter_map(|pool| pool.subnets(prefix_len).ok()).flatten();
-        for net in candidates.filter(|net| overlap((*net).into()).is_none()) {
-            match node.add_route(net.into(), uplink, Via::Link) {
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-                result => return result.map(|()| Subnet(net)),
-            }
-        }
-        Err(io::Error::other("every usual private range is routed already; set [network] subnet"))
+        let all = pools.into_iter().filter_map(move |pool| pool.subnets(prefix_len).ok()).flatten();
+        Ok(all.filter(move |net| overlap((*net).into()).is_none()))
     }
+}
+
+fn exhausted() -> io::Error {
+    io::Error::other("every usual private range is routed already; set [network] subnet")
 }
 
 impl Subnet {

@@ -1,15 +1,15 @@
 //! The command line of `sandgate run`.
 
 use std::{
-    env,
-    net::{Ipv4Addr, SocketAddr},
-    num::NonZeroU16,
+    net::SocketAddr,
     path::{Path, PathBuf},
 };
 
 use clap::Args;
 use sandgate_runtime::{HOST_IMAGE, Mount, Origin};
 use sandgate_server::{cpu_millis, memory_bytes};
+
+use crate::arguments;
 
 #[derive(Args)]
 #[command(
@@ -36,10 +36,10 @@ pub(crate) struct Options {
     #[arg(long, value_name = "SOURCE[:TARGET][:ro]", value_parser = mount)]
     pub mount: Vec<Mount>,
     /// Forward a TCP port of this machine, on loopback unless an address is given
-    #[arg(short, long, value_name = "[[ADDRESS:]LOCAL:]PORT", value_parser = publish)]
+    #[arg(short, long, value_name = "[[ADDRESS:]LOCAL:]PORT", value_parser = arguments::publish)]
     pub publish: Vec<(SocketAddr, u16)>,
     /// Set a variable, or with no value pass on our own
-    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = arguments::variable)]
     pub env: Vec<(String, String)>,
     /// Limit CPU, as in 2 or 500m
     #[arg(long, value_name = "AMOUNT", value_parser = cpu_millis)]
@@ -69,24 +69,4 @@ fn mount(text: &str) -> Result<Mount, String> {
         return Err("the target must be an absolute path below /, and the mode ro or rw".into());
     }
     Ok(Mount { origin: Origin::Host(source), beneath: PathBuf::new(), target, read_only })
-}
-
-fn publish(text: &str) -> Result<(SocketAddr, u16), String> {
-    let port = |text: &str| {
-        text.parse().map(NonZeroU16::get).map_err(|_| format!("{text:?} is not a port"))
-    };
-    let (local, inside) = text.rsplit_once(':').unwrap_or((text, text));
-    let local =
-        local.parse().or_else(|_| port(local).map(|port| (Ipv4Addr::LOCALHOST, port).into()))?;
-    Ok((local, port(inside)?))
-}
-
-fn variable(text: &str) -> Result<(String, String), String> {
-    match text.split_once('=') {
-        Some(("", _)) => Err("the name is empty".into()),
-        Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
-        None => {
-            env::var(text).map(|value| (text.to_owned(), value)).map_err(|error| error.to_string())
-        }
-    }
 }

@@ -5,6 +5,8 @@ use std::{fmt::Display, str::FromStr};
 use axum::{
     body::Bytes,
     extract::{FromRequest, FromRequestParts, Request},
+    middleware::Next,
+    response::Response,
 };
 use http::request::Parts;
 use serde::de::DeserializeOwned;
@@ -114,6 +116,14 @@ impl<S: Send + Sync> FromRequestParts<S> for Query {
         let query = parts.uri.query().unwrap_or_default();
         Ok(Self(form_urlencoded::parse(query.as_bytes()).into_owned().collect()))
     }
+}
+
+/// Reads the body before anything can refuse the request. An answer that left it unread would cost
+/// the client its connection, and fail the next request that it had already sent there.
+pub(super) async fn gather(request: Request, next: Next) -> Result<Response, ApiError> {
+    let (head, body) = request.into_parts();
+    let bytes = read(Request::from_parts(head.clone(), body)).await?;
+    Ok(next.run(Request::from_parts(head, bytes.into())).await)
 }
 
 /// A JSON body that may be left out.

@@ -34,7 +34,7 @@ use axum::{
 };
 use caller::Keys;
 use error::ApiError;
-use http::{Method, StatusCode, Uri, header};
+use http::{HeaderValue, Method, StatusCode, Uri, header};
 use prometheus_client::registry::Registry;
 use sandgate_gateway::Tls;
 pub use subject::SandboxApi;
@@ -80,7 +80,8 @@ impl Api {
             .merge(policy::routes())
             .merge(vault::routes())
             .route("/templates", templates.clone())
-            .route("/templates/{*rest}", templates);
+            .route("/templates/{*rest}", templates)
+            .layer(from_fn(extract::gather));
         let (keyed, keyed_paths) = Routes::new()
             .nest("/v1", lifecycle.clone().route("/health", get(status::health)))
             .routes(routes!(status::metrics))
@@ -130,5 +131,9 @@ async fn identify(request: Request, next: Next) -> Response {
     let id = request.headers().get(REQUEST_ID).cloned().or_else(|| new_id().try_into().ok());
     let mut response = next.run(request).await;
     response.headers_mut().extend(id.map(|id| (header::HeaderName::from_static(REQUEST_ID), id)));
+    // These come before the body is read, so the connection may not last.
+    if matches!(response.status(), StatusCode::UNAUTHORIZED | StatusCode::PAYLOAD_TOO_LARGE) {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
     response
 }

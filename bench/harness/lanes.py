@@ -1,42 +1,29 @@
-"""Each piece of work, set up once for Sandgate and once for its peer."""
+"""The gateway and each lane, set up once for Sandgate and once for a peer."""
 
-import json
 import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
-from opensandbox import SandboxSync
-from opensandbox.config import ConnectionConfigSync
-from opensandbox.models.execd_sync import ExecutionHandlersSync
-from opensandbox.models.sandboxes import NetworkPolicy, NetworkRule
-
 from harness.load import dnsperf, iperf, wrk
-from harness.rig import GUARDED_SITE, GUEST, OUR_SITE, PEER, PEER_SITE, THREADS, Rig
+from harness.pair import Pair, at_least
+from harness.rig import GUARDED_SITE, GUEST, OUR_SITE, PEER, PEER_SITE, THREADS, Rig, Subject
 from lab.network import sh
-from lab.node import API, GATEWAY
+from lab.node import GATEWAY
 from lab.world import NAME_SERVER, OTHER, SITE
 
 SMALL = "location / { return 200 'hello, world'; }"
 
 
-@dataclass
-class Pair:
-    work: str
-    peer: str
-    unit: str
-    ours: Callable[[], float]
-    theirs: Callable[[], float]
-    least_ratio: float | None = None
-    most: float | None = None
-    """A ceiling on our own figure, where the target is not a ratio."""
-    samples_per_round: int = 1
+def logging(rig: Rig, work: str, unit: str, load: Callable[[Subject], float]) -> Pair:
+    on, off = partial(load, rig.logged), partial(load, rig.unlogged)
+    return Pair(work, "the flow log off", unit, on, off, at_least(0.9))
 
 
 def ingress(rig: Rig, seconds: int) -> Iterator[Pair]:
-    for name, inside in [("ours", rig.sandbox), ("theirs", rig.guest)]:
+    insides = {"ours": rig.logged.sandbox, "unlogged": rig.unlogged.sandbox, "theirs": rig.guest}
+    for name, inside in insides.items():
         rig.nginx(name, inside, 8000, 1, f"server {{ listen 8000; {SMALL} }}")
     proxy = f"""
         upstream guest {{ server {GUEST}:8000; keepalive 256; keepalive_requests 1000000000; }}
@@ -49,20 +36,30 @@ def ingress(rig: Rig, seconds: int) -> Iterator[Pair]:
         }}
     """
     rig.nginx("proxy", rig.peer_node.namespace, 28888, THREADS, proxy)
-    ours = partial(wrk, rig.node.namespace, f"http://{GATEWAY}/{rig.sandbox_id}/8000/", 64, seconds)
+
+    def load(subject: Subject) -> float:
+        return wrk(subject.node.namespace, f"http://{GATEWAY}/{subject.id}/8000/", 64, seconds)
+
+    work, ours = "Ingress, small replies", partial(load, rig.logged)
     theirs = partial(wrk, rig.peer_node.namespace, f"http://{GATEWAY}/guest/8000/", 64, seconds)
-    yield Pair("Ingress, small replies", "nginx", "req/s", ours, theirs, 0.6)
+    yield Pair(work, "nginx", "req/s", ours, theirs, at_least(0.6))
+    yield logging(rig, work, "req/s", load)
+    with rig.node.namespace.entered(), rig.node.api() as api:
+        path = f"/sandboxes/{rig.logged.id}/endpoints/8000?expires={int(time.time()) + 3600}"
+        signed = partial(wrk, rig.node.namespace, api.get(path).json()["url"], 64, seconds)
+    yield Pair("Ingress, a signed route", "an open one", "req/s", signed, ours, at_least(0.9))
 
 
 def kernel(rig: Rig, seconds: int) -> Iterator[Pair]:
     rig.daemon(rig.world.namespace, 5201, "iperf3", "--server", "--bind", SITE)
-    with rig.sandbox.entered():
-        sh("dig", f"@{NAME_SERVER}", OUR_SITE)
+    for subject in [rig.logged, rig.unlogged]:
+        with subject.sandbox.entered():
+            sh("dig", f"@{NAME_SERVER}", OUR_SITE)
     # Short turns, because the figure drifts with where the scheduler puts the two ends.
-    ours, theirs = (partial(iperf, inside, SITE, 1) for inside in [rig.sandbox, rig.guest])
-    yield Pair(
-        "Kernel lane, one stream", "unfiltered veth", "Gbit/s", ours, theirs, 0.95, None, seconds
-    )
+    ours, theirs = (partial(iperf, inside, SITE, 1) for inside in [rig.logged.sandbox, rig.guest])
+    work = "Kernel lane, one stream"
+    yield Pair(work, "unfiltered veth", "Gbit/s", ours, theirs, at_least(0.95), seconds)
+    yield logging(rig, work, "Gbit/s", lambda subject: iperf(subject.sandbox, SITE, 1))
 
 
 def checked(rig: Rig, seconds: int) -> Iterator[Pair]:
@@ -92,9 +89,15 @@ def checked(rig: Rig, seconds: int) -> Iterator[Pair]:
         rig.peer_node.namespace, 443, "haproxy", "-db", "-f", rig.write("haproxy.cfg", passthrough)
     )
     for size, path, connections in [("small", "", 64), ("4 MiB", "large", 8)]:
-        ours = partial(wrk, rig.sandbox, f"https://{OUR_SITE}/{path}", connections, seconds)
+        ours = partial(wrk, rig.logged.sandbox, f"https://{OUR_SITE}/{path}", connections, seconds)
         theirs = partial(wrk, rig.guest, f"https://{PEER_SITE}/{path}", connections, seconds)
-        yield Pair(f"Checked lane, {size} replies", "haproxy, by SNI", "req/s", ours, theirs, 0.8)
+        yield Pair(
+            f"Checked lane, {size} replies", "haproxy, by SNI", "req/s", ours, theirs, at_least(0.8)
+        )
+    url = f"https://{OUR_SITE}/"
+    yield logging(
+        rig, "Checked lane, small replies", "req/s", lambda it: wrk(it.sandbox, url, 64, seconds)
+    )
 
 
 def inspected(rig: Rig, seconds: int) -> Iterator[Pair]:
@@ -118,14 +121,15 @@ def inspected(rig: Rig, seconds: int) -> Iterator[Pair]:
         "credentials": [{"name": "token", "source": {"type": "inline", "value": token}}],
         "bindings": [{"name": "origin", "match": {"hosts": [GUARDED_SITE]}, "auth": auth}],
     }
-    with rig.node.namespace.entered(), rig.node.api() as api:
-        api.post(f"/sandboxes/{rig.sandbox_id}/credential-vault", json=vault).raise_for_status()
-    trusted = f"/proc/{rig.node.pid(rig.sandbox_id)}/root/etc/ssl/certs/ca-certificates.crt"
-    with rig.sandbox.entered():
-        sh("dig", f"@{NAME_SERVER}", GUARDED_SITE)
-        echo = sh("curl", "-sS", "--cacert", trusted, f"{url}echo")
-    if echo != f"Bearer {'*' * len(token)}":
-        raise RuntimeError(f"the token was not added and then masked: {echo}")
+    for subject in [rig.logged, rig.unlogged]:
+        with subject.node.namespace.entered(), subject.node.api() as api:
+            api.post(f"/sandboxes/{subject.id}/credential-vault", json=vault).raise_for_status()
+        trusted = f"/proc/{subject.node.pid(subject.id)}/root/etc/ssl/certs/ca-certificates.crt"
+        with subject.sandbox.entered():
+            sh("dig", f"@{NAME_SERVER}", GUARDED_SITE)
+            echo = sh("curl", "-sS", "--cacert", trusted, f"{url}echo")
+        if echo != f"Bearer {'*' * len(token)}":
+            raise RuntimeError(f"the token was not added and then masked: {echo}")
 
     proxy = f"""
         upstream origin {{ server {OTHER}:443; keepalive 256; keepalive_requests 1000000000; }}
@@ -154,10 +158,12 @@ def inspected(rig: Rig, seconds: int) -> Iterator[Pair]:
     rig.daemon(rig.peer_node.namespace, 8444, "mitmdump", *mitmproxy)
     # With 64 connections, mitmproxy would spend much of each turn on their handshakes.
     peers = [("nginx, TLS on both sides", 8443, 64, 0.6), ("mitmproxy", 8444, 16, 20)]
+    work = "Inspected lane, small replies"
     for peer, port, connections, least in peers:
-        ours = partial(wrk, rig.sandbox, url, connections, seconds)
+        ours = partial(wrk, rig.logged.sandbox, url, connections, seconds)
         theirs = partial(wrk, rig.guest, f"https://{PEER_SITE}:{port}/", connections, seconds)
-        yield Pair("Inspected lane, small replies", peer, "req/s", ours, theirs, least)
+        yield Pair(work, peer, "req/s", ours, theirs, at_least(least))
+    yield logging(rig, work, "req/s", lambda subject: wrk(subject.sandbox, url, 64, seconds))
 
 
 def dns(rig: Rig, seconds: int) -> Iterator[Pair]:
@@ -174,54 +180,9 @@ def dns(rig: Rig, seconds: int) -> Iterator[Pair]:
         "--no-hosts",
     ]
     rig.daemon(rig.peer_node.namespace, 53, "dnsmasq", "--bind-interfaces", *plain, *options)
-    ours = partial(dnsperf, rig.sandbox, PEER, queries, seconds)
+    ours = partial(dnsperf, rig.logged.sandbox, PEER, queries, seconds)
     theirs = partial(dnsperf, rig.guest, PEER, queries, seconds)
-    yield Pair("Cached DNS", "dnsmasq", "queries/s", ours, theirs, 0.7)
-
-
-def create(rig: Rig, seconds: int) -> Iterator[Pair]:
-    policy = NetworkPolicy(egress=[NetworkRule(action="allow", target=OUR_SITE)])
-
-    def ours() -> float:
-        arrivals: list[float] = []
-        handlers = ExecutionHandlersSync(on_stdout=lambda _: arrivals.append(time.monotonic()))
-        with rig.node.namespace.entered():
-            config = ConnectionConfigSync(domain=API, api_key=rig.node.key)
-            start = time.monotonic()
-            with SandboxSync.create(
-                "host", connection_config=config, network_policy=policy
-            ) as sandbox:
-                sandbox.commands.run("echo ready", handlers=handlers)
-                sandbox.kill()
-        return (arrivals[0] - start) * 1000
-
-    # runc's default container on the node's own root, with no network and no API.
-    bundle = rig.directory / "bundle"
-    (bundle / "rootfs").mkdir(parents=True)
-    sh("runc", "spec", "--bundle", str(bundle))
-    spec = json.loads((bundle / "config.json").read_text())
-    spec["process"] |= {"terminal": False, "args": ["echo", "ready"], "rlimits": []}
-    for path in filter(os.path.exists, ["/usr", "/lib", "/lib64"]):
-        spec["mounts"].append({"destination": path, "source": path, "options": ["bind", "ro"]})
-    (bundle / "config.json").write_text(json.dumps(spec))
-
-    def theirs() -> float:
-        start = time.monotonic()
-        sh(
-            "runc",
-            "--root",
-            str(bundle / "state"),
-            "run",
-            "--bundle",
-            str(bundle),
-            "sandgate-bench",
-            stdin="",
-        )
-        return (time.monotonic() - start) * 1000
-
-    yield Pair(
-        "SDK create to first output", "bare runc run", "ms", ours, theirs, None, 150, 2 * seconds
+    yield Pair("Cached DNS", "dnsmasq", "queries/s", ours, theirs, at_least(0.7))
+    yield logging(
+        rig, "Cached DNS", "queries/s", lambda it: dnsperf(it.sandbox, PEER, queries, seconds)
     )
-
-
-ALL = {work.__name__: work for work in [ingress, kernel, checked, inspected, dns, create]}

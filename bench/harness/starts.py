@@ -1,0 +1,111 @@
+"""From a create request to the end of a first command: cold, and from a warm pool."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from opensandbox import SandboxSync
+from opensandbox.config import ConnectionConfigSync
+from opensandbox.models.sandboxes import NetworkPolicy, NetworkRule
+
+from harness.calls import Caller
+from harness.pair import Pair, at_most, under
+from harness.rig import OUR_SITE, Rig
+from lab import images
+from lab.docker import Dockerd
+from lab.network import sh
+from lab.node import API, BINARY, Node
+
+IMAGE = "bench.example/busybox:1"
+REQUEST: dict[str, object] = {
+    "image": {"uri": IMAGE},
+    "entrypoint": ["tail", "-f", "/dev/null"],
+    "resourceLimits": {"cpu": "1", "memory": "2Gi"},
+    "networkPolicy": {"egress": [{"action": "allow", "target": OUR_SITE}]},
+}
+BURST = 100
+
+
+def create(rig: Rig, seconds: int) -> Iterator[Pair]:
+    archive = images.busybox().docker_archive(IMAGE)
+    local, docker = rig.new_node(), rig.new_node()
+    (rig.directory / "image.tar").write_bytes(archive)
+    sh(BINARY, "image", "load", "--config", str(local.config), str(rig.directory / "image.tar"))
+    daemon = docker.use_docker()
+    daemon.load(archive)
+    peer, plain = "docker create, start", partial(_plain_docker, daemon)
+
+    for name, node, most, size in [("local", local, 0.25, BURST), ("docker", docker, 1.2, 4)]:
+        node.start()
+        cold = partial(_timed, node, REQUEST, 1)
+        yield Pair(f"Create, {name}", peer, "ms", cold, plain, at_most(most), seconds)
+        if node is local:
+            yield Pair(
+                "Create, local, Python SDK",
+                peer,
+                "ms",
+                partial(_sdk, node),
+                plain,
+                under(150, "ms"),
+                seconds,
+            )
+        node.stop()
+        node.configure({"pool": [{"name": "warm", "image": IMAGE, "size": size}]})
+        node.start()
+        yield Pair(
+            f"Claim, {name}", "", "ms", partial(_claim, node, 1), None, under(10, "ms"), seconds
+        )
+        if size == BURST:
+            burst = partial(_claim, node, BURST)
+            yield Pair(
+                f"{BURST} claims at once, {name}", "", "ms", burst, None, under(500, "ms"), 0.5
+            )
+        node.stop()
+
+
+def _timed(node: Node, request: dict[str, object], count: int) -> float:
+    async def measure() -> float:
+        callers = [await Caller.connect(node.key) for _ in range(count)]
+        start = time.monotonic()
+        made = await asyncio.gather(*(caller.create_and_run(request) for caller in callers))
+        elapsed = time.monotonic() - start
+        await asyncio.gather(
+            *(c.call(f"DELETE /sandboxes/{s}") for c, s in zip(callers, made, strict=True))
+        )
+        for caller in callers:
+            caller.close()
+        return elapsed * 1000
+
+    with node.namespace.entered():
+        return asyncio.run(measure())
+
+
+def _claim(node: Node, count: int) -> float:
+    with node.namespace.entered(), node.api() as api:
+        while (pool := api.get("/overview").json()["pools"][0])["ready"] < pool["size"]:
+            time.sleep(0.2)
+    return _timed(node, REQUEST | {"extensions": {"poolRef": "warm"}}, count)
+
+
+def _sdk(node: Node) -> float:
+    policy = NetworkPolicy(egress=[NetworkRule(action="allow", target=OUR_SITE)])
+    with node.namespace.entered():
+        config = ConnectionConfigSync(domain=API, api_key=node.key)
+        start = time.monotonic()
+        with SandboxSync.create(IMAGE, connection_config=config, network_policy=policy) as sandbox:
+            sandbox.commands.run("echo ready")
+            elapsed = time.monotonic() - start
+            sandbox.kill()
+    return elapsed * 1000
+
+
+def _plain_docker(daemon: Dockerd) -> float:
+    """It runs no command, and has no policy."""
+    body = {"Image": IMAGE, "Cmd": REQUEST["entrypoint"]}
+    start = time.monotonic()
+    made = daemon.api.post("/containers/create", json=body).raise_for_status().json()["Id"]
+    daemon.api.post(f"/containers/{made}/start").raise_for_status()
+    elapsed = time.monotonic() - start
+    daemon.api.delete(f"/containers/{made}", params={"force": "1"}).raise_for_status()
+    return elapsed * 1000
