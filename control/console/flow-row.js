@@ -1,0 +1,58 @@
+// One entry of the flow log as a row. Its height is fixed, so nothing moves as it fills in.
+
+import { h, line } from "./dom.js";
+import { bytes, clock, day, destination, number } from "./format.js";
+import { icon } from "./icons.js";
+
+export const COLUMNS = {
+  time: "Time",
+  verdict: "Verdict",
+  sandbox: "Sandbox",
+  target: "Destination",
+  rule: "Rule",
+  action: "Traffic or remedy",
+};
+const VERDICTS = { allow: "Allowed", deny: "Denied", audit: "Would deny" };
+
+export function flowRow(entry, { name, offer }) {
+  const { id, time, verdict, kind, rule, secret } = entry;
+  const note = h("div.line.muted.small", secret && [icon("key"), `with secret ${secret}`]);
+  const action = h("td.action", traffic(entry));
+  if (verdict === "deny") offer(entry, action, note);
+  return h(
+    entry.count === 0 ? "tr.muted" : `tr.${verdict}`,
+    { "data-id": id },
+    h("td.time.muted", { title: time }, h("div", clock(time)), h("div.small", day(time))),
+    h("td.verdict", badge(entry)),
+    name && h("td.sandbox", name(entry.sandbox)),
+    h(
+      "td.target",
+      h("div.pair", h("span.kind", kind), h("div", target(destination(entry)), detail(entry))),
+    ),
+    h("td.rule", line(rule), note),
+    action,
+  );
+}
+
+/** It is cut at its start: the end of a name says whose it is. */
+function target(text) {
+  return h("div.line.mono.tail", { title: text }, h("bdi", { dir: "ltr" }, text));
+}
+
+function badge({ verdict, count = 1 }) {
+  // Such an entry is no verdict: it gives the bytes of an earlier flow.
+  if (count === 0) return h("span.badge", "Ended");
+  const times = count > 1 && h("span.muted.small", ` ×${number(count)}`);
+  return [h(`span.badge.${verdict}`, VERDICTS[verdict]), times];
+}
+
+function detail({ host, address, method, path }) {
+  const text = method ? `${method} ${path ?? ""}` : host && address;
+  return text && line(text, "mono.muted.small");
+}
+
+function traffic({ bytes_sent: sent = 0, bytes_received: received = 0 }) {
+  if (sent + received === 0) return null;
+  const title = `${number(sent)} bytes sent, ${number(received)} received`;
+  return h("span.muted.small", { title }, `↑ ${bytes(sent)}  ↓ ${bytes(received)}`);
+}
