@@ -1,19 +1,20 @@
 """The stock code interpreter package, on real Python, Bash, JavaScript and TypeScript kernels."""
 
-import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
+import code_interpreter
 import httpx
 import pytest
 from code_interpreter import CodeInterpreter, CodeInterpreterSync
-from opensandbox import Sandbox
-from opensandbox.config import ConnectionConfig
+from opensandbox import Sandbox, SandboxSync
 from opensandbox.exceptions import SandboxApiException
 from opensandbox.models.execd_sync import ExecutionHandlersSync
 
+from clients_support import Driver, every_flavour, every_route, exported_clients
 from jupyter_support import LENT, TOKEN, jupyter_options
-from lab.node import API, Node
+from lab.node import Node
 from support import Sandboxes, eventually
 
 
@@ -188,15 +189,38 @@ def test_an_unknown_language_or_a_wrong_token_is_named(codes, sandbox):
         sandbox.sdk.commands.set_env("JUPYTER_TOKEN", TOKEN)
 
 
-def test_the_async_client(sandbox):
-    async def story():
-        config = ConnectionConfig(domain=API, api_key=sandbox.node.key)
-        async with await Sandbox.connect(sandbox.id, connection_config=config) as connected:
-            codes = (await CodeInterpreter.create(connected)).codes
-            context = await codes.create_context("python")
-            await codes.run("n = 2", context=context)
-            assert value(await codes.run("n ** 10", context=context)) == "1024"
-            await codes.delete_context(context.id)
-            assert context not in await codes.list_contexts("python")
+@every_route
+@every_flavour
+def test_every_public_member_works(sandbox, is_async, proxied):
+    flavours = (CodeInterpreterSync, CodeInterpreter)
+    assert exported_clients(code_interpreter) == set(flavours)
+    with Driver(sandbox.node, is_async, proxied) as driver:
+        connected = driver.pick(SandboxSync, Sandbox).connect(sandbox.id, driver.config())
+        interpreter = driver.pick(*flavours).create(connected)
+        interpreter.check_ready(timedelta(seconds=30), timedelta(milliseconds=50))
+        codes = interpreter.codes
+        assert interpreter.is_healthy() and interpreter.ping() and codes.ping()
+        assert interpreter.id == interpreter.sandbox.id == sandbox.id
+        assert interpreter.metrics.get_metrics(sandbox.id).memory_used_in_mib > 0
 
-    asyncio.run(story())
+        context = codes.create_context("python")
+        assert codes.get_context(context.id) == context
+        interpreter.commands.run("rm -f /tmp/busy")
+        interpreter.files.write_file("/tmp/n", "2")
+        codes.run("n = int(open('/tmp/n').read())", context=context)
+        assert value(codes.run("n ** 10", context=context)) == "1024"
+        with ThreadPoolExecutor() as pool:
+            wait = "import time; open('/tmp/busy', 'w'); time.sleep(60)"
+            waiting = pool.submit(codes.run, wait, context=context)
+            eventually(lambda: sandbox.run("test -e /tmp/busy")[0] == 0)
+            codes.interrupt(context.id)
+        assert waiting.result().error.name == "KeyboardInterrupt"
+        codes.delete_context(context.id)
+        assert context not in codes.list_contexts("python")
+        codes.delete_contexts("python")
+        assert codes.list_contexts("python") == []
+
+        for client in [codes, interpreter]:
+            (client.aclose if is_async else client.close)()
+        connected.close()
+        assert driver.unused("code_interpreter") == []
