@@ -3,6 +3,7 @@
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 VENV := $(TARGET)/venv
+XTERM := $(TARGET)/xterm
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 
 BUILD_PACKAGES := build-essential ca-certificates clang cmake libbpf-dev
@@ -12,7 +13,8 @@ TEST_PACKAGES := bind9-dnsutils bpftool conntrack iproute2 iptables python3 pyth
 # The clients that must trust our CA. A sandbox sees only /usr, so they have to be the system's own.
 CLIENT_PACKAGES := cargo:/usr/bin/cargo chromium default-jdk-headless:/usr/bin/javac git golang-go \
 	libnss3-tools npm:/usr/bin/npm openssl python3-pip
-IMAGE_PACKAGES := busybox-static docker.io:/usr/sbin/dockerd docker-registry musl-tools runsc zstd
+IMAGE_PACKAGES := busybox-static docker.io:/usr/sbin/dockerd docker-compose docker-registry \
+	musl-tools runsc zstd
 BENCH_PACKAGES := dnsmasq-base dnsperf haproxy iperf3 mitmproxy nginx wrk
 
 # Runs a command as root in the lab's namespaces, against the binary of cargo profile $(1).
@@ -24,7 +26,9 @@ pytest = $(call lab,debug) "$(VENV)/bin/pytest" -q tests
 
 run: build
 	@.ci/install $(RUN_PACKAGES)
-	$(SUDO) "$(TARGET)/release/sandgate" serve $(ARGS)
+	@test -d "$(XTERM)/node_modules" || npm install --silent --prefix "$(XTERM)" \
+		@xterm/xterm@6.0.0 @xterm/addon-fit@0.11.0 || echo "Without npm, the console has no terminal." >&2
+	$(SUDO) env NODE_PATH="$(XTERM)/node_modules" "$(TARGET)/release/sandgate" serve $(ARGS)
 
 build: toolchain
 	cargo build --locked --release --package sandgate

@@ -117,21 +117,24 @@ def test_an_opensandbox_configuration_loads_with_one_warning(own_node):
 def test_a_configuration_as_people_type_it_means_the_same(own_node):
     text = f"""
         [server]
+        host = " 127.0.0.1:8080 "
         port = "8080"
         state_dir = "{own_node.state}"
         [gateway]
-        domain = " Boxes.Example. "
+        domain = " Bücher.Example. "
+        listen = " 127.0.0.1:28888"
+        public_address = "HTTPS://Gate.Bücher.example:8443/"
         endpoint_style = "HOST"
         access = "Token"
         [egress]
-        dns_upstreams = "203.0.113.53"
+        dns_upstreams = "203.0.113.53 "
     """
     own_node.config.write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     own_node.start()
     with own_node.api() as api:
         made = api.post("/sandboxes", json=REQUEST).json()["id"]
         found = api.get(f"/sandboxes/{made}/endpoints/80").json()
-    assert found["endpoint"] == f"{made}-80.boxes.example:28888"
+    assert found["url"] == f"https://{made}-80.xn--bcher-kva.example:8443/"
     assert "OpenSandbox-Secure-Access" in found["headers"]
 
 
@@ -151,6 +154,8 @@ def test_init_config_writes_a_file_whose_every_key_is_real(own_node, world):
         (own_node.directory / f"{name}.toml").touch()
     every_key = re.sub(r"(?m)^# ", "", template).replace("/var/lib/sandgate", str(own_node.state))
     path.write_text(every_key)
+    assert "a key of your own" in sandgate("doctor", "--config", path).stdout
+    path.write_text(every_key.replace("replace-with-", "now-it-is-"))
     done = sandgate("doctor", "--config", path)
     assert (done.returncode, "trial sandbox ran" in done.stdout) == (0, True), done.stdout
 

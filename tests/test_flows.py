@@ -4,7 +4,7 @@ import json
 
 from cli_support import sandgate
 from lab.node import GATEWAY
-from lab.world import ECHO_PORT, OTHER, SITE
+from lab.world import ECHO_PORT, OTHER, PRIVATE, SITE
 from mocks.recorder import Recorder
 from support import Sandboxes, allow, client, eventually
 
@@ -110,6 +110,7 @@ def test_a_denial_can_be_allowed_only_where_the_operator_s_files_permit(own_node
 
     refused = permit(denials["denied.example"])
     assert (refused.status_code, "never" in refused.text) == (409, True)
+    assert permit({"kind": "tcp", "address": PRIVATE, "port": 80}).status_code == 409
     assert permit({"kind": "dns", "host": "*.example"}).status_code == 400
     assert permit(denials["allowed.example"], dryRun=True).json()["ports"] == [80, 443]
     sandbox.curl_fails("https://allowed.example")
@@ -120,4 +121,5 @@ def test_a_denial_can_be_allowed_only_where_the_operator_s_files_permit(own_node
     assert not sandbox.is_refused(OTHER, ECHO_PORT) and sandbox.is_refused(OTHER, 80)
     effective = api.get(f"/sandboxes/{sandbox.id}/effective-policy").json()
     assert effective["files"][0]["texts"][0]["text"] == guardrail
-    assert len(effective["networkPolicy"]["egress"]) == 2
+    assert [rule["ports"] for rule in effective["networkPolicy"]["egress"]] == [[7000], [80, 443]]
+    assert sandbox.sdk.get_egress_policy().egress[1].target == "allowed.example"

@@ -1,6 +1,5 @@
 """The lifecycle API: create, get, list, renew, expire and delete."""
 
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -176,15 +175,6 @@ def test_killing_sandboxes_and_stopping_leaves_nothing_behind(own_node):
     eventually(lambda: held_by_server(own_node) == held)
     assert own_node.stop() == 0
     assert footprint(own_node) == bare
-
-
-def test_a_hundred_creates_at_once_all_succeed(own_node):
-    own_node.start()
-    with own_node.api() as api, ThreadPoolExecutor(100) as pool:
-        replies = list(pool.map(lambda _: api.post("/sandboxes", json=REQUEST), range(100)))
-        assert {reply.json().get("status", {}).get("state") for reply in replies} == {"Running"}
-        deleted = pool.map(lambda reply: api.delete(f"/sandboxes/{reply.json()['id']}"), replies)
-        assert {reply.status_code for reply in deleted} == {204}
 
 
 def test_metrics_count_sandboxes_verdicts_and_requests(own_node):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from cli_support import sandgate
 from lab.world import ECHO_PORT, SITE
 from support import Sandboxes, client, eventually
 
@@ -96,6 +97,7 @@ def test_a_broken_edit_keeps_the_old_rules_and_holds_up_no_other_file(operated):
     assert reaches(broken, "allowed.example") and not reaches(broken, "other.example")
     missing, typo = operated.problems()
     assert "guardrail.toml" in missing and "broken.toml:3:1" in typo
+    assert broken.id in sandgate("ls", "--config", operated.node.config).stdout
     assert f"keeping the old rules: {typo}" in operated.node.log.read_text()
     assert "sandgate_policy_problems 2\n" in operated.api.get("http://127.0.0.1:8080/metrics").text
 
@@ -103,3 +105,33 @@ def test_a_broken_edit_keeps_the_old_rules_and_holds_up_no_other_file(operated):
     (operated.policies / "broken.toml").write_text(allowing("other.example"))
     eventually(lambda: reaches(broken, "other.example"))
     assert operated.problems() == []
+
+
+def test_a_file_that_is_being_rewritten_does_not_lose_its_denials(operated):
+    block = operated.node.directory / "block.toml"
+    block.write_text('[[deny]]\nhosts = "denied.example"')
+    operated.guardrail.write_text('default = "allow"\ninclude = "block.toml"')
+    operated.start()
+    sandbox = Sandboxes(operated.node).create(default="allow")
+    with block.open("w") as slowly:
+        eventually(lambda: "has become empty" in str(operated.problems()))
+        assert not reaches(sandbox, "denied.example")
+        slowly.write("# Nothing is blocked.")
+    eventually(lambda: reaches(sandbox, "denied.example"))
+
+
+def test_rules_that_do_not_fit_a_new_guardrail_do_not_keep_the_old_one(operated):
+    operated.start()
+    sandbox = Sandboxes(operated.node).create()
+    policy = f"/sandboxes/{sandbox.id}/networkpolicy"
+    many = [{"action": "deny", "ports": [1000 + 2 * n]} for n in range(200)]
+    operated.api.put(policy, json={"defaultAction": "allow", "egress": many}).raise_for_status()
+    assert reaches(sandbox, "other.example")
+
+    cidrs = [f"192.0.2.{2 * n}" for n in range(40)]
+    denials = f'[[deny]]\nhosts = "other.example"\ncidrs = {cidrs}'
+    operated.guardrail.write_text(f'default = "allow"\n{denials}')
+    eventually(lambda: sandbox.id in str(operated.problems()))
+    assert not reaches(sandbox, "other.example")
+    operated.api.put(policy, json={"defaultAction": "allow"}).raise_for_status()
+    assert reaches(sandbox, "allowed.example") and operated.problems() == []

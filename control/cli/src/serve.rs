@@ -13,7 +13,7 @@ use prometheus_client::registry::Registry;
 use sandgate_egress::log::FlowLog;
 use sandgate_gateway::{Gateway, Scheme, Tls};
 use sandgate_runtime::{Docker, Local};
-use sandgate_server::{Api, Lifecycle, Parts, SandboxApi, Store, open_authority};
+use sandgate_server::{Api, Catalog, Lifecycle, Parts, SandboxApi, Store, open_authority};
 use tokio::{
     net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
@@ -25,6 +25,7 @@ use crate::{config::Config, keys, preflight};
 pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
     let config = Config::load(config.as_deref())?;
     config.ignored_keys().inspect(|warning| tracing::warn!("{warning}"));
+    let catalog = Catalog::load(config.policies.clone())?;
     preflight::check(config.docker.is_none().then_some(&config.local.program))?;
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
@@ -76,7 +77,7 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
             ..config.egress
         },
         flows,
-        catalog: config.catalog,
+        catalog,
         settings: config.sandboxes,
     };
     let lifecycle = Lifecycle::start(parts, &mut metrics).await?;

@@ -11,6 +11,7 @@ use std::{
 use anyhow::Context;
 use clap::Args;
 use sandgate_runtime::Docker;
+use sandgate_server::Catalog;
 use serde::Serialize;
 
 use crate::{
@@ -79,7 +80,24 @@ impl Findings {
     }
 
     async fn examine(&mut self, config: Config, path: Option<&Path>) {
-        self.add(Level::Ok, "the configuration and its policy files load");
+        match Catalog::load(config.policies.clone()) {
+            Ok(_) => self.add(Level::Ok, "the configuration and its policy files load"),
+            Err(error) => return self.add(Level::Error, error.to_string()),
+        }
+        for tenant in &config.sandboxes.tenants {
+            let dir = config.policies.dir.clone().unwrap_or_default();
+            for name in
+                tenant.policies.iter().filter(|name| !dir.join(format!("{name}.toml")).exists())
+            {
+                self.add(
+                    Level::Warning,
+                    format!(
+                        "the tenant {} lists {name}.toml, which is not in policy_dir",
+                        tenant.name
+                    ),
+                );
+            }
+        }
         if let Some(warning) = config.ignored_keys() {
             self.add(Level::Warning, warning);
         }

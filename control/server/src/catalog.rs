@@ -126,7 +126,8 @@ impl Catalog {
         }
         for (role, path) in wanted {
             let old = self.loaded.get(&role).cloned();
-            let new = match Loaded::read(&role, &path, &mut next.stamps) {
+            let read = Loaded::read(&role, &path, &mut next.stamps);
+            let new = match read.and_then(|new| new.unless_truncated(old.as_deref())) {
                 Ok(new) => old.filter(|old| old.texts == new.texts).or(Some(Arc::new(new))),
                 Err(problem) => {
                     next.problems.push(problem);
@@ -170,6 +171,21 @@ impl Loaded {
             texts: self.texts.clone(),
         }
     }
+    /// A shell's `>` empties a file long before a slow command fills it, and an empty include is
+    /// valid, without its denials.
+    fn unless_truncated(self, old: Option<&Self>) -> Result<Self, SourceError> {
+        let had_text = |path| {
+            old.iter().flat_map(|old| &old.texts).any(|(it, text)| it == path && !text.is_empty())
+        };
+        match self.texts.iter().find(|(path, text)| text.is_empty() && had_text(path)) {
+            Some((path, _)) => Err(SourceError::new(
+                path,
+                "it has become empty; if that is meant, put a comment in it",
+            )),
+            None => Ok(self),
+        }
+    }
+
     fn read(role: &Role, path: &Path, stamps: &mut Stamps) -> Result<Self, SourceError> {
         let (stamps, texts) = (RefCell::new(stamps), RefCell::new(Vec::new()));
         let file = PolicyFile::load(path, &|path| {

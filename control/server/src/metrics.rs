@@ -134,7 +134,7 @@ impl Collector for Census {
             ConstGauge::new(pool.ready() as i64)
                 .encode(ready.encode_family(&[("pool", pool.settings.name.as_str())])?)?;
         }
-        let help = "Policy files, and sandboxes, that keep older rules because of an error.";
+        let help = "Policy files that cannot be read, and sandboxes that cannot take them.";
         let problems =
             encoder.encode_descriptor("policy_problems", help, None, MetricType::Gauge)?;
         ConstGauge::new(lifecycle.policy_problems().len() as i64).encode(problems)?;

@@ -9,7 +9,7 @@ use std::{
 
 use ipnet::{IpNet, Ipv4Net};
 use sandgate_gateway::Tls;
-use sandgate_policies::{Cidr, Source, SourceError};
+use sandgate_policies::{Cidr, Host, Source, SourceError};
 use sandgate_server::is_label;
 use serde::Deserialize;
 use toml::Spanned;
@@ -95,6 +95,7 @@ pub(super) fn socket_address(
 }
 
 pub(super) fn name_server(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim();
     (text.parse().or_else(|_| text.parse::<IpAddr>().map(|address| (address, 53).into())))
         .map_err(|_| format!("{text:?} is not a name server's address, such as \"192.0.2.53:53\""))
 }
@@ -106,12 +107,34 @@ pub(super) fn api_key(key: &str) -> Result<String, String> {
                 .into(),
         );
     }
-    Ok(key.to_owned())
+    not_an_example(key).map(str::to_owned)
+}
+
+/// The template's own keys are public.
+pub(super) fn not_an_example(key: &str) -> Result<&str, String> {
+    match key.starts_with("replace-with-") {
+        true => Err("replace this with a key of your own, as from `openssl rand -hex 32`".into()),
+        false => Ok(key),
+    }
+}
+
+/// `host[:port]`, from that or from a pasted URL with no path.
+pub(super) fn authority(text: &str) -> &str {
+    let text = text.trim();
+    let is_web =
+        |scheme: &str| ["http", "https"].iter().any(|web| scheme.eq_ignore_ascii_case(web));
+    match text.split_once("://") {
+        Some((scheme, rest)) if is_web(scheme) => rest.strip_suffix('/').unwrap_or(rest),
+        _ => text,
+    }
 }
 
 pub(super) fn public_address(text: &str) -> Result<String, String> {
-    match text.parse::<http::uri::Authority>() {
-        Ok(_) if !text.contains('@') => Ok(text.to_owned()),
+    let given = authority(text);
+    let (name, port) = given.split_at(given.rfind(':').unwrap_or(given.len()));
+    let plain = name.parse::<Host>().map_or(given.to_owned(), |name| format!("{name}{port}"));
+    match plain.parse::<http::uri::Authority>() {
+        Ok(_) if !plain.contains('@') => Ok(plain),
         _ => Err(format!(
             "{text:?} is not a host with an optional port, such as \"gate.example.com:8443\""
         )),
@@ -144,6 +167,7 @@ pub(super) fn certificates(path: &Path) -> Result<String, String> {
 }
 
 pub(super) fn absolute(path: &str) -> Result<PathBuf, String> {
+    let path = path.trim();
     match path.starts_with('/') {
         true => Ok(path.into()),
         false => Err(format!("{path:?} is not an absolute path")),

@@ -80,7 +80,7 @@ pub(super) fn settings(
 ) -> Result<(Settings, Access), SourceError> {
     let (gateway, theirs) = (&file.gateway, file.ingress.gateway.as_ref());
     let listen = check.one(&gateway.listen, |text| {
-        check::socket_address(text.as_str(), text, "127.0.0.1:28888")
+        check::socket_address(check::authority(text), text, "127.0.0.1:28888")
     })?;
     // With those keys, endpoints name an outside address, which loopback could never answer.
     let is_public = theirs.is_some() || file.server.eip.is_some();
@@ -102,16 +102,19 @@ pub(super) fn settings(
     let their_domain =
         (their_address.as_deref().filter(|_| their_style == Some(EndpointStyle::Host)))
             .and_then(|address| address.split(':').next()?.parse::<Host>().ok());
-    let domain = check
-        .one(&gateway.domain, |text| text.parse::<Host>().map_err(|error| error.to_string()))?;
+    let domain = check.one(&gateway.domain, |text| {
+        check::authority(text).parse::<Host>().map_err(|error| error.to_string())
+    })?;
     let public_address = check.one(&gateway.public_address, |text| check::public_address(text))?;
 
     let domain =
         domain.or(their_domain).map_or("sandbox.localhost".into(), |domain| domain.to_string());
+    let is_https = (gateway.public_address.iter().chain(&gateway.domain))
+        .any(|text| text.get_ref().trim().to_ascii_lowercase().starts_with("https://"));
     let usual = Settings::new(listen, domain);
     let settings = Settings {
         public_address: public_address.or(their_address).or(eip),
-        public_scheme: gateway.public_scheme,
+        public_scheme: gateway.public_scheme.or(is_https.then_some(Scheme::Https)),
         endpoint_style: gateway.endpoint_style.or(their_style).unwrap_or_default(),
         signing_keys: signing_keys(check, file)?,
         tls: check.tls(&gateway.tls_certificate, &gateway.tls_key)?,
@@ -133,5 +136,7 @@ fn signing_keys(check: &Checker, file: &File) -> Result<Vec<SigningKey>, SourceE
         .collect();
     theirs.sort_by_key(|(is_retired, _)| *is_retired);
     let keys = file.gateway.signing_keys.iter().chain(theirs.into_iter().map(|(_, key)| key));
-    check.all(keys, |key| key.parse::<SigningKey>().map_err(|error| error.to_string()))
+    check.all(keys, |key| {
+        check::not_an_example(key)?.parse::<SigningKey>().map_err(|error| error.to_string())
+    })
 }

@@ -22,7 +22,7 @@ use sandgate_egress::{Authority, Quota};
 use sandgate_gateway::Tls;
 use sandgate_policies::{Source, SourceError};
 use sandgate_runtime::{DockerSettings, LocalSettings};
-use sandgate_server::Catalog;
+use sandgate_server::PolicyPaths;
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -30,14 +30,15 @@ use toml::Spanned;
 pub(crate) const TEMPLATE: &str = include_str!("template.toml");
 const STATE_DIR: &str = "/var/lib/sandgate";
 
-/// A configuration that has been checked, with the files that it names already read.
+/// A configuration that has been checked.
 pub(crate) struct Config {
     pub api: SocketAddr,
     pub api_key: Option<String>,
     pub api_tls: Option<Tls>,
     pub gateway: sandgate_gateway::Settings,
     pub sandboxes: sandgate_server::Settings,
-    pub catalog: Catalog,
+    /// Not read yet: a broken policy file must not stop a command that has no use for it.
+    pub policies: PolicyPaths,
     /// Absent: beside the state directory.
     pub vault_key_file: Option<PathBuf>,
     /// Its `dir` is the whole state directory, until a command takes its own part of it.
@@ -109,9 +110,15 @@ impl Config {
 
         let server = &file.server;
         let port = server.port.unwrap_or(8080);
-        let api = check.one(&server.host, |host| {
-            check::socket_address((host.trim_matches(['[', ']']), port), host, "127.0.0.1")
-        })?;
+        let api =
+            check.one(&server.host, |host| match check::authority(host).parse::<SocketAddr>() {
+                Ok(whole) if server.port.is_none_or(|port| port == whole.port()) => Ok(whole),
+                Ok(_) => Err("host has a port, and port gives another".into()),
+                Err(_) => {
+                    let bare = check::authority(host).trim_matches(['[', ']']);
+                    check::socket_address((bare, port), host, "127.0.0.1")
+                }
+            })?;
         let api = api.unwrap_or(([127, 0, 0, 1], port).into());
         let api_key = check.one(&server.api_key, |key| check::api_key(key))?;
         let state_dir = check.one(&server.state_dir, |dir| match dir.is_empty() {
@@ -124,7 +131,7 @@ impl Config {
         let egress = egress::settings(&check, &file, state_dir)?;
         let pids = file.docker.pids();
         let pools = pools::settings(&check, &file.pool, pids)?;
-        let catalog = Catalog::load(egress::policy_paths(&check, &file)?)?;
+
         let sandboxes = sandgate_server::Settings {
             access,
             max_timeout: check.one(
@@ -148,7 +155,7 @@ impl Config {
             api_tls: check.tls(&server.tls_certificate, &server.tls_key)?,
             gateway,
             sandboxes,
-            catalog,
+            policies: egress::policy_paths(&check, &file)?,
             vault_key_file: file.vault.key_file.as_ref().map(|path| source.resolve(path)),
             flows: sandgate_egress::log::Settings {
                 file: file.flows.file.as_ref().map(|path| source.resolve(path)),

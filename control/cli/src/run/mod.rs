@@ -59,7 +59,7 @@ struct Job {
 /// Returns the command's exit code.
 pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
     let config = Config::load(options.config.as_deref())?;
-    let grants = grants(&config.catalog, &options)?;
+    let grants = grants(&Catalog::load(config.policies.clone())?, &options)?;
     preflight::check(Some(&config.local.program))?;
     let mut published = Vec::new();
     for &(address, port) in &options.publish {

@@ -5,10 +5,13 @@ use std::sync::Arc;
 use axum::{
     Json,
     extract::State,
+    middleware::map_response,
+    response::{IntoResponse, Response},
     routing::{MethodRouter, get},
 };
 use sandgate_policies::{Action, NetworkPolicy, NetworkRule, Target};
 use serde::Serialize;
+use serde_json::Value;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
@@ -56,7 +59,8 @@ pub(super) fn routes() -> Routes {
 }
 
 pub(super) fn methods() -> MethodRouter<Arc<Lifecycle>> {
-    get(get_policy).put(put_policy).post(put_policy).patch(patch_policy).delete(delete_rules)
+    let methods = get(get_policy).put(put_policy).post(put_policy).patch(patch_policy);
+    methods.delete(delete_rules).layer(map_response(for_sdks))
 }
 
 /// The sandbox's own rules
@@ -105,6 +109,26 @@ async fn delete_rules(
         return Err(ApiError::invalid("send at least one target"));
     }
     Ok(status(lifecycle.edit_policy(&id, move |policy| policy.remove(&targets)).await?))
+}
+
+/// The SDKs read the policy at the sandbox's own endpoint, and fail on all of it if a name has
+/// `ports`. They pass over a field that they do not know.
+async fn for_sdks(response: Response) -> Response {
+    let (head, body) = response.into_parts();
+    let body = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
+    let Ok(mut reply) = serde_json::from_slice::<Value>(&body) else {
+        return (head, body).into_response();
+    };
+    let rules = reply.pointer_mut("/policy/egress").and_then(Value::as_array_mut);
+    for rule in rules.into_iter().flatten().filter_map(Value::as_object_mut) {
+        let target = rule.get("target").and_then(Value::as_str).map(str::parse);
+        if let Some(Ok(Target::Host(_))) = target
+            && let Some(ports) = rule.remove("ports")
+        {
+            rule.insert("onlyPorts".into(), ports);
+        }
+    }
+    (head.status, Json(reply)).into_response()
 }
 
 fn status(policy: NetworkPolicy) -> Json<PolicyStatus> {

@@ -34,7 +34,7 @@ pub(super) struct Overview {
     /// The names that `extensions["sandgate.policy"]` takes.
     policies: Vec<String>,
     pools: Vec<PoolLevel>,
-    /// Why some files, or some sandboxes, keep older rules.
+    /// Why some files keep older rules, and why some sandboxes are denied everything.
     policy_problems: Vec<String>,
 }
 

@@ -31,7 +31,7 @@ impl Lifecycle {
     }
 
     /// Puts `rule` first among the sandbox's own, but only if `verdict` then allows: the operator's
-    /// files and the closed addresses may still say no.
+    /// files may still say no. A sandbox picks what it is denied, so this opens no private address.
     pub(crate) async fn allow(
         self: &Arc<Self>,
         id: &str,
@@ -46,10 +46,14 @@ impl Lifecycle {
             policy.egress.retain(|other| *other != rule);
             policy.egress.insert(0, rule);
             let new = Record { network_policy: Some(policy), ..Record::clone(&old) };
-            let rules = this.rules(&new).await?;
-            match verdict(rules.policy()) {
+            let mut trial = this.grants(&new)?;
+            let own = trial.layers.pop().map(|own| Arc::unwrap_or_clone(own).into_guardrail());
+            trial.layers.extend(own.transpose()?.map(Arc::new));
+            let trial = this.egress.compile(trial).await?;
+            match verdict(trial.policy()) {
                 Verdict { allowed: true, audited: false, .. } if is_dry_run => Ok(()),
                 Verdict { allowed: true, audited: false, .. } => {
+                    let rules = this.rules(&new).await?;
                     this.enforce(&held, new, rules).await
                 }
                 Verdict { rule, .. } => Err(Error::StillDenied(rule.to_owned())),

@@ -5,6 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use sandgate_egress::Grants;
 use tokio::{task::spawn_blocking, time::sleep};
 
 use super::{Entry, Error, Lifecycle, grants::files};
@@ -14,7 +15,7 @@ use crate::{Catalog, chain, record::Record};
 const SETTLED: Duration = Duration::from_millis(200);
 
 impl Lifecycle {
-    /// Why some files, or some sandboxes, still have older rules.
+    /// Why some files keep older rules, and why some sandboxes are denied everything.
     pub(crate) fn policy_problems(&self) -> Vec<(Option<Arc<Record>>, String)> {
         let catalog = self.catalog();
         let entries: Vec<_> = self.sandboxes.read().values().cloned().collect();
@@ -32,7 +33,9 @@ impl Lifecycle {
             let look = move || {
                 let now = current.stamps.again();
                 let has_settled = now != current.stamps && now == before;
-                (now, has_settled.then(|| current.reloaded()))
+                // One that changed while it was read must settle again.
+                let reloaded = has_settled.then(|| current.reloaded());
+                (now, reloaded.filter(|next| next.stamps.again() == next.stamps))
             };
             let Ok((now, reloaded)) = spawn_blocking(look).await else { continue };
             seen = now;
@@ -63,7 +66,7 @@ impl Lifecycle {
             self.tasks.spawn(async move {
                 if let Err(error) = this.refresh(entry.clone()).await {
                     let (sandbox, cause) = (&entry.record().id, chain(&error));
-                    tracing::error!(sandbox, "keeping the old rules: {cause}");
+                    tracing::error!(sandbox, "cannot take the new policy files: {cause}");
                     entry.events.add("POLICY_NOT_RELOADED", &cause);
                     *entry.stale.lock() = Some(format!("sandbox {sandbox}: {cause}"));
                 }
@@ -75,7 +78,15 @@ impl Lifecycle {
         let Some(held) = entry.hold().await else { return Ok(()) };
         let Some(link) = held.link.as_ref() else { return Ok(()) };
         self.publish(&held);
-        self.egress.apply(link, self.rules(&held.entry.record()).await?).await?;
+        match self.rules(&held.entry.record()).await {
+            Ok(rules) => self.egress.apply(link, rules).await?,
+            // Its caller chose the rules that do not fit, and must not keep a looser guardrail by it.
+            Err(error) => {
+                let closed = Grants::closed("its rules do not fit the new policy files");
+                self.egress.apply(link, self.egress.compile(closed).await?).await?;
+                return Err(error);
+            }
+        }
         *held.entry.stale.lock() = None;
         held.entry.events.add("POLICY_RELOADED", "Its policy files changed, and are in force.");
         Ok(())
