@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from opensandbox.exceptions import SandboxApiException
 
+from lab.network import sh
 from lab.node import API, GATEWAY
 from lab.world import ECHO_PORT, OTHER, SITE
 from support import (
@@ -175,6 +176,27 @@ def test_killing_sandboxes_and_stopping_leaves_nothing_behind(own_node):
     eventually(lambda: held_by_server(own_node) == held)
     assert own_node.stop() == 0
     assert footprint(own_node) == bare
+
+
+def test_a_failed_create_removes_the_volume_that_it_made_and_no_other(api, node):
+    def create(claim, **fields):
+        volume = {"name": "v", "mountPath": "/v", "pvc": {"claimName": claim}}
+        return api.post("/sandboxes", json=REQUEST | {"volumes": [volume]} | fields)
+
+    api.delete(f"/sandboxes/{create('earlier').json()['id']}")
+    for claim, stays in [("earlier", True), ("unwanted", False)]:
+        assert create(claim, entrypoint=["no-such-program"]).status_code == 400
+        assert (node.state / "data/volumes" / claim).exists() == stays
+
+
+def test_a_stray_that_cannot_be_removed_does_not_stop_the_server(own_node):
+    stuck = own_node.state / "node/runtime/bundles/stray/busy"
+    stuck.mkdir(parents=True)
+    sh("mount", "-t", "tmpfs", "none", str(stuck))
+    own_node.start()
+    sh("umount", str(stuck))
+    assert "cannot recover stray" in own_node.log.read_text()
+    assert Sandboxes(own_node).create().output("echo up") == "up"
 
 
 def test_metrics_count_sandboxes_verdicts_and_requests(own_node):

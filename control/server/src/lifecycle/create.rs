@@ -66,6 +66,8 @@ impl Lifecycle {
     pub(crate) async fn create(self: &Arc<Self>, order: Order) -> Result<Arc<Record>, Error> {
         let (this, started) = (self.clone(), Instant::now());
         let Plan { mut record, mut spec, start, claims, pool } = self.plan(order)?;
+        // Asked again as it is admitted. This keeps a refusal from using up a warm sandbox.
+        self.check_room(&self.sandboxes.read(), &record)?;
         let task = self.tasks.spawn(async move {
             let warm = pool.as_ref().and_then(|pool| pool.take(&this));
             if let Some(warm) = &warm {
@@ -85,6 +87,7 @@ impl Lifecycle {
                 this.forget(&held);
                 return Err(error);
             }
+            this.keep_volumes(&claims).await;
             this.publish(&held);
             this.supervise(held.entry.clone());
             this.create_seconds.observe(started.elapsed().as_secs_f64());

@@ -22,7 +22,11 @@ mod supervise;
 mod tenancy;
 mod volumes;
 
-use std::{collections::HashMap, fmt, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+    sync::Arc,
+};
 
 pub(crate) use create::{Basis, Order};
 pub(crate) use error::Error;
@@ -57,8 +61,9 @@ pub struct Lifecycle {
     sandboxes: RwLock<HashMap<String, Arc<Entry>>>,
     snapshots: RwLock<HashMap<String, Arc<Snapshot>>>,
     pub(crate) pools: Vec<Arc<Pool>>,
-    /// Held while a named volume is made or removed.
-    volume_turn: Mutex<()>,
+    /// The named volumes that were made for creates of which none has succeeded yet. It is held
+    /// while one is made or removed.
+    fresh_volumes: Mutex<HashSet<String>>,
     create_seconds: Histogram,
     reloads: Counter,
     tasks: TaskTracker,

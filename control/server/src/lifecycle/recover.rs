@@ -2,17 +2,17 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, stream};
 use prometheus_client::{
     metrics::histogram::{Histogram, exponential_buckets},
     registry::Registry,
 };
-use sandgate_egress::{Authority, Egress, Grants, Sandbox, log::FlowLog};
+use sandgate_egress::{Authority, Egress, Grants, log::FlowLog};
 use sandgate_gateway::Gateway;
 use sandgate_runtime::Runtime;
 
 use super::{
-    Entry, Error, Lifecycle,
+    Entry, Error, Held, Lifecycle,
     grants::grants,
     pool::{Pool, REMOVALS_AT_ONCE},
     route::IngressFlows,
@@ -68,7 +68,7 @@ impl Lifecycle {
             key,
             sandboxes: Default::default(),
             snapshots: Default::default(),
-            volume_turn: Default::default(),
+            fresh_volumes: Default::default(),
             create_seconds: Histogram::new(exponential_buckets(0.0125, 2.0, 10)),
             tasks: Default::default(),
             stopping: Default::default(),
@@ -85,13 +85,19 @@ impl Lifecycle {
         let mut entries = Vec::new();
         for record in records {
             let (link, was_running) = (links.remove(&record.id), found.remove(&record.id));
-            entries.push(this.adopt(record, link, was_running == Some(true)).await?);
+            let mut held = Entry::held(record, link);
+            let id = held.entry.record().id.clone();
+            this.sandboxes.write().insert(id.clone(), held.entry.clone());
+            tolerate(&id, this.adopt(&mut held, was_running == Some(true)).await);
+            this.publish(&held);
+            entries.push(held.entry);
         }
         if !found.is_empty() {
             tracing::info!("removing {} sandboxes that were never handed out", found.len());
         }
-        let strays = stream::iter(found.keys()).map(|id| this.runtime.destroy(id));
-        strays.buffer_unordered(REMOVALS_AT_ONCE).try_collect::<()>().await?;
+        let strays = stream::iter(found.keys())
+            .map(async |id| tolerate(id, this.runtime.destroy(id).await.map_err(Error::from)));
+        strays.buffer_unordered(REMOVALS_AT_ONCE).collect::<()>().await;
         this.recover_snapshots().await?;
         // Only now, so that one which has expired knows who else mounts its volumes.
         entries.into_iter().for_each(|entry| this.supervise(entry));
@@ -102,31 +108,30 @@ impl Lifecycle {
         Ok(this)
     }
 
-    async fn adopt(
-        self: &Arc<Self>,
-        record: Record,
-        link: Option<Arc<Sandbox>>,
-        was_running: bool,
-    ) -> Result<Arc<Entry>, Error> {
-        let (id, state) = (record.id.clone(), record.status.state);
-        let mut held = Entry::held(record, link);
-        self.sandboxes.write().insert(id.clone(), held.entry.clone());
+    async fn adopt(&self, held: &mut Held, was_running: bool) -> Result<(), Error> {
+        let (id, state) = (held.entry.record().id.clone(), held.entry.record().status.state);
         let failed = |reason, message| move |_: &str| Status::new(State::Failed, reason, message);
         if held.link.is_some() {
             // A crash may have come between the freezer and the record.
             self.runtime.set_paused(&id, state == State::Paused).await?;
         } else if state == State::Pending {
             let message = "Sandgate stopped while the preStart hook was running.";
-            self.end(&mut held, failed("PRE_START_FAILED", message)).await?;
+            self.end(held, failed("PRE_START_FAILED", message)).await?;
         } else if state.is_alive() && was_running {
             let message = "The sandbox's network was removed while Sandgate was stopped.";
-            self.end(&mut held, failed("NETWORK_LOST", message)).await?;
+            self.end(held, failed("NETWORK_LOST", message)).await?;
         } else if state.is_alive() {
             let exit = self.runtime.wait(&id).await;
-            self.end(&mut held, |output| exit_status(exit, output)).await?;
+            self.end(held, |output| exit_status(exit, output)).await?;
         }
-        self.publish(&held);
-        Ok(held.entry)
+        Ok(())
+    }
+}
+
+/// One that cannot be cleaned up has no link, and must not keep the others without a server.
+pub(super) fn tolerate(id: &str, outcome: Result<(), Error>) {
+    if let Err(error) = outcome {
+        tracing::error!("cannot recover {id}: {}", crate::chain(&error));
     }
 }
 

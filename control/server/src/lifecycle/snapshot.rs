@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::{Error, Held, Lifecycle};
+use super::{Error, Held, Lifecycle, recover::tolerate};
 use crate::{
     chain, new_id,
     record::{self, Snapshot, SnapshotState, State, Status},
@@ -71,14 +71,13 @@ impl Lifecycle {
     pub(super) async fn recover_snapshots(&self) -> Result<(), Error> {
         for snapshot in self.store.snapshots().await? {
             self.snapshots.write().insert(snapshot.id.clone(), Arc::new(snapshot.clone()));
-            match snapshot.status.state {
-                _ if self.check_runtime(&snapshot).is_err() => {}
-                SnapshotState::Creating => {
-                    self.fail_snapshot(&snapshot, &Error::Interrupted).await?
-                }
-                SnapshotState::Deleting => self.remove_snapshot(&snapshot).await?,
-                SnapshotState::Ready | SnapshotState::Failed => {}
-            }
+            let finished = match snapshot.status.state {
+                _ if self.check_runtime(&snapshot).is_err() => continue,
+                SnapshotState::Creating => self.fail_snapshot(&snapshot, &Error::Interrupted).await,
+                SnapshotState::Deleting => self.remove_snapshot(&snapshot).await,
+                SnapshotState::Ready | SnapshotState::Failed => continue,
+            };
+            tolerate(&snapshot.id, finished);
         }
         Ok(())
     }

@@ -1,8 +1,8 @@
 //! A tenant's quota. It is counted and taken in one step, so racing creates cannot pass it.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
-use super::{Error, Held, Lifecycle};
+use super::{Entry, Error, Held, Lifecycle};
 use crate::{
     Allowance,
     record::{Record, Snapshot},
@@ -13,17 +13,25 @@ impl Lifecycle {
     pub(super) fn admit(&self, held: &Held) -> Result<(), Error> {
         let record = held.entry.record();
         let mut sandboxes = self.sandboxes.write();
-        if let Some(tenant) =
-            record.extras.tenant.as_deref().and_then(|name| self.settings.tenant(name))
-        {
-            let others = sandboxes.values().map(|entry| entry.record()).filter(|other| {
-                other.extras.tenant == record.extras.tenant && !other.status.state.has_ended()
-            });
-            check(&tenant.allowance, &others.collect::<Vec<_>>(), &record)?;
-        }
+        self.check_room(&sandboxes, &record)?;
         sandboxes.insert(record.id.clone(), held.entry.clone());
         self.flows.admit(&record.id, record.owner());
         Ok(())
+    }
+
+    pub(super) fn check_room(
+        &self,
+        sandboxes: &HashMap<String, Arc<Entry>>,
+        new: &Record,
+    ) -> Result<(), Error> {
+        let Some(tenant) = new.extras.tenant.as_deref().and_then(|name| self.settings.tenant(name))
+        else {
+            return Ok(());
+        };
+        let others = (sandboxes.values().map(|entry| entry.record())).filter(|other| {
+            other.extras.tenant == new.extras.tenant && !other.status.state.has_ended()
+        });
+        check(&tenant.allowance, &others.collect::<Vec<_>>(), new)
     }
 
     pub(super) fn admit_snapshot(&self, snapshot: &Snapshot) -> Result<(), Error> {

@@ -15,7 +15,7 @@ pub(crate) struct Claim {
 impl Lifecycle {
     pub(super) async fn join_volumes(&self, held: &Held, claims: &[Claim]) -> Result<(), Error> {
         for Claim { name, may_create, is_temporary } in claims {
-            let _turn = self.volume_turn.lock().await;
+            let mut fresh = self.fresh_volumes.lock().await;
             let exists = self.runtime.has_volume(name).await?;
             if !exists && !may_create {
                 return Err(Error::UnknownVolume(name.clone()));
@@ -24,6 +24,7 @@ impl Lifecycle {
                 if exists { self.users(name).contains(&true) } else { *is_temporary };
             if !exists {
                 self.runtime.create_volume(name).await?;
+                fresh.insert(name.clone());
             }
             held.entry.record.send_modify(|record| {
                 Arc::make_mut(record).extras.volumes.insert(name.clone(), is_temporary);
@@ -32,16 +33,23 @@ impl Lifecycle {
         Ok(())
     }
 
+    /// From now on they may hold a caller's data.
+    pub(super) async fn keep_volumes(&self, claims: &[Claim]) {
+        for claim in claims {
+            self.fresh_volumes.lock().await.remove(&claim.name);
+        }
+    }
+
     /// A volume that cannot be removed, as when a stranger's container has it, holds nothing up.
     pub(super) async fn leave_volumes(&self, held: &Held) {
         let record = held.entry.record();
         for (name, is_temporary) in &record.extras.volumes {
-            let _turn = self.volume_turn.lock().await;
+            let mut fresh = self.fresh_volumes.lock().await;
             held.entry.record.send_modify(|record| {
                 Arc::make_mut(record).extras.volumes.remove(name);
             });
-            if *is_temporary
-                && self.users(name).is_empty()
+            if self.users(name).is_empty()
+                && (fresh.remove(name) || *is_temporary)
                 && let Err(error) = self.runtime.remove_volume(name).await
             {
                 tracing::warn!(sandbox = record.id, "the volume {name} stays: {}", chain(&error));
