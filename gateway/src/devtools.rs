@@ -4,12 +4,15 @@
 //! gateway has made both checks by its own rules, so it presents a request that passes them.
 
 use bytes::Bytes;
-use http::StatusCode;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use http::{Response, StatusCode};
 use pingora_http::ResponseHeader;
 use serde_json::Value;
 
 use crate::outside::Outside;
+use crate::page::{self, escape};
+
+pub(crate) const LISTING_PATH: &str = "/json/list";
 
 const LISTING_LIMIT: u64 = 4 * 1024 * 1024;
 
@@ -44,18 +47,53 @@ pub(crate) fn relocate(body: Bytes, outside: &Outside) -> Bytes {
     }
 }
 
-fn relocate_target(target: &mut Value, outside: &Outside) -> Option<()> {
-    let url = target.get_mut("webSocketDebuggerUrl")?;
-    let (_, path) = url.as_str()?.strip_prefix("ws://")?.split_once('/')?;
-    let (scheme, prefix) = (if outside.secure { "wss" } else { "ws" }, outside.prefix());
-    let socket = format!("{}{prefix}/{path}", outside.host());
-    let is_chromium = path.starts_with("devtools/");
-    *url = format!("{scheme}://{socket}").into();
+/// Whether a reply is what Chromium has for a front page, which is nothing.
+pub(crate) fn may_be_front_page(path: &str, reply: &ResponseHeader, length: Option<u64>) -> bool {
+    path == "/" && reply.status == StatusCode::OK && length == Some(0)
+}
 
-    // Chromium names a copy of its front end on the web, which must not be handed a link. It
-    // serves the same one itself.
-    if is_chromium && let Some(front_end) = target.get_mut("devtoolsFrontendUrl") {
-        *front_end = format!("{prefix}/devtools/inspector.html?{scheme}={socket}").into();
+/// A page that leads to the front end for each target, if `listing` is Chromium's.
+pub(crate) fn front_page(listing: &[u8], outside: &Outside) -> Option<Response<Bytes>> {
+    let mut targets: Vec<Value> = serde_json::from_slice(listing).ok()?;
+    targets.sort_by_key(|target| target["type"] != "page");
+    let mut items = String::new();
+    for target in &targets {
+        let (socket, true) = locate(target, outside)? else { return None };
+        let link = escape(&front_end(&socket, outside));
+        let text = |key: &str| escape(target[key].as_str().unwrap_or_default());
+        let (title, kind, url) = (text("title"), text("type"), text("url"));
+        let title = if title.is_empty() { "Untitled" } else { &title };
+        items += &format!("<li><a href=\"{link}\">{title}</a><br><small>{kind}: {url}</small>\n");
+    }
+    let content = match items.is_empty() {
+        true => "<p>The browser has no page open.</p>".to_owned(),
+        false => format!("<p>Choose a page to watch and inspect.</p>\n<ul>\n{items}</ul>"),
+    };
+    Some(page::new(StatusCode::OK, "DevTools", &content))
+}
+
+fn relocate_target(target: &mut Value, outside: &Outside) -> Option<()> {
+    let (socket, is_chromium) = locate(target, outside)?;
+    target["webSocketDebuggerUrl"] = format!("{}://{socket}", scheme(outside)).into();
+    if is_chromium && let Some(url) = target.get_mut("devtoolsFrontendUrl") {
+        *url = front_end(&socket, outside).into();
     }
     Some(())
+}
+
+/// The address of a target's socket from outside, with no scheme, and whether it is Chromium's.
+fn locate(target: &Value, outside: &Outside) -> Option<(String, bool)> {
+    let url = target["webSocketDebuggerUrl"].as_str()?;
+    let (_, path) = url.strip_prefix("ws://")?.split_once('/')?;
+    Some((format!("{}{}/{path}", outside.host(), outside.prefix()), path.starts_with("devtools/")))
+}
+
+/// Chromium names a copy of its front end on the web, which must not be handed a link. It serves
+/// the same one itself.
+fn front_end(socket: &str, outside: &Outside) -> String {
+    format!("{}/devtools/inspector.html?{}={socket}", outside.prefix(), scheme(outside))
+}
+
+fn scheme(outside: &Outside) -> &'static str {
+    if outside.secure { "wss" } else { "ws" }
 }

@@ -41,6 +41,7 @@ mod listener;
 mod metrics;
 mod observer;
 mod outside;
+mod page;
 mod policy;
 mod pool;
 mod proxy;

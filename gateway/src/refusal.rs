@@ -1,10 +1,10 @@
 //! Why the gateway did not pass a request on, and the page or JSON that says so.
 
 use bytes::Bytes;
-use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS};
+use http::header::{CACHE_CONTROL, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, Response, StatusCode};
 
-use crate::reply;
+use crate::{page, reply};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Refusal {
@@ -80,7 +80,10 @@ impl Refusal {
         let (status, code) = self.status_and_code();
         let message = self.to_string();
         let mut response = if as_page {
-            reply::new(status, "text/html; charset=utf-8", page(status, code, &message))
+            let message = page::escape(&message);
+            let content =
+                format!("<p>{message}</p>\n<p><small>Sandgate: <code>{code}</code></small></p>");
+            page::new(status, &status.to_string(), &content)
         } else {
             let body = serde_json::json!({ "code": code, "message": message });
             reply::new(status, "application/json", body.to_string())
@@ -89,10 +92,6 @@ impl Refusal {
         let headers = response.headers_mut();
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-        if as_page {
-            let policy = "default-src 'none'; style-src 'unsafe-inline'";
-            headers.insert(CONTENT_SECURITY_POLICY, HeaderValue::from_static(policy));
-        }
         if *self == Self::Starting {
             headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
         }
@@ -126,35 +125,4 @@ impl Refusal {
             Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL_ERROR"),
         }
     }
-}
-
-fn page(status: StatusCode, code: &str, message: &str) -> String {
-    let message = escape(message);
-    format!(
-        r#"<!doctype html>
-<html lang="en">
-<meta name="viewport" content="width=device-width">
-<meta name="color-scheme" content="light dark">
-<title>{status}</title>
-<body style="font: 1rem/1.5 system-ui, sans-serif; max-width: 36rem; margin: 4rem auto; padding: 1rem">
-<h1>{status}</h1>
-<p>{message}</p>
-<p><small>Sandgate: <code>{code}</code></small></p>
-"#
-    )
-}
-
-fn escape(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for character in text.chars() {
-        match character {
-            '&' => escaped.push_str("&amp;"),
-            '<' => escaped.push_str("&lt;"),
-            '>' => escaped.push_str("&gt;"),
-            '"' => escaped.push_str("&quot;"),
-            '\'' => escaped.push_str("&#39;"),
-            other => escaped.push(other),
-        }
-    }
-    escaped
 }

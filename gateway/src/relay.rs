@@ -3,6 +3,7 @@
 
 use std::error::Error;
 use std::io;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_TYPE, HOST, TE, UPGRADE};
@@ -11,18 +12,21 @@ use http::{Request, Response, StatusCode, Uri, Version};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use pingora_http::{RequestHeader, ResponseHeader};
+use tokio::time::timeout;
 
 use crate::activity::Visit;
 use crate::admitted::Admitted;
 use crate::body::{self, Body};
 use crate::bridge::{self, TCP_PATH};
+use crate::devtools::{self, LISTING_PATH};
 use crate::refusal::Refusal;
 use crate::stream::{Service, Stream};
 use crate::vnc::{self, VNC_PATH};
-use crate::{Gateway, browser, devtools, headers, rewrite};
+use crate::{Gateway, browser, headers, rewrite};
 
 /// No request under this path reaches a service.
 const RESERVED: &str = "/.sandgate/";
+const LISTING_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) enum Outcome {
     Whole(Response<Bytes>),
@@ -77,8 +81,11 @@ async fn answer(
         path.strip_prefix(VNC_PATH).or((VNC_PATH.strip_suffix('/') == Some(path)).then_some(""));
     let file = file.filter(|_| request.method.is_safe()).ok_or(Refusal::ReservedPath)?;
     let directory = &gateway.settings.novnc_dir;
-    let (head, content) =
-        vnc::viewer(directory, file, request.uri.query(), admitted).await?.into_parts();
+    own_reply(vnc::viewer(directory, file, request.uri.query(), admitted).await?, admitted)
+}
+
+fn own_reply(response: Response<Bytes>, admitted: &Admitted) -> Result<Outcome, Refusal> {
+    let (head, content) = response.into_parts();
     let mut head = head.into();
     rewrite::protect(&mut head, admitted.authority)?;
     Ok(Outcome::Whole(Response::from_parts(head.into(), content)))
@@ -119,13 +126,30 @@ async fn pass_on(
     if may_be_desktop && let Some(redirect) = vnc::redirect_own_viewer(request, &head, outside) {
         return Ok(Outcome::Whole(redirect));
     }
-    if devtools::is_listing(request.uri.path(), &head, body.size_hint().exact()) {
+    let (path, length) = (request.uri.path(), body.size_hint().exact());
+    if may_be_desktop
+        && devtools::may_be_front_page(path, &head, length)
+        && let Ok(Some(page)) = timeout(LISTING_TIMEOUT, list_targets(admitted)).await
+    {
+        return own_reply(page, admitted);
+    }
+    if devtools::is_listing(path, &head, length) {
         let listing = body.collect().await.map_err(|_| bad_reply)?.to_bytes();
         let listing = devtools::relocate(listing, outside);
         head.set_content_length(listing.len())?;
         return Ok(Outcome::Whole(Response::from_parts(head.into(), listing)));
     }
     Ok(Outcome::Streaming(head, body::download(body::boxed(body), revocation, visit)))
+}
+
+/// A page of what there is to inspect, if the service is Chromium.
+async fn list_targets(admitted: &Admitted) -> Option<Response<Bytes>> {
+    let request = RequestHeader::build("GET", LISTING_PATH.as_bytes(), None).ok()?;
+    let (head, body) = send(admitted, &request, Body::default()).await.ok()?.into_parts();
+    if !devtools::is_listing(LISTING_PATH, &head.into(), body.size_hint().exact()) {
+        return None;
+    }
+    devtools::front_page(&body.collect().await.ok()?.to_bytes(), &admitted.outside)
 }
 
 /// A service may close a pooled connection just as we use it. The request is then repeated if

@@ -5,7 +5,7 @@ use sandgate_gateway::Scheme;
 use serde_json::{Value, json};
 
 use crate::lab::{ACCESS, Lab};
-use crate::wire::websocket;
+use crate::wire::{NAVIGATE, request, websocket};
 
 fn json_reply(body: &str) -> String {
     let head =
@@ -53,4 +53,37 @@ async fn an_admitted_socket_passes_chromiums_own_checks() {
     let headers = websocket(&["Host: a-9.sandbox.test", "Origin: https://tool.example", ACCESS]);
     let seen = lab.get("/devtools/browser/1", &headers).await.echoed();
     assert_eq!((seen.header("host"), seen.header("origin")), (Some("localhost:9"), None));
+}
+
+#[tokio::test]
+async fn an_empty_front_page_becomes_a_list_of_targets_only_for_chromium() {
+    let lab = Lab::start().await;
+    let sandbox = lab.scripted("a").await;
+    let front_page = async |listing: Value| {
+        let mut client = lab.connect().await;
+        client.send(request("GET", "/a/9/", &[NAVIGATE])).await;
+        for body in [String::new(), listing.to_string()] {
+            let mut service = sandbox.accept().await;
+            service.head().await;
+            service.send(json_reply(&body)).await;
+        }
+        client.message().await.body
+    };
+    let hostile = "\"><script>";
+    let page = front_page(json!([{
+        "title": hostile,
+        "type": hostile,
+        "url": hostile,
+        "devtoolsFrontendUrl": "javascript:alert(1)",
+        "webSocketDebuggerUrl": format!("ws://localhost:9/devtools/page/{hostile}"),
+    }]))
+    .await;
+    assert!(page.contains(r#"href="/a/9/devtools/inspector.html?ws="#), "{page}");
+    assert_eq!(page.matches("&quot;&gt;&lt;script&gt;").count(), 4, "{page}");
+    assert!(!page.contains("javascript:"), "{page}");
+
+    assert!(front_page(json!([])).await.contains("no page open"));
+    for other in [json!({}), json!([1]), json!([{ "webSocketDebuggerUrl": "ws://a/b" }])] {
+        assert_eq!(front_page(other).await, "");
+    }
 }
