@@ -5,10 +5,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from websockets.sync.client import connect
 
-from lab.node import GATEWAY
+from gateway_support import Route, seen_by, serve_website, told
+from lab.node import API, GATEWAY
 from lab.world import ECHO_PORT, SITE
 from support import REQUEST, Sandboxes, allow, ask, client, echoes, eventually
 
@@ -118,6 +120,75 @@ def test_the_sdk_works_with_header_endpoints_on_a_gateway_that_wants_tokens(own_
         client().get(f"http://{endpoint.endpoint}/", headers=endpoint.headers).json()["path"] == "/"
     )
     assert client().get(f"http://{GATEWAY}/{sandbox.id}/8000/").status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("access", "statuses"),
+    [("public", [200, 401, 401, 200]), ("token", [401, 401, 401, 401])],
+)
+def test_the_server_a_policy_or_the_request_can_each_ask_for_tokens(own_node, access, statuses):
+    policies = own_node.directory / "policies"
+    policies.mkdir()
+    (policies / "strict.toml").write_text('[ingress]\naccess = "token"\nports = [8000]')
+    (policies / "lax.toml").write_text('[ingress]\naccess = "public"')
+    own_node.configure({"gateway": {"access": access}, "egress": {"policy_dir": "policies"}})
+    own_node.start()
+    requests = [{}, {"secure_access": True}]
+    requests += [{"extensions": {"sandgate.policy": name}} for name in ["strict", "lax"]]
+    made = [serve_website(Sandboxes(own_node).create(**request)) for request in requests]
+    routes = [Route.of(sandbox, "path") for sandbox in made]
+    assert [Route(route.url).get().status_code for route in routes] == statuses
+    assert [route.get().status_code for route in routes] == [200] * 4
+
+    # Nothing opens a port that the policy leaves out.
+    assert routes[2].replace("/8000/", "/8001/").get().json()["code"] == "PORT_NOT_ALLOWED"
+    with own_node.api() as api:
+        for path in ["endpoints/8001?expires=4000000000", "proxy/8001/"]:
+            assert api.get(f"/sandboxes/{made[2].id}/{path}").json()["code"] == "PORT_NOT_ALLOWED"
+
+
+def test_only_a_trusted_proxy_is_believed_about_its_client(own_node):
+    own_node.configure({"gateway": {"trusted_proxies": ["127.0.0.2/32"]}})
+    own_node.start()
+    sandbox = serve_website(Sandboxes(own_node).create())
+    claims = {"X-Forwarded-For": "192.0.2.66, 192.0.2.1", "X-Forwarded-Proto": "https"}
+    for peer, believed in [
+        ("127.0.0.2", ["192.0.2.1", "https"]),
+        ("127.0.0.3", ["127.0.0.3", "http"]),
+    ]:
+        with client(transport=httpx.HTTPTransport(local_address=peer), headers=claims) as http:
+            seen = http.get(f"http://{GATEWAY}/{sandbox.id}/8000/").json()["headers"]
+        assert [seen["x-forwarded-for"], seen["x-forwarded-proto"]] == believed
+
+
+def test_the_server_proxy_streams_and_keeps_pages_off_the_apis_origin(sandboxes, api):
+    sandbox = serve_website(sandboxes.create(secure_access=True))
+    prefix = f"/v1/sandboxes/{sandbox.id}/proxy/8000"
+    proxy = Route(f"http://{API}{prefix}/", {"OPEN-SANDBOX-API-KEY": sandbox.node.key})
+    assert Route(proxy.url).get().status_code == 401
+    assert proxy.get("a%2Fb?c=d").json()["path"] == "/a%2Fb?c=d"
+    with api.stream("GET", f"{proxy.url}events?pause=600") as events:
+        assert next(events.iter_lines()) == "data: first"
+    with proxy.websocket() as peer:
+        peer.send("hello")
+        assert peer.recv(5) == "hello"
+    reply = proxy.get(told(status=302, Location="/login", Content_Security_Policy="img-src *"))
+    assert reply.headers["location"] == f"{prefix}/login"
+    assert reply.headers.get_list("content-security-policy") == ["img-src *", "sandbox"]
+
+
+def test_i8_no_spelling_of_the_api_key_passes_the_server_proxy(sandboxes, node):
+    sandbox = serve_website(sandboxes.create())
+    url = f"http://{API}/v1/sandboxes/{sandbox.id}/proxy/8000/"
+    ours, common = {"OPEN-SANDBOX-API-KEY": node.key}, {"X-API-Key": node.key}
+    bearer = {"Authorization": f"Bearer {node.key}"}
+    for headers in [ours, common, bearer, ours | common | bearer]:
+        assert Route(url, headers).get().status_code == 200
+        with Route(url, headers).websocket() as peer:
+            peer.send("hello")
+    assert Route(url, ours | {"Authorization": "Bearer mine"}).get().status_code == 200
+    assert "Bearer mine" in seen_by(sandbox)
+    assert node.key not in seen_by(sandbox)
 
 
 @pytest.mark.slow
