@@ -9,12 +9,13 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
-from opensandbox.models.sandboxes import PVC, Host, Volume
+from opensandbox.models.sandboxes import PVC, Host, SandboxImageAuth, SandboxImageSpec, Volume
 
 from conformance.checks import ending, limits, refusal, serve
 from conformance.platforms import Docker
 from lab import images
 from lab.node import BINARY, GATEWAY, Node
+from lab.registry import PASSWORD, USER
 from lab.world import ECHO_PORT, OTHER, SITE
 from support import Sandboxes, allow, client
 from vault_support import BEARER, bind, received
@@ -196,6 +197,32 @@ def test_an_image_s_health_check_never_runs_and_its_volumes_go_with_it(platform,
     assert sandbox.run("sleep 0.3; test -e /ran")[0] == 1
     sandbox.sdk.kill()
     assert platform.holdings() == before
+
+
+@pytest.mark.parametrize("volume", ["/dev", "/link", "/link/pts", "/top"])
+def test_an_image_s_volume_may_not_lead_to_a_reserved_path(platform, sandboxes, docker, volume):
+    files = images.layer({"link": images.symlink("/dev"), "top": images.symlink("/")})
+    query = {"fromSrc": "-", "repo": "declaring", "changes": [f"VOLUME {volume}"]}
+    docker.api.post("/images/create", params=query, content=files)
+    before = platform.holdings()
+    _, code, message = refusal(sandboxes, image="declaring")
+    assert (code, "reserved" in message) == ("INVALID_IMAGE", True), message
+    assert platform.holdings() == before
+
+
+def test_a_caller_s_private_image_has_no_other_name_until_the_operator_gives_one(
+    platform, sandboxes, docker
+):
+    reference = platform.private_registry.push("own", images.busybox().plus({"mark": "own"}))
+    login = SandboxImageAuth(username=USER, password=PASSWORD)
+    sandboxes.create(image=SandboxImageSpec(reference, auth=login))
+    image = docker.get(f"/images/{reference}/json")
+    assert refusal(sandboxes, image=image["RepoDigests"][0])[1] == "IMAGE_ACCESS_DENIED"
+    sandboxes.create(image=SandboxImageSpec(image["RepoDigests"][0], auth=login))
+    for alias in [image["Id"], image["Id"][7:], image["Id"][7:19]]:
+        assert refusal(sandboxes, image=alias)[1] == "IMAGE_NOT_FOUND"
+    docker.cli("tag", reference, "for-all")
+    assert sandboxes.create(image="for-all").output("cat /mark") == "own"
 
 
 def test_a_mount_that_does_not_fit_the_image_is_refused(platform, sandboxes):

@@ -108,7 +108,8 @@ class Local(Platform):
         return {name: pid for name, pid in pids.items() if Path(f"/proc/{pid}/root").exists()}
 
     def holdings(self):
-        kept = [self.node.state.glob(f"**/{part}/*") for part in ["snapshots", "volumes"]]
+        stored = ["images/snapshots/*", "images/layers/snapshot-*", "images/leases/*"]
+        kept = map(self.node.state.glob, [*stored, "data/volumes/*", "node/runtime/pins/*"])
         return footprint(self.node) | {"kept": sorted(path for paths in kept for path in paths)}
 
 

@@ -10,7 +10,7 @@ from conformance.platforms import toolbox
 from lab import images
 from lab.node import GATEWAY
 from lab.registry import PASSWORD, USER
-from support import allow, client
+from support import REQUEST, allow, client
 from vault_support import BEARER, bind, received
 
 BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
@@ -26,6 +26,14 @@ def test_an_image_with_no_shell_runs_its_entrypoint_and_takes_files(platform, sa
 
     brief = sandboxes.create(image=image, entrypoint=["/hello"], skip_health_check=True)
     assert ending(brief).state == "Terminated"
+
+
+def test_an_image_may_be_named_by_its_digest(platform, sandboxes):
+    image = images.busybox().plus({"mark": "pinned"})
+    repository = platform.registry.push("pinned", image).removesuffix(":latest")
+    sandbox = sandboxes.create(image=f"{repository}@{images.digest(image.manifest)}")
+    assert sandbox.output("cat /mark") == "pinned"
+    assert refusal(sandboxes, image=f"{repository}@{images.digest(b'')}")[1] == "IMAGE_NOT_FOUND"
 
 
 def test_an_image_with_musl_runs(platform, sandboxes):
@@ -61,6 +69,7 @@ def test_any_user_may_listen_on_a_low_port_as_images_expect(platform, sandboxes)
     sandbox = sandboxes.create(image=platform.registry.push("non-root", images.non_root()))
     serve(sandbox, "hello", 80)
     assert client().get(f"http://{GATEWAY}/{sandbox.id}/80/").text == "hello"
+    assert sandbox.output("cat /proc/sys/net/ipv4/ping_group_range").split() == ["0", "2147483647"]
 
 
 def test_the_image_s_own_command_never_runs(platform, sandboxes):
@@ -87,6 +96,17 @@ def test_an_image_s_links_never_lead_onto_the_node(platform, sandboxes, tmp_path
     assert left == ["the node's own"] * 2
 
 
+def test_no_layer_writes_onto_the_node(platform, api, tmp_path):
+    """The local runtime refuses these. Docker keeps some inside the image."""
+    climbing = {f"{'../' * 20}{tmp_path}/climbed": "written"}
+    linked = {"link": images.symlink(str(tmp_path)), "link/followed": "written"}
+    for number, files in enumerate([climbing, linked]):
+        image = platform.registry.push(f"escaping:{number}", images.busybox().plus(files))
+        reply = api.post("/sandboxes", json=REQUEST | {"image": {"uri": image}})
+        assert reply.is_success or reply.json()["code"] == "INVALID_IMAGE"
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_private_image_needs_the_right_credentials(platform, sandboxes, node):
     reference = platform.private_registry.push("private", images.busybox().plus({"mark": "mine"}))
 
@@ -101,6 +121,12 @@ def test_a_private_image_needs_the_right_credentials(platform, sandboxes, node):
     assert platform.holdings() == before
     assert sandboxes.create(image=spec(PASSWORD)).output("cat /mark") == "mine"
     assert PASSWORD not in node.log.read_text()
+
+    # That it is on the node now makes it nobody else's.
+    platform.restart()
+    for image in [reference, reference.removesuffix(":latest"), spec("not the password")]:
+        assert refusal(sandboxes, image=image)[:2] == (400, "IMAGE_ACCESS_DENIED")
+    assert sandboxes.create(image=spec(PASSWORD)).output("cat /mark") == "mine"
 
 
 def corrupt(registry):

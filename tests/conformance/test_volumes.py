@@ -1,12 +1,13 @@
 """Directories of the node, and named volumes."""
 
 import secrets
+from dataclasses import replace
 
 import pytest
 from opensandbox.models.sandboxes import PVC, Host, Volume
 
 from conformance.checks import refusal
-from lab.images import busybox
+from lab.images import busybox, non_root, symlink
 
 
 def host(path, at="/data", **options):
@@ -132,3 +133,63 @@ def test_a_volume_is_made_only_if_asked_and_can_go_with_its_sandbox(platform, sa
     sandbox.sdk.kill()
     assert platform.holdings() == before
     assert refusal(sandboxes, volumes=must_exist)[0] == 400
+
+
+def test_any_user_may_write_to_a_new_named_volume(platform, sandboxes, name):
+    volumes = [claim(name), claim(name, "/part", subPath="part")]
+    sandbox = sandboxes.create(image=platform.registry.push("writer", non_root()), volumes=volumes)
+    assert sandbox.output("touch /data/note /part/note; stat -c %u /data/part/note") == "1000"
+
+
+def test_a_mount_follows_an_image_s_links_but_not_to_a_reserved_path(
+    platform, sandboxes, directory
+):
+    places = {"dev": "/dev", "sys": "../../../sys", "top": "/", "home": "/home"}
+    places["execd"] = "/opt/sandgate"
+    links = {f"to/the/far/{name}": symlink(place) for name, place in places.items()}
+    image = platform.registry.push("signposts", busybox().plus(links))
+    before = platform.holdings()
+    for target in ["dev", "dev/pts", "sys", "top", "top/dev", "execd"]:
+        volumes = [host(directory, f"/to/the/far/{target}")]
+        assert refusal(sandboxes, image=image, volumes=volumes)[:2] == (400, "INVALID_VOLUME")
+        assert list(directory.iterdir()) == [], target
+    assert platform.holdings() == before
+
+    sandbox = sandboxes.create(image=image, volumes=[host(directory, "/to/the/far/home/new")])
+    sandbox.output("touch /home/new/note")
+    assert (directory / "note").exists()
+
+
+def test_a_mount_inside_another_follows_no_link_there(sandboxes, name, directory):
+    sandboxes.create(volumes=[claim(name)]).output("ln -s /dev /data/link")
+    volumes = [claim(name), host(directory, "/data/link")]
+    assert refusal(sandboxes, volumes=volumes)[:2] == (400, "INVALID_VOLUME")
+    assert list(directory.iterdir()) == []
+    sandboxes.create(volumes=[claim(name), host(directory, "/data/a/b")]).output(
+        "touch /data/a/b/c"
+    )
+    assert (directory / "c").exists()
+
+
+def test_a_mount_that_does_not_fit_the_image_is_refused(platform, sandboxes, directory):
+    (directory / "file").touch()
+    before = platform.holdings()
+    for source, at in [("", "/bin/busybox"), ("", "/bin/busybox/in"), ("file", "/home")]:
+        status, code, message = refusal(sandboxes, volumes=[host(directory / source, at)])
+        assert (status, code) == (400, "INVALID_VOLUME"), message
+        assert str(platform.node.directory) not in message
+    assert platform.holdings() == before
+
+
+def test_one_sandbox_s_mounts_do_not_shape_the_next(platform, sandboxes, directory):
+    image = replace(busybox().plus({".wh.tmp": "", ".wh.home": "", "own": ""}), user="app")
+    image = platform.registry.push("lacking", image)
+    sandboxes.create(image=image, volumes=[host(directory, "/tmp"), host(directory, "/home/app")])
+    modes = sandboxes.create(image=image).output("stat -c '%a %u' /tmp $HOME")
+    assert modes.splitlines() == ["1777 0", "700 1000"]
+
+
+def test_a_volume_at_opt_does_not_take_the_place_of_execd(sandboxes, directory):
+    (directory / "note").write_text("mine")
+    sandbox = sandboxes.create(volumes=[host(directory, "/opt")])
+    assert sandbox.output("cat /proc/1/comm /opt/note") == "execd\nmine"

@@ -21,6 +21,7 @@ mod unpack;
 use std::{io, path::PathBuf};
 
 pub use lease::Lease;
+pub use manifest::architecture;
 pub use pull::{Progress, Silent};
 pub use registry::{Credentials, Name};
 use serde::{Deserialize, Serialize};

@@ -148,8 +148,8 @@ fn foreign<'a>(platforms: impl IntoIterator<Item = &'a Platform>) -> Error {
     Error::Bad(format!("it is for {names}, and this node is linux/{}", architecture()))
 }
 
-/// As Go spells it.
-fn architecture() -> &'static str {
+/// The node's, as images spell it.
+pub fn architecture() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",
         "aarch64" => "arm64",

@@ -54,7 +54,8 @@ impl Name {
         [self.0.registry(), self.0.resolve_registry()].contains(&host)
     }
 
-    pub(crate) fn repository(&self) -> String {
+    /// With its registry, and with no tag.
+    pub fn repository(&self) -> String {
         format!("{}/{}", self.0.registry(), self.0.repository())
     }
 

@@ -9,6 +9,7 @@ use std::{
 
 use crate::Init;
 
+pub(crate) const DIR: &str = "/opt/sandgate";
 /// Where it is mounted in a sandbox.
 pub(crate) const PATH: &str = "/opt/sandgate/execd";
 

@@ -1,6 +1,7 @@
 //! Starts and stops sandboxes. A runtime knows nothing of policy: it hands over a network
 //! namespace in which no code of the image has run, and execd holds the entrypoint back.
 
+mod directories;
 mod docker;
 mod execd;
 mod local;
@@ -8,6 +9,7 @@ mod pin;
 mod profile;
 mod seccomp;
 mod spec;
+mod target;
 mod trust;
 
 use std::{collections::BTreeMap, error::Error as StdError, io, os::fd::OwnedFd};

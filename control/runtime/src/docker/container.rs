@@ -152,6 +152,20 @@ impl Template {
         }
     }
 
+    /// A container that is never started, and shows the image's files. Docker mounts no tmpfs for
+    /// that, so these keep its anonymous volumes out of the way, and mark the container as ours.
+    pub(super) fn probe(&self, spec: &Spec, image: &Image) -> ContainerCreateBody {
+        let mut body = self.holder(spec, image);
+        let host = body.host_config.get_or_insert_default();
+        let target = Some(execd::PATH.into());
+        host.mounts = Some(vec![Mount { typ: Some(MountType::TMPFS), target, ..Mount::default() }]);
+        let volumes = image.volumes().map(|path| Path::new(path).components().collect::<PathBuf>());
+        let volumes = volumes.filter(|path| path.parent().is_some() && path != execd::PATH);
+        host.tmpfs =
+            Some(volumes.map(|path| (path.display().to_string(), String::new())).collect());
+        body
+    }
+
     /// The sandbox that a container belongs to, if it is ours, and whether it is the holder. Labels
     /// alone do not tell: whoever commits one of ours by hand passes them on to their own.
     pub(super) fn recognise<'a>(&self, container: &'a ContainerSummary) -> Option<(&'a str, bool)> {

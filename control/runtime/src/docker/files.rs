@@ -37,8 +37,11 @@ pub(super) struct Layers {
     roots: String,
     /// Locked while a layer is staged in it.
     stage: Mutex<PathBuf>,
-    recent: Mutex<VecDeque<(String, Arc<[Entry]>)>>,
+    recent: Mutex<VecDeque<(Basis, Arc<[Entry]>)>>,
 }
+
+/// An image's id and a sandbox's targets, whose mount points we cannot tell from the image's files.
+type Basis = (String, Vec<PathBuf>);
 
 /// A directory comes before its contents.
 pub(super) struct Files(Vec<Entry>);
@@ -66,7 +69,7 @@ impl Layers {
 
     /// `root` holds the image's files, which nothing has changed.
     pub(super) fn files(&self, image: &Image, root: &Root, spec: &Spec) -> io::Result<Files> {
-        let mut entries = self.layer(image, root)?.to_vec();
+        let mut entries = self.layer(image, root, &spec.mounts)?.to_vec();
         // Docker has made /etc a directory, and mounts the hostname itself.
         let network =
             profile::network_files(spec).into_iter().filter(|(name, _)| *name != "hostname");
@@ -79,12 +82,13 @@ impl Layers {
         Ok(Files(entries))
     }
 
-    fn layer(&self, image: &Image, root: &Root) -> io::Result<Arc<[Entry]>> {
-        if let Some(entries) = self.cached(&image.id) {
+    fn layer(&self, image: &Image, root: &Root, mounts: &[Mount]) -> io::Result<Arc<[Entry]>> {
+        let basis = (image.id.clone(), mounts.iter().map(|mount| mount.target.clone()).collect());
+        if let Some(entries) = self.cached(&basis) {
             return Ok(entries);
         }
         let stage = self.stage.lock();
-        if let Some(entries) = self.cached(&image.id) {
+        if let Some(entries) = self.cached(&basis) {
             return Ok(entries);
         }
         if stage.exists() {
@@ -98,14 +102,14 @@ impl Layers {
         fs::remove_dir_all(&*stage)?;
 
         let mut recent = self.recent.lock();
-        recent.push_front((image.id.clone(), entries.clone()));
+        recent.push_front((basis, entries.clone()));
         recent.truncate(CACHED_IMAGES);
         Ok(entries)
     }
 
-    fn cached(&self, image: &str) -> Option<Arc<[Entry]>> {
+    fn cached(&self, basis: &Basis) -> Option<Arc<[Entry]>> {
         let mut recent = self.recent.lock();
-        let place = recent.iter().position(|(id, _)| id == image)?;
+        let place = recent.iter().position(|(known, _)| known == basis)?;
         recent.make_contiguous()[..=place].rotate_right(1);
         recent.front().map(|(_, entries)| entries.clone())
     }

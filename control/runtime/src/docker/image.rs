@@ -6,11 +6,13 @@ use bollard::{
     query_parameters::CreateImageOptions,
 };
 use futures_util::StreamExt;
+use sandgate_images::{Name, architecture};
 use tokio::time::timeout;
 
 use super::{
     Daemon,
     daemon::{complaint, optional, status},
+    private::{Access, Private},
     snapshot,
 };
 use crate::{Credentials, Error, HOST_IMAGE};
@@ -28,6 +30,11 @@ impl Image {
         pairs.map(|(name, value)| (name.to_owned(), value.to_owned()))
     }
 
+    /// The paths that Docker gives an anonymous volume.
+    pub(super) fn volumes(&self) -> impl Iterator<Item = &str> {
+        self.config.volumes.iter().flatten().map(String::as_str)
+    }
+
     pub(super) fn working_dir(&self) -> &str {
         self.config.working_dir.as_deref().filter(|dir| !dir.is_empty()).unwrap_or("/")
     }
@@ -39,8 +46,10 @@ impl From<ImageInspect> for Image {
     }
 }
 
+/// What was pulled with a caller's credentials is only for those whom its registry admits.
 pub(super) async fn obtain(
     daemon: &Daemon,
+    private: &Private,
     reference: &str,
     credentials: Option<&Credentials>,
 ) -> Result<Image, Error> {
@@ -53,13 +62,24 @@ pub(super) async fn obtain(
     if !is_plausible(reference) {
         return Err(Error::UnknownImage(format!("{reference:?} is not an image reference")));
     }
+    let name: Name = reference.parse()?;
     let mut found = inspect(daemon, reference).await?;
-    if found.is_none() {
+    let access = found.as_ref().map_or(Ok(Access::Guarded), |found| private.access(&name, found));
+    let access = access.map_err(Error::during("look up who may use the image"))?;
+    if access == Access::Guarded {
+        let _arrival = credentials.map(|_| private.expect(&name));
         pull(daemon, reference, credentials).await?;
         found = inspect(daemon, reference).await?;
+        match (&found, credentials) {
+            (Some(found), Some(_)) => {
+                private.mark(&name, found).map_err(Error::during("note who may use the image"))?;
+            }
+            (Some(found), None) => private.unmark(&name, found),
+            (None, _) => {}
+        }
     }
     // A snapshot holds someone's files, and is to be had only by its id, which the server checks.
-    let found = found.filter(|found| !snapshot::is_one(found));
+    let found = found.filter(|found| access != Access::Hidden && !snapshot::is_one(found));
     let found =
         found.ok_or_else(|| Error::UnknownImage(format!("there is no image {reference}")))?;
 
@@ -101,13 +121,18 @@ async fn pull(
         password: Some(credentials.password.as_str().to_owned()),
         ..Default::default()
     });
+    let refused = |error| match complaint(&error) {
+        Some(text) => classify(reference, text, credentials.is_some()),
+        None => daemon.failed("pull the image")(error),
+    };
+    if reference.contains('@') {
+        // Docker answers a pull by digest from its cache, whatever the credentials.
+        daemon.api.inspect_registry_image(reference, login.clone()).await.map_err(refused)?;
+    }
     let mut progress = daemon.api.create_image(Some(options), None, login);
     let stalled = |_| Error::Pull(format!("cannot pull {reference}: the download has stalled"));
     while let Some(step) = timeout(daemon.api.timeout(), progress.next()).await.map_err(stalled)? {
-        step.map_err(|error| match complaint(&error) {
-            Some(text) => classify(reference, text, credentials.is_some()),
-            None => daemon.failed("pull the image")(error),
-        })?;
+        step.map_err(refused)?;
     }
     Ok(())
 }
@@ -156,14 +181,4 @@ fn is_plausible(reference: &str) -> bool {
     reference.len() <= MAX_REFERENCE
         && reference.bytes().all(allowed)
         && reference.split('/').all(|part| part.starts_with(|c: char| c.is_ascii_alphanumeric()))
-}
-
-/// As Go spells it.
-fn architecture() -> &'static str {
-    match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        "powerpc64" => "ppc64le",
-        other => other,
-    }
 }

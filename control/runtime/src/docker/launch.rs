@@ -40,11 +40,12 @@ impl Docker {
         }
         let image = match &spec.source {
             Source::Image { reference, credentials } => {
-                image::obtain(&self.daemon, reference, credentials.as_ref()).await?
+                image::obtain(&self.daemon, &self.private, reference, credentials.as_ref()).await?
             }
             Source::Snapshot(snapshot) => self.snapshots.image(snapshot).await?,
         };
-        let mounts = self.mounts(spec, self.pins(&spec.id)).await?;
+        let (spec, mounts) = self.mounts(spec, &image, self.pins(&spec.id)).await?;
+        let spec = &spec;
         let name = format!("sandgate-{}", spec.id);
 
         if self.template.needs_holder() {
@@ -148,7 +149,11 @@ impl Docker {
         .await
     }
 
-    async fn make(&self, name: String, body: ContainerCreateBody) -> Result<String, Error> {
+    pub(super) async fn make(
+        &self,
+        name: String,
+        body: ContainerCreateBody,
+    ) -> Result<String, Error> {
         let options = CreateContainerOptions { name: Some(name), ..Default::default() };
         let made = self.daemon.api.create_container(Some(options), body).await;
         made.map(|made| made.id).map_err(|error| {
@@ -183,7 +188,7 @@ impl Docker {
         listed.map_err(self.daemon.failed("list the containers"))
     }
 
-    async fn remove_container(&self, container: &str) -> Result<(), Error> {
+    pub(super) async fn remove_container(&self, container: &str) -> Result<(), Error> {
         let api = &self.daemon.api;
         // `v` takes the anonymous volumes that the image asked for, and never a named one.
         let options = RemoveContainerOptions { force: true, v: true, link: false };

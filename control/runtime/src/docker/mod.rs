@@ -7,8 +7,10 @@ mod files;
 mod fitting;
 mod image;
 mod launch;
+mod private;
 mod process;
 mod snapshot;
+mod survey;
 mod volume;
 mod watch;
 
@@ -29,7 +31,9 @@ use daemon::Daemon;
 use data_encoding::HEXLOWER;
 use files::Layers;
 use futures_util::StreamExt;
+use private::Private;
 use snapshot::Snapshots;
+use survey::Landings;
 use tokio_util::task::AbortOnDropHandle;
 use watch::Watch;
 
@@ -44,6 +48,8 @@ pub struct Docker {
     owner: String,
     template: Template,
     layers: Arc<Layers>,
+    landings: Landings,
+    private: Private,
     snapshots: Snapshots,
     watch: Arc<Watch>,
     _events: AbortOnDropHandle<()>,
@@ -77,6 +83,8 @@ impl Docker {
         Ok(Arc::new(Self {
             template: Template::new(&daemon, &owner, execd, settings)?,
             layers: Arc::new(Layers::new(dir, extra_roots)),
+            landings: Landings::default(),
+            private: Private::new(dir),
             snapshots: Snapshots::new(daemon.clone(), &owner),
             _events: AbortOnDropHandle::new(tokio::spawn(watch.clone().follow(owner.clone()))),
             dir: dir.to_owned(),

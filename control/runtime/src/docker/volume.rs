@@ -1,6 +1,10 @@
 //! Named volumes, which are Docker's own, and the mounts of a sandbox.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
 
 use bollard::{
     models::{Mount, MountType, MountVolumeOptions, Volume, VolumeCreateRequest},
@@ -11,34 +15,47 @@ use super::{
     Docker, OWNER,
     container::{bind, map},
     daemon::optional,
+    image::Image,
     unblock,
 };
 use crate::{Error, Origin, Spec, pin};
 
 impl Docker {
-    /// Sources that a sandbox could swap are pinned in `pins`.
-    pub(super) async fn mounts(&self, spec: &Spec, pins: PathBuf) -> Result<Vec<Mount>, Error> {
-        let mut mounts = Vec::new();
+    /// Returns `spec` with its true targets, and its mounts. Sources that a sandbox could swap are
+    /// pinned in `pins`.
+    pub(super) async fn mounts(
+        &self,
+        spec: &Spec,
+        image: &Image,
+        pins: PathBuf,
+    ) -> Result<(Spec, Vec<Mount>), Error> {
+        if spec.mounts.is_empty() && image.volumes().next().is_none() {
+            return Ok((spec.clone(), Vec::new()));
+        }
+        let mut sources = Vec::new();
         for (number, mount) in spec.mounts.iter().cloned().enumerate() {
-            let (target, read_only) =
-                (mount.target.to_string_lossy().into_owned(), mount.read_only);
             let origin = match &mount.origin {
                 Origin::Host(path) => path.clone(),
                 Origin::Volume(name) => {
                     let missing = || Error::BadMount(format!("there is no volume {name}"));
-                    let volume = self.usable_volume(name).await?.ok_or_else(missing)?;
-                    if mount.beneath.as_os_str().is_empty() {
-                        mounts.push(whole(volume.name, target, read_only));
-                        continue;
-                    }
-                    volume.mountpoint.into()
+                    self.usable_volume(name).await?.ok_or_else(missing)?.mountpoint.into()
                 }
             };
             let pins = pins.clone();
-            let source = unblock(move || pin::pin(&pins, number, &origin, &mount)).await?;
-            mounts.push(bind(source.to_string_lossy().into_owned(), target, read_only));
+            sources.push(unblock(move || pin::pin(&pins, number, &origin, &mount)).await?);
         }
-        Ok(mounts)
+        let settled = self.survey(spec, image).await?.settle(&spec.mounts, &sources)?;
+        let mounts = settled.iter().zip(sources).map(|(mount, source)| {
+            let target = mount.target.to_string_lossy().into_owned();
+            match &mount.origin {
+                Origin::Volume(name) if mount.beneath.as_os_str().is_empty() => {
+                    whole(name.clone(), target, mount.read_only)
+                }
+                _ => bind(source.to_string_lossy().into_owned(), target, mount.read_only),
+            }
+        });
+        let mounts = mounts.collect();
+        Ok((Spec { mounts: settled, ..spec.clone() }, mounts))
     }
 
     /// A volume that exists but may not be mounted is an error.
@@ -67,7 +84,10 @@ impl Docker {
             ..Default::default()
         };
         let made = self.daemon.api.create_volume(request).await;
-        made.map(drop).map_err(self.daemon.failed("create the volume"))
+        let made = made.map_err(self.daemon.failed("create the volume"))?;
+        // Images run as all kinds of users.
+        fs::set_permissions(made.mountpoint, Permissions::from_mode(0o777))
+            .map_err(Error::during("open the volume to every user"))
     }
 
     pub(super) async fn remove_own_volume(&self, name: &str) -> Result<(), Error> {

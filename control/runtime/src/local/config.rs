@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 
 use super::{
     cgroup::{self, Cgroup},
-    fitting::{ENV_DIR, Fitting},
+    fitting::Fitting,
     overlay::ROOT,
 };
 use crate::{
-    Command, Init, Limits, Spec, Stdio, execd,
+    Command, Init, Limits, Spec, Stdio, directories, execd,
     profile::{self, CAPABILITIES, CPU_PERIOD_MICROS, MASKED, READ_ONLY},
     seccomp,
 };
@@ -24,13 +24,14 @@ pub(super) fn of(
     sources: &[PathBuf],
 ) -> Value {
     let mut mounts = Vec::from(kernel_mounts());
-    mounts.push(bind(execd, Path::new(execd::PATH), "ro"));
     let mut volumes = Vec::from_iter(spec.mounts.iter().zip(sources));
     // An outer one would hide those that were mounted inside its target before it.
     volumes.sort_by_key(|(mount, _)| mount.target.components().count());
     mounts.extend(volumes.into_iter().map(|(mount, source)| {
         bind(source, &mount.target, if mount.read_only { "ro" } else { "rw" })
     }));
+    // Last, so that no volume hides it.
+    mounts.push(bind(execd, Path::new(execd::PATH), "ro"));
 
     let mut namespaces =
         Vec::from(["pid", "mount", "ipc", "uts", "cgroup"].map(|kind| json!({"type": kind})));
@@ -45,6 +46,11 @@ pub(super) fn of(
             "namespaces": namespaces,
             "cgroupsPath": Cgroup::of(&spec.id).path(),
             "resources": resources(spec.limits),
+            // As Docker sets them, and images expect.
+            "sysctl": {
+                "net.ipv4.ip_unprivileged_port_start": "0",
+                "net.ipv4.ping_group_range": "0 2147483647",
+            },
             "seccomp": seccomp::profile(),
             "maskedPaths": MASKED,
             "readonlyPaths": READ_ONLY,
@@ -56,7 +62,7 @@ fn process(spec: &Spec, fitting: &Fitting) -> Value {
     let (account, open_files) = (&fitting.account, profile::open_files());
     let mut env = fitting.env.clone();
     if account.uid != 0 && matches!(spec.init, Init::Held { .. }) {
-        env.push(("EXECD_ENVS".into(), format!("{ENV_DIR}/execd.env")));
+        env.push(directories::env_file());
     }
     let held: &[&str] = if account.uid == 0 { &CAPABILITIES } else { &[] };
     let mut process = json!({

@@ -3,10 +3,8 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    fs::{self, Permissions},
-    io,
+    fs, io,
     ops::Deref,
-    os::unix::fs::{PermissionsExt, chown},
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -21,13 +19,13 @@ use tokio::sync::OnceCell;
 
 use super::{account::Account, entries, host_image, overlay::Stack};
 use crate::{
-    Error, execd,
+    Error,
+    directories::{provide, provide_usual},
+    execd,
     trust::{self, Patch},
     unblock,
 };
 
-/// Where a user other than root keeps execd's file of variables.
-pub(super) const ENV_DIR: &str = "/run/sandgate";
 const HOME_OF_STRANGERS: &str = "/home/sandbox";
 const DIR: &str = "fittings";
 /// Where earlier versions kept their copies of the node's `/etc`.
@@ -47,6 +45,7 @@ pub(super) struct Fitting {
 }
 
 /// Keeps a fitting from being removed.
+#[derive(Clone)]
 pub(super) struct Fitted(Arc<OnceCell<Fitting>>);
 
 pub(super) struct Fittings {
@@ -86,9 +85,13 @@ impl Fittings {
         Ok(Fitted(cell))
     }
 
+    /// A path that nothing has. What a crash leaves there goes at the next start.
+    pub(super) fn fresh_path(&self) -> PathBuf {
+        format!("{}{}", self.prefix, self.count.fetch_add(1, Ordering::Relaxed)).into()
+    }
+
     async fn make(&self, contents: Contents) -> Result<Fitting, Error> {
-        let fresh = || format!("{}{}", self.prefix, self.count.fetch_add(1, Ordering::Relaxed));
-        let [own, scratch] = [fresh(), fresh()].map(PathBuf::from);
+        let (own, scratch) = (self.fresh_path(), self.fresh_path());
         // An empty one stands in for our own, which overlayfs must not see while it changes.
         let mut layers = vec![scratch.join("empty")];
         layers.extend(contents.layers.iter().map(|layer| self.store.files(layer)));
@@ -156,16 +159,8 @@ impl Fitting {
         // As links, these could lead the OCI runtime to mount something other than it means to.
         ["dev", "proc", "sys"].iter().try_for_each(|name| patch.make_dirs(Path::new(name)))?;
         patch.write(execd::PATH, "")?;
-        provide(patch, "/tmp", (0, 0), 0o1777)?;
-        provide(patch, "/run", (0, 0), 0o755)?;
-        if account.uid != 0 {
-            own(patch, ENV_DIR, owner, 0o755)?;
-        }
-        if let Some((_, home)) =
-            env.iter().rfind(|(name, home)| name == "HOME" && home.starts_with('/'))
-        {
-            provide(patch, home, owner, 0o700)?;
-        }
+        let home = env.iter().rfind(|(name, _)| name == "HOME").map(|(_, home)| &**home);
+        provide_usual(patch, owner, home)?;
         let working_dir = format!("/{}", contents.working_dir.trim_start_matches('/'));
         if patch.find(&working_dir).is_some_and(|found| !found.is_dir()) {
             return Err(fault(format!("its working directory {working_dir:?} is not a directory")));
@@ -190,18 +185,6 @@ fn table(patch: &Patch, path: &str) -> io::Result<String> {
         patch.write(path, "")?;
     }
     Ok(String::from_utf8_lossy(&text.unwrap_or_default()).into_owned())
-}
-
-/// Makes a directory if neither the image nor an earlier call has it.
-fn provide(patch: &Patch, path: &str, owner: (u32, u32), mode: u32) -> io::Result<()> {
-    let made = patch.resolve(Path::new(path)).is_some_and(|real| patch.layer.join(real).exists());
-    if made || patch.has(path) { Ok(()) } else { own(patch, path, owner, mode) }
-}
-
-fn own(patch: &Patch, path: &str, (uid, gid): (u32, u32), mode: u32) -> io::Result<()> {
-    let dir = patch.layer.join(patch.make_dir(path)?);
-    chown(&dir, Some(uid), Some(gid))?;
-    fs::set_permissions(dir, Permissions::from_mode(mode))
 }
 
 fn fault(cause: String) -> io::Error {

@@ -13,6 +13,7 @@ mod process;
 mod runc;
 mod source;
 mod storage;
+mod survey;
 mod upkeep;
 mod volumes;
 
@@ -176,7 +177,14 @@ impl Runtime for Local {
         let fitted = self.fittings.fit(&image.contents).await?;
         let sources = self.mount_sources(spec)?;
         let (bundle, execd) = (bundle_in(&self.dir, &spec.id), self.execd.clone());
-        let (id, spec) = (spec.id.clone(), spec.clone());
+        let (id, mut spec) = (spec.id.clone(), spec.clone());
+        if !spec.mounts.is_empty() {
+            let (fitted, mounts) = (fitted.clone(), spec.mounts.clone());
+            let scratch = self.fittings.fresh_path();
+            let survey = unblock(move || survey::of(&fitted, &mounts, &scratch)).await;
+            let survey = survey.map_err(Error::during("follow the mounts' targets"))?;
+            spec.mounts = survey.settle(&spec.mounts, &sources)?;
+        }
         let created = unblock(move || {
             let network = namespace::new_network()?;
             let path = format!("/proc/{}/fd/{}", std::process::id(), network.as_raw_fd());
