@@ -3,13 +3,13 @@
 use std::{fs::File, os::unix::fs::OpenOptionsExt, path::Path, time::Duration};
 
 use jiff::Timestamp;
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::{Connection, OptionalExtension, params, params_from_iter};
 
 use super::{Entry, Error, Settings};
 
 /// SQLite's `user_version`.
 pub(super) const FORMAT: u32 = 1;
-/// A sandbox with more than one part in this many of a full log makes the room itself.
+/// Whoever has more than one part in this many of a full log makes the room.
 const FAIR_SHARE: i64 = 10;
 /// One part in this many goes at a time.
 const TRIM: i64 = 20;
@@ -82,25 +82,30 @@ impl Store {
         Ok(())
     }
 
-    /// False if nothing was left to remove.
+    /// Removes the oldest entries of whoever filled the log. False if nothing was left to remove.
     fn make_room(&self) -> Result<bool, Error> {
-        // Strangers count as one, or a flood could spread itself over made-up sandboxes.
-        let count = |query| self.connection.query_row(query, [], |row| row.get::<_, i64>(0));
-        let total = count("SELECT count(*) FROM flows")?;
-        let strangers = count("SELECT count(*) FROM flows WHERE owner IS NULL")?;
-        let largest = "SELECT sandbox, count(*) AS held FROM flows GROUP BY sandbox ORDER BY held DESC LIMIT 1";
-        let largest: Option<(String, i64)> =
-            self.connection.query_row(largest, [], |row| row.try_into()).optional()?;
-        let Some((sandbox, held)) = largest else { return Ok(false) };
-        let (whose, sandbox) = match held.max(strangers) > total / FAIR_SHARE {
-            true if strangers > held => ("owner IS ?1", None),
-            true => ("sandbox = ?1", Some(sandbox)),
-            false => ("?1 IS NULL", None),
-        };
+        let total: i64 =
+            self.connection.query_row("SELECT count(*) FROM flows", [], |row| row.get(0))?;
+        let (mut whose, mut values) = ("true".to_owned(), Vec::<Option<String>>::new());
+        // Owners come first, or a flood could spread itself over many sandboxes. Strangers have
+        // none, and are the first to give way. Kinds keep a sandbox's visitors apart from its egress.
+        for column in ["owner", "sandbox", "kind"] {
+            let largest = format!(
+                "SELECT {column} FROM flows WHERE {whose} GROUP BY 1 HAVING count(*) > {} \
+                ORDER BY {column} IS NULL DESC, count(*) DESC LIMIT 1",
+                total / FAIR_SHARE
+            );
+            let found =
+                self.connection.query_row(&largest, params_from_iter(&values), |row| row.get(0));
+            let Some(value) = found.optional()? else { break };
+            whose += &format!(" AND {column} IS ?");
+            values.push(value);
+        }
         let delete = format!(
-            "DELETE FROM flows WHERE id IN (SELECT id FROM flows WHERE {whose} ORDER BY id LIMIT ?2)"
+            "DELETE FROM flows WHERE id IN (SELECT id FROM flows WHERE {whose} ORDER BY id LIMIT {})",
+            total / TRIM + 1
         );
-        Ok(self.connection.execute(&delete, params![sandbox, total / TRIM + 1])? > 0)
+        Ok(self.connection.execute(&delete, params_from_iter(&values))? > 0)
     }
 
     fn bytes_in(&self, pages: &str) -> Result<u64, Error> {

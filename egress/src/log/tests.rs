@@ -81,6 +81,52 @@ async fn a_flood_loses_only_its_own_entries_and_never_hides_a_denial() {
     assert_eq!(log.lost(Loss::Quota), 5001 - kept.len() as u64);
 }
 
+#[test]
+fn visitors_at_the_gateway_cannot_hide_what_a_sandbox_sends() {
+    let windows = Windows::new(10);
+    windows.admit("a", "alice");
+    let visit = |n: u32| {
+        let path = format!("/{n}");
+        windows.add(&FlowRecord { kind: Kind::Ingress, ..flow("a", false, &path) }, 1, None)
+    };
+    assert!(!(0..5000).all(visit));
+    assert!(windows.add(&flow("a", false, "/denied"), 1, None));
+}
+
+/// Fills a log of 1 MiB several times over, and returns whether an older entry is still there.
+fn outlasts(older: Entry, flood: impl Fn(usize) -> Entry) -> bool {
+    let dir = tempdir().unwrap();
+    let path = dir.path().join("flows.db");
+    let settings = Settings { max_size: 1 << 20, ..Settings::default() };
+    let mut store = Store::open(&path, &settings).unwrap();
+    let mut older = [older];
+    store.append(&mut older).unwrap();
+    let long = |n| Entry { path: Some("/".repeat(900)), ..flood(n) };
+    store.append(&mut Vec::from_iter((0..3000).map(long))).unwrap();
+    store.trim(Timestamp::now()).unwrap();
+    let first = Reader::open(&path).unwrap().page(&Filter::default(), Order::Oldest, None, 1);
+    first.unwrap().items == older
+}
+
+fn owned(owner: &str, sandbox: &str) -> Entry {
+    Entry { owner: Some(owner.into()), ..Entry::new(&flow(sandbox, false, "/")) }
+}
+
+#[test]
+fn a_tenant_cannot_push_out_anothers_entries_by_using_many_sandboxes() {
+    let spread = |n: usize| owned("alice", &(n % 30).to_string());
+    assert!(outlasts(owned("bob", "b"), spread));
+    assert!(!outlasts(owned("alice", "a"), spread));
+}
+
+#[test]
+fn visitors_at_the_gateway_cannot_push_out_what_a_sandbox_sent() {
+    assert!(outlasts(owned("alice", "a"), |_| Entry {
+        kind: Kind::Ingress,
+        ..owned("alice", "a")
+    }));
+}
+
 #[tokio::test]
 async fn a_full_log_makes_room_at_the_cost_of_whoever_filled_it() {
     let dir = tempdir().unwrap();

@@ -12,12 +12,13 @@ use foldhash::{HashMap, fast::RandomState};
 use parking_lot::{Mutex, RwLock};
 
 use super::{Entry, entry::Key};
-use crate::{FlowRecord, RateLimit, Traffic};
+use crate::{FlowRecord, Kind, RateLimit, Traffic};
 
 /// How long after its release a sandbox's last flows may arrive.
 const GRACE: Duration = Duration::from_secs(10);
-/// Bounds memory while the disk stalls, or if there is no quota. It holds for each verdict.
+/// Bounds memory while the disk stalls, or if there is no quota. It holds for each quota.
 const MAX_WAITING: usize = 20_000;
+const VERDICTS: usize = 3;
 
 pub(super) struct Windows {
     per_second: u32,
@@ -32,9 +33,10 @@ struct Window {
     entries: Vec<Entry>,
     /// From the hash of a key to a position in `entries`.
     index: HashMap<u64, usize>,
-    /// One for each verdict, so that no flood of allowed flows can hide a denial.
-    quotas: [RateLimit; 3],
-    waiting: [usize; 3],
+    /// One for each verdict, so that no flood of allowed flows can hide a denial. Ingress has a
+    /// second set, since whoever can reach the gateway can cause it.
+    quotas: [RateLimit; 2 * VERDICTS],
+    waiting: [usize; 2 * VERDICTS],
 }
 
 impl Windows {
@@ -100,7 +102,7 @@ impl Window {
             entries,
             index,
             waiting,
-            quotas: [per_second; 3].map(RateLimit::new),
+            quotas: [per_second; 2 * VERDICTS].map(RateLimit::new),
         }
     }
 
@@ -110,11 +112,11 @@ impl Window {
         {
             return self.entries.get_mut(at);
         }
-        let verdict = key.verdict as usize;
-        if self.waiting[verdict] >= MAX_WAITING || !self.quotas[verdict].admit() {
+        let quota = key.verdict as usize + if flow.kind == Kind::Ingress { VERDICTS } else { 0 };
+        if self.waiting[quota] >= MAX_WAITING || !self.quotas[quota].admit() {
             return None;
         }
-        self.waiting[verdict] += 1;
+        self.waiting[quota] += 1;
         self.index.insert(hash, self.entries.len());
         self.entries.push(Entry { owner: self.owner.clone(), count: 0, ..Entry::new(flow) });
         self.entries.last_mut()
