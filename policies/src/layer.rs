@@ -3,6 +3,7 @@
 use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
+use smallvec::SmallVec;
 
 use crate::{
     Action, Flow, Host, HostPattern, Invalid, MAX_TARGETS, PortSet, Protocol, Target, Verdict,
@@ -13,6 +14,10 @@ use crate::{
 const MAX_PORT_RANGES: usize = 1024;
 const QUIC: &str = "UDP 443 hides the name that a deny rule needs";
 
+/// Positions in a layer's rules, in rising order. Most targets have one rule, and finding it then
+/// costs no further cache miss.
+type Positions = SmallVec<[usize; 2]>;
+
 /// A compiled policy file, guardrail or `networkPolicy`.
 #[derive(Debug, Clone)]
 pub struct Layer {
@@ -22,11 +27,10 @@ pub struct Layer {
     audit: bool,
     may_open_private: bool,
     has_private_rule: bool,
-    // Each list holds positions in `rules`, in rising order.
-    exact: HashMap<Host, Vec<usize>>,
-    subdomains: HashMap<Host, Vec<usize>>,
-    cidrs: JointPrefixMap<IpNet, Vec<usize>>,
-    everywhere: Vec<usize>,
+    exact: HashMap<Host, Positions>,
+    subdomains: HashMap<Host, Positions>,
+    cidrs: JointPrefixMap<IpNet, Positions>,
+    everywhere: Positions,
     /// Ports where a name or a web protocol can turn a denial into an allow.
     pub(crate) admits: PortSet,
     /// Ports where a name or a web protocol can turn an allow into a denial.
@@ -195,7 +199,7 @@ impl Layer {
             exact: HashMap::default(),
             subdomains: HashMap::default(),
             cidrs: JointPrefixMap::new(),
-            everywhere: Vec::new(),
+            everywhere: Positions::new(),
             admits: PortSet::default(),
             screens: PortSet::default(),
         }
@@ -224,12 +228,12 @@ impl Layer {
     fn lists(&self, host: Option<&Host>, net: Option<IpNet>) -> impl Iterator<Item = &[usize]> {
         let by_name = host.into_iter().flat_map(|host| self.name_lists(host));
         let by_address = net.into_iter().flat_map(|net| self.cidrs.cover_values(&net));
-        by_name.chain(by_address.chain([&self.everywhere]).map(Vec::as_slice))
+        by_name.chain(by_address.chain([&self.everywhere]).map(Positions::as_slice))
     }
 
     fn name_lists(&self, host: &Host) -> impl Iterator<Item = &[usize]> {
         let wildcards = host.parents().filter_map(|domain| self.subdomains.get(domain));
-        self.exact.get(host).into_iter().chain(wildcards).map(Vec::as_slice)
+        self.exact.get(host).into_iter().chain(wildcards).map(Positions::as_slice)
     }
 
     fn verdict<'a>(&'a self, rule: Option<&'a Rule>) -> Verdict<'a> {

@@ -3,21 +3,23 @@
 use std::{fmt, ops::RangeInclusive, str::FromStr};
 
 use serde::{Deserialize, Deserializer, de};
+use smallvec::{SmallVec, smallvec};
 
 use crate::Invalid;
 
-/// Ranges that are sorted, and neither overlap nor touch.
+/// Ranges that are sorted, and neither overlap nor touch. The usual few lie inside their rule, which
+/// saves a decision a cache miss.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct PortSet(Vec<RangeInclusive<u16>>);
+pub struct PortSet(SmallVec<[RangeInclusive<u16>; 2]>);
 
 impl PortSet {
     pub(crate) fn all() -> Self {
-        Self(vec![0..=u16::MAX])
+        Self(smallvec![0..=u16::MAX])
     }
 
     /// The ports where a name rule is checked by SNI or Host.
     pub(crate) fn web() -> Self {
-        Self(vec![80..=80, 443..=443])
+        Self(smallvec![80..=80, 443..=443])
     }
 
     pub fn ranges(&self) -> &[RangeInclusive<u16>] {
@@ -77,7 +79,7 @@ impl FromIterator<RangeInclusive<u16>> for PortSet {
             }
             joins
         });
-        Self(ranges)
+        Self(ranges.into())
     }
 }
 
@@ -100,7 +102,7 @@ impl FromStr for PortSet {
         let port = |text: &str| text.trim().parse::<u16>().ok().filter(|port| *port != 0);
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         match (port(first), port(last)) {
-            (Some(first), Some(last)) if first <= last => Ok(Self(vec![first..=last])),
+            (Some(first), Some(last)) if first <= last => Ok(Self(smallvec![first..=last])),
             _ => Err(Invalid(format!(
                 "{text:?} is not a port from 1 to 65535, or a rising range such as \"8000-8100\""
             ))),
