@@ -5,7 +5,9 @@
 
 use std::{fmt, ops::Range, vec};
 
-use serde::de::{self, DeserializeSeed, IntoDeserializer, Visitor, value::MapAccessDeserializer};
+use serde::de::{
+    self, DeserializeSeed, IntoDeserializer, Unexpected, Visitor, value::MapAccessDeserializer,
+};
 use serde_spanned::de::{SpannedDeserializer, is_spanned};
 use toml::{
     Spanned,
@@ -93,6 +95,11 @@ impl<'i> de::Deserializer<'i> for Lenient<'i> {
             DeValue::String(text) => visitor.visit_string(text.into_owned()),
             DeValue::Array(items) => visitor.visit_seq(Items::new(items)),
             DeValue::Table(table) => visitor.visit_map(Entries::new(table, &[])),
+            DeValue::Integer(number)
+                if let Ok(number) = i64::from_str_radix(number.as_str(), number.radix()) =>
+            {
+                visitor.visit_i64(number)
+            }
             scalar => {
                 Ok(ValueDeserializer::from(Spanned::new(span, scalar)).deserialize_any(visitor)?)
             }
@@ -208,25 +215,34 @@ impl Fault {
     }
 
     fn unknown(what: &str, word: &str, known: &[&str]) -> Self {
-        let shown = word.escape_debug();
         de::Error::custom(match closest(word, known.iter().copied()) {
-            Some(meant) => format!("unknown {what} `{shown}`; did you mean `{meant}`?"),
-            None => format!("unknown {what} `{shown}`, expected {}", one_of(known)),
+            Some(meant) => format!("unknown {what}; did you mean `{meant}`?"),
+            None => format!("unknown {what}, expected {}", one_of(known)),
         })
     }
 }
 
+/// A value that is out of place may be a pasted secret, so none is quoted.
 impl de::Error for Fault {
     fn custom<T: fmt::Display>(message: T) -> Self {
         Self { message: message.to_string(), span: None }
     }
 
     fn unknown_field(field: &str, known: &'static [&'static str]) -> Self {
-        Self::unknown("field", field, known)
+        Self::unknown(&format!("field `{}`", field.escape_debug()), field, known)
     }
 
     fn unknown_variant(variant: &str, known: &'static [&'static str]) -> Self {
-        Self::unknown("variant", variant, known)
+        Self::unknown("keyword", variant, known)
+    }
+
+    fn invalid_type(found: Unexpected, expected: &dyn de::Expected) -> Self {
+        let found = match found {
+            Unexpected::Str(_) => Unexpected::Other("string"),
+            Unexpected::Signed(_) | Unexpected::Unsigned(_) => Unexpected::Other("integer"),
+            other => other,
+        };
+        Self::custom(format_args!("invalid type: {found}, expected {expected}"))
     }
 
     fn duplicate_field(field: &'static str) -> Self {

@@ -9,6 +9,9 @@ use crate::{
     path::{PathPattern, Readings},
 };
 
+pub(crate) const EVERY_METHOD: &str = "to cover every method, leave `methods` out";
+const COMMON_METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Action {
@@ -159,8 +162,11 @@ impl Method {
 
     /// The common method that this one is a slip for. No registered method is so close to another.
     pub(crate) fn likely_meant(&self) -> Option<&'static str> {
-        let common = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
-        common.into_iter().find(|method| strsim::osa_distance(method, &self.0) == 1)
+        COMMON_METHODS.into_iter().find(|method| strsim::osa_distance(method, &self.0) == 1)
+    }
+
+    pub(crate) fn is_common(&self) -> bool {
+        COMMON_METHODS.iter().chain(&["CONNECT", "TRACE"]).any(|method| *method == self.0)
     }
 
     pub(crate) fn as_str(&self) -> &str {
@@ -173,6 +179,9 @@ impl FromStr for Method {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let method = text.trim();
+        if method == "*" {
+            return Err(Invalid(EVERY_METHOD.into()));
+        }
         if method.is_empty() || !method.bytes().all(|b| b.is_ascii_alphabetic() || b == b'-') {
             return Err(Invalid(format!("{text:?} is not an HTTP method such as GET")));
         }

@@ -40,8 +40,12 @@ impl Source {
         let text = match bytes {
             [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(bytes, u16::from_le_bytes),
             [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(bytes, u16::from_be_bytes),
-            _ => String::from_utf8(bytes.to_vec())
-                .unwrap_or_else(|_| bytes.iter().copied().map(char::from).collect()),
+            // One Latin-1 letter in a comment must not garble the names that are in UTF-8.
+            _ => bytes.utf8_chunks().fold(String::new(), |mut text, chunk| {
+                text.push_str(chunk.valid());
+                text.extend(chunk.invalid().iter().copied().map(char::from));
+                text
+            }),
         };
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
         let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1));

@@ -120,7 +120,7 @@ fn a_mistake_is_reported_with_its_file_line_and_cause() {
             "default =\u{a0}'deny'",
             "p.toml:1:10: missing opening quote, expected `'`; the line has a no-break",
         ),
-        ("default = 'permit'", "p.toml:1:11: unknown variant `permit`"),
+        ("default = 'permit'", "p.toml:1:11: unknown keyword"),
         ("include = ['gone.toml']", "p.toml:1:12: cannot include \"gone.toml\""),
         (
             "include = ['./p.toml']",

@@ -53,6 +53,11 @@ fn shadowed_and_very_broad_rules_get_a_warning_and_others_none() {
             "include = 'preset:github'\nallow = {hosts = 'github.com:443', methods = 'GET'}",
             "p:2 github.com is shadowed: the rule at preset:github:4",
         ),
+        (
+            "deny = {hosts = 'a.example', methods = ['PUT', 'DEL']}",
+            "p:1 DEL is not a common method",
+        ),
+        ("deny = {hosts = 'a.example', paths = ['/v1/*:run', '/.git/**'], methods = 'TRACE'}", ""),
         ("allow = {hosts = '*.co.uk'}", "p:1 *.co.uk is very broad"),
         ("allow = {hosts = '*.s3.amazonaws.com'}", "p:1 *.s3.amazonaws.com is very broad"),
         (

@@ -70,6 +70,13 @@ fn a_port_after_one_host_is_that_hosts_alone() {
 }
 
 #[test]
+fn a_latin_1_comment_does_not_garble_a_name_in_utf_8() {
+    let bytes = [b"# J\xfcrgen\n", "hosts = 'caf\u{e9}.example'".as_bytes()].concat();
+    let source = Source::new(Path::new("p.toml"), &bytes);
+    assert_eq!(source.text(), "# J\u{fc}rgen\nhosts = 'caf\u{e9}.example'");
+}
+
+#[test]
 fn what_is_ambiguous_gets_its_line_and_a_suggestion() {
     for (text, place, cure) in [
         ("\n[[alow]]", "2:3", "did you mean `allow`?"),
@@ -89,8 +96,18 @@ fn what_is_ambiguous_gets_its_line_and_a_suggestion() {
         ("[[allow]]\nhosts = 'a.example:'", "2:9", "not a port"),
         ("[[allow]]\nhosts = 'a.example:22'\nports = 23", "1:1", "keep one of the two"),
         ("[[deny]]\nhosts = 'a.example'\nmethods = 'psot'", "1:1", "did you mean \"POST\"?"),
+        ("[[deny]]\nhosts = 'a.example'\nmethods = 'all'", "1:1", "leave `methods` out"),
+        ("[[deny]]\nhosts = 'a.example'\nmethods = '*'", "3:11", "leave `methods` out"),
+        ("[[deny]]\nhosts = 'a.example'\npaths = '/a, /b'", "1:1", "its own quotes"),
+        ("[[deny]]\nhosts = 'a.example'\npaths = '/a/*,/b'", "1:1", "its own quotes"),
+        ("[[deny]]\nhosts = 'a.example'\npaths = '/a /b'", "1:1", "its own quotes"),
+        ("[[deny]]\nhosts = 'a.example'\npaths = '/repos/{owner}/keys'", "1:1", "write *"),
+        ("[[deny]]\nhosts = 'a.example'\npaths = '/users/:id'", "1:1", "write *"),
         ("[[ingress]]\nports = 80", "1:1", "expected one table"),
         ("include = 'preset:githb'", "1:11", "did you mean \"preset:github\"?"),
+        ("[[secret]]\nsource = 'hush'", "2:10", "a table with `env`"),
+        ("[[secret]]\nauth = 'Bearer hush'", "2:8", "did you mean `bearer`?"),
+        ("[[secret]]\nname = 4711", "2:8", "invalid type: integer, expected a string"),
         ("include = 'github'", "1:11", "did you mean \"preset:github\"?"),
         (
             "[[secret]]\nname = 's'\nhosts = 'a.example'\nauth = 'basic'\nsource.command = 'a b'",

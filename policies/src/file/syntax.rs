@@ -10,7 +10,7 @@ use super::{
 use crate::{
     Action, Cidr, HostPattern, PortSet, Probe, Protocol,
     path::PathPattern,
-    rule::{Method, Rule, Targets},
+    rule::{EVERY_METHOD, Method, Rule, Targets},
 };
 
 #[derive(Default, Deserialize)]
@@ -102,6 +102,9 @@ impl RuleTable {
                 ));
             }
         }
+        if action == Action::Deny {
+            self.check_that_it_denies()?;
+        }
         let ports = self.ports.as_ref();
         let mut groups = Vec::new();
         match (self.hosts.is_some() || self.cidrs.is_some(), action, ports) {
@@ -134,5 +137,23 @@ impl RuleTable {
             ..Rule::new(name.clone(), action, targets, ports.unwrap_or_else(usual_ports))
         };
         Ok(groups.into_iter().map(rule).collect())
+    }
+
+    /// Other tools' ways to say "any" or "these" are plain text here, and would match no request.
+    fn check_that_it_denies(&self) -> Result<(), String> {
+        if self.methods.iter().flatten().any(|method| matches!(method.as_str(), "ALL" | "ANY")) {
+            return Err(EVERY_METHOD.into());
+        }
+        for path in self.paths.iter().flatten().map(PathPattern::to_string) {
+            let cure = if path.contains(",/") || path.contains("%20/") {
+                "give each path its own quotes, as in [\"/a\", \"/b\"]"
+            } else if path.contains('{') || path.contains("/:") {
+                "write * for a part that varies, and list alternatives one by one"
+            } else {
+                continue;
+            };
+            return Err(format!("{path:?} would deny only that very text: {cure}"));
+        }
+        Ok(())
     }
 }

@@ -33,6 +33,13 @@ impl PolicyFile {
             if rule.action == Action::Allow && ports >= MANY_PORTS {
                 messages.push(format!("the rule opens {ports} ports"));
             }
+            let rare = rule.methods.iter().filter(|method| !method.is_common());
+            messages.extend(rare.filter(|_| rule.action == Action::Deny).map(|method| {
+                format!(
+                    "{} is not a common method, and the rule denies no other in its place",
+                    method.as_str()
+                )
+            }));
             for clause in Clause::all_of(rule) {
                 messages.extend(breadth(&clause).filter(|_| rule.action == Action::Allow));
                 let subject = clause.target.as_ref().map_or("the rule".into(), Target::to_string);
