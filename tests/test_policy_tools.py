@@ -1,15 +1,18 @@
 """From no idea to a tested policy: `sandgate policy learn`, `diff`, `check`, and the presets."""
 
 import json
+import re
 import subprocess
 import tomllib
+from pathlib import Path
 
 import pytest
 
-from lab.node import BINARY
+from cli_support import sandgate
+from lab.node import API, BINARY
 from lab.world import ECHO_PORT, GREETER, GREETING_PORT, OTHER, SITE
 from mocks.workplace import GitServer, PipIndex
-from support import allow, deny, eventually
+from support import Sandboxes, allow, deny, eventually
 
 
 class Forge(GitServer):
@@ -42,11 +45,6 @@ ELSEWHERE = [
     f"curl -fsS http://{OTHER}/",
     f"bash -c 'true </dev/tcp/allowed.example/{ECHO_PORT}'",
 ]
-
-
-def sandgate(*arguments, **options):
-    argv = [BINARY, *map(str, arguments)]
-    return subprocess.run(argv, capture_output=True, text=True, timeout=120, check=False, **options)
 
 
 def policy(*arguments, **options):
@@ -91,6 +89,18 @@ def test_a_job_is_audited_and_then_passes_under_a_policy_that_allows_nothing_els
     done = run(learned, JOB)
     assert (done.stdout, "blocked" in done.stderr) == (OUTPUT, False)
     assert run(learned, attempts).stdout.split() == ["shut"] * len(ELSEWHERE)
+
+
+def test_the_manual_s_first_steps_work_as_they_are_printed(own_node, tmp_path):
+    manual = (Path(__file__).parents[1] / "docs/policy.md").read_text()
+    steps = re.search(r"```sh\n(.*?)```", manual, re.DOTALL)[1]
+    steps = steps.replace("sandgate run", f"sandgate run --config {own_node.config}")
+    job = tmp_path / "job.sh"
+    job.write_text("#!/bin/sh\ncurl -fsS -o /dev/null https://allowed.example && echo fetched")
+    job.chmod(0o755)
+    script = f'sandgate() {{ {BINARY} "$@"; }}\n{steps}'
+    output = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, text=True, timeout=60)
+    assert output == "fetched\njob.toml: ok, 1 of 1 tests pass\nfetched\n"
 
 
 FLOW = {"kind": "tls", "verdict": "allow", "rule": "r", "host": "a.example", "port": 443}
@@ -163,3 +173,39 @@ def test_the_server_logs_bytes_and_names_and_its_log_can_be_learned(sandboxes, a
     learned = policy("learn", "-", input=page().text)
     assert f"#   tcp greeter.example:{GREETING_PORT} (deny {GREETER}" in learned
     assert [rule["ports"] for rule in tomllib.loads(learned)["allow"]] == [[443], [80], [53]]
+
+
+def test_each_lane_s_waits_are_timed_under_its_own_labels(own_node):
+    (own_node.directory / "guardrail.toml").write_text(
+        'default = "allow"\n[[deny]]\nhosts = "other.example"\npaths = "/admin"'
+    )
+    own_node.configure({"egress": {"guardrail": "guardrail.toml"}})
+    own_node.start()
+    sandbox = Sandboxes(own_node).create(allow("allowed.example"), allow("other.example"))
+    api = own_node.api()
+
+    def read(field):
+        pattern = rf'egress_latency_seconds_{field}{{lane="(\w+)",step="(\w+)"}} (\S+)'
+        found = re.findall(pattern, api.get(f"http://{API}/metrics").text)
+        return {f"{lane} {step}": float(value) for lane, step, value in found}
+
+    def timed(command):
+        before = read("count")
+        sandbox.output(command)
+        return {name: n - before[name] for name, n in read("count").items() if n != before[name]}
+
+    def curl(scheme, host, port):
+        return f"curl -fsS --resolve {host}:{port}:{SITE} {scheme}://{host}/a {scheme}://{host}/b"
+
+    assert timed("dig denied.example") == {"dns local": 1}
+    assert timed("dig allowed.example") == {"dns upstream": 1}
+    assert timed(curl("http", "allowed.example", 80)) == {
+        "checked connect": 1,
+        "checked request": 2,
+    }
+    assert timed(curl("https", "allowed.example", 443)) == {"checked connect": 1}
+    assert timed(curl("https", "other.example", 443)) == {
+        "inspected connect": 1,
+        "inspected request": 2,
+    }
+    assert [seconds > 0 for seconds in read("sum").values()] == [True] * 6
