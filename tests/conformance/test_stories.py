@@ -108,5 +108,8 @@ def test_e15_it_works_under_a_firewall_that_drops_by_default(platform, sandboxes
             assert sandbox.is_refused(OTHER, ECHO_PORT)
         assert OTHER not in reached
     finally:
-        sh("iptables-nft", "-P", "INPUT", "ACCEPT")
+        for chain in ["INPUT", "FORWARD"]:
+            sh("iptables-nft", "-P", chain, "ACCEPT")
         sh("iptables-nft", "-F", "INPUT")
+        # A server that has lost a pin is not fit for the next test.
+        platform.restart()
