@@ -13,6 +13,7 @@ TEST_PACKAGES := bind9-dnsutils bpftool conntrack iproute2 iptables python3 pyth
 # The clients that must trust our CA. A sandbox sees only /usr, so they have to be the system's own.
 CLIENT_PACKAGES := cargo:/usr/bin/cargo chromium default-jdk-headless:/usr/bin/javac git golang-go \
 	libnss3-tools npm:/usr/bin/npm openssl python3-pip
+DESKTOP_PACKAGES := tigervnc-standalone-server websockify xterm
 IMAGE_PACKAGES := busybox-static docker.io:/usr/sbin/dockerd docker-compose docker-registry \
 	musl-tools runsc zstd
 BENCH_PACKAGES := dnsmasq-base dnsperf haproxy iperf3 mitmproxy nginx wrk
@@ -45,7 +46,8 @@ e2e: debug
 	$(pytest) -m 'not slow' $(ARGS)
 
 debug: toolchain python
-	@.ci/install $(RUN_PACKAGES) $(CLIENT_PACKAGES) $(IMAGE_PACKAGES)
+	@.ci/install $(RUN_PACKAGES) $(CLIENT_PACKAGES) $(DESKTOP_PACKAGES) $(IMAGE_PACKAGES)
+	@test -e "$(TARGET)/code-server/bin/code-server" || .ci/conda "$(TARGET)/code-server" code-server=4.114.0
 	@cmp -s tests/package-lock.json tests/node_modules/installed || { \
 		npm ci --silent --prefix tests && cp tests/package-lock.json tests/node_modules/installed; }
 	cargo build --locked --workspace --all-targets
@@ -54,7 +56,7 @@ lint: toolchain python
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	"$(VENV)/bin/ruff" check
-	"$(VENV)/bin/ruff" format --check tests bench
+	"$(VENV)/bin/ruff" format --check tests bench docs/examples
 	"$(VENV)/bin/mypy" --strict --python-version 3.11 tests/lab bench/harness
 
 bench: build python

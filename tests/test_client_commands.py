@@ -81,6 +81,10 @@ def test_exec_keeps_streams_bytes_words_and_the_exit_code(sandboxes):
         waiting.send_signal(signal.SIGINT)
     assert waiting.returncode == 130
 
+    with spawn("exec", sandbox.id, "sh", "-c", "trap '' INT; echo; sleep 99") as deaf:
+        deaf.stdout.readline()
+        eventually(lambda: deaf.send_signal(signal.SIGINT) or deaf.poll() == 130)
+
 
 def test_exec_gives_a_terminal_that_follows_the_window_and_is_put_back(sandboxes):
     sandbox, (master, slave) = sandboxes.create(), pty.openpty()

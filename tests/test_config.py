@@ -114,6 +114,14 @@ def test_an_opensandbox_configuration_loads_with_one_warning(own_node):
     assert done.stdout.split() == ["north", "caller", "77"]
 
 
+def test_the_key_may_come_from_opensandbox_s_variable(own_node, monkeypatch):
+    monkeypatch.setenv("OPENSANDBOX_SERVER_API_KEY", "inherited")
+    own_node.configure({"server": {"api_key": "outranked"}})
+    own_node.start()
+    for own_node.key, status in [("outranked", 401), ("inherited", 200)]:
+        assert own_node.api().get("/sandboxes").status_code == status
+
+
 def test_a_configuration_as_people_type_it_means_the_same(own_node):
     text = f"""
         [server]

@@ -111,5 +111,6 @@ def test_metadata_is_patched_whole_or_not_at_all(sandboxes, api):
     sandbox = sandboxes.create(metadata={"a": "1", "b": "2"}, extensions=extensions)
     path = f"/sandboxes/{sandbox.id}/metadata"
     assert api.patch(path, json={"a": None, "b": "no spaces"}).status_code == 400
+    assert api.patch(path, json={f"k{n}": "" for n in range(1023)}).status_code == 400
     patched = api.patch(path, json={"b": None, "c": "3", "absent": None}).json()
     assert (patched["metadata"], patched["extensions"]) == ({"a": "1", "c": "3"}, extensions)

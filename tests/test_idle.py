@@ -51,7 +51,7 @@ class Served:
     def knock_in_vain(self):
         wrong = {"OpenSandbox-Secure-Access": "wrong"}
         assert client().get(self.url, headers=wrong).status_code == 401
-        assert client().get(f"{self.url}zzzzzz/{'a' * 26}/", headers=wrong).status_code == 401
+        assert client().get(f"{self.url}zzzzzz/sg{'a' * 26}/").status_code == 401
         malformed = {"OpenSandbox-Ingress-To": f"{self.id}-0"}
         assert client().get(f"http://{GATEWAY}/", headers=malformed).status_code == 400
 

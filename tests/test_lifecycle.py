@@ -72,7 +72,8 @@ def test_every_route_but_health_needs_the_key(node):
         ({"volumes": [{"name": "v", "mountPath": "/v", "host": {"path": "/"}}]}, 400, "allow"),
         ({"snapshotId": "s"}, 422, "snapshotId"),
         ({"snapshotId": "s", "image": None}, 404, "snapshot"),
-        ({"templateId": "t"}, 501, "templateId"),
+        ({"metadata": {"opensandbox.io/id": "x"}}, 400, "reserved"),
+        ({"env": {"OPENSANDBOX_EGRESS_DENY_WEBHOOK": "x"}}, 501, "DENY_WEBHOOK"),
         ({"resourceRequests": {"cpu": "1"}}, 501, "resourceRequests"),
         ({"extensions": {"poolRef": "warm"}}, 400, "warm"),
         ({"extensions": {"bootstrap.execd.isolation": "enable"}}, 501, "isolation"),
@@ -120,6 +121,11 @@ def test_other_bad_requests_get_a_code_and_a_message(api, sandboxes):
     ]:
         reply = api.request(method, path, content=body)
         assert (reply.status_code, set(reply.json())) == (status, {"code", "message"}), path
+
+
+def test_a_misplaced_secret_is_not_quoted(api):
+    reply = api.post("/sandboxes", json=REQUEST | {"image": {"uri": "a", "auth": "me:hunter2"}})
+    assert ("image.auth" in reply.text, "hunter2" in reply.text) == (True, False)
 
 
 def test_the_sdk_shows_why_a_request_was_refused(sandboxes):

@@ -78,7 +78,7 @@ def execd(rig: Rig, seconds: int) -> Iterator[Pair]:
             before
         )
 
-    work = "Peak growth of execd and the server over 1 GiB up, down and printed"
+    work = "Peak growth over 1 GiB up, down and printed"
     yield Pair(work, "", "KiB", growth, None, under(16384, "KiB"), 0)
 
 
@@ -107,17 +107,26 @@ def idle(rig: Rig, seconds: int) -> Iterator[Pair]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
     async def hold(_: Caller) -> float:
-        before, held = _kibibytes(_server(node), "VmRSS"), list[Connection]()
+        """All of the server's memory, since a growth would hide in what it had freed before."""
+        held: list[Connection] = []
         while len(held) < SOCKETS:
             held.append(await Connection.to(GATEWAY))
             await held[-1].ask(f"GET /{sandbox}/8000/", UPGRADE)
-        grown = _kibibytes(_server(node), "VmRSS") - before
+        whole = _kibibytes(_server(node), "VmRSS")
         for connection in held:
             connection.writer.close()
-        return grown / SOCKETS
+        return whole / SOCKETS
 
     each = partial(_as_caller, node, hold)
-    yield Pair(f"Each of {SOCKETS:,} idle WebSockets", "", "KiB", each, None, under(64, "KiB"), 0)
+    yield Pair(
+        f"The server's memory for each of {SOCKETS:,} idle WebSockets",
+        "",
+        "KiB",
+        each,
+        None,
+        under(64, "KiB"),
+        0,
+    )
 
 
 def _move_a_gibibyte(execd: httpx.Client) -> None:

@@ -71,6 +71,7 @@ impl Exec {
         tokio::select! {
             code = receive(from_sandbox) => code,
             never = sending => never,
+            code = insistence() => code,
         }
     }
 }
@@ -122,6 +123,21 @@ async fn send(
         };
         sink.send(message).await?;
     }
+}
+
+/// A signal is passed on behind the input, which a stuck or paused sandbox never reads. So a
+/// second one ends us, and the disconnect hangs the command up.
+async fn insistence() -> anyhow::Result<u8> {
+    let (mut interrupted, mut terminated) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut next = async || {
+        tokio::select! {
+            _ = interrupted.recv() => 130,
+            _ = terminated.recv() => 143,
+        }
+    };
+    next().await;
+    Ok(next().await)
 }
 
 async fn receive(

@@ -28,6 +28,8 @@ use toml::Spanned;
 
 /// Every key, commented out.
 pub(crate) const TEMPLATE: &str = include_str!("template.toml");
+/// It outranks the file, as in OpenSandbox.
+const KEY_VARIABLE: &str = "OPENSANDBOX_SERVER_API_KEY";
 const STATE_DIR: &str = "/var/lib/sandgate";
 
 /// A configuration that has been checked.
@@ -120,7 +122,11 @@ impl Config {
                 }
             })?;
         let api = api.unwrap_or(([127, 0, 0, 1], port).into());
-        let api_key = check.one(&server.api_key, |key| check::api_key(key))?;
+        let inherited = std::env::var(KEY_VARIABLE).ok().filter(|key| !key.is_empty());
+        let inherited = inherited.map(|key| check::api_key(&key)).transpose();
+        let inherited =
+            inherited.map_err(|cause| SourceError::new(Path::new(KEY_VARIABLE), cause))?;
+        let api_key = inherited.or(check.one(&server.api_key, |key| check::api_key(key))?);
         let state_dir = check.one(&server.state_dir, |dir| match dir.is_empty() {
             true => Err("state_dir is empty".into()),
             false => Ok(source.resolve(dir)),

@@ -42,6 +42,17 @@ impl Cgroup {
         self.write_if_present(V1_SWAP, &or(memory, "-1"))
     }
 
+    /// False if it is not frozen, as under an OCI runtime that pauses by other means. runc keeps
+    /// no record of a pause besides the freezer's own.
+    pub(super) fn thaw(&self) -> bool {
+        let (name, frozen, thawed) = match self.is_unified() {
+            true => ("cgroup.freeze", "1", "0"),
+            false => ("freezer.state", "FROZEN", "THAWED"),
+        };
+        fs::read_to_string(self.file(name)).is_ok_and(|state| state.trim() == frozen)
+            && self.write(name, thawed).is_ok()
+    }
+
     /// How many processes the kernel has killed for lack of memory.
     pub(super) fn oom_kills(&self) -> u64 {
         let name = if self.is_unified() { "memory.events" } else { "memory.oom_control" };

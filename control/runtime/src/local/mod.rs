@@ -222,8 +222,11 @@ impl Runtime for Local {
         if self.is_paused(id) == paused {
             return Ok(());
         }
-        let changed = self.runc.set_paused(id, paused).await;
-        changed.map_err(Error::during("pause or resume the sandbox"))?;
+        // A request may be waiting for the thaw.
+        if paused || !Cgroup::of(id).thaw() {
+            let changed = self.runc.set_paused(id, paused).await;
+            changed.map_err(Error::during("pause or resume the sandbox"))?;
+        }
         if let Some(sandbox) = self.sandboxes.lock().get_mut(id) {
             sandbox.paused = paused;
         }

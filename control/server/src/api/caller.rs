@@ -73,7 +73,11 @@ pub(super) async fn authenticate(
         keys.holder(key).ok_or_else(|| refusal("INVALID_API_KEY", "the API key is wrong"))?;
     let key = PresentedKey(String::from_utf8_lossy(key).into_owned());
     // The proxy route passes this header on to a sandbox, which may have its own use for it.
-    if bearer(request.headers()).is_some_and(|token| keys.holder(token).is_some()) {
+    let holds_key = |value: &HeaderValue| {
+        let after_scheme = value.as_bytes().splitn(2, |byte| *byte == b' ').last();
+        after_scheme.is_some_and(|token| keys.holder(token.trim_ascii()).is_some())
+    };
+    if request.headers().get_all(AUTHORIZATION).iter().any(holds_key) {
         request.headers_mut().remove(AUTHORIZATION);
     }
     request.extensions_mut().insert(key);

@@ -14,7 +14,7 @@ use zeroize::Zeroizing;
 use super::{
     caller::Caller,
     error::ApiError,
-    extract::Body,
+    extract::Private,
     hooks::{Hooks, RENEW_EXTENSION},
     metadata,
     policy::PolicyShape,
@@ -32,6 +32,10 @@ pub(super) const POLICY_EXTENSION: &str = "sandgate.policy";
 const POOL_EXTENSION: &str = "poolRef";
 /// OpenSandbox keeps these for the caller, and gives them no meaning.
 const OPAQUE_EXTENSIONS: &str = "opensandbox.extensions.";
+/// OpenSandbox gives these to its sidecar, and keeps them from the sandbox. Some are secrets.
+const SIDECAR_VARIABLES: &str = "OPENSANDBOX_EGRESS_";
+/// It asks for what is always so here.
+const HARMLESS_SIDECAR_VARIABLE: &str = "OPENSANDBOX_EGRESS_MITMPROXY_TRANSPARENT";
 const IDLE_ENTRYPOINT: [&str; 3] = ["tail", "-f", "/dev/null"];
 const MIN_TIMEOUT_SECONDS: i64 = 60;
 /// Linux's limit on one argument or variable.
@@ -102,7 +106,7 @@ struct CredentialProxy {
 pub(super) async fn create(
     State(lifecycle): State<Arc<Lifecycle>>,
     caller: Caller,
-    Body(request): Body<CreateRequest>,
+    Private(request): Private<CreateRequest>,
 ) -> Result<impl IntoResponse, ApiError> {
     request.refuse_unimplemented()?;
     let record = lifecycle.create(request.into_order(&lifecycle.settings, &caller)?).await?;
@@ -125,8 +129,11 @@ impl CreateRequest {
             let key = map.iter().flat_map(Map::keys).find(|key| !is_known(key));
             key.map(|key| format!("{field}.{key}"))
         };
+        let sidecar = (self.env.iter().flat_map(BTreeMap::keys))
+            .find(|name| name.starts_with(SIDECAR_VARIABLES) && *name != HARMLESS_SIDECAR_VARIABLE);
         let foreign = self.platform.as_ref().filter(|platform| !is_native(platform));
         let mut all = (fields.chain(volumes).map(str::to_owned))
+            .chain(sidecar.map(|name| format!("env.{name}, a setting of OpenSandbox's sidecar")))
             .chain(unknown("extensions", &self.extensions, |key| {
                 [POLICY_EXTENSION, POOL_EXTENSION, RENEW_EXTENSION].contains(&key)
                     || key.starts_with(OPAQUE_EXTENSIONS)

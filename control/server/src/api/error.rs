@@ -66,7 +66,7 @@ impl From<lifecycle::Error> for ApiError {
             E::UnknownSnapshot(_) => (S::NOT_FOUND, "SNAPSHOT_NOT_FOUND"),
             E::SnapshotUnusable(_) => (S::CONFLICT, "SNAPSHOT_NOT_READY"),
             E::UnknownPool(_) => (S::BAD_REQUEST, "POOL_NOT_FOUND"),
-            E::OtherImage { .. } => (S::BAD_REQUEST, "INVALID_PARAMETER"),
+            E::OtherImage { .. } | E::TooMuchMetadata(_) => (S::BAD_REQUEST, "INVALID_PARAMETER"),
             E::UnknownVolume(_) | E::Runtime(Runtime::BadMount(_)) => {
                 (S::BAD_REQUEST, "INVALID_VOLUME")
             }

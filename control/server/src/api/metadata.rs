@@ -19,16 +19,17 @@ pub(super) async fn patch(
     Body(patch): Body<BTreeMap<String, Option<String>>>,
 ) -> Reply<Sandbox> {
     for (key, value) in &patch {
-        if key.starts_with(RESERVED) {
-            return Err(refusal(format!("keys under {RESERVED} are reserved")));
-        }
-        check(key, value.as_deref().unwrap_or_default())?;
+        // One that an earlier version let in can still be deleted.
+        value.iter().try_for_each(|value| check(key, value))?;
     }
     let record = lifecycle.patch_metadata(&id, patch.into_iter().collect()).await?;
     Ok(Json(Sandbox::of(&record)))
 }
 
 pub(super) fn check(key: &str, value: &str) -> Result<(), ApiError> {
+    if key.starts_with(RESERVED) {
+        return Err(refusal(format!("keys under {RESERVED} are reserved")));
+    }
     let is_word = |text: &str, limit: usize| {
         let edges = [text.bytes().next(), text.bytes().last()];
         text.len() <= limit

@@ -15,6 +15,8 @@ pub enum Error {
     NotPaused,
     #[error("the sandbox was created without a timeout, so it does not expire")]
     NoExpiry,
+    #[error("metadata may have {0} keys")]
+    TooMuchMetadata(usize),
     #[error("there is no snapshot {0:?}")]
     UnknownSnapshot(String),
     #[error("the snapshot {0}")]

@@ -49,6 +49,9 @@ use crate::{
     record::{Record, Snapshot, Status},
 };
 
+/// Patches could otherwise grow a record without end.
+const MAX_METADATA: usize = 1024;
+
 pub struct Lifecycle {
     pub(crate) settings: Settings,
     store: Store,
@@ -145,6 +148,9 @@ impl Lifecycle {
                     Some(value) => record.metadata.insert(key, value),
                     None => record.metadata.remove(&key),
                 };
+            }
+            if record.metadata.len() > MAX_METADATA.max(held.entry.record().metadata.len()) {
+                return Err(Error::TooMuchMetadata(MAX_METADATA));
             }
             this.commit(&held, record).await.map(|()| held.entry.record())
         })
