@@ -18,6 +18,9 @@ use crate::accounts::{self, Group, User};
 use crate::api::{ApiError, Context, Query};
 
 const BATCH: usize = 32 << 10;
+/// One match cannot give way to other requests, so its cost is bounded beforehand.
+const MAX_PATTERN: usize = 1 << 10;
+const MAX_ALTERNATIVES: usize = 256;
 /// The start of the last day that RFC 3339 can spell.
 const LAST_DAY: Duration = Duration::from_secs(253_402_214_400);
 
@@ -72,7 +75,7 @@ pub(super) struct SearchQuery {
 /// A pattern with a slash is matched against the path below the root, any other against the name.
 pub(super) async fn search(Query(query): Query<SearchQuery>) -> Result<Response, ApiError> {
     let pattern = query.pattern.filter(|pattern| !pattern.is_empty()).unwrap_or("**".into());
-    fast_glob::validate(&pattern)
+    check_pattern(&pattern)
         .map_err(|cause| ApiError::invalid(format!("pattern {pattern:?}: {cause}")))?;
     let action = format!("search {}", query.path.display());
     let root = plain(&query.path).and_then(|path| Entry::behind_links(&path)).cannot(&action)?;
@@ -86,6 +89,19 @@ pub(super) async fn search(Query(query): Query<SearchQuery>) -> Result<Response,
         !entry.metadata.is_dir() && fast_glob::glob_match(&pattern, subject.as_encoded_bytes())
     };
     Listing::reply(root, usize::MAX, Box::new(matches)).await.cannot(&action)
+}
+
+fn check_pattern(pattern: &str) -> Result<(), String> {
+    if pattern.len() > MAX_PATTERN {
+        return Err(format!("it has more than {MAX_PATTERN} bytes"));
+    }
+    fast_glob::validate(pattern).map_err(|cause| cause.to_string())?;
+    // Exact for groups side by side, and an estimate for nested ones.
+    let choices = pattern.split(['{', '}']).skip(1).map(|part| part.split(',').count());
+    if choices.fold(1, usize::saturating_mul) > MAX_ALTERNATIVES {
+        return Err(format!("its braces give more than {MAX_ALTERNATIVES} combinations"));
+    }
+    Ok(())
 }
 
 type Filter = Box<dyn Fn(&Entry) -> bool + Send>;

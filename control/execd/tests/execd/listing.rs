@@ -72,6 +72,19 @@ fn a_search_matches_names_or_else_paths() {
 }
 
 #[test]
+fn a_pattern_that_would_take_for_ever_is_refused() {
+    let execd = tree();
+    for (pattern, cause) in [
+        ("{*,*,*,*,*,*,*,*}".repeat(9) + "b", "256 combinations"),
+        ("{{*},*,*,*,*,*,*,*}".repeat(5) + "b", "256 combinations"),
+        ("*a".repeat(600), "1024 bytes"),
+    ] {
+        let target = format!("/files/search?path=t&pattern={}", encode(&pattern));
+        execd.call("GET", &target).assert_error(400, cause);
+    }
+}
+
+#[test]
 fn other_requests_are_served_during_a_long_walk() {
     let execd = Execd::start();
     execd.prepare("mkdir big; cd big; seq 30000 | xargs touch");
