@@ -13,6 +13,10 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, Dir, Mode, OFlags, openat};
 use tokio::task::coop::consume_budget;
 
+/// The kernel's own limit. Each level holds a descriptor and its whole path, so a tree with no
+/// bottom would otherwise take all of the sandbox's memory.
+const MAX_PATH: usize = 4 << 10;
+
 pub(super) struct Entry {
     pub(super) path: PathBuf,
     pub(super) metadata: Metadata,
@@ -65,6 +69,10 @@ impl Walk {
 
     /// Makes the entries of a directory that was just found come next.
     pub(super) async fn enter(&mut self, directory: Entry) -> io::Result<()> {
+        if directory.path.as_os_str().len() > MAX_PATH {
+            let cause = format!("it holds a directory whose path has more than {MAX_PATH} bytes");
+            return Err(io::Error::new(ErrorKind::InvalidFilename, cause));
+        }
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let mut names = Vec::new();
         for entry in Dir::new(openat(&directory.handle, c".", flags, Mode::empty())?)? {

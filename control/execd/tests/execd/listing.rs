@@ -85,6 +85,13 @@ fn a_pattern_that_would_take_for_ever_is_refused() {
 }
 
 #[test]
+fn a_walk_stops_where_paths_outgrow_the_kernels_limit() {
+    let execd = Execd::start();
+    execd.prepare(&format!("mkdir -p deep/{}", "a-directory/".repeat(400)));
+    execd.call("DELETE", "/directories?path=deep").assert_error(400, "4096 bytes");
+}
+
+#[test]
 fn other_requests_are_served_during_a_long_walk() {
     let execd = Execd::start();
     execd.prepare("mkdir big; cd big; seq 30000 | xargs touch");
