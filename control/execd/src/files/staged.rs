@@ -52,8 +52,10 @@ impl Staged {
         let Attributes { mode, uid, gid } = self.attributes;
         let file = self.file.as_file();
         if let Some(replaced) = &self.replaced {
-            // Only root may give a file away, and nobody asked for this outright.
-            let _ = fchown(file, Some(replaced.uid()), Some(replaced.gid()));
+            // Only root may give a file away, but any member may keep its group. Nobody asked for
+            // either outright.
+            let _ = fchown(file, None, Some(replaced.gid()));
+            let _ = fchown(file, Some(replaced.uid()), None);
         }
         fchown(file, uid, gid)?;
         // After the owner, because changing that clears the set-id bits.

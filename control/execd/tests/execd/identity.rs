@@ -55,6 +55,16 @@ fn the_user_has_their_groups_rights_and_owns_what_they_make() {
 }
 
 #[test]
+fn a_file_that_the_user_edits_stays_its_groups() {
+    let execd = with_files();
+    // A new file here would get another group.
+    execd.prepare("chgrp 777 .; chmod g+s .");
+    let request = json!({"ours": {"old": "a", "new": "b"}});
+    assert_eq!(execd.post(&format!("{USER}/files/replace"), &request).status, 200);
+    assert_eq!(execd.prepare("stat --printf %g:%a ours"), ["54322:660"]);
+}
+
+#[test]
 fn requests_that_overlap_keep_their_own_rights() {
     let execd = with_files();
     execd.prepare("mkdir many; cd many; seq 3000 | xargs touch");
