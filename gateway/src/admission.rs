@@ -12,7 +12,7 @@ use crate::host::Host;
 use crate::outside::{Outside, Spellings};
 use crate::refusal::Refusal;
 use crate::target::{Form, Target};
-use crate::{Gateway, access, bridge, browser, cookie, headers, reply};
+use crate::{Gateway, access, bridge, browser, cookie, devtools, headers, reply};
 
 pub(crate) enum Decision {
     Admit(Admitted),
@@ -63,8 +63,9 @@ pub(crate) fn decide(
             reply::redirect(format!("{}/{}", outside.prefix(), text()))
         }
         _ => {
+            let has_api_key = headers::has_api_key(&request.headers);
             strip(request, form.prefix_length())?;
-            return Ok(Decision::Admit(Admitted { entry, port, authority, outside }));
+            return Ok(Decision::Admit(Admitted { entry, port, authority, outside, has_api_key }));
         }
     };
     answer.map(Decision::Answer)
@@ -78,6 +79,7 @@ pub(crate) fn strip(request: &mut RequestHeader, prefix: usize) -> Result<(), Re
         request.set_raw_path(&path).map_err(|_| Refusal::InvalidRequest)?;
     }
     bridge::check(request)?;
+    devtools::withhold_link(request)?;
     headers::withhold(request).map_err(|_| Refusal::InvalidRequest)
 }
 

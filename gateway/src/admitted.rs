@@ -21,6 +21,8 @@ pub(crate) struct Admitted {
     pub(crate) port: u16,
     pub(crate) authority: Authority,
     pub(crate) outside: Outside,
+    /// Whether it came with an API key, as some SDKs' requests all do.
+    pub(crate) has_api_key: bool,
 }
 
 impl Admitted {

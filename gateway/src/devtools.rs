@@ -6,21 +6,34 @@
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{Response, StatusCode};
-use pingora_http::ResponseHeader;
+use pingora_http::{RequestHeader, ResponseHeader};
 use serde_json::Value;
 
+use crate::link;
 use crate::outside::Outside;
 use crate::page::{self, escape};
 
 pub(crate) const LISTING_PATH: &str = "/json/list";
 
 const LISTING_LIMIT: u64 = 4 * 1024 * 1024;
+/// Enough for two thousand targets.
+const MOST_VALUES: usize = 16 * 1024;
 
 pub(crate) fn is_path(path: &str) -> bool {
     let Some(rest) = path.strip_prefix("/json") else { return path.starts_with("/devtools/") };
     matches!(rest.trim_end_matches('/'), "" | "/list" | "/version" | "/new" | "/protocol")
         || rest.starts_with("/activate/")
         || rest.starts_with("/close/")
+}
+
+/// The front end's query names its socket, link and all. Only the page has a use for that.
+pub(crate) fn withhold_link(request: &mut RequestHeader) -> pingora_core::Result<()> {
+    let (path, query) = (request.uri.path(), request.uri.query().unwrap_or_default());
+    if path.starts_with("/devtools/") && link::appears_in(query.as_bytes()) {
+        let path = path.to_owned();
+        request.set_raw_path(path.as_bytes())?;
+    }
+    Ok(())
 }
 
 /// Whether a reply may list targets, and is small enough to be read whole.
@@ -36,7 +49,7 @@ pub(crate) fn is_listing(path: &str, reply: &ResponseHeader, length: Option<u64>
 
 /// Makes the URLs of a listing lead back through the gateway. Any other body is left as it is.
 pub(crate) fn relocate(body: Bytes, outside: &Outside) -> Bytes {
-    let Ok(mut listing) = serde_json::from_slice(&body) else { return body };
+    let Some(mut listing) = parse(&body) else { return body };
     let targets = match &mut listing {
         Value::Array(targets) => targets.as_mut_slice(),
         target => std::slice::from_mut(target),
@@ -54,7 +67,7 @@ pub(crate) fn may_be_front_page(path: &str, reply: &ResponseHeader, length: Opti
 
 /// A page that leads to the front end for each target, if `listing` is Chromium's.
 pub(crate) fn front_page(listing: &[u8], outside: &Outside) -> Option<Response<Bytes>> {
-    let mut targets: Vec<Value> = serde_json::from_slice(listing).ok()?;
+    let Value::Array(mut targets) = parse(listing)? else { return None };
     targets.sort_by_key(|target| target["type"] != "page");
     let mut items = String::new();
     for target in &targets {
@@ -70,6 +83,12 @@ pub(crate) fn front_page(listing: &[u8], outside: &Outside) -> Option<Response<B
         false => format!("<p>Choose a page to watch and inspect.</p>\n<ul>\n{items}</ul>"),
     };
     Some(page::new(StatusCode::OK, "DevTools", &content))
+}
+
+/// A value of two bytes can take hundreds once it is parsed or indented, so they are counted first.
+fn parse(listing: &[u8]) -> Option<Value> {
+    let values = listing.iter().filter(|byte| matches!(byte, b'[' | b'{' | b',')).count();
+    if values > MOST_VALUES { None } else { serde_json::from_slice(listing).ok() }
 }
 
 fn relocate_target(target: &mut Value, outside: &Outside) -> Option<()> {

@@ -144,5 +144,5 @@ fn admit(
         is_bare,
     };
     admission::strip(request, prefix.len())?;
-    Ok(Admitted { entry, port, authority, outside })
+    Ok(Admitted { entry, port, authority, outside, has_api_key: true })
 }

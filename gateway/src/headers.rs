@@ -48,6 +48,10 @@ const WITHHELD: [&str; 9] = [
 ];
 const WITHHELD_PREFIX: &str = "x-forwarded-";
 
+pub(crate) fn has_api_key(headers: &HeaderMap) -> bool {
+    headers.keys().any(|name| matches!(name.as_str(), "open-sandbox-api-key" | "x-api-key"))
+}
+
 /// Removes everything that the client said to the gateway rather than to the sandbox.
 pub(crate) fn withhold(request: &mut RequestHeader) -> Result<()> {
     // One pass over the names spares most requests every other look-up.

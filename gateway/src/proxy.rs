@@ -169,7 +169,10 @@ impl ProxyHttp for Proxy {
             let error = Error::explain(ErrorType::InvalidHTTPHeader, "an upgrade nobody asked for");
             return Err(error.into_up());
         }
-        rewrite::clean_reply(response, exchange.admitted()?, session.req_header().version)?;
+        rewrite::clean_reply(response, exchange.admitted()?, session.req_header().version)
+            .map_err(|why| {
+                Error::because(ErrorType::InvalidHTTPHeader, "a reply", why).into_up()
+            })?;
         if is_final(response.status) {
             self.count(exchange, response.status);
         }
@@ -275,6 +278,9 @@ fn blame(error: &Error, port: u16) -> Option<Refusal> {
         ConnectError, ConnectRefused, ConnectionClosed, ReadError, ReadTimedout, WriteError,
         WriteTimedout,
     };
+    if let Some(refusal) = error.root_cause().downcast_ref::<Refusal>() {
+        return Some(refusal.clone());
+    }
     Some(match (error.esource(), error.etype()) {
         (Upstream, ConnectRefused) => Refusal::NotListening(port),
         (Upstream, ConnectError) => Refusal::Unreachable(port),

@@ -64,6 +64,11 @@ pub(crate) enum Refusal {
     Unreachable(u16),
     #[error("The service on port {0} of the sandbox hung up, or its answer was not HTTP.")]
     BadReply(u16),
+    #[error(
+        "The service on port {0} of the sandbox redirected to a place outside its route, \
+         where the request's API key would have followed."
+    )]
+    ForeignRedirect(u16),
     #[error("The gateway failed to pass the request on.")]
     Internal,
 }
@@ -122,6 +127,7 @@ impl Refusal {
             Self::NotListening(_) => (StatusCode::BAD_GATEWAY, "PORT_NOT_LISTENING"),
             Self::Unreachable(_) => (StatusCode::BAD_GATEWAY, "SANDBOX_UNREACHABLE"),
             Self::BadReply(_) => (StatusCode::BAD_GATEWAY, "INVALID_REPLY"),
+            Self::ForeignRedirect(_) => (StatusCode::BAD_GATEWAY, "REDIRECT_NOT_ALLOWED"),
             Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL_ERROR"),
         }
     }

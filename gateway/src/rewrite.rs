@@ -11,6 +11,7 @@ use crate::access::Authority;
 use crate::admitted::Admitted;
 use crate::cookie;
 use crate::outside::{Outside, same_authority};
+use crate::refusal::Refusal;
 
 const WORKER_SCOPE: &str = "service-worker-allowed";
 
@@ -19,7 +20,8 @@ pub(crate) fn clean_reply(
     reply: &mut ResponseHeader,
     admitted: &Admitted,
     client_version: Version,
-) -> Result<()> {
+) -> Result<(), Refusal> {
+    let outside = &admitted.outside;
     let names = reply.headers.keys().filter(|name| {
         matches!(
             name.as_str(),
@@ -28,6 +30,9 @@ pub(crate) fn clean_reply(
                 | WORKER_SCOPE
                 | "opensandbox-wake"
                 | "clear-site-data"
+                | "nel"
+                | "strict-transport-security"
+                | "x-accel-redirect"
                 | "alt-svc"
                 | "keep-alive"
         )
@@ -35,10 +40,13 @@ pub(crate) fn clean_reply(
     for name in names.cloned().collect::<Vec<_>>() {
         let values = reply.headers.get_all(&name).iter().map(HeaderValue::as_bytes);
         let values: Vec<_> = match name.as_str() {
+            WORKER_SCOPE if outside.prefix.is_some() => vec![whole_route(outside)],
             "location" | WORKER_SCOPE => values.map(|url| relocate(url, admitted)).collect(),
-            "set-cookie" => values.filter_map(|it| confine(it, &admitted.outside)).collect(),
-            // SDKs repeat a request on `OpenSandbox-Wake`, `Clear-Site-Data` reaches the whole
-            // domain, and the others describe the sandbox's connection, not the client's.
+            "set-cookie" => values.filter_map(|it| confine(it, outside)).collect(),
+            // SDKs repeat a request on `OpenSandbox-Wake`. `Clear-Site-Data` reaches the whole
+            // domain. `NEL` has a browser report every later URL of the origin, links included, to
+            // whomever it names. `X-Accel-Redirect` commands a load balancer. The others describe
+            // the sandbox's connection, not the client's.
             _ => Vec::new(),
         };
         reply.remove_header(&name);
@@ -51,13 +59,26 @@ pub(crate) fn clean_reply(
         }
     }
 
+    // A worker's scope is by default its script's directory, which for a bare prefix is above it.
+    if outside.is_bare {
+        reply.insert_header(WORKER_SCOPE, whole_route(outside))?;
+    }
+    // Clients that follow a redirect send every header again but `Authorization` and `Cookie`.
+    let leaves = |url: &HeaderValue| !stays_on_route(url.as_bytes(), outside);
+    if admitted.has_api_key
+        && reply.status.is_redirection()
+        && reply.headers.get_all(LOCATION).iter().any(leaves)
+    {
+        return Err(Refusal::ForeignRedirect(admitted.port));
+    }
+
     if reply.status != StatusCode::SWITCHING_PROTOCOLS {
         reply.set_version(Version::HTTP_11);
     }
     if client_version == Version::HTTP_10 {
         reply.remove_header(&TRANSFER_ENCODING);
     }
-    protect(reply, admitted.authority)
+    Ok(protect(reply, admitted.authority)?)
 }
 
 /// Adds what a browser must be told about a reply to a request of that authority.
@@ -101,6 +122,31 @@ fn relocate(url: &[u8], admitted: &Admitted) -> Vec<u8> {
     let origin = format!("{}://{}", outside.scheme(), outside.host());
     let slash: &[u8] = if path.starts_with(b"/") { b"" } else { b"/" };
     [origin.into_bytes(), under_prefix(&[slash, path].concat(), outside)].concat()
+}
+
+/// Whether no client can take `url`, which has been relocated, for a place outside the route.
+fn stays_on_route(url: &[u8], outside: &Outside) -> bool {
+    let url = url.split(|byte| b"?#".contains(byte)).next().unwrap_or_default();
+    let url = String::from_utf8_lossy(url);
+    // Parsers skip tabs, and read a backslash as a slash and `%2e` as a dot.
+    let climbs = |segment: &str| segment.to_ascii_lowercase().replace("%2e", ".") == "..";
+    if url.contains(|it: char| it <= ' ' || it == '\\') || url.split('/').any(climbs) {
+        return false;
+    }
+    let origin = format!("{}://{}", outside.scheme(), outside.host());
+    let path = match url.strip_prefix(&origin) {
+        Some(path) => path,
+        None if url.starts_with('/') => &url,
+        None => {
+            return !outside.is_bare && url.split('/').next().is_none_or(|it| !it.contains(':'));
+        }
+    };
+    let rest = path.strip_prefix(outside.prefix());
+    rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/')) && !path.starts_with("//")
+}
+
+fn whole_route(outside: &Outside) -> Vec<u8> {
+    under_prefix(b"/", outside)
 }
 
 /// A service that honours `X-Forwarded-Prefix` has added the prefix itself, but not the link.

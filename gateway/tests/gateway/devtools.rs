@@ -87,3 +87,23 @@ async fn an_empty_front_page_becomes_a_list_of_targets_only_for_chromium() {
         assert_eq!(front_page(other).await, "");
     }
 }
+
+#[tokio::test]
+async fn a_listing_that_would_swell_in_memory_is_passed_on_unparsed() {
+    let lab = Lab::start().await;
+    let sandbox = lab.scripted("a").await;
+    let filler = ["[".repeat(120), "0,".repeat(20_000), "0".into(), "]".repeat(120)].concat();
+    let body = format!(r#"{{"webSocketDebuggerUrl":"ws://a/b","x":{filler}}}"#);
+    let reply = lab.answered(&sandbox, "/a/9/json", &[], &json_reply(&body)).await;
+    assert_eq!(reply.body.len(), body.len());
+}
+
+#[tokio::test]
+async fn the_link_in_a_front_ends_query_stays_outside() {
+    let lab = Lab::start().await;
+    lab.echoing("a").await;
+    let link = lab.link("a", 9, Path);
+    let page = format!("/devtools/inspector.html?ws=localhost{}/devtools/page/1", link.prefix);
+    let seen = lab.follow(&link, &page, &[]).await.echoed();
+    assert_eq!(seen.first_line(), "GET /devtools/inspector.html HTTP/1.1");
+}

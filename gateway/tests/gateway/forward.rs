@@ -9,7 +9,7 @@ use sandgate_gateway::{Forward, Route};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::lab::{EchoPolicy, Lab};
-use crate::wire::{SWITCHED, Wire, ok, request, skip_seconds, websocket};
+use crate::wire::{SWITCHED, Wire, last_reply, ok, request, skip_seconds, websocket};
 
 /// A connection to a server that forwards `/proxy` to `port` of sandbox `a`.
 async fn api(lab: &Lab, port: u16) -> Wire {
@@ -105,4 +105,16 @@ async fn a_pooled_connection_that_dies_repeats_only_what_is_idempotent() {
     }
     client.message().await.assert_refused(502, "INVALID_REPLY");
     assert_eq!(sandbox.dialled(), [80, 80]);
+}
+
+#[tokio::test]
+async fn a_redirect_cannot_turn_a_request_on_the_server_that_authorised_it() {
+    let lab = Lab::start().await;
+    let sandbox = lab.scripted("a").await;
+    let mut client = api(&lab, 80).await;
+    client.send(request("DELETE", "/proxy/x", &[])).await;
+    let mut service = sandbox.accept().await;
+    service.head().await;
+    service.send(last_reply(307, "Location: /../sandboxes/b")).await;
+    client.message().await.assert_refused(502, "REDIRECT_NOT_ALLOWED");
 }
