@@ -115,6 +115,11 @@ def lifecycle(osb, id, proxied):
 def commands(osb, id):
     assert osb("command run", id, "--workdir", "/tmp", "--", "pwd") == "/tmp\n"
     assert osb("command run", id, "--argv", "--", "echo", "$HOME") == "$HOME\n"
+    keeping = osb.json("sandbox create", "--image", "host", "--env", "EXECD_KEEP_LINE_ENDINGS=1")[
+        "id"
+    ]
+    assert osb("command run", keeping, "--", "seq", "3") == "1\n2\n3\n"
+    osb("sandbox kill", keeping)
     assert not osb.succeeds(id, "false")
 
     script = ["sh", "-c", "echo begun; sleep 600"]

@@ -1,5 +1,6 @@
 """`upstream_proxy`: the web lanes of a node that sits behind a corporate CONNECT proxy."""
 
+import base64
 import json
 
 import pytest
@@ -25,6 +26,12 @@ def start_behind(node, keys):
     node.config.write_text(f"{node.config.read_text()}[egress.upstream_proxy]\n{''.join(lines)}")
     node.start()
     return Sandboxes(node)
+
+
+def test_opensandbox_s_authorization_key_logs_in(own_node, proxy):
+    pair = base64.b64encode(f"{USERNAME}:{PASSWORD}".encode()).decode()
+    sandboxes = start_behind(own_node, {"url": URL, "authorization": f"Basic {pair}"})
+    assert sandboxes.create(allow("example.com")).fetch("https://example.com")["client"] == ADDRESS
 
 
 def test_both_web_lanes_go_through_the_proxy_by_name(own_node, proxy, origin):

@@ -111,5 +111,5 @@ def test_e15_it_works_under_a_firewall_that_drops_by_default(platform, sandboxes
         for chain in ["INPUT", "FORWARD"]:
             sh("iptables-nft", "-P", chain, "ACCEPT")
         sh("iptables-nft", "-F", "INPUT")
-        # A server that has lost a pin is not fit for the next test.
+        # The uplink's pin went too, and only a start attaches its program.
         platform.restart()

@@ -22,7 +22,7 @@ const MAX_REPLY_HEAD: usize = 16 << 10;
 pub struct UpstreamProxy {
     pub(super) host: String,
     pub(super) port: u16,
-    /// In base64.
+    /// The value of `Proxy-Authorization`.
     credentials: Option<Secret>,
     except: Vec<Target>,
 }
@@ -33,6 +33,8 @@ struct Table {
     url: Secret,
     username: Option<String>,
     password: Option<Secret>,
+    /// The header's whole value, as OpenSandbox takes it.
+    authorization: Option<Secret>,
     #[serde(default)]
     except: Vec<Target>,
 }
@@ -49,7 +51,7 @@ impl UpstreamProxy {
     pub(super) async fn tunnel(&self, stream: &mut TcpStream, target: &str) -> io::Result<()> {
         let mut request = vec!["CONNECT ", target, " HTTP/1.1\r\nHost: ", target, "\r\n"];
         if let Some(credentials) = &self.credentials {
-            request.extend(["Proxy-Authorization: Basic ", credentials.expose(), "\r\n"]);
+            request.extend(["Proxy-Authorization: ", credentials.expose(), "\r\n"]);
         }
         request.push("\r\n");
         stream.write_all(Zeroizing::new(request.concat()).as_bytes()).await?;
@@ -99,7 +101,16 @@ impl TryFrom<Table> for UpstreamProxy {
                 );
             }
         };
-        let credentials = pair.map(|pair| BASE64.encode(&pair).into());
+        let basic = |pair: &[u8]| ["Basic ", &Zeroizing::new(BASE64.encode(pair))].concat().into();
+        let credentials = match (pair, table.authorization) {
+            (Some(_), Some(_)) => {
+                return Err("upstream_proxy takes a password or authorization, not both");
+            }
+            (_, Some(value)) if value.expose().contains(char::is_control) => {
+                return Err("upstream_proxy.authorization must be one line");
+            }
+            (pair, value) => value.or(pair.map(|pair| basic(&pair))),
+        };
         Ok(Self {
             host: authority.host().to_owned(),
             port: port.ok_or(BAD_URL)?,

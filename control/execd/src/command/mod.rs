@@ -26,6 +26,8 @@ use self::session::Sessions;
 use crate::api::{ApiError, Context, Json, Path, Query};
 use crate::launcher::Launcher;
 
+/// Programs on the SDKs expect bare lines, but `osb` prints events as they are, and needs their endings.
+const KEEP_ENDINGS: &str = "EXECD_KEEP_LINE_ENDINGS";
 const CURSOR_HEADER: &str = "execd-commands-tail-cursor";
 
 pub(crate) fn router(commands: Commands) -> Router {
@@ -69,7 +71,9 @@ impl Commands {
         if background {
             return background::start(launch, reaper, self.history.clone());
         }
-        Ok(foreground::start(launch, Endings::Dropped, reaper, self.history.clone())?.1)
+        let keeps = self.launcher.variable(KEEP_ENDINGS).is_some_and(|value| value == "1");
+        let endings = if keeps { Endings::Kept } else { Endings::Dropped };
+        Ok(foreground::start(launch, endings, reaper, self.history.clone())?.1)
     }
 }
 
