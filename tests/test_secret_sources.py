@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 import re
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import parse_qsl, urlsplit
 
@@ -13,7 +12,7 @@ from botocore.auth import S3SigV4Auth, SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from lab.node import BINARY
+from cli_support import sandgate
 from mocks.token_endpoint import TokenEndpoint
 from support import eventually
 from vault_support import BEARER, SECRET, STEM, Connection, curl, received, start_with
@@ -47,11 +46,6 @@ def secret(name, source='env = "TOKEN"', auth='"bearer"', more=""):
 
 def policy(*secrets):
     return f'allow = [{{ hosts = ["{HOST}"], ports = [80, 443, 8443] }}]' + "".join(secrets)
-
-
-def sandgate(*arguments):
-    argv = [BINARY, *arguments]
-    return subprocess.run(argv, capture_output=True, text=True, timeout=60, check=False)
 
 
 def fails_naming(sandbox, origin, name):
