@@ -25,7 +25,7 @@ Config = Mapping[str, Table | Sequence[Table]]
 class Node:
     def __init__(self, world: World, *, ipv6: bool = True) -> None:
         world.links += 1
-        number = world.links
+        number, self.slot = world.links, world.free_slots.pop(0)
         self.world = world
         self.namespace = Namespace.create()
         self.directory = world.directory / f"node{number}"
@@ -34,7 +34,7 @@ class Node:
         self.config = self.directory / "sandgate.toml"
         self.log = self.directory / "server.log"
         self.link = f"node{number}"
-        self.address = f"198.51.100.{2 * number + 1}"
+        self.address = f"198.51.100.{2 * self.slot + 1}"
         self.address_v6 = f"2001:db8:{number}::2"
         self.server: subprocess.Popen[str] | None = None
         self.key = ""
@@ -44,7 +44,7 @@ class Node:
             "egress": {"dns_upstreams": [NAME_SERVER], "extra_ca_files": [str(world.ca_file)]},
         }
 
-        gateway, gateway_v6 = f"198.51.100.{2 * number}", f"2001:db8:{number}::1"
+        gateway, gateway_v6 = f"198.51.100.{2 * self.slot}", f"2001:db8:{number}::1"
         with world.namespace.entered():
             ip(
                 f"link add {self.link} up type veth peer name eth0 netns {self.namespace.path}",
@@ -125,6 +125,7 @@ class Node:
             self.docker.close()
         with self.world.namespace.entered():
             ip(f"link delete {self.link}")
+        self.world.free_slots.append(self.slot)
         self.namespace.close()
 
 

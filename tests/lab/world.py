@@ -59,6 +59,8 @@ class World:
         self._tls.load_cert_chain(self.key_and_chain)
 
         self.links = 0
+        # The /31s of 198.51.100.0/24 that no node has, the longest unused first.
+        self.free_slots = list(range(1, 127))
         addresses = [*HOSTS, GREETER, NAME_SERVER]
         ip("link set lo up", *(f"address add {address} dev lo" for address in addresses))
 
