@@ -29,6 +29,11 @@ pub trait Runtime: Send + Sync + 'static {
     /// which has no link. Call [`Self::destroy`] whether or not this succeeds.
     async fn create(&self, spec: &Spec) -> Result<OwnedFd, Error>;
 
+    /// Whether a link that comes after [`Self::start`] would be missed, as it is by gVisor and Kata.
+    fn needs_link_first(&self) -> bool {
+        true
+    }
+
     /// Runs execd, unless the namespace could not be had without.
     async fn start(&self, spec: &Spec) -> Result<Console, Error>;
 

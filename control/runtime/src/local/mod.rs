@@ -172,6 +172,10 @@ impl Runtime for Local {
         "local"
     }
 
+    fn needs_link_first(&self) -> bool {
+        !self.runc.is_runc()
+    }
+
     async fn create(&self, spec: &Spec) -> Result<OwnedFd, Error> {
         let (image, lease) = source::fetch(&self.store, &spec.source).await?;
         let fitted = self.fittings.fit(&image.contents).await?;

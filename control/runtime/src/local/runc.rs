@@ -54,6 +54,10 @@ impl Runc {
         Self { root: dir.join("runc"), program }
     }
 
+    pub(super) fn is_runc(&self) -> bool {
+        self.program == Path::new("runc")
+    }
+
     /// Returns the pid of the container's first process, which becomes our child.
     pub(super) async fn run(
         &self,

@@ -122,9 +122,17 @@ impl Lifecycle {
         link: &mut Option<Arc<Sandbox>>,
     ) -> Result<Arc<Sandbox>, Error> {
         let namespace = self.runtime.create(spec).await?;
-        let link = link.insert(self.egress.attach(&spec.id, namespace, rules).await?);
-        self.runtime.start(spec).await?;
-        Ok(link.clone())
+        let attach = async {
+            let attached = self.egress.attach(&spec.id, namespace, rules).await?;
+            Ok::<_, Error>(link.insert(attached).clone())
+        };
+        // A held execd runs nothing of the image, so it may start while its link is being made.
+        let (attached, started) = match self.runtime.needs_link_first() {
+            true => (Ok(attach.await?), self.runtime.start(spec).await),
+            false => tokio::join!(attach, self.runtime.start(spec)),
+        };
+        started?;
+        attached
     }
 
     fn plan(&self, order: Order) -> Result<Plan, Error> {
