@@ -1,5 +1,6 @@
 import pytest
 
+from browser_support import chromium
 from lab.node import Node
 from lab.world import World
 from mocks.recorder import Recorder
@@ -55,3 +56,9 @@ def origin(world):
     """A site that records what it receives."""
     with Recorder(world) as origin:
         yield origin
+
+
+@pytest.fixture(scope="module")
+def browser(shared_node):
+    with chromium(shared_node) as browser:
+        yield browser

@@ -2,7 +2,6 @@
 
 import pytest
 
-from browser_support import chromium
 from gateway_support import Route, launch
 from support import Sandboxes
 
@@ -12,12 +11,6 @@ SHOWS = """colour => {
     const pixel = canvas?.width && canvas.getContext("2d").getImageData(320, 400, 1, 1).data;
     return pixel && colour.every((part, index) => Math.abs(pixel[index] - part) < 8);
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser(shared_node):
-    with chromium(shared_node) as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")

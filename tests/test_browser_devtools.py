@@ -6,19 +6,12 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import Error, expect
 
-from browser_support import chromium
 from gateway_support import FORMS, Route, launch
 from lab.network import sh
 from lab.world import OTHER
 from support import Sandboxes, allow, eventually
 
 PORT = 9222
-
-
-@pytest.fixture(scope="module")
-def browser(shared_node):
-    with chromium(shared_node) as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,6 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from browser_support import chromium
 from lab.node import API, Node
 from lab.world import ECHO_PORT, LINK_LOCAL
 from support import REQUEST, allow, eventually
@@ -61,12 +60,6 @@ def shared_node(world):
         node.start()
         yield node
     node.close()
-
-
-@pytest.fixture(scope="module")
-def browser(shared_node):
-    with chromium(shared_node) as browser:
-        yield browser
 
 
 @pytest.fixture
