@@ -1,0 +1,24 @@
+//! The labels and conditions by which the parts recognise each other's objects.
+
+/// Says what a pod is: [`SANDBOX`], [`AGENT`], [`API`] or `gateway`.
+pub(crate) const ROLE: &str = "sandgate.internal/role";
+pub(crate) const SANDBOX: &str = "sandbox";
+pub(crate) const AGENT: &str = "agent";
+pub(crate) const API: &str = "api";
+
+/// On a pod that a `Pool` made. It stays after a claim, which writes nothing to the pod.
+pub(crate) const POOL: &str = "sandgate.internal/pool";
+/// On a pod that a `BatchSandbox` made from its own template, and on a member's `Sandbox`.
+pub(crate) const BATCH: &str = "sandgate.internal/batch";
+
+/// An annotation of a pod: its template's `command` and `args`, as one JSON array.
+pub(crate) const ENTRYPOINT: &str = "sandgate.internal/entrypoint";
+
+/// A pod's readiness gate. It is true once the agent filters the pod and its execd answers. False
+/// is final, and says why the pod cannot be enforced.
+pub(crate) const ENFORCED: &str = "sandgate.internal/enforced";
+
+/// The selector of the pods that have `role`.
+pub(crate) fn having_role(role: &str) -> String {
+    format!("{ROLE}={role}")
+}

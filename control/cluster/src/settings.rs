@@ -1,0 +1,37 @@
+//! What the operator has decided about the cluster.
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use k8s_openapi::api::core::v1::PodTemplateSpec;
+
+#[derive(Debug, Clone)]
+pub struct Settings {
+    /// That of the operator's own sandboxes.
+    pub namespace: String,
+    /// The namespace of each tenant, by the tenant's name. No two share one.
+    pub tenants: BTreeMap<String, String>,
+    /// The directory of each node in which its agent keeps execd.
+    pub share: PathBuf,
+    /// For pods whose template names none.
+    pub runtime_class: Option<String>,
+    pub image_pull_policy: Option<String>,
+    /// What the pods of the API and of `[[pool]]` start from.
+    pub template: PodTemplateSpec,
+    /// How long a pod may take to be scheduled, pulled and enforced.
+    pub start_timeout: Duration,
+}
+
+impl Settings {
+    /// All that hold sandboxes.
+    pub(crate) fn namespaces(&self) -> Vec<String> {
+        [&self.namespace].into_iter().chain(self.tenants.values()).cloned().collect()
+    }
+
+    pub(crate) fn namespace_of(&self, tenant: Option<&str>) -> &str {
+        tenant.and_then(|name| self.tenants.get(name)).unwrap_or(&self.namespace)
+    }
+
+    pub(crate) fn tenant_in(&self, namespace: &str) -> Option<&str> {
+        self.tenants.iter().find(|(_, own)| *own == namespace).map(|(name, _)| name.as_str())
+    }
+}
