@@ -66,6 +66,7 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
         &mut metrics,
     );
     let parts = Parts {
+        ledger: Arc::new(store.clone()),
         store,
         runtime,
         key: vault_key,

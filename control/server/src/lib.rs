@@ -6,8 +6,10 @@
 mod api;
 mod authority;
 mod catalog;
+mod fleet;
 mod hook;
 mod idle;
+mod ledger;
 mod lifecycle;
 mod metrics;
 mod quantity;
@@ -18,19 +20,24 @@ mod settings;
 mod store;
 mod vault;
 
-pub use api::{Api, SandboxApi, is_label};
+pub use api::{
+    Api, ApiError, FleetApi, PoolLevel, SandboxApi, is_label, node_routes, serve_health,
+};
 pub use authority::open_authority;
 pub use catalog::{Catalog, PolicyPaths};
-pub use lifecycle::{Lifecycle, Parts};
+pub use fleet::{Fleet, Placed, Placement, Rulebook};
+pub use ledger::Ledger;
+pub use lifecycle::{Basis, Claim, Error, Lifecycle, Parts, Start, Terms};
 pub use metrics::{FlowMetrics, verdict_name};
 pub use quantity::{cpu_millis, memory_bytes};
 pub use random::{new_id, new_token};
+pub use record::{Extras, Record, State, Status};
 pub use seal::VaultKey;
 pub use settings::{Allowance, PoolSettings, Settings, Tenant};
 pub use store::Store;
 
 /// An error with all of its causes, on one line.
-fn chain(error: &dyn std::error::Error) -> String {
+pub fn chain(error: &dyn std::error::Error) -> String {
     let causes = std::iter::successors(Some(error), |error| error.source());
     causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }

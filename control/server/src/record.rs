@@ -16,7 +16,7 @@ use crate::{
 
 /// The environment is not here: it may hold secrets, and is not needed after the start.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Record {
+pub struct Record {
     pub id: String,
     pub image: String,
     pub entrypoint: Vec<String>,
@@ -42,23 +42,23 @@ pub(crate) struct Record {
 /// What records of formats 1 and 2 lack.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Extras {
+pub struct Extras {
     /// Absent: the local one.
     pub runtime: Option<String>,
     /// Absent: the operator's.
     pub tenant: Option<String>,
     pub snapshot: Option<String>,
     pub pool: Option<String>,
-    pub platform: Option<Platform>,
+    pub(crate) platform: Option<Platform>,
     /// As the caller gave them.
     pub extensions: BTreeMap<String, String>,
     pub cpu_millis: Option<u64>,
     pub memory_bytes: Option<u64>,
     /// The named volumes that it mounts, and whether each goes with the last sandbox to do so.
     pub volumes: BTreeMap<String, bool>,
-    pub periodic: Vec<Periodic>,
-    pub idle: Option<IdlePolicy>,
-    pub renewal: Option<RenewalPolicy>,
+    pub(crate) periodic: Vec<Periodic>,
+    pub(crate) idle: Option<IdlePolicy>,
+    pub(crate) renewal: Option<RenewalPolicy>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -93,7 +93,7 @@ pub(crate) enum SnapshotState {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Status<S = State> {
+pub struct Status<S = State> {
     pub state: S,
     pub reason: String,
     pub message: String,
@@ -102,7 +102,7 @@ pub(crate) struct Status<S = State> {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub(crate) enum State {
+pub enum State {
     Pending,
     Running,
     Paused,
@@ -115,13 +115,28 @@ impl Record {
     pub(crate) fn owner(&self) -> &str {
         self.extras.tenant.as_deref().unwrap_or("(operator)")
     }
+    pub fn wakes_on_access(&self) -> bool {
+        self.extras.idle.as_ref().is_some_and(IdlePolicy::wakes)
+    }
+
+    /// Whether its expiry or its state depends on being used.
+    pub fn follows_use(&self) -> bool {
+        self.extras.idle.is_some() || self.extras.renewal.is_some()
+    }
+
     pub(crate) fn runtime(&self) -> &str {
         self.extras.runtime.as_deref().unwrap_or("local")
     }
 }
 
+impl Status {
+    pub fn starting() -> Self {
+        Self::new(State::Pending, "STARTING", "The sandbox is starting.")
+    }
+}
+
 impl<S> Status<S> {
-    pub(crate) fn new(state: S, reason: &str, message: impl Into<String>) -> Self {
+    pub fn new(state: S, reason: &str, message: impl Into<String>) -> Self {
         Self {
             state,
             reason: reason.to_owned(),
@@ -136,16 +151,16 @@ impl State {
         [Self::Pending, Self::Running, Self::Paused, Self::Terminated, Self::Failed];
 
     /// Whether the sandbox has processes and a link.
-    pub(crate) fn is_alive(self) -> bool {
+    pub fn is_alive(self) -> bool {
         matches!(self, Self::Running | Self::Paused)
     }
 
     /// Whether all that it held on the node has been freed.
-    pub(crate) fn has_ended(self) -> bool {
+    pub fn has_ended(self) -> bool {
         matches!(self, Self::Terminated | Self::Failed)
     }
 
-    pub(crate) fn as_str(self) -> &'static str {
+    pub fn as_str(self) -> &'static str {
         match self {
             Self::Pending => "Pending",
             Self::Running => "Running",

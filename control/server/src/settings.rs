@@ -48,7 +48,16 @@ pub struct Allowance {
 }
 
 impl Settings {
-    pub(crate) fn tenant(&self, name: &str) -> Option<&Tenant> {
+    /// A sandbox's own mounts and those that every sandbox gets, in the order to make them.
+    pub(crate) fn mounts_with(&self, own: Vec<Mount>) -> Vec<Mount> {
+        let stays = |shared: &&Mount| own.iter().all(|mount| mount.target != shared.target);
+        let mut all: Vec<_> = self.mounts.iter().filter(stays).cloned().collect();
+        all.extend(own);
+        // One that lies inside another must be mounted after it.
+        all.sort_by_key(|mount| mount.target.components().count());
+        all
+    }
+    pub fn tenant(&self, name: &str) -> Option<&Tenant> {
         self.tenants.iter().find(|tenant| tenant.name == name).map(Arc::as_ref)
     }
 }

@@ -12,9 +12,12 @@ use ring::digest::{Digest, SHA256, digest};
 use subtle::ConstantTimeEq;
 
 use super::error::ApiError;
-use crate::{Settings, Tenant};
+use crate::{Lifecycle, Settings, Tenant};
 
 pub(super) const KEY_HEADER: &str = "OPEN-SANDBOX-API-KEY";
+
+/// Names the tenant for whom a replica asks a node.
+pub(super) const TENANT_HEADER: &str = "sandgate-tenant";
 
 /// The key that the request came with.
 #[derive(Clone)]
@@ -82,6 +85,23 @@ pub(super) async fn authenticate(
     }
     request.extensions_mut().insert(key);
     request.extensions_mut().insert(caller);
+    Ok(next.run(request).await)
+}
+
+/// For a listener that hears only API replicas, which have checked the key.
+pub(super) async fn believe(
+    State(lifecycle): State<Arc<Lifecycle>>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    let tenant = request.headers().get(TENANT_HEADER).map(|name| {
+        let known = lifecycle.settings.tenants.iter().find(|tenant| *name == tenant.name);
+        known.cloned().ok_or_else(|| {
+            let message = "the node's agent does not know this tenant yet";
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "RUNTIME_UNAVAILABLE", message)
+        })
+    });
+    request.extensions_mut().insert(Caller(tenant.transpose()?));
     Ok(next.run(request).await)
 }
 

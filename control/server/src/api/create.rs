@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use axum::{Json, extract::State, response::IntoResponse};
+use axum::{
+    Json,
+    extract::State,
+    response::{IntoResponse, Response},
+};
 use http::{StatusCode, header};
 use jiff::{SignedDuration, Timestamp};
 use sandgate_policies::NetworkPolicy;
@@ -25,7 +29,7 @@ use crate::{
     Lifecycle, Settings, cpu_millis,
     lifecycle::{Basis, Order},
     memory_bytes,
-    record::{self, Extras, Platform},
+    record::{self, Extras, Platform, Record},
 };
 
 pub(super) const POLICY_EXTENSION: &str = "sandgate.policy";
@@ -107,15 +111,19 @@ pub(super) async fn create(
     State(lifecycle): State<Arc<Lifecycle>>,
     caller: Caller,
     Private(request): Private<CreateRequest>,
-) -> Result<impl IntoResponse, ApiError> {
-    request.refuse_unimplemented()?;
+) -> Result<Response, ApiError> {
+    request.refuse_unimplemented(false)?;
     let record = lifecycle.create(request.into_order(&lifecycle.settings, &caller)?).await?;
+    Ok(accepted(&record))
+}
+
+pub(super) fn accepted(record: &Record) -> Response {
     let location = [(header::LOCATION, format!("/v1/sandboxes/{}", record.id))];
-    Ok((StatusCode::ACCEPTED, location, Json(Sandbox::of(&record))))
+    (StatusCode::ACCEPTED, location, Json(Sandbox::of(record))).into_response()
 }
 
 impl CreateRequest {
-    fn refuse_unimplemented(&self) -> Result<(), ApiError> {
+    pub(super) fn refuse_unimplemented(&self, is_cluster: bool) -> Result<(), ApiError> {
         let asked = [
             ("templateId", self.template_id.is_some()),
             (
@@ -124,7 +132,8 @@ impl CreateRequest {
             ),
         ];
         let fields = asked.into_iter().filter(|(_, asked)| *asked).map(|(name, _)| name);
-        let volumes = self.volumes.iter().flatten().filter_map(Volume::unimplemented);
+        let volumes =
+            self.volumes.iter().flatten().filter_map(|volume| volume.unimplemented(is_cluster));
         let unknown = |field: &'static str, map: &Option<Map>, is_known: fn(&str) -> bool| {
             let key = map.iter().flat_map(Map::keys).find(|key| !is_known(key));
             key.map(|key| format!("{field}.{key}"))
@@ -147,7 +156,11 @@ impl CreateRequest {
         all.next().map_or(Ok(()), |field| Err(ApiError::unimplemented(&field)))
     }
 
-    fn into_order(self, settings: &Settings, caller: &Caller) -> Result<Order, ApiError> {
+    pub(super) fn into_order(
+        self,
+        settings: &Settings,
+        caller: &Caller,
+    ) -> Result<Order, ApiError> {
         let required = |field| ApiError::malformed(format!("{field} is required"));
         let mut extensions = self.extensions.unwrap_or_default();
         let policy_file = extensions.remove(POLICY_EXTENSION);

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, num::NonZeroU16, sync::Arc};
 
 use axum::{Extension, Json, extract::State};
 use http::{HeaderMap, StatusCode, header};
-use sandgate_gateway::{EndpointError, EndpointOptions, Scheme};
+use sandgate_gateway::{EndpointError, EndpointOptions, Gateway, Scheme};
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
@@ -20,7 +20,7 @@ use super::{
 use crate::{Lifecycle, lifecycle::Error};
 
 #[derive(Serialize, ToSchema)]
-struct Endpoint {
+pub(super) struct Endpoint {
     /// With no scheme and no trailing slash.
     endpoint: String,
     /// The same, as a whole URL.
@@ -56,10 +56,20 @@ async fn get_endpoint(
     Extension(PresentedKey(key)): Extension<PresentedKey>,
     Subject(id): Subject,
     Path((_, port)): Path<(String, String)>,
-    mut query: Query,
+    query: Query,
     headers: HeaderMap,
 ) -> Reply<Endpoint> {
-    let (port, is_proxied) = (parse_port(&port)?, query.flag("use_server_proxy")?);
+    describe(&lifecycle.gateway, (peer, key), (id, &port), query, &headers)
+}
+
+pub(super) fn describe(
+    gateway: &Gateway,
+    (peer, key): (Peer, String),
+    (id, port): (String, &str),
+    mut query: Query,
+    headers: &HeaderMap,
+) -> Reply<Endpoint> {
+    let (port, is_proxied) = (parse_port(port)?, query.flag("use_server_proxy")?);
     let options =
         EndpointOptions { style: query.word("style")?, expires: query.parsed("expires")? };
     query.finish()?;
@@ -67,16 +77,15 @@ async fn get_endpoint(
         return Err(ApiError::invalid("use_server_proxy goes with neither expires nor style"));
     }
     let host = headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
-    let direct =
-        lifecycle.gateway.endpoint_with(&id, port, host, options).map_err(|error| match error {
-            EndpointError::UnknownSandbox => Error::NotFound(id.clone()).into(),
-            EndpointError::PortClosed => {
-                ApiError::new(StatusCode::FORBIDDEN, "PORT_NOT_ALLOWED", error.to_string())
-            }
-            _ => ApiError::invalid(error.to_string()),
-        })?;
+    let direct = gateway.endpoint_with(&id, port, host, options).map_err(|error| match error {
+        EndpointError::UnknownSandbox => Error::NotFound(id.clone()).into(),
+        EndpointError::PortClosed => {
+            ApiError::new(StatusCode::FORBIDDEN, "PORT_NOT_ALLOWED", error.to_string())
+        }
+        _ => ApiError::invalid(error.to_string()),
+    })?;
     let (scheme, endpoint, headers) = match is_proxied {
-        false => (lifecycle.gateway.scheme(), direct.endpoint, direct.headers),
+        false => (gateway.scheme(), direct.endpoint, direct.headers),
         true => (
             if peer.is_secure { Scheme::Https } else { Scheme::Http },
             format!("{host}/v1/sandboxes/{id}/proxy/{port}"),

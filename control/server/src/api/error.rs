@@ -1,5 +1,7 @@
 //! Every failure leaves as `{code, message}`.
 
+use std::borrow::Cow;
+
 use axum::{
     Json,
     response::{IntoResponse, Response},
@@ -12,7 +14,7 @@ use utoipa::ToSchema;
 use crate::{chain, lifecycle, vault::VaultError};
 
 #[derive(Debug)]
-pub(crate) struct ApiError {
+pub struct ApiError {
     status: StatusCode,
     body: ErrorBody,
 }
@@ -20,13 +22,14 @@ pub(crate) struct ApiError {
 #[derive(Debug, Serialize, ToSchema)]
 #[schema(as = Error)]
 pub(super) struct ErrorBody {
-    code: &'static str,
+    #[schema(value_type = String)]
+    code: Cow<'static, str>,
     message: String,
 }
 
 impl ApiError {
     pub(super) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, body: ErrorBody { code, message: message.into() } }
+        Self { status, body: ErrorBody { code: code.into(), message: message.into() } }
     }
 
     /// A value that is wrong.
@@ -59,6 +62,11 @@ impl From<lifecycle::Error> for ApiError {
         use StatusCode as S;
         use lifecycle::Error as E;
         let (status, code) = match &error {
+            E::Refused { status, code, message } => {
+                let body = ErrorBody { code: code.clone().into(), message: message.clone() };
+                return Self { status: *status, body };
+            }
+            E::Taken => (S::CONFLICT, "TAKEN"),
             E::NotFound(_) => (S::NOT_FOUND, "SANDBOX_NOT_FOUND"),
             E::NotRunning => (S::CONFLICT, "SANDBOX_NOT_RUNNING"),
             E::NotPaused => (S::CONFLICT, "SANDBOX_NOT_PAUSED"),

@@ -7,7 +7,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::{Reply, caller::Caller, error::ApiError, extract::Query, sandboxes::Sandbox};
-use crate::Lifecycle;
+use crate::{Lifecycle, Record};
 
 const MAX_PAGE_SIZE: usize = 200;
 
@@ -75,6 +75,14 @@ impl Selection {
 pub(super) async fn sandboxes(
     State(lifecycle): State<Arc<Lifecycle>>,
     caller: Caller,
+    query: Query,
+) -> Reply<Page<Sandbox>> {
+    select(lifecycle.list(), &caller, query)
+}
+
+pub(super) fn select(
+    mut records: Vec<Arc<Record>>,
+    caller: &Caller,
     mut query: Query,
 ) -> Reply<Page<Sandbox>> {
     let filters = query.all("metadata");
@@ -83,7 +91,7 @@ pub(super) async fn sandboxes(
         .flat_map(|filter| form_urlencoded::parse(filter.as_bytes()).into_owned())
         .collect();
     let selection = Selection::from(query)?;
-    let mut records = lifecycle.list();
+
     records.retain(|record| {
         caller.sees(record.extras.tenant.as_deref())
             && selection.admits(record.status.state.as_str())

@@ -9,6 +9,7 @@ mod effective;
 mod endpoints;
 mod error;
 mod extract;
+mod fleet;
 mod flows;
 mod hooks;
 mod list;
@@ -33,10 +34,12 @@ use axum::{
     routing::{any, get},
 };
 use caller::Keys;
-use error::ApiError;
+pub use error::ApiError;
+pub use fleet::FleetApi;
 use http::{HeaderValue, Method, StatusCode, Uri, header};
 use prometheus_client::registry::Registry;
 use sandgate_gateway::Tls;
+pub use status::PoolLevel;
 pub use subject::SandboxApi;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -65,44 +68,78 @@ impl Api {
     }
 
     fn router(self, shutdown: CancellationToken) -> Router {
-        let templates = any(async || ApiError::unimplemented("templates, which need microVMs"));
-        let lifecycle = Routes::new()
-            .routes(routes!(create::create, list::sandboxes))
-            .routes(routes!(metadata::patch))
-            .routes(routes!(status::client_timings))
-            .merge(sandboxes::routes())
-            .merge(endpoints::routes())
-            .merge(snapshots::routes())
-            .merge(diagnostics::routes())
-            .routes(routes!(status::overview))
-            .merge(flows::routes())
-            .merge(effective::routes())
-            .merge(policy::routes())
-            .merge(vault::routes())
-            .route("/templates", templates.clone())
-            .route("/templates/{*rest}", templates)
-            .layer(from_fn(extract::gather));
-        let (keyed, keyed_paths) = Routes::new()
-            .nest("/v1", lifecycle.clone().route("/health", get(status::health)))
-            .routes(routes!(status::metrics))
-            .split_for_parts();
-        let (open, open_paths) = Routes::new()
-            .routes(routes!(status::health))
-            .routes(routes!(status::version))
-            .routes(routes!(description::show))
-            .split_for_parts();
-
-        let keys = Arc::new(Keys::new(self.key, &self.lifecycle.settings));
+        let keys = Keys::new(self.key, &self.lifecycle.settings);
+        let routes = Router::from(lifecycle_routes());
         let proxy = proxy::routes(SandboxApi::new(self.lifecycle.clone()));
-        finish(keyed.merge(Router::from(lifecycle)).merge(proxy))
-            .layer(from_fn_with_state(keys, caller::authenticate))
-            .merge(open.merge(console::routes()).method_not_allowed_fallback(wrong_method))
-            .layer(Extension(shutdown))
-            .layer(Extension(description::assemble(keyed_paths, open_paths)))
-            .layer(Extension(Arc::new(self.metrics)))
-            .layer(from_fn(identify))
-            .with_state(self.lifecycle)
+        assemble(routes, proxy, keys, self.metrics, shutdown).with_state(self.lifecycle)
     }
+}
+
+/// What a node answers to the replicas of a [`FleetApi`]. Its listener must admit nobody else.
+pub fn node_routes(lifecycle: Arc<Lifecycle>, shutdown: CancellationToken) -> Router {
+    finish(Router::from(lifecycle_routes()))
+        .layer(from_fn_with_state(lifecycle.clone(), caller::believe))
+        .layer(Extension(shutdown))
+        .with_state(lifecycle)
+}
+
+/// Serves `/health` and `/metrics`, with no key, for a process that has no API.
+pub async fn serve_health(listener: TcpListener, metrics: Registry, shutdown: CancellationToken) {
+    let router = Router::new()
+        .route("/health", get(status::health))
+        .route("/metrics", get(status::metrics))
+        .layer(Extension(caller::Caller(None)))
+        .layer(Extension(Arc::new(metrics)));
+    listener::serve(listener, None, finish(router), shutdown).await;
+}
+
+fn lifecycle_routes() -> Routes {
+    Routes::new()
+        .routes(routes!(create::create, list::sandboxes))
+        .routes(routes!(metadata::patch))
+        .routes(routes!(status::client_timings))
+        .merge(sandboxes::routes())
+        .merge(endpoints::routes())
+        .merge(snapshots::routes())
+        .merge(diagnostics::routes())
+        .routes(routes!(status::overview))
+        .merge(flows::routes())
+        .merge(effective::routes())
+        .merge(policy::routes())
+        .merge(vault::routes())
+}
+
+/// Puts `routes`, which must be those of [`lifecycle_routes`], behind the keys, and adds the rest.
+fn assemble<S: Clone + Send + Sync + 'static>(
+    routes: Router<S>,
+    proxy: Router<S>,
+    keys: Keys,
+    metrics: Registry,
+    shutdown: CancellationToken,
+) -> Router<S> {
+    let templates = any(async || ApiError::unimplemented("templates, which need microVMs"));
+    let routes = (routes.route("/templates", templates.clone()))
+        .route("/templates/{*rest}", templates)
+        .layer(from_fn(extract::gather));
+    let keyed = Router::new()
+        .nest("/v1", routes.clone().route("/health", get(status::health)))
+        .route("/metrics", get(status::metrics));
+    let keyed_paths = Routes::new()
+        .nest("/v1", lifecycle_routes())
+        .routes(routes!(status::metrics))
+        .into_openapi();
+    let (open, open_paths) = OpenApiRouter::new()
+        .routes(routes!(status::health))
+        .routes(routes!(status::version))
+        .routes(routes!(description::show))
+        .split_for_parts();
+    finish(keyed.merge(routes).merge(proxy))
+        .layer(from_fn_with_state(Arc::new(keys), caller::authenticate))
+        .merge(open.merge(console::routes()).method_not_allowed_fallback(wrong_method))
+        .layer(Extension(shutdown))
+        .layer(Extension(description::assemble(keyed_paths, open_paths)))
+        .layer(Extension(Arc::new(metrics)))
+        .layer(from_fn(identify))
 }
 
 fn finish<S: Clone + Send + Sync + 'static>(router: Router<S>) -> Router<S> {

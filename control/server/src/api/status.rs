@@ -9,7 +9,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::{caller::Caller, error::ApiError};
-use crate::Lifecycle;
+use crate::{Catalog, Lifecycle};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -39,11 +39,28 @@ pub(super) struct Overview {
 }
 
 #[derive(Serialize, ToSchema)]
-struct PoolLevel {
-    name: String,
-    image: String,
-    size: usize,
-    ready: usize,
+pub struct PoolLevel {
+    pub name: String,
+    pub image: String,
+    pub size: usize,
+    pub ready: usize,
+}
+
+impl Overview {
+    pub(super) fn new(
+        caller: &Caller,
+        runtime: &'static str,
+        catalog: &Catalog,
+        mut pools: Vec<PoolLevel>,
+        policy_problems: Vec<String>,
+    ) -> Self {
+        let tenant = caller.0.as_deref();
+        let mut policies: Vec<_> = catalog.names().map(str::to_owned).collect();
+        policies.retain(|name| tenant.is_none_or(|tenant| tenant.policies.contains(name)));
+        pools.retain(|pool| tenant.is_none_or(|tenant| tenant.pools.contains(&pool.name)));
+        let (version, tenant) = (env!("CARGO_PKG_VERSION"), caller.tenant().map(str::to_owned));
+        Self { version, runtime, tenant, policies, pools, policy_problems }
+    }
 }
 
 /// The runtime, the policy files and the pools
@@ -52,28 +69,18 @@ pub(super) async fn overview(
     State(lifecycle): State<Arc<Lifecycle>>,
     caller: Caller,
 ) -> Json<Overview> {
-    let tenant = caller.0.as_deref();
-    let mut policies: Vec<_> = lifecycle.catalog().names().map(str::to_owned).collect();
-    policies.retain(|name| tenant.is_none_or(|tenant| tenant.policies.contains(name)));
-    let pools = (lifecycle.pools.iter())
-        .map(|pool| PoolLevel {
-            name: pool.settings.name.clone(),
-            image: pool.settings.image.clone(),
-            size: pool.settings.size,
-            ready: pool.ready(),
-        })
-        .filter(|pool| tenant.is_none_or(|tenant| tenant.pools.contains(&pool.name)));
+    let pools = (lifecycle.pools.iter()).map(|pool| PoolLevel {
+        name: pool.settings.name.clone(),
+        image: pool.settings.image.clone(),
+        size: pool.settings.size,
+        ready: pool.ready(),
+    });
     let problems = lifecycle.policy_problems().into_iter().filter(|(record, _)| {
         caller.sees(record.as_ref().and_then(|record| record.extras.tenant.as_deref()))
     });
-    Json(Overview {
-        version: env!("CARGO_PKG_VERSION"),
-        runtime: lifecycle.runtime.name(),
-        tenant: caller.tenant().map(str::to_owned),
-        policies,
-        pools: pools.collect(),
-        policy_problems: problems.map(|(_, problem)| problem).collect(),
-    })
+    let problems = problems.map(|(_, problem)| problem).collect();
+    let runtime = lifecycle.runtime.name();
+    Json(Overview::new(&caller, runtime, &lifecycle.catalog(), pools.collect(), problems))
 }
 
 /// Liveness

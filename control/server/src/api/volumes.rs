@@ -45,15 +45,15 @@ struct NamedVolume {
     claim_name: String,
     create_if_not_exists: Option<bool>,
     delete_on_sandbox_termination: Option<bool>,
-    /// This and the next two are for Kubernetes, and answered with 501.
+    /// This and the next two are for Kubernetes. Other runtimes answer them with 501.
     storage_class: Option<String>,
     storage: Option<String>,
     access_modes: Option<Vec<String>>,
 }
 
 impl Volume {
-    pub(super) fn unimplemented(&self) -> Option<&'static str> {
-        let pvc = self.pvc.as_ref();
+    pub(super) fn unimplemented(&self, is_cluster: bool) -> Option<&'static str> {
+        let pvc = self.pvc.as_ref().filter(|_| !is_cluster);
         let asked = [
             ("volumes.ossfs", self.ossfs.is_some()),
             ("volumes.pvc.storageClass", pvc.is_some_and(|pvc| pvc.storage_class.is_some())),
@@ -111,6 +111,9 @@ impl NamedVolume {
             name: tenant.map_or(String::new(), |tenant| format!("{tenant}.")) + &self.claim_name,
             may_create: self.create_if_not_exists.unwrap_or(true),
             is_temporary: self.delete_on_sandbox_termination.unwrap_or_default(),
+            storage_class: self.storage_class,
+            storage: self.storage,
+            access_modes: self.access_modes,
         })
     }
 }

@@ -7,50 +7,23 @@
 //! start removes.
 
 use std::{
-    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use jiff::Timestamp;
 use sandgate_egress::{Rules, Sandbox};
-use sandgate_gateway::{EXECD_PORT, Tokens};
-use sandgate_policies::NetworkPolicy;
-use sandgate_runtime::{Credentials, Init, Limits, Mount, Source, Spec};
+use sandgate_gateway::EXECD_PORT;
+use sandgate_runtime::{Init, Limits, Mount, Source, Spec};
 use tokio::time::timeout;
 
-use super::{Claim, Entry, Error, Held, Lifecycle, execd::Start, pool::Pool};
+use super::{Basis, Claim, Entry, Error, Held, Lifecycle, Order, Start, pool::Pool};
 use crate::{
-    chain,
-    hook::Hook,
-    new_id, new_token,
-    record::{self, Extras, Record, State, Status},
+    Placement, chain, new_id,
+    record::{Extras, Record, State, Status},
 };
 
 /// A `preStart` hook that takes longer is left to finish after the answer.
 const HOOK_PATIENCE: Duration = Duration::from_secs(2);
-
-/// A create request that has been validated.
-pub(crate) struct Order {
-    pub basis: Basis,
-    pub entrypoint: Vec<String>,
-    pub env: BTreeMap<String, String>,
-    pub pre_start: Option<Hook>,
-    pub metadata: BTreeMap<String, String>,
-    pub mounts: Vec<Mount>,
-    pub claims: Vec<Claim>,
-    pub expires_at: Option<Timestamp>,
-    pub network_policy: Option<NetworkPolicy>,
-    pub policy_file: Option<String>,
-    pub secure_access: bool,
-    pub extras: Extras,
-}
-
-pub(crate) enum Basis {
-    Image(String, Option<Credentials>),
-    Snapshot(String),
-    Pool { name: String, image: Option<String> },
-}
 
 /// An order whose names have been looked up.
 struct Plan {
@@ -74,42 +47,48 @@ impl Lifecycle {
                 (record.id, spec.id) = (warm.id.clone(), warm.id.clone());
             }
             let limits = warm.as_ref().and(pool).map(|pool| pool.settings.limits);
-            let mut held = Entry::held(record, warm.map(|warm| warm.link));
-            if let Err(error) = this.launch(&mut held, &spec, limits, start, &claims).await {
-                if let Err(error) = this.release(&mut held).await {
-                    let cause = chain(&error);
-                    tracing::error!(
-                        sandbox = spec.id,
-                        "cannot clean up until the next start: {cause}"
-                    );
-                }
-                this.leave_volumes(&held).await;
-                this.forget(&held);
-                return Err(error);
-            }
-            this.keep_volumes(&claims).await;
-            this.publish(&held);
-            this.supervise(held.entry.clone());
-            this.create_seconds.observe(started.elapsed().as_secs_f64());
-            tracing::info!(sandbox = spec.id, "created");
-            Ok(held.entry.record())
+            let held = Entry::held(record, warm.map(|warm| warm.link));
+            this.bring_up(held, &spec, limits, start, &claims, started).await
         });
         task.await.unwrap_or(Err(Error::Interrupted))
     }
 
+    /// Launches it, or else leaves nothing of it.
+    pub(super) async fn bring_up(
+        self: &Arc<Self>,
+        mut held: Held,
+        spec: &Spec,
+        pooled: Option<Limits>,
+        start: Start,
+        claims: &[Claim],
+        started: Instant,
+    ) -> Result<Arc<Record>, Error> {
+        if let Err(error) = self.launch(&mut held, spec, pooled, start, claims).await {
+            if let Err(error) = self.release(&mut held).await {
+                let cause = chain(&error);
+                tracing::error!(sandbox = spec.id, "cannot clean up until the next start: {cause}");
+            }
+            self.leave_volumes(&held).await;
+            self.forget(&held);
+            return Err(error);
+        }
+        self.keep_volumes(claims).await;
+        self.publish(&held);
+        self.supervise(held.entry.clone());
+        self.create_seconds.observe(started.elapsed().as_secs_f64());
+        tracing::info!(sandbox = spec.id, "created");
+        Ok(held.entry.record())
+    }
+
     pub(super) fn spec(&self, source: Source, limits: Limits, mounts: Vec<Mount>) -> Spec {
         let edge = self.egress.edge_address();
-        let own = |shared: &&Mount| mounts.iter().all(|mount| mount.target != shared.target);
-        let mut all: Vec<_> = self.settings.mounts.iter().filter(own).cloned().collect();
-        all.extend(mounts);
-        // One that lies inside another must be mounted after it.
-        all.sort_by_key(|mount| mount.target.components().count());
+
         Spec {
             id: new_id(),
             source,
             init: Init::Held { port: EXECD_PORT, gateway: edge },
             limits,
-            mounts: all,
+            mounts: self.settings.mounts_with(mounts),
             nameserver: edge,
         }
     }
@@ -136,56 +115,32 @@ impl Lifecycle {
     }
 
     fn plan(&self, order: Order) -> Result<Plan, Error> {
-        let mut extras = Extras { runtime: Some(self.runtime.name().into()), ..order.extras };
-        let tenant = extras.tenant.as_deref().and_then(|name| self.settings.tenant(name));
-        let catalog = self.catalog();
-        let may_use = |name: &String| tenant.is_none_or(|tenant| tenant.policies.contains(name));
-        let policy_file = match (order.policy_file, &order.network_policy) {
-            (Some(name), _) if !(catalog.has(&name) && may_use(&name)) => {
-                return Err(Error::UnknownPolicy(name));
-            }
-            (None, None) => catalog.default_name().map(str::to_owned),
-            (chosen, _) => chosen,
-        };
-        let (image, source, pool) = match order.basis {
+        let Placement { mut record, basis, start, mounts, claims } =
+            order.into_placement(&self.settings, &self.catalog(), self.runtime.name())?;
+        let extras = &mut record.extras;
+        let (source, pool) = match basis {
             Basis::Image(reference, credentials) => {
-                (reference.clone(), Source::Image { reference, credentials }, None)
+                (Source::Image { reference, credentials }, None)
             }
             Basis::Snapshot(id) => {
-                let image = self.restorable(&id, extras.tenant.as_deref())?.image.clone();
+                record.image = self.restorable(&id, extras.tenant.as_deref())?.image.clone();
                 extras.snapshot = Some(id.clone());
-                (image, Source::Snapshot(id), None)
+                (Source::Snapshot(id), None)
             }
             Basis::Pool { name, image } => {
+                let tenant = extras.tenant.as_deref().and_then(|name| self.settings.tenant(name));
                 let pool = self.pool(&name, image.as_deref(), tenant)?;
                 extras.pool = Some(name);
                 extras.cpu_millis = extras.cpu_millis.or(pool.settings.limits.cpu_millis);
                 extras.memory_bytes = extras.memory_bytes.or(pool.settings.limits.memory_bytes);
-                (pool.settings.image.clone(), pool.source(), Some(pool))
+                record.image = pool.settings.image.clone();
+                (pool.source(), Some(pool))
             }
         };
-        let Extras { cpu_millis, memory_bytes, .. } = extras;
+        let Extras { cpu_millis, memory_bytes, .. } = record.extras;
         let limits = Limits { cpu_millis, memory_bytes, pids: self.settings.pids };
-        let spec = self.spec(source, limits, order.mounts);
-        let env = self.settings.env.clone().into_iter().chain(order.env).collect();
-        let record = Record {
-            id: spec.id.clone(),
-            image,
-            entrypoint: order.entrypoint.clone(),
-            metadata: order.metadata,
-            created_at: record::now(),
-            expires_at: order.expires_at,
-            status: Status::new(State::Pending, "STARTING", "The sandbox is starting."),
-            network_policy: order.network_policy,
-            policy_file,
-            sealed_vault: None,
-            secure_access: order.secure_access,
-            tokens: Tokens::new(new_token(), new_token(), new_token()),
-            extras,
-            last_output: String::new(),
-        };
-        let start = Start { entrypoint: order.entrypoint, env, pre_start: order.pre_start };
-        Ok(Plan { record, spec, start, claims: order.claims, pool })
+        let spec = Spec { id: record.id.clone(), ..self.spec(source, limits, mounts) };
+        Ok(Plan { record, spec, start, claims, pool })
     }
 
     /// `pooled` holds the limits of a sandbox that came from a pool.

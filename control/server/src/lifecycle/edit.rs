@@ -85,11 +85,16 @@ impl Lifecycle {
         Ok(self.egress.compile(self.grants(record)?).await?)
     }
 
-    async fn enforce(&self, held: &Held, new: Record, rules: Rules) -> Result<(), Error> {
+    pub(super) async fn enforce(
+        &self,
+        held: &Held,
+        new: Record,
+        rules: Rules,
+    ) -> Result<(), Error> {
         let link = held.link.as_ref().ok_or(Error::NotRunning)?;
-        self.store.put(&new).await?;
+        self.ledger.put(&new).await?;
         if let Err(error) = self.egress.apply(link, rules).await {
-            self.store.put(&held.entry.record()).await?;
+            self.ledger.put(&held.entry.record()).await?;
             return Err(error.into());
         }
         held.entry.record.send_replace(Arc::new(new));

@@ -43,6 +43,11 @@ pub enum Error {
     PreStart(String),
     #[error("the sandbox's execd did not answer: {0}")]
     Unresponsive(String),
+    #[error("the sandbox was handed to someone else")]
+    Taken,
+    /// A refusal that is worded already, as by another node.
+    #[error("{message}")]
+    Refused { status: http::StatusCode, code: String, message: String },
     #[error("the operation was interrupted")]
     Interrupted,
     #[error(

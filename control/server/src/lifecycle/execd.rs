@@ -21,13 +21,13 @@ const READY_TIME: Duration = Duration::from_secs(30);
 const MAX_REPLY: usize = 64 << 10;
 
 /// What a held execd is told.
-#[derive(Serialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Start {
+pub struct Start {
     pub entrypoint: Vec<String>,
     pub env: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub pre_start: Option<Hook>,
+    pub(crate) pre_start: Option<Hook>,
 }
 
 #[derive(Deserialize)]
@@ -74,6 +74,9 @@ impl Lifecycle {
 }
 
 impl Start {
+    pub fn new(entrypoint: Vec<String>, env: BTreeMap<String, String>) -> Self {
+        Self { entrypoint, env, pre_start: None }
+    }
     /// Returns once the hook has ended and the entrypoint runs.
     pub(super) async fn send(self, execd: TcpStream) -> Result<(), Error> {
         let seconds = self.pre_start.as_ref().map_or(0, |hook| hook.timeout_seconds);

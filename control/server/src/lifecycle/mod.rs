@@ -10,8 +10,10 @@ mod error;
 mod events;
 mod execd;
 mod grants;
+mod order;
 mod pause;
 mod periodic;
+mod placed;
 mod pool;
 mod presence;
 mod recover;
@@ -28,24 +30,31 @@ use std::{
     sync::Arc,
 };
 
-pub(crate) use create::{Basis, Order};
-pub(crate) use error::Error;
+pub use error::Error;
 use events::Events;
+pub use execd::Start;
 pub(crate) use grants::own_policy;
 use jiff::Timestamp;
+pub use order::Basis;
+pub(crate) use order::Order;
 use parking_lot::RwLock;
+use placed::Berth;
+pub use placed::Terms;
 use pool::Pool;
 use prometheus_client::metrics::{counter::Counter, histogram::Histogram};
 pub use recover::Parts;
+use route::IngressFlows;
+pub(crate) use route::route_for;
 use sandgate_egress::{Egress, Sandbox, log::FlowLog};
 use sandgate_gateway::Gateway;
 use sandgate_runtime::Runtime;
+pub(crate) use tenancy::check_allowance;
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-pub(crate) use volumes::Claim;
+pub use volumes::Claim;
 
 use crate::{
-    Catalog, Settings, Store, VaultKey,
+    Catalog, Ledger, Settings, Store, VaultKey,
     record::{Record, Snapshot, Status},
 };
 
@@ -55,15 +64,18 @@ const MAX_METADATA: usize = 1024;
 pub struct Lifecycle {
     pub(crate) settings: Settings,
     store: Store,
+    ledger: Arc<dyn Ledger>,
     pub(crate) runtime: Arc<dyn Runtime>,
     egress: Arc<Egress>,
-    pub(crate) gateway: Arc<Gateway>,
+    pub gateway: Arc<Gateway>,
+    ingress: IngressFlows,
     pub(crate) flows: Arc<FlowLog>,
     catalog: RwLock<Arc<Catalog>>,
     key: VaultKey,
     sandboxes: RwLock<HashMap<String, Arc<Entry>>>,
     snapshots: RwLock<HashMap<String, Arc<Snapshot>>>,
     pub(crate) pools: Vec<Arc<Pool>>,
+    berths: parking_lot::Mutex<HashMap<String, Arc<Mutex<Berth>>>>,
     /// The named volumes that were made for creates of which none has succeeded yet. It is held
     /// while one is made or removed.
     fresh_volumes: Mutex<HashSet<String>>,
@@ -105,11 +117,11 @@ impl Lifecycle {
         self.list().iter().filter(|record| record.status.state.is_alive()).count()
     }
 
-    pub(crate) fn get(&self, id: &str) -> Result<Arc<Record>, Error> {
+    pub fn get(&self, id: &str) -> Result<Arc<Record>, Error> {
         Ok(self.entry(id)?.record())
     }
 
-    pub(crate) fn list(&self) -> Vec<Arc<Record>> {
+    pub fn list(&self) -> Vec<Arc<Record>> {
         self.sandboxes.read().values().map(|entry| entry.record()).collect()
     }
 
@@ -117,7 +129,7 @@ impl Lifecycle {
         self.egress.lost_events().count()
     }
 
-    pub(crate) async fn delete(self: &Arc<Self>, id: &str) -> Result<(), Error> {
+    pub async fn delete(self: &Arc<Self>, id: &str) -> Result<(), Error> {
         self.change(id, async |this, mut held| this.remove(&mut held).await).await
     }
 
@@ -179,7 +191,7 @@ impl Lifecycle {
     }
 
     async fn commit(&self, held: &Held, record: Record) -> Result<(), Error> {
-        self.store.put(&record).await?;
+        self.ledger.put(&record).await?;
         let status = record.status.clone();
         let old = held.entry.record.send_replace(Arc::new(record));
         if old.status.last_transition_at != status.last_transition_at {
@@ -212,7 +224,7 @@ impl Lifecycle {
         let id = &held.entry.record().id;
         self.release(held).await?;
         self.leave_volumes(held).await;
-        self.store.delete(id).await?;
+        self.ledger.delete(id).await?;
         self.forget(held);
         tracing::info!(sandbox = id, "deleted");
         Ok(())

@@ -7,16 +7,11 @@ use super::{Error, Held, Lifecycle};
 use crate::record::{State, Status};
 
 impl Lifecycle {
-    pub(crate) async fn set_paused(self: &Arc<Self>, id: &str, paused: bool) -> Result<(), Error> {
+    pub async fn set_paused(self: &Arc<Self>, id: &str, paused: bool) -> Result<(), Error> {
         self.change(id, async move |this, held| {
             let record = held.entry.record();
             let status = match (record.status.state, paused) {
-                (State::Running, true) => {
-                    Status::new(State::Paused, "PAUSED", "The sandbox is paused.")
-                }
-                (State::Paused, false) => {
-                    Status::new(State::Running, "RESUMED", "The sandbox is running.")
-                }
+                (State::Running, true) | (State::Paused, false) => status(paused),
                 (_, true) => return Err(Error::NotRunning),
                 (_, false) => return Err(Error::NotPaused),
             };
@@ -35,5 +30,12 @@ impl Lifecycle {
             self.runtime.set_paused(id, !paused).await?;
         }
         stored
+    }
+}
+
+pub(super) fn status(paused: bool) -> Status {
+    match paused {
+        true => Status::new(State::Paused, "PAUSED", "The sandbox is paused."),
+        false => Status::new(State::Running, "RESUMED", "The sandbox is running."),
     }
 }

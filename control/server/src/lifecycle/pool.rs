@@ -12,7 +12,7 @@ use std::{
 use futures_util::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;
 use sandgate_egress::{Grants, Sandbox};
-use sandgate_runtime::Source;
+use sandgate_runtime::{Source, Spec};
 use tokio::{
     sync::Notify,
     time::{sleep, timeout},
@@ -27,6 +27,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(60);
 pub(super) const REMOVALS_AT_ONCE: usize = 8;
+pub(super) const UNCLAIMED: &str = "the sandbox is not claimed yet";
 
 pub(crate) struct Pool {
     pub settings: PoolSettings,
@@ -127,7 +128,11 @@ impl Lifecycle {
 
     async fn warm(&self, pool: &Pool) -> Result<Warm, Error> {
         let spec = self.spec(pool.source(), pool.settings.limits, Vec::new());
-        let rules = self.egress.compile(Grants::closed("the sandbox is not claimed yet")).await?;
+        self.boot_closed(spec, Grants::closed(UNCLAIMED)).await
+    }
+
+    pub(super) async fn boot_closed(&self, spec: Spec, closed: Grants) -> Result<Warm, Error> {
+        let rules = self.egress.compile(closed).await?;
         let mut attached = None;
         let booted = async {
             let link = self.boot(&spec, rules, &mut attached).await?;
@@ -148,7 +153,7 @@ impl Lifecycle {
         stream::iter(removals).buffer_unordered(REMOVALS_AT_ONCE).collect::<()>().await;
     }
 
-    async fn discard(&self, id: String, mut link: Option<Arc<Sandbox>>) {
+    pub(super) async fn discard(&self, id: String, mut link: Option<Arc<Sandbox>>) {
         if let Err(error) = self.free(&id, &mut link).await {
             tracing::error!(
                 sandbox = id,

@@ -19,7 +19,7 @@ use super::{
     supervise::exit_status,
 };
 use crate::{
-    Catalog, FlowMetrics, Settings, Store, VaultKey,
+    Catalog, FlowMetrics, Ledger, Settings, Store, VaultKey,
     metrics::Census,
     record::{Record, State, Status},
 };
@@ -28,6 +28,8 @@ use crate::{
 pub struct Parts {
     pub settings: Settings,
     pub store: Store,
+    /// On a single node, this is `store` too.
+    pub ledger: Arc<dyn Ledger>,
     pub runtime: Arc<dyn Runtime>,
     pub gateway: Arc<Gateway>,
     pub egress: sandgate_egress::Settings,
@@ -40,9 +42,19 @@ pub struct Parts {
 impl Lifecycle {
     /// Takes over the sandboxes that still run, and removes whatever has no record.
     pub async fn start(parts: Parts, registry: &mut Registry) -> Result<Arc<Self>, Error> {
-        let Parts { settings, store, runtime, gateway, egress, flows, catalog, key, authority } =
-            parts;
-        let records = store.all().await?;
+        let Parts {
+            settings,
+            store,
+            ledger,
+            runtime,
+            gateway,
+            egress,
+            flows,
+            catalog,
+            key,
+            authority,
+        } = parts;
+        let records = ledger.all().await?;
         refuse_another_runtime(&records, runtime.name())?;
         let mut found: HashMap<_, _> =
             runtime.recover().await?.into_iter().map(|found| (found.id, found.running)).collect();
@@ -52,16 +64,20 @@ impl Lifecycle {
             .collect();
         records.iter().for_each(|record| flows.admit(&record.id, record.owner()));
         let sink = Arc::new((FlowMetrics::new(registry), flows.clone()));
-        gateway.report_to(Box::new(IngressFlows(sink.clone())));
+        let ingress = IngressFlows(sink.clone());
+        gateway.report_to(Box::new(ingress.clone()));
         let (egress, mut links) = Egress::start(egress, authority, survivors, sink).await?;
 
         let this = Arc::new(Self {
             pools: settings.pools.iter().cloned().map(Pool::new).collect(),
             settings,
             store,
+            ledger,
             runtime,
             egress,
             gateway,
+            ingress,
+            berths: Default::default(),
             flows,
             catalog: Arc::new(catalog).into(),
             reloads: Default::default(),

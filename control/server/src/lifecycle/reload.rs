@@ -26,29 +26,12 @@ impl Lifecycle {
     }
 
     pub(super) async fn follow_policy_files(self: Arc<Self>) {
-        let mut seen = self.catalog().stamps.clone();
-        while !seen.is_empty() && self.stopping.run_until_cancelled(sleep(SETTLED)).await.is_some()
-        {
-            let (current, before) = (self.catalog(), seen.clone());
-            let look = move || {
-                let now = current.stamps.again();
-                let has_settled = now != current.stamps && now == before;
-                // One that changed while it was read must settle again.
-                let reloaded = has_settled.then(|| current.reloaded());
-                (now, reloaded.filter(|next| next.stamps.again() == next.stamps))
-            };
-            let Ok((now, reloaded)) = spawn_blocking(look).await else { continue };
-            seen = now;
-            if let Some(catalog) = reloaded {
-                self.switch_to(Arc::new(catalog));
-            }
+        while let Some(next) = self.stopping.run_until_cancelled(self.catalog().successor()).await {
+            self.switch_to(next);
         }
     }
 
     fn switch_to(self: &Arc<Self>, new: Arc<Catalog>) {
-        for problem in &new.problems {
-            tracing::error!("keeping the old rules: {problem}");
-        }
         let old = std::mem::replace(&mut *self.catalog.write(), new.clone());
         let mut entries: Vec<_> = self.sandboxes.read().values().cloned().collect();
         entries.retain(|entry| {
@@ -90,5 +73,34 @@ impl Lifecycle {
         *held.entry.stale.lock() = None;
         held.entry.events.add("POLICY_RELOADED", "Its policy files changed, and are in force.");
         Ok(())
+    }
+}
+
+impl Catalog {
+    /// Waits until the files have changed, and have settled.
+    pub(crate) async fn successor(self: Arc<Self>) -> Arc<Self> {
+        if self.stamps.is_empty() {
+            return std::future::pending().await;
+        }
+        let mut seen = self.stamps.clone();
+        loop {
+            sleep(SETTLED).await;
+            let (current, before) = (self.clone(), seen.clone());
+            let look = move || {
+                let now = current.stamps.again();
+                let has_settled = now != current.stamps && now == before;
+                // One that changed while it was read must settle again.
+                let reloaded = has_settled.then(|| current.reloaded());
+                (now, reloaded.filter(|next| next.stamps.again() == next.stamps))
+            };
+            let Ok((now, reloaded)) = spawn_blocking(look).await else { continue };
+            seen = now;
+            if let Some(next) = reloaded {
+                for problem in &next.problems {
+                    tracing::error!("keeping the old rules: {problem}");
+                }
+                return Arc::new(next);
+            }
+        }
     }
 }

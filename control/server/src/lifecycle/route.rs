@@ -10,11 +10,12 @@ use tokio::net::TcpStream;
 
 use super::{Error, Held, Lifecycle, grants::files, presence::Waker};
 use crate::{
-    idle::IdlePolicy,
+    Catalog, Settings,
     record::{Record, State},
 };
 
 /// Records the gateway's verdicts beside those of egress.
+#[derive(Clone)]
 pub(super) struct IngressFlows(pub Arc<dyn FlowSink>);
 
 struct ThroughEdge(Arc<Egress>, Arc<Sandbox>);
@@ -45,31 +46,56 @@ impl Lifecycle {
         let backend = match (state, held.link.as_ref()) {
             (State::Pending, _) => Backend::Starting,
             (State::Running, Some(link)) => Backend::Ready(self.dialler(link.clone())),
-            (State::Paused, _) if record.extras.idle.as_ref().is_some_and(IdlePolicy::wakes) => {
+            (State::Paused, _) if record.wakes_on_access() => {
                 Backend::Asleep(Arc::new(Waker(Arc::downgrade(self), record.id.clone())))
             }
             (State::Paused, _) => Backend::Paused,
             _ => Backend::Stopped,
         };
-        // The strictest of the server, the files and the request holds. A file that has gone
-        // closes every port.
-        let closed = || Some(Ingress { ports: Some(PortSet::default()), access: None });
-        let tables: Vec<_> = (files(&self.catalog(), &record).into_iter())
-            .filter_map(|(_, loaded)| loaded.map_or_else(closed, |loaded| loaded.ingress.clone()))
-            .collect();
-        let wants_token = record.secure_access
-            || tables.iter().any(|table| table.access == Some(IngressAccess::Token));
-        let ports = tables
-            .into_iter()
-            .filter_map(|table| table.ports)
-            .reduce(|a, b| PortSet::intersection(&a, &b));
-        let route = Route {
-            backend,
-            tokens: record.tokens.clone(),
-            access: if wants_token { Access::Token } else { self.settings.access },
-            ports: ports.map(|ports| ports.ranges().to_vec()),
+        self.gateway
+            .publish(&record.id, route_for(&self.settings, &self.catalog(), &record, backend));
+    }
+
+    /// Connects to a port of the sandbox, for a gateway that runs elsewhere.
+    pub async fn dial(&self, id: &str, port: u16) -> io::Result<TcpStream> {
+        let held = match self.entry(id) {
+            Ok(entry) => entry.hold().await,
+            Err(_) => None,
         };
-        self.gateway.publish(&record.id, route);
+        let link = held.filter(|held| held.entry.record().status.state.is_alive());
+        let link = link.and_then(|held| held.link.clone()).ok_or(io::ErrorKind::NotFound)?;
+        self.egress.dial(&link, port).await
+    }
+
+    /// Records a verdict of such a gateway.
+    pub fn observe(&self, sighting: Sighting) {
+        self.ingress.observe(sighting);
+    }
+}
+
+/// The strictest of the server, the files and the request holds. A file that has gone closes every
+/// port.
+pub(crate) fn route_for(
+    settings: &Settings,
+    catalog: &Catalog,
+    record: &Record,
+    backend: Backend,
+) -> Route {
+    let closed = || Some(Ingress { ports: Some(PortSet::default()), access: None });
+    let tables: Vec<_> = (files(catalog, record).into_iter())
+        .filter_map(|(_, loaded)| loaded.map_or_else(closed, |loaded| loaded.ingress.clone()))
+        .collect();
+    let wants_token = record.secure_access
+        || tables.iter().any(|table| table.access == Some(IngressAccess::Token));
+    let ports = tables
+        .into_iter()
+        .filter_map(|table| table.ports)
+        .reduce(|a, b| PortSet::intersection(&a, &b));
+    Route {
+        backend,
+        tokens: record.tokens.clone(),
+        access: if wants_token { Access::Token } else { settings.access },
+        ports: ports.map(|ports| ports.ranges().to_vec()),
     }
 }
 

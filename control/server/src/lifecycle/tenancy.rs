@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use super::{Entry, Error, Held, Lifecycle};
 use crate::{
-    Allowance,
+    Allowance, Settings,
     record::{Record, Snapshot},
 };
 
@@ -24,14 +24,7 @@ impl Lifecycle {
         sandboxes: &HashMap<String, Arc<Entry>>,
         new: &Record,
     ) -> Result<(), Error> {
-        let Some(tenant) = new.extras.tenant.as_deref().and_then(|name| self.settings.tenant(name))
-        else {
-            return Ok(());
-        };
-        let others = (sandboxes.values().map(|entry| entry.record())).filter(|other| {
-            other.extras.tenant == new.extras.tenant && !other.status.state.has_ended()
-        });
-        check(&tenant.allowance, &others.collect::<Vec<_>>(), new)
+        check_allowance(&self.settings, sandboxes.values().map(|entry| entry.record()), new)
     }
 
     pub(super) fn admit_snapshot(&self, snapshot: &Snapshot) -> Result<(), Error> {
@@ -46,6 +39,20 @@ impl Lifecycle {
         snapshots.insert(snapshot.id.clone(), Arc::new(snapshot.clone()));
         Ok(())
     }
+}
+
+pub(crate) fn check_allowance(
+    settings: &Settings,
+    others: impl Iterator<Item = Arc<Record>>,
+    new: &Record,
+) -> Result<(), Error> {
+    let Some(tenant) = new.extras.tenant.as_deref().and_then(|name| settings.tenant(name)) else {
+        return Ok(());
+    };
+    let others = others.filter(|other| {
+        other.extras.tenant == new.extras.tenant && !other.status.state.has_ended()
+    });
+    check(&tenant.allowance, &others.collect::<Vec<_>>(), new)
 }
 
 fn check(allowance: &Allowance, others: &[Arc<Record>], new: &Record) -> Result<(), Error> {

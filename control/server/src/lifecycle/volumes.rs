@@ -5,16 +5,20 @@ use std::sync::Arc;
 use super::{Error, Held, Lifecycle};
 use crate::chain;
 
-pub(crate) struct Claim {
+pub struct Claim {
     /// As the runtime knows it.
     pub name: String,
     pub may_create: bool,
     pub is_temporary: bool,
+    /// These three shape a volume that a cluster makes.
+    pub storage_class: Option<String>,
+    pub storage: Option<String>,
+    pub access_modes: Option<Vec<String>>,
 }
 
 impl Lifecycle {
     pub(super) async fn join_volumes(&self, held: &Held, claims: &[Claim]) -> Result<(), Error> {
-        for Claim { name, may_create, is_temporary } in claims {
+        for Claim { name, may_create, is_temporary, .. } in claims {
             let mut fresh = self.fresh_volumes.lock().await;
             let exists = self.runtime.has_volume(name).await?;
             if !exists && !may_create {

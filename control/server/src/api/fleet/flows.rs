@@ -1,0 +1,213 @@
+//! The flow log of a fleet. Each node keeps its own, and numbers its entries by the clock, so one
+//! cursor serves them all and pages can be merged.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use axum::{
+    Json, Router,
+    body::{Body, to_bytes},
+    extract::State,
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use bytes::{Bytes, BytesMut};
+use futures_util::{Stream, StreamExt, future::join_all, stream};
+use http::{StatusCode, header, request::Parts};
+use sandgate_egress::log::{MAX_PAGE, Order};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{ApiError, Caller, FleetApi, Path, Query, Shared, for_a_node, visible};
+use crate::Error;
+
+const MAX_REPLY: usize = 16 << 20;
+
+#[derive(Deserialize)]
+struct Page {
+    items: Vec<Value>,
+    next: Option<u64>,
+    #[serde(default)]
+    head: u64,
+}
+
+/// What the nodes said, and the names of those that could not be asked.
+struct Answers(Vec<Body>, Vec<String>);
+
+pub(super) fn routes() -> Router<Arc<FleetApi>> {
+    Router::new()
+        .route("/flows", get(of_all))
+        .route("/flows/chart", get(chart))
+        .route("/sandboxes/{id}/flows", get(of_one))
+}
+
+async fn of_all(State(api): Shared, query: Query, head: Parts) -> Result<Response, ApiError> {
+    match ask_all(&api, &head).await? {
+        Ok(answers) => merge(answers, query).await,
+        Err(refusal) => Ok(refusal),
+    }
+}
+
+async fn of_one(
+    State(api): Shared,
+    caller: Caller,
+    Path(id): Path<String>,
+    query: Query,
+    head: Parts,
+) -> Result<Response, ApiError> {
+    match api.fleet.get(&id).await {
+        Ok(placed) => {
+            let node = visible(&caller, placed)?.node.ok_or(Error::NotRunning)?;
+            Ok(api.fleet.ask(&node, for_a_node(&head, Bytes::new())?).await?)
+        }
+        // Its flows outlive it, on whichever node it was.
+        Err(Error::NotFound(_)) => match ask_all(&api, &head).await? {
+            Ok(answers) if answers.0.is_empty() => Err(Error::NotFound(id).into()),
+            Ok(answers) => merge(answers, query).await,
+            Err(refusal) => Ok(refusal),
+        },
+        Err(error) => Err(error.into()),
+    }
+}
+
+async fn chart(State(api): Shared, head: Parts) -> Result<Response, ApiError> {
+    let Answers(bodies, missing) = match ask_all(&api, &head).await? {
+        Ok(answers) => answers,
+        Err(refusal) => return Ok(refusal),
+    };
+    let (mut spans, mut count) = (BTreeMap::<String, Value>::new(), 0);
+    for page in read(bodies).await? {
+        count = page.items.len();
+        for span in page.items {
+            let Some(sum) = spans.get_mut(&span["time"].to_string()) else {
+                spans.insert(span["time"].to_string(), span);
+                continue;
+            };
+            for verdict in ["allow", "deny", "audit"] {
+                sum[verdict] = sum[verdict]
+                    .as_u64()
+                    .into_iter()
+                    .chain(span[verdict].as_u64())
+                    .sum::<u64>()
+                    .into();
+            }
+        }
+    }
+    let items: Vec<_> = spans.values().skip(spans.len().saturating_sub(count)).collect();
+    Ok(reply(json!({"items": items}), missing))
+}
+
+/// A request that one node refuses, all do, so that refusal is the answer.
+async fn ask_all(api: &FleetApi, head: &Parts) -> Result<Result<Answers, Response>, ApiError> {
+    let (nodes, request) = (api.fleet.nodes(), for_a_node(head, Bytes::new())?);
+    let replies = join_all(nodes.iter().map(|node| api.fleet.ask(node, request.clone()))).await;
+    let (mut bodies, mut missing) = (Vec::new(), Vec::new());
+    for (node, reply) in nodes.into_iter().zip(replies) {
+        match reply {
+            Ok(reply) if reply.status().is_success() => bodies.push(reply.into_body()),
+            Ok(reply) if reply.status() == StatusCode::NOT_FOUND => {}
+            Ok(reply) if reply.status().is_client_error() => return Ok(Err(reply)),
+            _ => missing.push(node),
+        }
+    }
+    if bodies.is_empty() && !missing.is_empty() {
+        let message = format!("the agents of these nodes do not answer: {}", missing.join(", "));
+        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "RUNTIME_UNAVAILABLE", message));
+    }
+    Ok(Ok(Answers(bodies, missing)))
+}
+
+async fn merge(Answers(bodies, missing): Answers, mut query: Query) -> Result<Response, ApiError> {
+    if query.flag("follow")? {
+        // It ends with the first node's stream, so that the client comes back for them all.
+        let events = stream::select_all(bodies.into_iter().map(|body| whole_events(body).boxed()));
+        let events = events.take_while(|events| std::future::ready(events.is_some()));
+        let body =
+            Body::from_stream(events.map(|events| Ok::<_, Error>(events.unwrap_or_default())));
+        return Ok(([(header::CONTENT_TYPE, "text/event-stream")], body).into_response());
+    }
+    let (order, limit) = (query.word("order")?, query.count("limit", 200, MAX_PAGE)?);
+    let page = merge_pages(read(bodies).await?, order.unwrap_or_default(), limit);
+    let mut whole = json!({"items": page.items, "head": page.head});
+    if let Some(next) = page.next {
+        whole["next"] = next.into();
+    }
+    Ok(reply(whole, missing))
+}
+
+fn merge_pages(pages: Vec<Page>, order: Order, limit: usize) -> Page {
+    let id = |item: &Value| item["id"].as_u64();
+    let head = pages.iter().map(|page| page.head).max().unwrap_or_default();
+    let is_cut = pages.iter().any(|page| page.next.is_some());
+    let mut items: Vec<_> = pages.into_iter().flat_map(|page| page.items).collect();
+    items.sort_by_key(id);
+    if order == Order::Newest {
+        items.reverse();
+    }
+    let has_more = is_cut || items.len() > limit;
+    items.truncate(limit);
+    Page { next: items.last().filter(|_| has_more).and_then(id), items, head }
+}
+
+/// Cuts a stream only between events, so that several can be interleaved. `None` is its end.
+fn whole_events(body: Body) -> impl Stream<Item = Option<Bytes>> {
+    stream::unfold((body.into_data_stream(), BytesMut::new()), async |(mut chunks, mut held)| {
+        loop {
+            let Some(Ok(chunk)) = chunks.next().await else { return Some((None, (chunks, held))) };
+            held.extend_from_slice(&chunk);
+            if let Some(end) = held.windows(2).rposition(|pair| pair == b"\n\n") {
+                return Some((Some(held.split_to(end + 2).freeze()), (chunks, held)));
+            }
+        }
+    })
+}
+
+async fn read(bodies: Vec<Body>) -> Result<Vec<Page>, ApiError> {
+    let texts = join_all(bodies.into_iter().map(|body| to_bytes(body, MAX_REPLY))).await;
+    let parse = |text: Result<Bytes, _>| {
+        serde_json::from_slice(&text.map_err(ApiError::internal)?).map_err(ApiError::internal)
+    };
+    texts.into_iter().map(parse).collect()
+}
+
+fn reply(mut whole: Value, missing: Vec<String>) -> Response {
+    if !missing.is_empty() {
+        whole["missingNodes"] = missing.into();
+    }
+    Json(whole).into_response()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ids(page: &Page) -> Vec<u64> {
+        page.items.iter().map(|item| item["id"].as_u64().unwrap()).collect()
+    }
+
+    fn page(ids: &[u64], next: Option<u64>, head: u64) -> Page {
+        Page { items: ids.iter().map(|id| json!({"id": id})).collect(), next, head }
+    }
+
+    #[test]
+    fn pages_of_several_nodes_read_as_one_log() {
+        let merged =
+            merge_pages(vec![page(&[1, 5], Some(5), 9), page(&[2], None, 2)], Order::Oldest, 2);
+        assert_eq!((ids(&merged), merged.next, merged.head), (vec![1, 2], Some(2), 9));
+
+        let merged =
+            merge_pages(vec![page(&[5, 1], None, 5), page(&[2], None, 2)], Order::Newest, 3);
+        assert_eq!((ids(&merged), merged.next), (vec![5, 2, 1], None));
+
+        let merged =
+            merge_pages(vec![page(&[1, 2], Some(2), 3), page(&[], None, 0)], Order::Oldest, 2);
+        assert_eq!(merged.next, Some(2));
+    }
+
+    #[tokio::test]
+    async fn a_stream_is_cut_only_between_events() {
+        let chunks = ["data: a\n", "\ndata:", " b\n\ndata: c"].map(Ok::<_, Error>);
+        let events = whole_events(Body::from_stream(stream::iter(chunks))).take(3);
+        let expected = [Some("data: a\n\n".into()), Some("data: b\n\n".into()), None];
+        assert_eq!(events.collect::<Vec<_>>().await, expected);
+    }
+}

@@ -1,0 +1,179 @@
+//! The same API in front of many nodes. A replica creates, reads and deletes by itself. Any other
+//! request about a sandbox goes to its node, whose answer means stored and in force.
+
+mod flows;
+
+use std::{collections::HashMap, sync::Arc};
+
+use axum::{
+    Extension, Json, Router,
+    extract::{FromRequestParts, Request, State},
+    response::Response,
+    routing::{any, get, post},
+};
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode, header, request::Parts};
+use prometheus_client::registry::Registry;
+use sandgate_gateway::{Gateway, PolicyApi, Tls};
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    ApiError, Reply, assemble,
+    caller::{Caller, Keys, PresentedKey, TENANT_HEADER},
+    create::{CreateRequest, accepted},
+    endpoints,
+    extract::{Path, Private, Query},
+    list::{self, Page},
+    listener::{self, Peer},
+    proxy,
+    sandboxes::Sandbox,
+    status::{self, Overview},
+};
+use crate::{Basis, Error, Fleet, Placed, Rulebook};
+
+const SNAPSHOTS: &str = "snapshots on Kubernetes";
+
+pub struct FleetApi {
+    pub fleet: Arc<dyn Fleet>,
+    pub rulebook: Arc<Rulebook>,
+    /// It has the fleet's routes, and listens nowhere.
+    pub gateway: Arc<Gateway>,
+    pub policy: Arc<dyn PolicyApi>,
+}
+
+type Shared = State<Arc<FleetApi>>;
+
+/// The sandbox in the path, if the caller may know of it.
+struct Subject(Placed);
+
+impl FleetApi {
+    /// `key` is the operator's.
+    pub async fn serve(
+        self,
+        (listener, tls): (TcpListener, Option<Tls>),
+        key: String,
+        metrics: Registry,
+        shutdown: CancellationToken,
+    ) {
+        let snapshots = any(async || ApiError::unimplemented(SNAPSHOTS));
+        let routes = Router::new()
+            .route("/sandboxes", post(create).get(list))
+            .route("/sandboxes/{id}", get(show).delete(delete))
+            .route("/sandboxes/{id}/endpoints/{port}", get(endpoint))
+            .route("/sandboxes/{id}/snapshots", snapshots.clone())
+            .route("/sandboxes/{id}/{*rest}", any(pass_on))
+            .route("/snapshots", snapshots.clone())
+            .route("/snapshots/{id}", snapshots)
+            .route("/overview", get(overview))
+            .route("/metrics/events", post(status::client_timings))
+            .merge(flows::routes());
+        let keys = Keys::new(key, &self.rulebook.settings);
+        let proxy = proxy::at_every_path(any(forward));
+        let router = assemble(routes, proxy, keys, metrics, shutdown.clone());
+        listener::serve(listener, tls, router.with_state(Arc::new(self)), shutdown).await;
+    }
+}
+
+async fn create(
+    State(api): Shared,
+    caller: Caller,
+    Private(request): Private<CreateRequest>,
+) -> Result<Response, ApiError> {
+    request.refuse_unimplemented(true)?;
+    let order = request.into_order(&api.rulebook.settings, &caller)?;
+    if let Basis::Snapshot(_) = order.basis {
+        return Err(ApiError::unimplemented(&format!("snapshotId, or any {SNAPSHOTS}")));
+    }
+    let placement = api.rulebook.place(order)?;
+    Ok(accepted(&api.fleet.clone().create(placement).await?))
+}
+
+async fn list(State(api): Shared, caller: Caller, query: Query) -> Reply<Page<Sandbox>> {
+    list::select(api.fleet.list(caller.tenant()).await?, &caller, query)
+}
+
+async fn show(Subject(placed): Subject) -> Json<Sandbox> {
+    Json(Sandbox::of(&placed.record))
+}
+
+async fn delete(State(api): Shared, Subject(placed): Subject) -> Result<StatusCode, ApiError> {
+    api.fleet.clone().delete(placed).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn endpoint(
+    State(api): Shared,
+    Extension(peer): Extension<Peer>,
+    Extension(PresentedKey(key)): Extension<PresentedKey>,
+    _: Subject,
+    Path((id, port)): Path<(String, String)>,
+    query: Query,
+    headers: HeaderMap,
+) -> Reply<endpoints::Endpoint> {
+    endpoints::describe(&api.gateway, (peer, key), (id, &port), query, &headers)
+}
+
+async fn forward(
+    State(api): Shared,
+    Extension(peer): Extension<Peer>,
+    caller: Caller,
+    Path(mut path): Path<HashMap<String, String>>,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let id = path.remove("id").unwrap_or_default();
+    visible(&caller, api.fleet.recall(&id).await?)?;
+    proxy::forward(&api.gateway, &*api.policy, peer, &id, request).await
+}
+
+async fn pass_on(
+    State(api): Shared,
+    Subject(placed): Subject,
+    head: Parts,
+    body: Bytes,
+) -> Result<Response, ApiError> {
+    let node = placed.node.ok_or(Error::NotRunning)?;
+    Ok(api.fleet.ask(&node, for_a_node(&head, body)?).await?)
+}
+
+async fn overview(State(api): Shared, caller: Caller) -> Json<Overview> {
+    let catalog = api.rulebook.catalog();
+    let problems = catalog.problems.iter().filter(|_| caller.sees(None)).map(ToString::to_string);
+    let pools = api.fleet.pools(caller.tenant());
+    Json(Overview::new(&caller, "kubernetes", &catalog, pools, problems.collect()))
+}
+
+/// The caller's key stays here.
+fn for_a_node(head: &Parts, body: Bytes) -> Result<http::Request<Bytes>, ApiError> {
+    let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
+    let mut request = http::Request::builder().method(&head.method).uri(path);
+    for name in [header::CONTENT_TYPE.as_str(), "last-event-id"] {
+        if let Some(value) = head.headers.get(name) {
+            request = request.header(name, value);
+        }
+    }
+    let caller = head.extensions.get::<Caller>().ok_or(Error::Interrupted)?;
+    if let Some(tenant) = caller.tenant() {
+        request = request.header(TENANT_HEADER, tenant);
+    }
+    request.body(body).map_err(ApiError::internal)
+}
+
+fn visible(caller: &Caller, placed: Placed) -> Result<Placed, Error> {
+    match caller.sees(placed.record.extras.tenant.as_deref()) {
+        true => Ok(placed),
+        false => Err(Error::NotFound(placed.record.id.clone())),
+    }
+}
+
+impl FromRequestParts<Arc<FleetApi>> for Subject {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<FleetApi>) -> Result<Self, ApiError> {
+        let caller = Caller::from_request_parts(parts, api).await?;
+        let Path(mut path) =
+            Path::<HashMap<String, String>>::from_request_parts(parts, api).await?;
+        let id = path.remove("id").unwrap_or_default();
+        Ok(Self(visible(&caller, api.fleet.get(&id).await?)?))
+    }
+}
