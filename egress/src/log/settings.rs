@@ -25,6 +25,10 @@ pub struct Settings {
     /// Gets the denials. Its path often is a secret, so it is never logged.
     #[serde(deserialize_with = "url")]
     pub webhook: Option<Uri>,
+    /// An id is at least the Unix microsecond of its write, so that the logs of several nodes can be
+    /// merged by id.
+    #[serde(skip)]
+    pub timed_ids: bool,
 }
 
 impl Default for Settings {
@@ -36,6 +40,7 @@ impl Default for Settings {
             per_second: 500,
             file: None,
             webhook: None,
+            timed_ids: false,
         }
     }
 }

@@ -18,6 +18,7 @@ pub(super) struct Store {
     connection: Connection,
     max_size: u64,
     max_age: Duration,
+    timed_ids: bool,
 }
 
 impl Store {
@@ -41,17 +42,23 @@ impl Store {
             transaction.pragma_update(None, "user_version", FORMAT)?;
             transaction.commit()?;
         }
-        Ok(Self { connection, max_size: settings.max_size, max_age: settings.max_age })
+        let Settings { max_size, max_age, timed_ids, .. } = *settings;
+        Ok(Self { connection, max_size, max_age, timed_ids })
     }
 
     /// Stores all of `entries` and gives them their ids, or does neither.
     pub(super) fn append(&mut self, entries: &mut [Entry]) -> Result<(), Error> {
         let transaction = self.connection.transaction()?;
-        let mut insert =
-            transaction.prepare_cached("INSERT INTO flows VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)")?;
+        // `sqlite_sequence` keeps the highest id ever given, though its entry may be gone.
+        let mut insert = transaction.prepare_cached(
+            "INSERT INTO flows VALUES (max(?, (SELECT coalesce(max(seq), 0) + 1 FROM sqlite_sequence)), \
+            ?, ?, ?, ?, ?, ?, ?)",
+        )?;
+        let least_id = if self.timed_ids { Timestamp::now().as_microsecond() } else { 0 };
         let mut ids = Vec::with_capacity(entries.len());
         for entry in &*entries {
             ids.push(insert.insert(params![
+                least_id,
                 entry.time.as_microsecond(),
                 entry.sandbox,
                 entry.owner,

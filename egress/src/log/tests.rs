@@ -144,6 +144,23 @@ async fn a_full_log_makes_room_at_the_cost_of_whoever_filled_it() {
 }
 
 #[test]
+fn timed_ids_follow_the_clock_and_never_go_back() {
+    let dir = tempdir().unwrap();
+    let path = dir.path().join("flows.db");
+    let ids = |timed_ids| {
+        let mut entries = [(); 2].map(|()| Entry::new(&flow("a", true, "/")));
+        let settings = Settings { timed_ids, ..Settings::default() };
+        Store::open(&path, &settings).unwrap().append(&mut entries).unwrap();
+        entries.map(|entry| entry.id.unwrap())
+    };
+    let start = Timestamp::now().as_microsecond().cast_unsigned();
+    assert_eq!(ids(false), [1, 2]);
+    let [first, second] = ids(true);
+    assert!(first >= start);
+    assert_eq!((second, ids(false)), (first + 1, [first + 2, first + 3]));
+}
+
+#[test]
 fn entries_expire_and_their_ids_are_not_used_again() {
     let (dir, settings) = (tempdir().unwrap(), Settings::default());
     let path = dir.path().join("flows.db");
