@@ -144,7 +144,7 @@ impl Layer {
         for rule in positions.into_iter().map(|at| &self.rules[at]) {
             match rule.action {
                 Action::Allow if !denied.covers(&rule.ports) => return Verdict::allow(&rule.name),
-                Action::Deny if rule.protocol.is_none() && !rule.reads_requests() => {
+                Action::Deny if rule.stops_lookups() => {
                     denied = PortSet::union([&denied, &rule.ports]);
                     denier.get_or_insert(rule);
                 }

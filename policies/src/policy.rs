@@ -7,7 +7,7 @@ use std::{
 
 use ipnet::IpNet;
 
-use crate::{Flow, Host, Layer, Node, PortSet, Transport, Verdict, address::Reach};
+use crate::{Flow, Host, Layer, Node, PortSet, Transport, Verdict, address::Reach, rule::Rule};
 
 const PRIVATE: &str = "private address: name its CIDR in a rule, or set private = true";
 const INTERNAL: &str = "internal address: only allow_internal opens it";
@@ -27,17 +27,7 @@ pub struct Policy {
 impl Policy {
     /// An allowed flow is credited to the last layer, so give the most specific one last.
     pub fn new(layers: Vec<Arc<Layer>>, node: Arc<Node>) -> Self {
-        let rules = || layers.iter().flat_map(|layer| layer.rules());
-        // A deny rule with no ports covers all of them, which does not make them all web ports.
-        // If it reads requests, it does make web ports of those that are allowed on its hosts.
-        let all = PortSet::all();
-        let blanket: Vec<_> =
-            rules().filter(|rule| rule.reads_requests() && rule.ports == all).collect();
-        let named = rules().filter(|rule| {
-            rule.ports != all
-                && (rule.needs_web() || blanket.iter().any(|deny| deny.shares_a_name_with(rule)))
-        });
-        let web = PortSet::union(named.map(|rule| &rule.ports).chain([&PortSet::web()]));
+        let web = web_ports(layers.iter().flat_map(|layer| layer.rules()));
         Self { layers, node, web, steered: PortSet::default() }
     }
 
@@ -133,4 +123,19 @@ impl Policy {
         }
         outcome
     }
+}
+
+/// Ports 80 and 443, and those on which one of `rules` must see TLS or HTTP.
+pub(crate) fn web_ports<'a>(rules: impl Iterator<Item = &'a Rule> + Clone) -> PortSet {
+    // A deny rule with no ports covers all of them, which does not make them all web ports.
+    // If it reads requests, it does make web ports of those that are allowed on its hosts.
+    let (all, usual) = (PortSet::all(), PortSet::web());
+    let blanket: Vec<_> =
+        rules.clone().filter(|rule| rule.reads_requests() && rule.ports == all).collect();
+    let named = rules.filter(|rule| {
+        rule.ports != all
+            && !usual.covers(&rule.ports)
+            && (rule.needs_web() || blanket.iter().any(|deny| deny.shares_a_name_with(rule)))
+    });
+    PortSet::union(named.map(|rule| &rule.ports).collect::<Vec<_>>().into_iter().chain([&usual]))
 }

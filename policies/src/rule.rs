@@ -89,6 +89,14 @@ impl Rule {
         matches!(self.targets, Targets::Hosts(_))
     }
 
+    /// Whether the rule leaves nothing on its ports that its names would be looked up for.
+    pub(crate) fn stops_lookups(&self) -> bool {
+        self.action == Action::Deny
+            && self.is_by_name()
+            && self.protocol.is_none()
+            && !self.reads_requests()
+    }
+
     fn fits_protocol(&self, flow: &Flow) -> bool {
         // Many sites share an address on these ports. Only SNI or Host says which is meant.
         let unproven = matches!(flow.port, 80 | 443) && !flow.protocol.is_web();

@@ -4,7 +4,7 @@
 
 use std::{path::Path, sync::Arc};
 
-use proptest::prelude::*;
+use proptest::{prelude::*, test_runner::RngSeed};
 use sandgate_policies::{Difference, Learned, Observations, Observed, Policy, PolicyFile, learn};
 use serde_json::{Value, json};
 
@@ -118,6 +118,64 @@ fn a_difference_lists_what_changes_and_not_how_it_is_written() {
 }
 
 #[test]
+fn a_difference_lists_what_rules_open_besides_their_own_requests() {
+    let flow = |kind, port| json!({"kind": kind, "verdict": "audit", "host": "a.example", "address": "203.0.113.1", "port": port});
+    let (every_address, web_22) =
+        ("{cidrs = '0.0.0.0/0'", "{cidrs = '10.0.0.1:22', methods = 'GET'}");
+    let no_tls = "default = 'allow'\ndeny = {cidrs = '0.0.0.0/0', protocol = 'tls'}";
+    let no_put = "default = 'allow'\ndeny = [{cidrs = '0.0.0.0/0', methods = 'PUT'}";
+    for (old, new, flow, expected) in [
+        (
+            "",
+            "deny = {hosts = '*.example', ports = '22-80', paths = '/d/*'}
+            allow = {hosts = 'a.example', ports = '22-80', paths = '/d/*'}",
+            flow("tls", 22),
+            "the lookup or the handshake before a.example /d/* on ports 22-80",
+        ),
+        (
+            "",
+            "allow = {hosts = 'a.example:22'}\ndeny = {ports = 22}",
+            flow("dns", 22),
+            "the lookup or the handshake before a.example on port 22",
+        ),
+        (
+            "allow = {hosts = 'a.example:22'}\ndeny = {hosts = 'a.example:22'}",
+            "allow = {hosts = 'a.example:22'}\ndeny = {ports = 22}",
+            flow("dns", 22),
+            "the lookup or the handshake before a.example on port 22",
+        ),
+        (
+            &format!("{no_tls}\nallow = {web_22}"),
+            no_tls,
+            flow("tls", 22),
+            "more on ports 22, which are no longer web ports",
+        ),
+        (
+            &format!("{no_put}]"),
+            &format!("{no_put}, {web_22}]"),
+            flow("tls", 22),
+            "more on ports 22, which become web ports",
+        ),
+        (
+            &format!(
+                "allow = [{every_address}}}, {{hosts = 'a.example'}}]\ndeny = {{hosts = 'b.example:443', protocol = 'tcp'}}"
+            ),
+            &format!(
+                "allow = [{every_address}}}, {{hosts = 'a.example'}}]\ndeny = {{ports = 443, protocol = 'tcp'}}"
+            ),
+            flow("udp", 443),
+            "udp port 443",
+        ),
+    ] {
+        let flow: Observed = serde_json::from_value(flow).unwrap();
+        let verdicts = [old, new].map(|text| flow.replay(&policy(text)).unwrap().allowed);
+        assert_eq!(verdicts, [false, true], "{new}");
+        let opens = Difference::between(&load(old), &load(new)).unwrap().opens;
+        assert!(opens.len() == 1 && opens[0].starts_with(expected), "{new}: {opens:?}");
+    }
+}
+
+#[test]
 fn a_learned_policy_reads_well_and_opens_only_what_was_used() {
     let flow = |kind, host: Option<&str>, address, port| json!({"kind": kind, "verdict": "audit", "host": host, "address": address, "port": port});
     let mut flows = vec![
@@ -190,36 +248,41 @@ fn any_flow() -> impl Strategy<Value = Value> {
     })
 }
 
-fn any_file() -> impl Strategy<Value = String> {
+/// One table of a file. Some are not valid, and are left out.
+fn any_rule() -> impl Strategy<Value = String> {
     let pick = |list: &'static [&'static str]| prop::sample::select(list);
     let rule = (
-        pick(&["allow", "allow", "deny"]),
+        pick(&["allow", "deny"]),
         pick(&[
+            "",
             "hosts = 'a.example'",
             "hosts = '*.example'",
             "cidrs = '0.0.0.0/0'",
             "cidrs = '10.0.0.0/8'",
         ]),
-        pick(&["", "ports = 443", "ports = '22-80'"]),
-        pick(&[
-            "",
-            "",
-            "protocol = 'tcp'",
-            "protocol = 'udp'",
-            "methods = 'GET'",
-            "paths = '/d/*'",
-        ]),
+        pick(&["", "", "ports = 443", "ports = '22-80'", "ports = 8443"]),
+        pick(&["", "", "", "protocol = 'tcp'", "protocol = 'udp'", "protocol = 'tls'"]),
+        pick(&["", "", "", "methods = 'GET'", "paths = '/d/*'", "private = true"]),
     );
-    let rules = prop::collection::vec(rule, 0..4);
-    rules.prop_map(|rules| {
-        rules
-            .iter()
-            .map(|(action, to, ports, rest)| format!("[[{action}]]\n{to}\n{ports}\n{rest}\n"))
-            .collect()
+    rule.prop_map(|(action, to, ports, protocol, rest)| {
+        let table = format!("[[{action}]]\n{to}\n{ports}\n{protocol}\n{rest}\n");
+        let file = PolicyFile::load(Path::new("p"), &|_| Ok(table.clone().into()));
+        if file.is_ok() { table } else { String::new() }
+    })
+}
+
+/// Two files that share most of their rules, as one does before and after an edit.
+fn any_edit() -> impl Strategy<Value = [String; 2]> {
+    let rules = |most| prop::collection::vec(any_rule(), 0..=most).prop_map(|rules| rules.concat());
+    let default = prop::sample::select(&["deny", "deny", "allow"][..]);
+    (default, rules(3), [rules(2), rules(2)]).prop_map(|(default, kept, own)| {
+        own.map(|own| format!("default = '{default}'\n{kept}{own}"))
     })
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
     #[test]
     fn a_learned_policy_allows_its_log(flows in prop::collection::vec(any_flow(), 0..60)) {
         let Learned { text, left_out } = learned(&flows);
@@ -227,9 +290,10 @@ proptest! {
     }
 
     #[test]
-    fn a_difference_hides_no_opening(old in any_file(), new in any_file(), flows in prop::collection::vec(any_flow(), 100)) {
+    fn a_difference_hides_no_opening([old, new] in any_edit(), flows in prop::collection::vec(any_flow(), 100)) {
         let (before, after) = (policy(&old), policy(&new));
-        let opened = flows.into_iter().map(|flow| serde_json::from_value::<Observed>(flow).unwrap()).find(|flow| {
+        let lookups = ["a.example", "b.example"].map(|host| json!({"kind": "dns", "verdict": "audit", "host": host}));
+        let opened = flows.into_iter().chain(lookups).map(|flow| serde_json::from_value::<Observed>(flow).unwrap()).find(|flow| {
             flow.replay(&after).unwrap().allowed && !flow.replay(&before).unwrap().allowed
         });
         let opens = Difference::between(&load(&old), &load(&new)).unwrap().opens;

@@ -97,7 +97,7 @@ impl<'a> Cursor<'a> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{collection::vec, prelude::*};
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
     use super::*;
 
@@ -126,6 +126,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
         #[test]
         fn any_split_gives_the_same_name(record in 1..3000_usize, segment in 1..3000_usize, ech in vec(any::<u8>(), 0..2000)) {
             let extensions = [vec![0xfe, 0x0d], vector(2, &ech), names(&["Allowed.Example"])].concat();

@@ -54,6 +54,17 @@ impl<'a> Clause<'a> {
         })
     }
 
+    /// A name is looked up, and a connection opens, before any request is judged. This says whether
+    /// `coverer` does to those steps what it does to the clause's requests.
+    pub(super) fn is_settled_as_early_by(&self, coverer: &Rule) -> bool {
+        match (self.rule.action, coverer.action) {
+            (Action::Allow, Action::Allow) => true,
+            (Action::Allow, Action::Deny) if self.rule.is_by_name() => coverer.stops_lookups(),
+            (Action::Allow, Action::Deny) => !coverer.reads_requests(),
+            (Action::Deny, _) => coverer.stops_lookups() || !self.rule.stops_lookups(),
+        }
+    }
+
     fn carries_no_more_than(&self, other: &Rule) -> bool {
         let protocol = match (other.protocol, self.rule.protocol) {
             (None, _) | (Some(Protocol::Tcp), Some(Protocol::Tls | Protocol::Http)) => true,

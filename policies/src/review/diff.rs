@@ -3,7 +3,9 @@
 use serde::Serialize;
 
 use super::clause::Clause;
-use crate::{Action, Invalid, Layer, PolicyFile, PortSet, SecretRule};
+use crate::{
+    Action, Invalid, Layer, PolicyFile, PortSet, SecretRule, policy::web_ports, rule::Rule,
+};
 
 /// Rules that were only renamed, moved, split or joined make no difference.
 #[derive(Debug, Default, PartialEq, Eq, Serialize)]
@@ -49,6 +51,8 @@ fn gains(from: &Layer, to: &Layer) -> Vec<String> {
     }
     gains.extend(only_in(to, from, Action::Allow));
     gains.extend(only_in(from, to, Action::Deny));
+    gains.extend(on_other_web_ports(from, to));
+    gains.extend(quic(from, to));
     gains
 }
 
@@ -61,13 +65,52 @@ fn only_in(ours: &Layer, theirs: &Layer, action: Action) -> Vec<String> {
         let denied = clause
             .coverers(ours)
             .filter(|(_, rule)| (action, rule.action) == (Action::Allow, Action::Deny));
-        let ports = clause
-            .ports
-            .without(&PortSet::union(shared.chain(denied).map(|(_, rule)| &rule.ports)));
+        let coverers: Vec<_> = shared.chain(denied).map(|(_, rule)| rule).collect();
         let name = &clause.rule.name;
-        (!ports.ranges().is_empty()).then(|| format!("{} ({name})", Clause { ports, ..clause }))
+        let ports = clause.ports.without(&PortSet::union(coverers.iter().map(|rule| &rule.ports)));
+        if !ports.ranges().is_empty() {
+            return Some(format!("{} ({name})", Clause { ports, ..clause }));
+        }
+        let as_early = coverers.iter().filter(|rule| clause.is_settled_as_early_by(rule));
+        let is_settled = PortSet::union(as_early.map(|rule| &rule.ports)).covers(&clause.ports);
+        (!is_settled).then(|| format!("the lookup or the handshake before {clause} ({name})"))
     });
     remainders.collect()
+}
+
+/// A rule for every port sees TLS and HTTP only on the web ports, which other rules choose.
+fn on_other_web_ports(from: &Layer, to: &Layer) -> Vec<String> {
+    let web = |layer: &Layer| web_ports(layer.rules().iter());
+    let (before, after) = (web(from), web(to));
+    let allowed = from.rules().iter().filter(|rule| rule.action == Action::Allow);
+    let in_use = match from.default_action() {
+        Action::Allow => PortSet::all(),
+        Action::Deny => PortSet::union(allowed.map(|rule| &rule.ports)),
+    };
+    let read = after.without(&before).intersection(&in_use);
+    let unread = before.without(&after).intersection(&in_use);
+    let rules = to.rules().iter().filter(|rule| rule.needs_web() && rule.ports == PortSet::all());
+    let gains = rules.filter_map(|rule| {
+        let (ports, what) = match (rule.action, rule.reads_requests()) {
+            (Action::Deny, false) => (&unread, "are no longer"),
+            _ => (&read, "become"),
+        };
+        (!ports.ranges().is_empty())
+            .then(|| format!("more on ports {ports}, which {what} web ports ({})", rule.name))
+    });
+    gains.collect()
+}
+
+/// Any denial that needs a name on port 443 closes UDP 443 for all addresses.
+fn quic(from: &Layer, to: &Layer) -> Option<String> {
+    let carries_it = |rule: &Rule| {
+        rule.action == Action::Allow
+            && rule.ports.contains(443)
+            && !(rule.is_by_name() || rule.protocol.is_some() || rule.reads_requests())
+    };
+    let is_allowed = to.default_action() == Action::Allow || to.rules().iter().any(carries_it);
+    (is_allowed && from.screens.contains(443) && !to.screens.contains(443))
+        .then(|| "udp port 443 (no deny rule needs the name that it hides)".into())
 }
 
 fn ingress(file: &PolicyFile) -> String {
