@@ -69,6 +69,17 @@ impl Activity {
         }
     }
 
+    /// Counts a request as open until the result is dropped. It also serves for a use that
+    /// happened elsewhere, such as at another gateway.
+    pub fn enter(self: &Arc<Self>) -> Visit {
+        self.open.fetch_add(1, SeqCst);
+        self.last_request.fetch_max(self.now(), SeqCst);
+        if self.is_awaited.load(SeqCst) && self.is_awaited.swap(false, SeqCst) {
+            self.requested.notify_waiters();
+        }
+        Visit(self.clone())
+    }
+
     pub(crate) fn new() -> Self {
         Self {
             created: Instant::now(),
@@ -78,15 +89,6 @@ impl Activity {
             is_awaited: AtomicBool::new(false),
             requested: Notify::new(),
         }
-    }
-
-    pub(crate) fn begin(self: &Arc<Self>) -> Visit {
-        self.open.fetch_add(1, SeqCst);
-        self.last_request.fetch_max(self.now(), SeqCst);
-        if self.is_awaited.load(SeqCst) && self.is_awaited.swap(false, SeqCst) {
-            self.requested.notify_waiters();
-        }
-        Visit(self.clone())
     }
 
     fn now(&self) -> u64 {
@@ -99,7 +101,9 @@ impl Activity {
 }
 
 /// Counts as open until it is dropped.
-pub(crate) struct Visit(Arc<Activity>);
+#[derive(Debug)]
+#[must_use]
+pub struct Visit(Arc<Activity>);
 
 impl Drop for Visit {
     fn drop(&mut self) {

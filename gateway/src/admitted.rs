@@ -30,7 +30,7 @@ impl Admitted {
     pub(crate) async fn arrive(&mut self, table: &Table) -> Result<Visit, Refusal> {
         // Counted before the route is checked again. So whoever publishes a sleeping route and
         // then finds nothing open knows that no request is on its way in by the old one.
-        let visit = self.entry.activity.begin();
+        let visit = self.entry.activity.enter();
         self.catch_up(table)?;
         if let Backend::Asleep(wake) = &self.entry.route.backend {
             let woken = start_waking(&self.entry, wake).cancelled_owned();

@@ -66,7 +66,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-pub use crate::activity::Activity;
+pub use crate::activity::{Activity, Visit};
 pub use crate::body::Body;
 pub use crate::bridge::{TCP_PATH, TCP_PROTOCOL, bridge};
 pub use crate::endpoint::{Endpoint, EndpointError, EndpointOptions, EndpointStyle};
