@@ -1,0 +1,70 @@
+{{/* The namespaces that hold sandboxes, separated by spaces. */}}
+{{- define "sandgate.namespaces" -}}
+  {{- $own := .Values.config.kubernetes.namespace -}}
+  {{- $all := list $own -}}
+  {{- range .Values.config.tenant -}}
+    {{- $all = append $all (.namespace | default (printf "%s-%s" $own .name)) -}}
+  {{- end -}}
+  {{- if has .Release.Namespace $all -}}
+    {{- fail (printf "sandboxes may not run in %s, which holds Sandgate's keys: change config.kubernetes.namespace or the tenant's" .Release.Namespace) -}}
+  {{- end -}}
+  {{- if ne (len $all) (len (uniq $all)) -}}
+    {{- fail (printf "each tenant needs a namespace of its own, but they are: %s" (join ", " $all)) -}}
+  {{- end -}}
+  {{- join " " $all -}}
+{{- end -}}
+
+{{/* The sandgate.toml of .role. */}}
+{{- define "sandgate.config" -}}
+  {{- $address := printf "sandgate-gateway.%s.svc:%v" .Release.Namespace .Values.gateway.service.port -}}
+  {{- $config := dict
+    "server" (dict "host" "0.0.0.0" "port" 8080)
+    "runtime" (dict "type" "kubernetes")
+    "gateway" (dict "listen" "0.0.0.0:28888" "public_address" $address)
+    "egress" (dict "policy_dir" "/etc/sandgate/policies")
+    "kubernetes" (dict "agent_service_account" "sandgate-agent")
+  -}}
+  {{- $config = mergeOverwrite $config (deepCopy .Values.config) -}}
+
+  {{- if ne .role "api" -}}
+    {{- $_ := set $config "server" (omit $config.server "tls_certificate" "tls_key") -}}
+    {{- range $config.tenant -}}
+      {{- $_ := set . "api_keys" list -}}
+    {{- end -}}
+  {{- end -}}
+  {{- if eq .role "agent" -}}
+    {{- $_ := set $config "gateway" (omit $config.gateway "tls_certificate" "tls_key" "signing_keys") -}}
+  {{- end -}}
+  {{- if eq .role "gateway" -}}
+    {{- $_ := unset $config.egress "upstream_proxy" -}}
+    {{- $_ := unset $config "flows" -}}
+  {{- end -}}
+
+  {{- range $name, $section := $config -}}
+    {{- $many := kindIs "slice" $section -}}
+    {{- range ternary $section (list $section) $many -}}
+      {{- printf (ternary "[[%s]]\n" "[%s]\n" $many) $name -}}
+      {{- range $key, $value := . -}}
+        {{- printf "%s = %s\n" $key (include "sandgate.toml" $value) -}}
+      {{- end -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+
+{{/* One TOML value. Helm's toToml would write every number of a values file as a float. */}}
+{{- define "sandgate.toml" -}}
+  {{- $parts := list -}}
+  {{- if kindIs "map" . -}}
+    {{- range $key, $value := . -}}
+      {{- $parts = append $parts (printf "%s = %s" (toRawJson $key) (include "sandgate.toml" $value)) -}}
+    {{- end -}}
+    {{- printf "{%s}" (join ", " $parts) -}}
+  {{- else if kindIs "slice" . -}}
+    {{- range . -}}
+      {{- $parts = append $parts (include "sandgate.toml" .) -}}
+    {{- end -}}
+    {{- printf "[%s]" (join ", " $parts) -}}
+  {{- else -}}
+    {{- toRawJson . -}}
+  {{- end -}}
+{{- end -}}

@@ -1,0 +1,41 @@
+{{/* What each role may do in the release's namespace. */}}
+{{- define "sandgate.ownRules" -}}
+api:
+  # Kubernetes cannot limit a create by name.
+  - {apiGroups: [""], resources: [secrets, configmaps], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [sandgate-keys], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [sandgate-authority], verbs: [get, update]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
+gateway:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [sandgate-keys], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+agent:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [sandgate-authority], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+{{- end -}}
+
+{{/* And in each namespace of sandboxes. An agent writes nothing, and reads no Secret. */}}
+{{- define "sandgate.sandboxRules" -}}
+api:
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, delete]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [secrets], verbs: [get, create, update, patch, delete]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create, patch, delete]}
+  - apiGroups: [sandgate.internal]
+    resources: [sandboxes]
+    verbs: [get, list, watch, create, update, patch, delete]
+  - apiGroups: [sandbox.opensandbox.io]
+    resources: [batchsandboxes, pools]
+    verbs: [get, list, watch, create, update, patch, delete]
+  - apiGroups: [sandbox.opensandbox.io]
+    resources: [batchsandboxes/status, pools/status]
+    verbs: [update, patch]
+gateway:
+  - {apiGroups: [sandgate.internal], resources: [sandboxes], verbs: [get, list, watch]}
+  - {apiGroups: [sandbox.opensandbox.io], resources: [batchsandboxes], verbs: [get, list, watch]}
+agent:
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [sandgate.internal], resources: [sandboxes], verbs: [get, list, watch]}
+  - {apiGroups: [sandbox.opensandbox.io], resources: [batchsandboxes], verbs: [get, list, watch]}
+{{- end -}}

@@ -1,0 +1,49 @@
+{{- $agent := merge (dict
+  "role" "agent"
+  "command" (list "cluster" "agent")
+  "probe" (dict "path" "/health" "port" "status")
+) . -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {{- include "sandgate.metadata" $agent | nindent 2 }}
+spec:
+  selector:
+    matchLabels: {sandgate.internal/role: agent}
+  template:
+    metadata: {{- include "sandgate.podMetadata" $agent | nindent 6 }}
+    spec:
+      # It attaches programs to the node's ends of pods' links, and finds pods by their processes.
+      hostNetwork: true
+      hostPID: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- include "sandgate.pod" $agent | nindent 6 }}
+        - name: state
+          hostPath: {path: /var/lib/sandgate, type: DirectoryOrCreate}
+        - name: cgroups
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
+        - name: logs
+          hostPath: {path: /var/log/pods, type: Directory}
+        # It proves to the API which node this is, and is of no use at the apiserver.
+        - name: identity
+          projected:
+            sources:
+              - serviceAccountToken: {path: token, audience: sandgate, expirationSeconds: 3600}
+      containers:
+        - {{ include "sandgate.container" $agent | nindent 10 | trim }}
+            # Pinned programs must outlive this pod, so its mounts here are the node's.
+            - {name: state, mountPath: /var/lib/sandgate, mountPropagation: Bidirectional}
+            - {name: cgroups, mountPath: /sys/fs/cgroup}
+            - {name: logs, mountPath: /var/log/pods, readOnly: true}
+            - {name: identity, mountPath: /var/run/secrets/sandgate, readOnly: true}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- range .Values.agent.env }}
+            - {{ toJson . }}
+            {{- end }}
+          ports:
+            - {name: control, containerPort: 28891}
+            - {name: tunnel, containerPort: 28892}
+            - {name: status, containerPort: 28893}
+          securityContext:
+            privileged: true
