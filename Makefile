@@ -3,6 +3,7 @@
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 VENV := $(TARGET)/venv
+KUBERNETES := $(or $(SANDGATE_KUBERNETES),$(TARGET)/kubernetes)
 XTERM := $(TARGET)/xterm
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 
@@ -17,13 +18,16 @@ DESKTOP_PACKAGES := tigervnc-standalone-server websockify xterm
 IMAGE_PACKAGES := busybox-static docker.io:/usr/sbin/dockerd docker-compose docker-registry \
 	musl-tools runsc zstd
 BENCH_PACKAGES := dnsmasq-base dnsperf haproxy iperf3 mitmproxy nginx wrk
+# From conda-forge.
+KUBERNETES_PACKAGES := kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3 \
+	kubernetes-helm=4.2.0 etcd=3.4.16 cni-plugins=1.3.0
 
 # Runs a command as root in the lab's namespaces, against the binary of cargo profile $(1).
 lab = $(SUDO) env PATH="$(PATH)" PYTHONDONTWRITEBYTECODE=1 PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/bench" \
-	SANDGATE="$(TARGET)/$(1)/sandgate" "$(VENV)/bin/python" -m lab
+	SANDGATE_KUBERNETES="$(KUBERNETES)" SANDGATE="$(TARGET)/$(1)/sandgate" "$(VENV)/bin/python" -m lab
 pytest = $(call lab,debug) "$(VENV)/bin/pytest" -q tests
 
-.PHONY: run build test e2e debug lint bench toolchain python
+.PHONY: run build test test-kubernetes e2e debug lint bench fuzz toolchain python kubernetes
 
 run: build
 	@.ci/install $(RUN_PACKAGES)
@@ -38,12 +42,16 @@ build: toolchain
 test: debug
 	$(pytest) -m slow & slow=$$!; \
 	cargo test --locked --workspace --all-targets $(if $(SUDO),--config 'target."cfg(all())".runner="sudo"'); rust=$$?; \
-	$(pytest) -m 'not slow'; quick=$$?; \
+	$(pytest) -m 'not slow and not kubernetes'; quick=$$?; \
 	echo "Waiting for the test of ten silent minutes."; \
 	wait $$slow && test $$rust$$quick = 00
 
+test-kubernetes: toolchain python kubernetes
+	cargo build --locked --workspace --bin sandgate
+	$(pytest) -m kubernetes $(ARGS)
+
 e2e: debug
-	$(pytest) -m 'not slow' $(ARGS)
+	$(pytest) -m 'not slow and not kubernetes' $(ARGS)
 
 debug: toolchain python
 	@.ci/install $(RUN_PACKAGES) $(CLIENT_PACKAGES) $(DESKTOP_PACKAGES) $(IMAGE_PACKAGES)
@@ -59,10 +67,13 @@ lint: toolchain python
 	"$(VENV)/bin/ruff" format --check tests bench docs/examples
 	"$(VENV)/bin/mypy" --strict --python-version 3.11 tests/lab bench/harness
 
-bench: build python
+bench: build python kubernetes
 	@.ci/install $(RUN_PACKAGES) $(IMAGE_PACKAGES) $(BENCH_PACKAGES)
 	cargo build --locked --release --package sandgate-policies --example decide
 	$(call lab,release) "$(VENV)/bin/python" -m harness --json "$(TARGET)/bench.json" $(ARGS)
+
+fuzz: toolchain
+	tests/fuzz/run $(ARGS)
 
 toolchain:
 	@.ci/install $(BUILD_PACKAGES)
@@ -76,3 +87,7 @@ python:
 		python3 -m venv "$(VENV)" && \
 		"$(VENV)/bin/pip" install --quiet --requirement tests/requirements.txt && \
 		cp tests/requirements.txt "$(VENV)/installed"; }
+
+kubernetes:
+	@.ci/install $(RUN_PACKAGES) $(IMAGE_PACKAGES)
+	@test -e "$(KUBERNETES)/bin/kubelet" || .ci/conda "$(KUBERNETES)" $(KUBERNETES_PACKAGES)

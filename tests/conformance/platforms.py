@@ -1,6 +1,5 @@
 """Each runtime, as the tests see it from outside. Another runtime is another subclass."""
 
-import re
 import signal
 from contextlib import suppress
 from functools import cache
@@ -10,7 +9,7 @@ from opensandbox import SandboxManagerSync
 from opensandbox.config import ConnectionConfigSync
 
 from lab import images
-from lab.network import sh
+from lab.cluster_images import with_programs
 from lab.node import API, Node
 from lab.registry import Registry
 from support import Sandboxes, eventually, footprint
@@ -22,20 +21,14 @@ def toolbox():
     return with_programs(images.busybox(), "/usr/bin/curl")
 
 
-def with_programs(image, *programs, libraries_of=()):
-    """Adds a layer with programs of the machine, and the libraries that they load."""
-    files = {}
-    for path in [*programs, *re.findall(r"(/\S+) \(0x", sh("ldd", *programs, *libraries_of))]:
-        files |= {str(parent)[1:]: images.directory() for parent in Path(path).parents[-2::-1]}
-        files[path[1:]] = images.program(Path(path).read_bytes())
-    return image.plus(files)
-
-
 class Platform:
     """A node with a running server, a registry, and a directory that may be mounted."""
 
-    def __init__(self, world):
-        self.node = Node(world)
+    lacks = frozenset()
+    """Tests that are marked `needs` with one of these are not collected for it."""
+
+    def __init__(self, world, node=None):
+        self.node = node or Node(world)
         self.registry = Registry(world, self.node.namespace)
         self.private_registry = Registry(world, self.node.namespace, private=True)
         self.image = self.registry.push("toolbox", toolbox())
@@ -56,7 +49,6 @@ class Platform:
         self.start()
 
     def reconfigure(self, changes):
-        """It lasts until the end of the test."""
         self.changes = changes
         self.restart()
 
@@ -90,8 +82,6 @@ class Platform:
             for kind in ["sandboxes", "snapshots"]:
                 for item in api.get(f"/{kind}", params={"pageSize": 200}).json()["items"]:
                     api.delete(f"/{kind}/{item['id']}").raise_for_status()
-        if self.changes:
-            self.reconfigure({})
 
     def close(self):
         self.registry.close()
@@ -126,6 +116,3 @@ class Docker(Platform):
     def holdings(self):
         pins = sorted(self.node.state.glob("node/*/pins/*"))
         return footprint(self.node) | self.daemon.holdings() | {"pins": pins}
-
-
-PLATFORMS = {"local": Local, "docker": Docker}

@@ -17,11 +17,18 @@ SIZE = 3
 WARM = {"extensions": {"poolRef": "warm"}}
 
 
+@pytest.fixture(scope="module")
+def with_pool(shared_platform):
+    image = shared_platform.image
+    pool = {"name": "warm", "image": image, "size": SIZE, "cpu": "250m", "memory": "64Mi"}
+    shared_platform.reconfigure({"pool": [pool]})
+    yield
+    shared_platform.reconfigure({})
+
+
 @pytest.fixture
-def pooled(platform, api):
+def pooled(with_pool, platform, api):
     """Returns a function that waits for the pool to be full, and gives the ids that are in it."""
-    pool = {"name": "warm", "image": platform.image, "size": SIZE, "cpu": "250m", "memory": "64Mi"}
-    platform.reconfigure({"pool": [pool]})
 
     def waiting():
         claimed = {item["id"] for item in api.get("/sandboxes").json()["items"]}

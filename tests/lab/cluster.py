@@ -20,6 +20,8 @@ WRITES = {"create", "update", "patch", "delete", "deletecollection"}
 VOLUMES = 24
 GROUPS = {
     "sandboxes": "apis/sandgate.internal/v1",
+    "batchsandboxes": "apis/sandbox.opensandbox.io/v1alpha1",
+    "pools": "apis/sandbox.opensandbox.io/v1alpha1",
     "leases": "apis/coordination.k8s.io/v1",
     "deployments": "apis/apps/v1",
     "daemonsets": "apis/apps/v1",

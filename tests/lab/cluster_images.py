@@ -41,7 +41,7 @@ def product() -> Image:
 
 def with_programs(image: Image, *programs: str, libraries_of: Sequence[str] = ()) -> Image:
     """Adds a layer with programs of the machine, and the libraries that they load."""
-    files = {}
+    files: dict[str, Entry] = {}
     for path in [*programs, *re.findall(r"(/\S+) \(0x", sh("ldd", *programs, *libraries_of))]:
         files |= {str(parent)[1:]: images.directory() for parent in Path(path).parents[-2::-1]}
         files[path[1:]] = images.program(Path(path).read_bytes())

@@ -1,0 +1,105 @@
+"""Kubernetes as a platform. What a test does to "the server" is done to the node's agent."""
+
+import signal
+
+from conformance.platforms import Platform
+from lab.cluster import Cluster
+from lab.cluster_release import NAMESPACE, SANDBOXES, Release, merged
+from support import eventually
+
+
+class ClusterNode:
+    """Stands in for a `Node` of the lab."""
+
+    def __init__(self, cluster, worker):
+        self.cluster, self.worker = cluster, worker
+        self.release, self.server = None, None
+
+    def __getattr__(self, name):
+        return getattr(self.worker.node, name)
+
+    @property
+    def key(self):
+        return self.release.key
+
+    @property
+    def log(self):
+        self.worker.node.log.write_text(self.cluster.logs(NAMESPACE))
+        return self.worker.node.log
+
+    def api(self):
+        return self.release.api()
+
+    def start(self):
+        self.release.start_agent(self.worker)
+        self.server = True
+
+    def stop(self, how=signal.SIGTERM):
+        self.server = None
+        self.release.stop_agent(self.worker, how)
+
+    def pod(self, sandbox):
+        [pod] = [pod for pod in self.cluster.items("pods") if pod["metadata"]["name"] == sandbox]
+        return pod
+
+    def pid(self, sandbox):
+        return self.cluster.pid(self.pod(sandbox))
+
+    def close(self):
+        self.cluster.close()
+
+
+class Kubernetes(Platform):
+    lacks = frozenset({"snapshots"})
+
+    def __init__(self, world, values=None):
+        self.cluster = Cluster(world)
+        self.release, self.values = None, values or {}
+        try:
+            super().__init__(world, ClusterNode(self.cluster, self.cluster.workers[0]))
+        except BaseException:
+            self.cluster.close()
+            raise
+
+    def start(self):
+        if not self.release:
+            config = {"storage": self.node.defaults["storage"]}
+            self.release = Release(self.cluster, merged({"config": config}, self.values))
+            self.node.release = self.release
+        self.node.start()
+
+    def reconfigure(self, changes):
+        self.release.upgrade({"config": changes})
+
+    def pods(self):
+        return self.cluster.items("pods", labels="sandgate.internal/role=sandbox")
+
+    def first_processes(self):
+        pids = {pod["metadata"]["name"]: self.cluster.pid(pod) for pod in self.pods()}
+        return {name: pid for name, pid in pids.items() if pid}
+
+    def holdings(self):
+        """Kubernetes removes things after it has answered, so this waits for what is leaving."""
+
+        def stored():
+            kinds = ["pods", "sandboxes", "secrets", "persistentvolumeclaims"]
+            return {kind: self.cluster.items(kind, SANDBOXES) for kind in kinds}
+
+        def leaving():
+            items = [item["metadata"] for items in stored().values() for item in items]
+            there = {item["uid"] for item in items}
+            owners = {owner["uid"] for item in items for owner in item.get("ownerReferences", [])}
+            return any("deletionTimestamp" in item for item in items) or owners - there
+
+        eventually(lambda: not leaving(), 120)
+        return {
+            kind: sorted(item["metadata"]["name"] for item in items)
+            for kind, items in stored().items()
+        }
+
+    def reset(self):
+        if not self.node.server:
+            self.start()
+        with self.node.api() as api:
+            for item in api.get("/sandboxes", params={"pageSize": 200}).json()["items"]:
+                api.delete(f"/sandboxes/{item['id']}").raise_for_status()

@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import pytest
+
+from conformance.cluster import Kubernetes
+from kubernetes.settings import VALUES
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker("kubernetes")
+
+
+@pytest.fixture(scope="package")
+def shared_platform(world):
+    platform = Kubernetes(world, VALUES)
+    try:
+        platform.start()
+        yield platform
+    finally:
+        platform.close()
+
+
+@pytest.fixture
+def platform(shared_platform):
+    """The test runs in the first node's namespace. Afterwards every sandbox is deleted."""
+    with shared_platform.node.namespace.entered():
+        yield shared_platform
+        shared_platform.reset()
+
+
+@pytest.fixture
+def cluster(platform):
+    return platform.cluster
+
+
+@pytest.fixture
+def release(platform):
+    return platform.release
+
+
+@pytest.fixture
+def node(platform):
+    return platform.node
+
+
+@pytest.fixture
+def sandboxes(platform):
+    sandboxes = platform.sandboxes()
+    yield sandboxes
+    for sandbox in sandboxes.made:
+        sandbox.sdk.close()

@@ -1,0 +1,11 @@
+"""What the chart is installed with, besides the lab's own values."""
+
+ACME_KEY, GLOBEX_KEY = "the-key-of-the-tenant-acme", "the-key-of-the-tenant-globex"
+VALUES = {
+    "config": {
+        "tenant": [
+            {"name": "acme", "api_keys": [ACME_KEY]},
+            {"name": "globex", "api_keys": [GLOBEX_KEY], "namespace": "globex"},
+        ],
+    },
+}
