@@ -1,5 +1,6 @@
 """What the suites share: sandboxes from the stock SDK, and ways to watch them from both sides."""
 
+import errno
 import json
 import os
 import socket
@@ -109,12 +110,16 @@ class Sandbox:
         return context.wrap_socket(self.connect(address, port), server_hostname=name)
 
     def is_refused(self, address, port, kind=socket.SOCK_STREAM):
-        """A timeout is an error, and not a refusal."""
-        try:
-            with self.connect(address, port, kind) as connection:
+        """Silence is an error, and not a refusal. But a reply is lost if the link closes while it
+        is on its way, and no reset exists for UDP, so the question is put twice."""
+        with self.new_socket(address, kind) as connection:
+            try:
+                connection.connect((address, port))
+                with suppress(TimeoutError):
+                    return not echoes(connection)
                 return not echoes(connection)
-        except ConnectionError:
-            return True
+            except ConnectionError:
+                return True
 
     def resolve(self, name, kind="A"):
         return self.output(f"dig +short {kind} {name}").split()
@@ -130,6 +135,12 @@ class Sandbox:
 def echoes(connection, message=b"\x00ping"):
     connection.sendall(message)
     return connection.recv(65536) == message
+
+
+def was_reset(connection):
+    """Without sending or waiting. It can be true only once."""
+    error = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+    return error in (errno.ECONNRESET, errno.EPIPE, errno.ECONNREFUSED)
 
 
 def read_all(connection):

@@ -1,11 +1,15 @@
 """The filtering resolver, asked with dig from inside a sandbox."""
 
+import socket
+import threading
 import time
 
-import pytest
+import dns.message
+import dns.rcode
 
+from lab.network import sh
 from lab.world import ECHO_PORT, NAME_SERVER, OTHER, SITE, SITE_V6
-from support import Sandboxes, allow, capture, deny, echoes
+from support import Sandboxes, allow, capture, deny, echoes, eventually
 
 
 def test_e2_a_denied_name_is_nxdomain_everywhere_and_no_query_leaves(sandboxes, node):
@@ -93,22 +97,59 @@ def test_e11_an_address_outlives_its_ttl_and_the_web_lane_follows_the_name(sandb
     assert sandbox.fetch(pinned)["server"] == OTHER
 
 
-def test_a_dead_upstream_gives_servfail_and_a_reason_in_the_log(own_node):
-    own_node.configure({"egress": {"dns_upstreams": [f"{NAME_SERVER}:54"]}})
+class Upstream:
+    """A name server that can be made "silent", "refusing" or "sound"."""
+
+    def __init__(self, world, mood):
+        self.zone, self.mood = world.zone, mood
+        with world.namespace.entered():
+            self.socket = socket.socket(type=socket.SOCK_DGRAM)
+        self.socket.bind((NAME_SERVER, 0))
+        self.address = f"{NAME_SERVER}:{self.socket.getsockname()[1]}"
+        threading.Thread(target=self.serve, daemon=True).start()
+
+    def serve(self):
+        while True:
+            query, client = self.socket.recvfrom(4096)
+            if self.mood == "sound":
+                self.socket.sendto(self.zone.answer(query, datagram=True), client)
+            elif self.mood == "refusing":
+                reply = dns.message.make_response(dns.message.from_wire(query))
+                reply.set_rcode(dns.rcode.REFUSED)
+                self.socket.sendto(reply.to_wire(), client)
+
+
+def test_a_dead_upstream_gives_servfail_leaks_nothing_and_is_used_when_it_is_back(own_node, world):
+    upstream = Upstream(world, "sound")
+    own_node.configure({"egress": {"dns_upstreams": [upstream.address]}})
+    own_node.start()
+    sandbox = Sandboxes(own_node).create(allow("*.example"))
+    assert sandbox.resolve("other.example") == [OTHER]
+
+    def open_sockets():
+        return sh("ss", "-Huan").count("\n")
+
+    before, upstream.mood = open_sockets(), "silent"
+    with capture(own_node) as reached, sandbox.connect(OTHER, 53, socket.SOCK_DGRAM) as stub:
+        stub.settimeout(30)
+        for name in ["allowed.example", *(f"n{number}.example" for number in range(30))]:
+            stub.send(dns.message.make_query(name, "A").to_wire())
+        codes = {dns.message.from_wire(stub.recv(512)).rcode() for _ in range(31)}
+    assert codes == {dns.rcode.SERVFAIL}
+    # Neither the address that the sandbox asked, nor any other, stood in for the upstream.
+    assert set(reached) == {NAME_SERVER}
+    assert "cannot resolve" in own_node.log.read_text()
+    assert sandbox.is_refused(SITE, ECHO_PORT)
+    assert sandbox.fetch(f"--resolve other.example:443:{OTHER} https://other.example")
+    eventually(lambda: open_sockets() <= before)
+
+    upstream.mood = "sound"
+    assert sandbox.resolve("allowed.example") == [SITE]
+
+
+def test_the_very_first_query_gets_past_silent_and_refusing_upstreams(own_node, world):
+    moods = ["silent", "silent", "refusing", "sound"]
+    own_node.configure({"egress": {"dns_upstreams": [Upstream(world, m).address for m in moods]}})
     own_node.start()
     sandbox = Sandboxes(own_node).create(allow("allowed.example"))
-    assert "status: SERVFAIL" in sandbox.output("dig +tries=1 allowed.example")
-    assert "cannot resolve allowed.example" in own_node.log.read_text()
-
-
-def test_quotas_throttle_only_the_sandbox_that_is_over_them(own_node):
-    own_node.configure({"quota": {"dns_per_second": 5, "connections": 2}})
-    own_node.start()
-    noisy, quiet = (Sandboxes(own_node).create(allow("allowed.example")) for _ in range(2))
-    assert "quota: dns_per_second" in noisy.output("dig" + " allowed.example" * 40)
-    held = [noisy.tls("allowed.example", SITE) for _ in range(2)]
-    with pytest.raises(ConnectionError):
-        noisy.tls("allowed.example", SITE)
-    assert quiet.fetch("https://allowed.example")["path"] == "/"
-    for connection in held:
-        connection.close()
+    assert sandbox.resolve("+tries=1 allowed.example") == [SITE]

@@ -75,14 +75,15 @@ impl Authority {
         &self.certificate
     }
 
-    /// How to serve TLS as `name`, which may be an address.
-    pub(crate) fn server(&self, name: &str) -> Result<Arc<ServerConfig>, AuthorityError> {
+    /// How to serve TLS as `name`, if a certificate for it has been made lately.
+    pub(crate) fn cached(&self, name: &str) -> Option<Arc<ServerConfig>> {
+        let (made, config) = self.leaves.get(name)?;
+        (made..made + LEAF_REUSE).contains(&OffsetDateTime::now_utc()).then_some(config)
+    }
+
+    /// Makes a certificate for `name`, which may be an address, and returns how to serve it.
+    pub(crate) fn issue(&self, name: &str) -> Result<Arc<ServerConfig>, AuthorityError> {
         let now = OffsetDateTime::now_utc();
-        if let Some((_, config)) =
-            self.leaves.get(name).filter(|(made, _)| (*made..*made + LEAF_REUSE).contains(&now))
-        {
-            return Ok(config);
-        }
         let mut leaf = CertificateParams::new([name.to_owned()])?;
         leaf.distinguished_name = named(&name[..name.len().min(64)]);
         leaf.is_ca = IsCa::ExplicitNoCa;

@@ -1,14 +1,17 @@
 //! The connections that the daemon holds for one sandbox.
 //!
-//! A connection records its claim and is judged under one lock, and a policy change takes that
-//! lock after it has published the policy. So either the new policy judges the claim, or the
-//! change finds the claim and judges it. None slips between the two.
+//! A claim is recorded under a lock, and only if the policy that allowed it is still in force. A
+//! policy change takes that lock after it has published the policy. So either the new policy
+//! judges the claim, or the change finds the claim and judges it. None slips between the two.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Weak},
+};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use sandgate_policies::{Host, Protocol};
+use sandgate_policies::{Host, Protocol, Request};
 use tokio_util::sync::CancellationToken;
 
 /// Where a connection leads, and under what name.
@@ -19,6 +22,14 @@ pub(crate) struct Claim {
     pub protocol: Protocol,
     /// We see its requests.
     pub inspected: bool,
+}
+
+/// A request that was allowed. It is under way, and can be revoked, for as long as this is held.
+#[derive(Debug)]
+pub(crate) struct Underway {
+    pub claim: Claim,
+    method: String,
+    path: String,
 }
 
 #[derive(Debug)]
@@ -37,6 +48,7 @@ struct State {
 #[derive(Debug)]
 struct Entry {
     claim: Option<Claim>,
+    requests: Vec<Weak<Underway>>,
     revoked: CancellationToken,
     closed: CancellationToken,
 }
@@ -44,7 +56,6 @@ struct Entry {
 /// One connection's place in the list. Drop it after its sockets.
 pub(crate) struct Ticket {
     pub pass: Pass,
-    revoked: CancellationToken,
 }
 
 /// The right to make claims for a connection, which its requests share.
@@ -52,6 +63,7 @@ pub(crate) struct Ticket {
 pub(crate) struct Pass {
     connections: Arc<Connections>,
     id: u64,
+    revoked: CancellationToken,
 }
 
 /// Connections that have been told to close.
@@ -61,8 +73,7 @@ pub(crate) struct Closing(Vec<CancellationToken>);
 impl Connections {
     /// Zero means no limit.
     pub(crate) fn new(limit: u32) -> Arc<Self> {
-        let limit = if limit == 0 { usize::MAX } else { limit as usize };
-        Arc::new(Self { limit, state: Mutex::default() })
+        Arc::new(Self { limit: crate::quota::most(limit), state: Mutex::default() })
     }
 
     /// `None` if the sandbox is at its quota, or gone.
@@ -73,21 +84,24 @@ impl Connections {
         }
         state.last_id += 1;
         let (id, revoked) = (state.last_id, CancellationToken::new());
-        state.open.insert(
-            id,
-            Entry { claim: None, revoked: revoked.clone(), closed: CancellationToken::new() },
-        );
-        Some(Ticket { pass: Pass { connections: self.clone(), id }, revoked })
+        let entry = Entry {
+            claim: None,
+            requests: Vec::new(),
+            revoked: revoked.clone(),
+            closed: CancellationToken::new(),
+        };
+        state.open.insert(id, entry);
+        Some(Ticket { pass: Pass { connections: self.clone(), id, revoked } })
     }
 
-    pub(crate) fn revoke(&self, denied: impl Fn(&Claim) -> bool) -> Closing {
-        Closing::of(
-            self.state
-                .lock()
-                .open
-                .values()
-                .filter(|entry| entry.claim.as_ref().is_some_and(&denied)),
-        )
+    /// Closes each connection that is denied, or that has a denied request under way.
+    pub(crate) fn revoke(&self, denied: impl Fn(&Claim, Option<Request>) -> bool) -> Closing {
+        let is_denied = |entry: &&Entry| {
+            entry.claim.as_ref().is_some_and(|claim| denied(claim, None))
+                || (entry.requests.iter().filter_map(Weak::upgrade))
+                    .any(|request| denied(&request.claim, Some(request.line())))
+        };
+        Closing::of(self.state.lock().open.values().filter(is_denied))
     }
 
     /// Closes every connection, and admits no more.
@@ -98,21 +112,47 @@ impl Connections {
     }
 }
 
+impl Underway {
+    pub(crate) fn new(claim: Claim, line: Request) -> Arc<Self> {
+        Arc::new(Self { claim, method: line.method.to_owned(), path: line.path.to_owned() })
+    }
+
+    pub(crate) fn line(&self) -> Request<'_> {
+        Request { method: &self.method, path: &self.path }
+    }
+}
+
 impl Pass {
-    /// Records `claim`, and runs `judge` before any policy change can look at the list again.
-    pub(crate) fn claim<T>(&self, claim: Claim, judge: impl FnOnce() -> T) -> T {
+    /// Records what a policy has allowed, if that policy `is_current`. Otherwise returns false.
+    pub(crate) fn claim(
+        &self,
+        claim: &Claim,
+        request: Option<&Arc<Underway>>,
+        is_current: impl FnOnce() -> bool,
+    ) -> bool {
         let mut state = self.connections.state.lock();
-        if let Some(entry) = state.open.get_mut(&self.id) {
-            entry.claim = Some(claim);
+        if !is_current() {
+            return false;
         }
-        judge()
+        if let Some(entry) = state.open.get_mut(&self.id) {
+            if entry.claim.as_ref() != Some(claim) {
+                entry.claim = Some(claim.clone());
+            }
+            entry.requests.retain(|request| request.strong_count() > 0);
+            entry.requests.extend(request.map(Arc::downgrade));
+        }
+        true
+    }
+
+    pub(crate) fn is_revoked(&self) -> bool {
+        self.revoked.is_cancelled()
     }
 }
 
 impl Ticket {
     /// Runs `work` unless and until the connection is revoked.
     pub(crate) async fn unless_revoked<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        self.revoked.run_until_cancelled(work).await
+        self.pass.revoked.run_until_cancelled(work).await
     }
 }
 

@@ -8,7 +8,8 @@ use tokio::net::TcpStream;
 
 use crate::{
     FlowRecord, Sandbox, Stage,
-    connections::{Claim, Pass},
+    connections::{Claim, Pass, Underway},
+    dns,
     meter::Meter,
     outside::Outside,
 };
@@ -93,12 +94,19 @@ impl Dialer<'_> {
 
     /// The verdict that counts. No byte of the sandbox's is sent before it.
     pub(crate) fn authorise(&self, destination: SocketAddr) -> Result<Meter, Refusal> {
-        let policy =
-            self.steered.pass.claim(self.claim(destination), || self.steered.sandbox.policy.load());
-        let verdict = self.judge(&policy, destination);
-        self.publish(destination, verdict, |flow| {
-            Meter::new(self.steered.sandbox.clone(), flow, destination)
-        })
+        let Steered { sandbox, pass, .. } = self.steered;
+        let claim = self.claim(destination);
+        let request = self.request.map(|line| Underway::new(claim.clone(), line));
+        loop {
+            let policy = sandbox.policy.load();
+            let verdict = sandbox.judge(&policy, &claim, self.request);
+            let is_current = || Arc::ptr_eq(&policy, &sandbox.policy.load());
+            if !verdict.allowed || pass.claim(&claim, request.as_ref(), is_current) {
+                return self.publish(destination, verdict, |flow| {
+                    Meter::new(sandbox.clone(), flow, destination, request)
+                });
+            }
+        }
     }
 
     /// Records `verdict`, and fails if it is a denial.
@@ -146,7 +154,7 @@ impl Dialer<'_> {
         kinds.rotate_left(original.is_ipv6().into());
         let mut found = Vec::new();
         for kind in kinds {
-            match outside.resolver.lookup(host, kind).await {
+            match dns::lookup_for(sandbox, &outside.resolver, host, kind).await {
                 Ok(answer) => found.extend(
                     answer.addresses.iter().map(|ip| SocketAddr::new(*ip, original.port())),
                 ),

@@ -8,20 +8,20 @@ use std::{
     },
 };
 
-use sandgate_policies::{Host, Request, Verdict};
+use sandgate_policies::{Host, Verdict};
 
-use crate::{FlowRecord, Kind, Sandbox, Traffic};
+use crate::{FlowRecord, Kind, Sandbox, Traffic, connections::Underway};
 
 pub(crate) struct Meter {
     pub destination: SocketAddr,
     pub sent: Count,
     pub received: Count,
+    pub request: Option<Arc<Underway>>,
     sandbox: Arc<Sandbox>,
     kind: Kind,
     rule: String,
     audited: bool,
     host: Option<Host>,
-    request: Option<(String, String)>,
     secret: Option<String>,
 }
 
@@ -29,7 +29,12 @@ pub(crate) struct Meter {
 pub(crate) struct Count(AtomicU64);
 
 impl Meter {
-    pub(crate) fn new(sandbox: Arc<Sandbox>, flow: &FlowRecord, destination: SocketAddr) -> Self {
+    pub(crate) fn new(
+        sandbox: Arc<Sandbox>,
+        flow: &FlowRecord,
+        destination: SocketAddr,
+        request: Option<Arc<Underway>>,
+    ) -> Self {
         Self {
             destination,
             sent: Count::default(),
@@ -39,7 +44,7 @@ impl Meter {
             rule: flow.verdict.rule.to_owned(),
             audited: flow.verdict.audited,
             host: flow.host.cloned(),
-            request: flow.request.map(|line| (line.method.to_owned(), line.path.to_owned())),
+            request,
             secret: flow.secret.map(str::to_owned),
         }
     }
@@ -63,7 +68,7 @@ impl Drop for Meter {
             host: self.host.as_ref(),
             address: Some(self.destination.ip()),
             port: Some(self.destination.port()),
-            request: self.request.as_ref().map(|(method, path)| Request { method, path }),
+            request: self.request.as_deref().map(Underway::line),
             secret: self.secret.as_deref(),
             ..FlowRecord::new(&self.sandbox.id, self.kind, verdict)
         };

@@ -14,12 +14,12 @@ use std::{
 use foldhash::{HashMap, HashSet};
 use sandgate_policies::Host;
 
-const MAX_PAIRS: usize = 4096;
 const MAX_NAMES_PER_ADDRESS: usize = 64;
 const MAX_ALIASES: usize = 4096;
 
 #[derive(Debug, Default)]
 pub(crate) struct Names {
+    max_pairs: usize,
     by_address: HashMap<IpAddr, Vec<Host>>,
     /// Oldest first.
     order: VecDeque<(IpAddr, Host)>,
@@ -38,6 +38,10 @@ pub(crate) struct Journal {
 }
 
 impl Names {
+    fn new(max_pairs: usize) -> Self {
+        Self { max_pairs, ..Self::default() }
+    }
+
     pub(crate) fn of(&self, address: IpAddr) -> &[Host] {
         self.by_address.get(&address).map_or(&[], Vec::as_slice)
     }
@@ -49,7 +53,7 @@ impl Names {
     /// Adds a pair that is new. Returns the address that lost a name to make room, if one did.
     pub(crate) fn insert(&mut self, address: IpAddr, name: Host) -> Option<IpAddr> {
         let crowded = self.of(address).len() >= MAX_NAMES_PER_ADDRESS;
-        let evicted = if crowded || self.order.len() >= MAX_PAIRS {
+        let evicted = if crowded || self.order.len() >= self.max_pairs {
             self.evict(crowded.then_some(address))
         } else {
             None
@@ -104,9 +108,9 @@ impl Names {
 
 impl Journal {
     /// Reads what an earlier process wrote, if anything.
-    pub(crate) fn open(path: PathBuf) -> (Self, Names) {
+    pub(crate) fn open(path: PathBuf, max_pairs: usize) -> (Self, Names) {
         let text = fs::read_to_string(&path).unwrap_or_default();
-        let mut names = Names::default();
+        let mut names = Names::new(max_pairs);
         // A last line with no newline was cut short, and may spell another name.
         for line in text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')) {
             if let Some((address, name)) = line.split_once(' ')
@@ -123,7 +127,7 @@ impl Journal {
     /// Records `pairs`, which are in `names` already.
     pub(crate) fn append(&mut self, pairs: &[(IpAddr, Host)], names: &Names) -> io::Result<()> {
         self.lines += pairs.len();
-        if self.lines <= 2 * MAX_PAIRS {
+        if self.lines <= 2 * names.max_pairs {
             let text = lines(pairs.iter().map(|(address, name)| (*address, name)));
             return fs::File::options()
                 .create(true)
@@ -153,13 +157,15 @@ mod tests {
 
     use super::*;
 
+    const MAX_PAIRS: usize = 4096;
+
     fn pair(number: usize) -> (IpAddr, Host) {
         (Ipv4Addr::from_bits(number as u32).into(), format!("n{number}.example").parse().unwrap())
     }
 
     #[test]
     fn an_address_with_a_stream_outlives_newer_ones() {
-        let mut names = Names::default();
+        let mut names = Names::new(MAX_PAIRS);
         let mut evicted = Vec::new();
         for (address, name) in (0..MAX_PAIRS + 2).map(pair) {
             evicted.extend(names.insert(address, name));
@@ -171,7 +177,7 @@ mod tests {
 
     #[test]
     fn a_name_with_a_stream_outlives_newer_ones_at_its_address() {
-        let (mut names, (address, first)) = (Names::default(), pair(0));
+        let (mut names, (address, first)) = (Names::new(MAX_PAIRS), pair(0));
         for (_, name) in (0..2 * MAX_NAMES_PER_ADDRESS).map(pair) {
             names.insert(address, name);
             names.mark_carried(address, first.clone());
@@ -186,13 +192,13 @@ mod tests {
     fn the_journal_stays_bounded_and_restores_the_pairs() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("names");
-        let (mut journal, mut names) = Journal::open(path.clone());
+        let (mut journal, mut names) = Journal::open(path.clone(), MAX_PAIRS);
         let count = 2 * MAX_PAIRS + 1;
         for (address, name) in (0..count).map(pair) {
             names.insert(address, name.clone());
             journal.append(&[(address, name)], &names).unwrap();
         }
-        let (journal, restored) = Journal::open(path);
+        let (journal, restored) = Journal::open(path, MAX_PAIRS);
         assert_eq!(journal.lines, MAX_PAIRS);
         assert_eq!(restored.by_address, names.by_address);
     }

@@ -5,21 +5,58 @@ use std::{
     time::Instant,
 };
 
-use serde::Deserialize;
+use bytesize::ByteSize;
+use serde::{Deserialize, Deserializer, de::Error};
 
 /// Zero means no limit.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Quota {
     pub dns_per_second: u32,
-    /// Connections that the daemon holds: the checked lane's, and DNS over TCP.
+    /// Connections that the daemon holds: the checked lane's, and DNS over TCP. As many HTTP/2
+    /// requests may be under way.
     pub connections: u32,
+    /// TCP connections and UDP flows in the kernel lane.
+    pub kernel_connections: u32,
+    /// New ones, in all lanes together.
+    pub connections_per_second: u32,
+    /// Pairs of a name and its address, each of which may take an entry in the kernel's maps.
+    pub resolved_addresses: u32,
+    /// Those that have to be made, and are not in the cache.
+    pub certificates_per_second: u32,
+    /// In each direction, and in all lanes together.
+    #[serde(deserialize_with = "bytes")]
+    pub bytes_per_second: u64,
+    /// How long an HTTP connection may take to bring the whole head of its next request.
+    pub request_head_seconds: u32,
 }
 
 impl Default for Quota {
     fn default() -> Self {
-        Self { dns_per_second: 2000, connections: 4096 }
+        Self {
+            dns_per_second: 2000,
+            connections: 4096,
+            kernel_connections: 16_384,
+            connections_per_second: 20_000,
+            resolved_addresses: 4096,
+            certificates_per_second: 200,
+            bytes_per_second: 0,
+            request_head_seconds: 120,
+        }
     }
+}
+
+/// A quota as a number to compare with. A semaphore can hold it.
+pub(crate) fn most(quota: u32) -> usize {
+    if quota == 0 { tokio::sync::Semaphore::MAX_PERMITS / 2 } else { quota as usize }
+}
+
+fn bytes<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
+    ByteSize::deserialize(input).map(|size| size.as_u64()).map_err(|_| {
+        Error::custom(
+            "bytes_per_second must be a size, as in \"50M\" or \"1Gi\", or 0 for no limit",
+        )
+    })
 }
 
 /// Admits a number of events in each second, without a lock.

@@ -17,6 +17,7 @@ use crate::{
     connections::{Claim, Closing, Connections},
     names::{Journal, Names},
     network::Port,
+    quota::most,
     scrub::Replacer,
     vault::Vault,
     web::Pool,
@@ -29,6 +30,7 @@ const MAX_BUFFERED_BYTES: usize = 32 << 20;
 pub struct Sandbox {
     pub(crate) id: String,
     pub(crate) port: Port,
+    pub(crate) quota: Quota,
     pub(crate) policy: ArcSwap<Policy>,
     pub(crate) vault: ArcSwap<Vault>,
     pub(crate) pool: Arc<Pool>,
@@ -36,6 +38,11 @@ pub struct Sandbox {
     pub(crate) buffer_room: Semaphore,
     pub(crate) names: RwLock<Names>,
     pub(crate) connections: Arc<Connections>,
+    /// One permit for each HTTP/2 request that is under way.
+    pub(crate) streams: Arc<Semaphore>,
+    pub(crate) certificate_rate: RateLimit,
+    /// Queries take turns at [`Self::learn`] here, so that they hold one blocking thread in all.
+    pub(crate) learning: tokio::sync::Mutex<()>,
     pub(crate) dns_rate: RateLimit,
     pub(crate) dns_pending: Arc<Semaphore>,
     pub(crate) sink: Arc<dyn FlowSink>,
@@ -60,16 +67,20 @@ impl Sandbox {
         datapath: Arc<Mutex<Datapath>>,
         sink: Arc<dyn FlowSink>,
     ) -> Self {
-        let (journal, names) = Journal::open(journal);
+        let (journal, names) = Journal::open(journal, most(quota.resolved_addresses));
         Self {
             id: id.to_owned(),
             port,
+            quota,
             policy: ArcSwap::from_pointee(Policy::new(Vec::new(), Arc::default())),
             vault: ArcSwap::default(),
             pool: Pool::new(quota.connections),
             buffer_room: Semaphore::new(MAX_BUFFERED_BYTES),
             names: RwLock::new(names),
             connections: Connections::new(quota.connections),
+            streams: Arc::new(Semaphore::new(most(quota.connections))),
+            certificate_rate: RateLimit::new(quota.certificates_per_second),
+            learning: tokio::sync::Mutex::default(),
             dns_rate: RateLimit::new(quota.dns_per_second),
             dns_pending: Arc::new(Semaphore::new(MAX_PENDING_QUERIES)),
             sink,
@@ -102,7 +113,7 @@ impl Sandbox {
         }
         self.policy.store(policy.clone());
         self.pool.clear();
-        Ok(self.connections.revoke(|claim| !self.judge(&policy, claim, None).allowed))
+        Ok(self.connections.revoke(|claim, request| !self.judge(&policy, claim, request).allowed))
     }
 
     /// Whether [`Self::learn`] would have nothing to do.

@@ -1,10 +1,12 @@
 //! Prometheus metrics. No label's values come from a sandbox or a caller.
 
 use std::{
+    collections::HashMap,
     sync::{Arc, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use prometheus_client::{
     collector::Collector,
     encoding::{DescriptorEncoder, EncodeMetric},
@@ -17,13 +19,15 @@ use prometheus_client::{
     },
     registry::Registry,
 };
-use sandgate_egress::{FlowRecord, FlowSink, Kind, RateLimit, Stage, Traffic, log::Loss};
+use sandgate_egress::{FlowRecord, FlowSink, Kind, Stage, Traffic, log::Loss};
 use sandgate_policies::Verdict;
 
 use crate::{Lifecycle, record::State};
 
 const VERDICTS: [&str; 3] = ["deny", "allow", "audit"];
-const DENIALS_LOGGED_PER_SECOND: u32 = 50;
+/// Denials that go to the server's own log in a second: for each sandbox, and for all.
+const LOGGED_FOR_EACH: u32 = 50;
+const LOGGED_FOR_ALL: u32 = 1000;
 
 /// Counts every egress verdict, and logs the denials.
 pub struct FlowMetrics {
@@ -32,7 +36,14 @@ pub struct FlowMetrics {
     bytes: [[Counter; 2]; Kind::ALL.len()],
     latencies: [Histogram; Stage::ALL.len()],
     unlogged: Counter,
-    log_rate: RateLimit,
+    logged: Mutex<Logged>,
+}
+
+/// The denials that were logged in the second that began at `since`.
+struct Logged {
+    since: Instant,
+    by_sandbox: HashMap<String, u32>,
+    total: u32,
 }
 
 /// Reads its values when Prometheus asks.
@@ -82,7 +93,7 @@ impl FlowMetrics {
             bytes,
             latencies,
             unlogged,
-            log_rate: RateLimit::new(DENIALS_LOGGED_PER_SECOND),
+            logged: Mutex::new(Logged::starting(Instant::now())),
         })
     }
 }
@@ -94,7 +105,7 @@ impl FlowSink for FlowMetrics {
         if verdict.allowed && !verdict.audited {
             return;
         }
-        if !self.log_rate.admit() {
+        if !self.logged.lock().admit(sandbox, Instant::now()) {
             self.unlogged.inc();
             return;
         }
@@ -110,6 +121,24 @@ impl FlowSink for FlowMetrics {
 
     fn timed(&self, stage: Stage, elapsed: Duration) {
         self.latencies[stage as usize].observe(elapsed.as_secs_f64());
+    }
+}
+
+impl Logged {
+    fn starting(since: Instant) -> Self {
+        Self { since, by_sandbox: HashMap::new(), total: 0 }
+    }
+
+    fn admit(&mut self, sandbox: &str, now: Instant) -> bool {
+        if now.duration_since(self.since).as_secs() > 0 {
+            *self = Self::starting(now);
+        }
+        if self.total >= LOGGED_FOR_ALL || self.by_sandbox.get(sandbox) >= Some(&LOGGED_FOR_EACH) {
+            return false;
+        }
+        *self.by_sandbox.entry(sandbox.to_owned()).or_default() += 1;
+        self.total += 1;
+        true
     }
 }
 
@@ -153,4 +182,20 @@ impl Collector for Census {
 
 fn verdict_index(verdict: Verdict) -> usize {
     usize::from(verdict.allowed) + usize::from(verdict.audited)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_denials_keeps_only_its_own_out_of_the_log() {
+        let start = Instant::now();
+        let mut logged = Logged::starting(start);
+        let admitted = (0..5000).filter(|_| logged.admit("noisy", start)).count();
+        assert_eq!(admitted, LOGGED_FOR_EACH as usize);
+        assert!(logged.admit("quiet", start));
+        assert!(!(0..5000).all(|number| logged.admit(&number.to_string(), start)));
+        assert!(logged.admit("noisy", start + Duration::from_secs(1)));
+    }
 }

@@ -38,7 +38,13 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const SHORT_PATIENCE: Duration = Duration::from_millis(750);
 
 /// A fatal TLS `access_denied` alert.
-const ACCESS_DENIED: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
+pub(crate) const ACCESS_DENIED: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
+
+/// Is reset if its relay fails or is revoked. A plain close would still deliver what is queued.
+struct Origin {
+    stream: TcpStream,
+    is_finished: bool,
+}
 
 pub(crate) async fn serve(
     listener: TcpListener,
@@ -121,7 +127,7 @@ async fn carry(steered: &Steered, authority: &Authority, client: &mut TcpStream)
     } else {
         dialer.open(dialer.goes_by_name(), early).await.map(Some)
     };
-    let (mut origin, meter) = match opened {
+    let (origin, meter) = match opened {
         Ok(Some(opened)) => opened,
         Ok(None) => {
             return Box::pin(web::serve_inspected(steered, authority, host, client, &seen)).await;
@@ -131,10 +137,21 @@ async fn carry(steered: &Steered, authority: &Authority, client: &mut TcpStream)
         }
         Err(refusal) => return Err(io::Error::other(refusal)),
     };
-    origin.write_all(&seen).await?;
+    let mut origin = Origin { stream: origin, is_finished: false };
+    origin.stream.write_all(&seen).await?;
     meter.sent.add(seen.len());
     drop(seen);
-    splice::relay(client, &mut origin, &meter).await.inspect_err(|_| reset_on_close(&origin))
+    splice::relay(client, &mut origin.stream, &meter).await?;
+    origin.is_finished = true;
+    Ok(())
+}
+
+impl Drop for Origin {
+    fn drop(&mut self) {
+        if !self.is_finished {
+            reset_on_close(&self.stream);
+        }
+    }
 }
 
 /// Reads what a client calls its server. An address gives no name; anything else odd gives `None`.

@@ -2,6 +2,7 @@
 
 mod resolver;
 mod serve;
+mod upstreams;
 mod wire;
 
 use std::{sync::Arc, time::Instant};
@@ -10,6 +11,7 @@ use hickory_proto::{
     op::{Edns, Message, MessageType, Metadata, OpCode, ResponseCode},
     rr::{DNSClass, RecordType, rdata::opt::EdnsOption},
 };
+use hickory_resolver::net::NetError;
 use resolver::Answer;
 pub(crate) use resolver::Resolver;
 use sandgate_policies::{Host, Verdict};
@@ -23,6 +25,8 @@ const MAX_DATAGRAM: u16 = 1232;
 /// RFC 8914: the option, and its code for "blocked by the operator".
 const EXTENDED_ERROR: u16 = 15;
 const BLOCKED: u16 = 15;
+const OVER_RATE: &str = "quota: dns_per_second";
+const TOO_MANY_PENDING: &str = "quota: queries in flight";
 
 #[derive(Clone, Copy)]
 enum Carrier {
@@ -52,6 +56,24 @@ struct Pending {
 struct Reply {
     message: Message,
     limit: usize,
+}
+
+/// A lookup that a lane makes for the sandbox. What the cache lacks counts against its quota, or a
+/// sandbox could flood the upstream resolver with SNI and Host alone.
+pub(crate) async fn lookup_for(
+    sandbox: &Sandbox,
+    resolver: &Resolver,
+    host: &Host,
+    kind: RecordType,
+) -> Result<Arc<Answer>, NetError> {
+    if let Some(answer) = resolver.cached(host, kind) {
+        return Ok(answer);
+    }
+    if !sandbox.dns_rate.admit() {
+        return Err(OVER_RATE.into());
+    }
+    let _permit = sandbox.dns_pending.try_acquire().map_err(|_| TOO_MANY_PENDING)?;
+    resolver.lookup(host, kind).await
 }
 
 fn begin(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Carrier) -> Step {
@@ -87,7 +109,7 @@ fn decide(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Ca
         Step::Reply(reply.denial(code, verdict.rule))
     };
     if !sandbox.dns_rate.admit() {
-        return deny(reply, ResponseCode::ServFail, Verdict::deny("quota: dns_per_second"));
+        return deny(reply, ResponseCode::ServFail, Verdict::deny(OVER_RATE));
     }
     let Some(name) = &host else {
         return deny(reply, ResponseCode::NXDomain, Verdict::deny("not a host name"));
@@ -126,11 +148,7 @@ fn decide(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Ca
                 Step::Wait(Box::new(Pending { reply, sandbox, host, kind, credit, _permit }))
             }
             Err(_) => {
-                return deny(
-                    reply,
-                    ResponseCode::ServFail,
-                    Verdict::deny("quota: queries in flight"),
-                );
+                return deny(reply, ResponseCode::ServFail, Verdict::deny(TOO_MANY_PENDING));
             }
         },
     };
@@ -151,6 +169,7 @@ impl Pending {
         };
         // The addresses open before the client hears of them, or its first packet would be refused.
         if !sandbox.knows(&credit, &answer.addresses, &answer.aliases) {
+            let _turn = sandbox.learning.lock().await;
             let (learner, learned) = (sandbox.clone(), answer.clone());
             let learn = move || learner.learn(&credit, &learned.addresses, &learned.aliases);
             if let Err(error) = crate::unblock(learn).await {

@@ -7,21 +7,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::StreamExt;
 use hickory_proto::{
-    op::{DnsRequestOptions, Query, ResponseCode},
+    op::{Query, ResponseCode},
     rr::{Name, RData, Record, RecordType},
 };
-use hickory_resolver::{
-    NameServerPool, PoolContext, TlsConfig,
-    config::{NameServerConfig, ResolverOpts, ServerOrderingStrategy},
-    net::{DnsError, DnsHandle, NetError, runtime::TokioRuntimeProvider},
-    system_conf::read_system_conf,
-};
+use hickory_resolver::net::{DnsError, NetError};
 use quick_cache::{Weighter, sync::Cache};
 use sandgate_policies::Host;
+use tokio::time::timeout;
 
-use super::wire::Template;
+use super::{
+    upstreams::{LOOKUP_TIME, Upstreams},
+    wire::Template,
+};
 
 const CACHE_BYTES: u64 = 16 << 20;
 const MAX_CHAIN: usize = 16;
@@ -30,7 +28,7 @@ const MAX_NEGATIVE_TTL: u32 = 60;
 const DEFAULT_NEGATIVE_TTL: u32 = 5;
 
 pub(crate) struct Resolver {
-    upstreams: NameServerPool<TokioRuntimeProvider>,
+    upstreams: Upstreams,
     cache: Cache<(Host, RecordType), Arc<Answer>, BySize>,
 }
 
@@ -50,35 +48,8 @@ struct BySize;
 impl Resolver {
     /// With no `upstreams`, the node's own are used.
     pub(crate) fn new(upstreams: &[SocketAddr]) -> io::Result<Self> {
-        let server = |address: &SocketAddr| {
-            let mut server = NameServerConfig::udp_and_tcp(address.ip());
-            server.connections.iter_mut().for_each(|connection| connection.port = address.port());
-            server
-        };
-        let mut servers: Vec<_> = upstreams.iter().map(server).collect();
-        if servers.is_empty() {
-            match read_system_conf() {
-                Ok((config, _)) => servers = config.name_servers,
-                Err(error) => {
-                    // The C library's own fallback.
-                    tracing::warn!(
-                        "using 127.0.0.1 for DNS; set [egress] dns_upstreams. /etc/resolv.conf: {error}"
-                    );
-                    servers.push(server(&([127, 0, 0, 1], 53).into()));
-                }
-            }
-        }
-        let mut options = ResolverOpts::default();
-        // Under a stub resolver's five seconds, so that it hears SERVFAIL and does not just wait.
-        options.timeout = Duration::from_secs(4);
-        options.server_ordering_strategy = ServerOrderingStrategy::QueryStatistics;
-        let context = PoolContext::new(options, TlsConfig::new().map_err(io::Error::other)?);
         Ok(Self {
-            upstreams: NameServerPool::from_config(
-                servers,
-                Arc::new(context),
-                TokioRuntimeProvider::default(),
-            ),
+            upstreams: Upstreams::new(upstreams)?,
             cache: Cache::with_weighter(4096, CACHE_BYTES, BySize),
         })
     }
@@ -96,7 +67,9 @@ impl Resolver {
             return Ok(answer);
         }
         // Boxed, so that the futures of cache hits stay small.
-        let answer = Arc::new(Box::pin(self.fetch(host, kind)).await?);
+        // hickory's own limit starts again for a retry over TCP, and for each link of a chain.
+        let fetch = Box::pin(timeout(LOOKUP_TIME, self.fetch(host, kind)));
+        let answer = Arc::new(fetch.await.map_err(|_| NetError::Timeout)??);
         self.cache.insert((host.clone(), kind), answer.clone());
         Ok(answer)
     }
@@ -107,9 +80,7 @@ impl Resolver {
         let mut records = Vec::new();
         let question = Query::query(name.clone(), kind);
         loop {
-            let query = Query::query(name.clone(), kind);
-            let reply = self.upstreams.lookup(query, DnsRequestOptions::default()).next().await;
-            let reply = match reply.unwrap_or(Err(NetError::NoConnections)) {
+            let reply = match self.upstreams.ask(&Query::query(name.clone(), kind)).await {
                 Ok(reply) => reply,
                 Err(NetError::Dns(DnsError::NoRecordsFound(none))) => {
                     let soa = none.soa.map(|soa| soa.into_record_of_rdata());

@@ -31,6 +31,7 @@ use super::{
 };
 use crate::{
     Sandbox, Stage,
+    connections::Underway,
     dial::{Refusal, Steered},
     vault::inject,
 };
@@ -43,7 +44,15 @@ pub(super) struct Exchanges {
     opened_as: Option<Option<Host>>,
     upstreams: Upstreams,
     /// Set once the origin has agreed to a WebSocket.
-    pub upgrade: Mutex<Option<(OnUpgrade, Option<Arc<Sandbox>>)>>,
+    pub upgrade: Mutex<Option<Upgrade>>,
+}
+
+pub(super) struct Upgrade {
+    pub origin: OnUpgrade,
+    /// Whose secrets to mask, if any.
+    pub masked_for: Option<Arc<Sandbox>>,
+    /// Hold it for as long as the WebSocket is open.
+    pub request: Option<Arc<Underway>>,
 }
 
 impl Exchanges {
@@ -172,13 +181,17 @@ impl Exchanges {
             inject(request, &bindings, outside).await.map_err(|error| dialer.failed(error))?;
         }
 
+        let underway = upgrading.then(|| lease.meter.request.clone()).flatten();
         let mut response = self.upstreams.send(&dialer, lease, std::mem::take(request)).await?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             if !upgrading || !is_websocket(response.headers()) {
                 return Err(dialer.failed("the origin switched to a protocol other than WebSocket"));
             }
-            *self.upgrade.lock() =
-                Some((hyper::upgrade::on(&mut response), masked.then(|| sandbox.clone())));
+            *self.upgrade.lock() = Some(Upgrade {
+                origin: hyper::upgrade::on(&mut response),
+                masked_for: masked.then(|| sandbox.clone()),
+                request: underway,
+            });
         }
         if self.opened_as.is_some() {
             // HTTP/3 would go round us.
@@ -210,7 +223,7 @@ async fn read_whole<'a>(
     timeout(BODY_TIME, read).await.unwrap_or(Err("it took too long".into()))
 }
 
-fn refusal(status: StatusCode, reason: &str) -> Response<Body> {
+pub(super) fn refusal(status: StatusCode, reason: &str) -> Response<Body> {
     let mut response = Response::new(body::whole(Bytes::from(format!("sandgate: {reason}\n"))));
     *response.status_mut() = status;
     response

@@ -5,6 +5,7 @@
 
 pub(crate) mod body;
 mod exchange;
+mod http2;
 mod masking;
 mod origin;
 mod request;
@@ -12,11 +13,11 @@ mod upstreams;
 
 use std::{io, sync::Arc, time::Duration};
 
-use exchange::Exchanges;
+use exchange::{Exchanges, Upgrade};
 use hyper::{server::conn, service::service_fn};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::{TokioIo, TokioTimer};
 pub(crate) use origin::Pool;
-use sandgate_policies::Host;
+use sandgate_policies::{Host, Protocol, Verdict};
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest},
@@ -25,10 +26,9 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use crate::{Authority, dial::Steered};
+use crate::{Authority, Sandbox, checked::ACCESS_DENIED, dial::Steered};
 
 const MAX_HEAD: usize = 128 << 10;
-const MAX_STREAMS: u32 = 100;
 /// What one HTTP/2 stream may have in flight.
 const WINDOW: u32 = 512 << 10;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
@@ -42,8 +42,8 @@ pub(crate) async fn serve_plain(
     early: Option<TcpStream>,
 ) -> io::Result<()> {
     let watch = duplicate(client)?;
-    serve_http1(Exchanges::new(steered.clone(), None, early), replay(seen, client), watch, true)
-        .await?;
+    let exchanges = Exchanges::new(steered.clone(), None, early);
+    serve_http1(&steered.sandbox, exchanges, replay(seen, client), watch, true).await?;
     linger(client).await
 }
 
@@ -56,7 +56,18 @@ pub(crate) async fn serve_inspected(
 ) -> io::Result<()> {
     let watch = duplicate(client)?;
     let name = host.as_ref().map_or_else(|| steered.original.ip().to_string(), Host::to_string);
-    let acceptor = TlsAcceptor::from(authority.server(&name).map_err(io::Error::other)?);
+    let acceptor = TlsAcceptor::from(match authority.cached(&name) {
+        Some(config) => config,
+        None if steered.sandbox.certificate_rate.admit() => {
+            authority.issue(&name).map_err(io::Error::other)?
+        }
+        None => {
+            let over = Verdict::deny("quota: certificates_per_second");
+            let _denied =
+                steered.dialer(host.as_ref(), Protocol::Tls).report(steered.original, over);
+            return client.write_all(&ACCESS_DENIED).await;
+        }
+    });
     let stream = timeout(HANDSHAKE_TIME, acceptor.accept(replay(seen, client)))
         .await?
         .inspect_err(|error| {
@@ -67,35 +78,29 @@ pub(crate) async fn serve_inspected(
     let exchanges = Exchanges::new(steered.clone(), Some(host), None);
     if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
         drop(watch);
-        conn::http2::Builder::new(TokioExecutor::new())
-            .auto_date_header(false)
-            .max_concurrent_streams(MAX_STREAMS)
-            .max_header_list_size(MAX_HEAD as u32)
-            .initial_stream_window_size(WINDOW)
-            .initial_connection_window_size(2 * WINDOW)
-            .serve_connection(
-                TokioIo::new(stream),
-                service_fn(|request| exchanges.clone().answer(request)),
-            )
-            .await
-            .map_err(io::Error::other)?;
+        http2::serve(&steered.sandbox, exchanges, stream).await?;
     } else {
-        serve_http1(exchanges, stream, watch, false).await?;
+        serve_http1(&steered.sandbox, exchanges, stream, watch, false).await?;
     }
     linger(client).await
 }
 
 async fn serve_http1(
+    sandbox: &Sandbox,
     exchanges: Arc<Exchanges>,
     client: impl AsyncRead + AsyncWrite + Unpin,
     watch: TcpStream,
     is_plain: bool,
 ) -> io::Result<()> {
     let served = conn::http1::Builder::new()
+        // With no timer, hyper waits for a head for ever.
+        .timer(TokioTimer::new())
+        .header_read_timeout(head_time(sandbox))
         .half_close(true)
         .preserve_header_case(is_plain)
         .title_case_headers(true)
         .auto_date_header(false)
+        .max_header_size(MAX_HEAD)
         .max_buf_size(MAX_HEAD)
         .serve_connection(
             TokioIo::new(client),
@@ -107,19 +112,26 @@ async fn serve_http1(
     let served = tokio::select! { served = served => served, _ = watch.ready(Interest::ERROR) => return Err(io::ErrorKind::ConnectionReset.into()), };
     drop(watch);
     let parts = match served {
-        // hyper has answered with a 400, which a reset could overtake.
-        Err(error) if error.is_parse() => return Ok(()),
+        // hyper has answered with a 400, which a reset could overtake. Or the client was idle.
+        Err(error) if error.is_parse() || error.is_timeout() => return Ok(()),
         other => other.map_err(io::Error::other)?,
     };
     let (mut client, upgrade) = (parts.io.into_inner(), exchanges.upgrade.lock().take());
-    let Some((upgrade, masked_for)) = upgrade else { return client.shutdown().await };
+    let Some(Upgrade { origin, masked_for, request: _underway }) = upgrade else {
+        return client.shutdown().await;
+    };
 
-    let mut origin = TokioIo::new(upgrade.await.map_err(io::Error::other)?);
+    let mut origin = TokioIo::new(origin.await.map_err(io::Error::other)?);
     origin.write_all(&parts.read_buf).await?;
     match masked_for {
         Some(owner) => masking::relay_frames(client, origin, &owner).await,
         None => tokio::io::copy_bidirectional(&mut client, &mut origin).await.map(drop),
     }
+}
+
+fn head_time(sandbox: &Sandbox) -> Option<Duration> {
+    let seconds = sandbox.quota.request_head_seconds;
+    (seconds > 0).then(|| Duration::from_secs(seconds.into()))
 }
 
 fn duplicate(client: &TcpStream) -> io::Result<TcpStream> {

@@ -22,7 +22,7 @@ use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
 };
 
-use super::{WINDOW, body::Body};
+use super::{MAX_HEAD, WINDOW, body::Body};
 
 const MAX_IDLE: usize = 32;
 const IDLE_TIME: Duration = Duration::from_secs(30);
@@ -73,6 +73,7 @@ impl Origin {
             let (sender, connection) = builder
                 .initial_stream_window_size(WINDOW)
                 .initial_connection_window_size(8 * WINDOW)
+                .max_header_list_size(MAX_HEAD as u32)
                 .handshake(stream)
                 .await?;
             tokio::spawn(async move { (connection.await, drop(permit)) });
@@ -139,8 +140,7 @@ impl Origin {
 impl Pool {
     /// Zero means no limit.
     pub(crate) fn new(connections: u32) -> Arc<Self> {
-        let permits =
-            if connections == 0 { Semaphore::MAX_PERMITS } else { connections as usize + MAX_IDLE };
+        let permits = crate::quota::most(connections) + MAX_IDLE;
         Arc::new(Self {
             idle: Mutex::default(),
             watched: false.into(),

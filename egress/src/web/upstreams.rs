@@ -40,7 +40,7 @@ pub(super) struct Upstreams {
 pub(super) struct Lease {
     pub origin: Origin,
     reused: bool,
-    meter: Meter,
+    pub meter: Meter,
 }
 
 impl Upstreams {
@@ -161,6 +161,9 @@ impl Upstreams {
 
 impl Drop for Upstreams {
     fn drop(&mut self) {
+        if self.steered.pass.is_revoked() {
+            return;
+        }
         let origins = self.origins.get_mut().drain(..).filter(|origin| !origin.is_closed());
         self.steered.sandbox.pool.keep(origins.collect());
     }
