@@ -1,11 +1,12 @@
 """Kubernetes as a platform. What a test does to "the server" is done to the node's agent."""
 
 import signal
+from contextlib import contextmanager
 
-from conformance.platforms import Platform
+from conformance.platforms import Platform, toolbox
 from lab.cluster import Cluster
 from lab.cluster_release import NAMESPACE, SANDBOXES, Release, merged
-from support import eventually
+from support import Sandboxes, eventually
 
 
 class ClusterNode:
@@ -57,6 +58,8 @@ class Kubernetes(Platform):
         self.release, self.values = None, values or {}
         try:
             super().__init__(world, ClusterNode(self.cluster, self.cluster.workers[0]))
+            # Where every worker can pull it.
+            self.image = self.cluster.registry.push("toolbox:1", toolbox())
         except BaseException:
             self.cluster.close()
             raise
@@ -70,6 +73,22 @@ class Kubernetes(Platform):
 
     def reconfigure(self, changes):
         self.release.upgrade({"config": changes})
+
+    def add_node(self, cni, **settings):
+        """It has no agent until it is started, and gets sandboxes only within `placing_on`."""
+        worker = self.cluster.add_worker(cni, **settings)
+        self._schedule_on(self.node.worker)
+        node = ClusterNode(self.cluster, worker)
+        node.release = self.release
+        return node
+
+    @contextmanager
+    def placing_on(self, node):
+        self._schedule_on(node.worker)
+        try:
+            yield Sandboxes(node, self.image)
+        finally:
+            self._schedule_on(self.node.worker)
 
     def pods(self):
         return self.cluster.items("pods", labels="sandgate.internal/role=sandbox")
@@ -103,3 +122,15 @@ class Kubernetes(Platform):
         with self.node.api() as api:
             for item in api.get("/sandboxes", params={"pageSize": 200}).json()["items"]:
                 api.delete(f"/sandboxes/{item['id']}").raise_for_status()
+
+    def _schedule_on(self, chosen):
+        for worker in self.cluster.workers:
+            changes = {"spec": {"unschedulable": worker is not chosen}}
+            self.cluster.patch("nodes", "", worker.name, changes)
+
+        # The controllers have seen it by then, and the scheduler has the same watch.
+        def is_tainted(worker):
+            return bool(self.cluster.get("nodes", name=worker.name)["spec"].get("taints"))
+
+        workers = self.cluster.workers
+        eventually(lambda: all(is_tainted(one) == (one is not chosen) for one in workers), 60)

@@ -52,3 +52,32 @@ def sandboxes(platform):
     yield sandboxes
     for sandbox in sandboxes.made:
         sandbox.sdk.close()
+
+
+@pytest.fixture(scope="package")
+def routed_node(shared_platform):
+    """A second node. The first has a bridge, and this one a route to each pod."""
+    node = shared_platform.add_node("ptp")
+    node.start()
+    return node
+
+
+@pytest.fixture(params=["bridge", "ptp"])
+def either_node(request, node):
+    return node if request.param == "bridge" else request.getfixturevalue("routed_node")
+
+
+@pytest.fixture
+def create_on(platform):
+    """Returns a function that creates a sandbox on a node."""
+    made = []
+
+    def create(node, *rules, **options):
+        with platform.placing_on(node) as sandboxes:
+            made.append(sandboxes.create(*rules, **options))
+        assert node.pod(made[-1].id)["spec"]["nodeName"] == node.worker.name
+        return made[-1]
+
+    yield create
+    for sandbox in made:
+        sandbox.sdk.close()

@@ -1,11 +1,14 @@
 """What the chart is installed with, besides the lab's own values."""
 
 ACME_KEY, GLOBEX_KEY = "the-key-of-the-tenant-acme", "the-key-of-the-tenant-globex"
+SERVICE = "web.shop.svc.cluster.local"
 VALUES = {
     "config": {
+        "egress": {"allow_internal": ["10.96.0.0/16"]},
         "tenant": [
             {"name": "acme", "api_keys": [ACME_KEY]},
             {"name": "globex", "api_keys": [GLOBEX_KEY], "namespace": "globex"},
         ],
     },
+    "policies": {"sites": '[[allow]]\nhosts = ["allowed.example"]\n'},
 }

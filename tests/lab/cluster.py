@@ -52,11 +52,13 @@ class Cluster:
             self.api, self.wait = self.control.api, self.control.wait
             self.control.start()
             self.apply(*_dns_service(), *self._volumes())
-            self.add_worker(cni, self.node)
+            self.add_worker(cni)
             self._undo = self._undo.pop_all()
 
-    def add_worker(self, cni: str, node: Node | None = None) -> Worker:
-        worker = Worker(node or self._new_node(), self.control, cni, self._pause)
+    def add_worker(self, cni: str, **settings: object) -> Worker:
+        """`settings` are added to those of the CNI plugin."""
+        node = self._new_node() if self.workers else self.node
+        worker = Worker(node, self.control, {"type": cni, **settings}, self._pause)
         self._undo.callback(worker.close)
         self.workers.append(worker)
 

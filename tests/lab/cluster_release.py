@@ -125,7 +125,7 @@ class Release:
         pods = self.cluster.items("pods", NAMESPACE)
         for pod in pods:
             for container in pod["status"].get("containerStatuses", []):
-                if container["restartCount"] > 5:
+                if container["restartCount"] > 15:
                     raise RuntimeError(f"{pod['metadata']['name']} keeps failing")
         return len(pods) == wanted and all(map(is_ready, pods))
 

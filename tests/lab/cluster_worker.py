@@ -69,16 +69,18 @@ table inet lab {{
 
 
 class Worker:
-    """With `cni` "bridge" its pods have both families. With "ptp", which routes, only IPv4."""
+    """`cni` configures one plugin. On a bridge pods have both families, and otherwise IPv4."""
 
-    def __init__(self, node: Node, control: ControlPlane, cni: str, pause: str) -> None:
+    def __init__(
+        self, node: Node, control: ControlPlane, cni: dict[str, object], pause: str
+    ) -> None:
         self.node, self.name = node, node.link
         self.directory = control.directory / self.name
         self.state = self.directory / "state"
         """What pods know as /var/lib/sandgate, without the mounts beneath it."""
         self.pods, self.pods_v6 = f"10.244.{node.slot}.0/24", f"fd00:244:{node.slot}::/64"
         (self.directory / "cni").mkdir(parents=True)
-        self.use_cni(cni)
+        (self.directory / "cni/lab.conflist").write_text(json.dumps(self._network(cni)))
         self._route()
 
         self.cgroup = Cgroup()
@@ -99,20 +101,6 @@ class Worker:
             self._process = subprocess.Popen(
                 argv, cwd=self.directory, env=env, stdout=log, stderr=log
             )
-
-    def use_cni(self, plugin: str, **settings: object) -> None:
-        """For pods that start from now on. `settings` are added to the plugin's own."""
-        ranges, routes = [[{"subnet": self.pods}]], [{"dst": "0.0.0.0/0"}]
-        if plugin == "bridge":
-            ranges.append([{"subnet": self.pods_v6}])
-            routes.append({"dst": "::/0"})
-            settings = {"bridge": "cni0", "isGateway": True, "hairpinMode": True} | settings
-        leases = str(self.directory / "leases")
-        ipam = {"type": "host-local", "ranges": ranges, "routes": routes, "dataDir": leases}
-        plugins = [{"type": plugin, "ipam": ipam, **settings}]
-        draft = self.directory / "cni.new"
-        draft.write_text(json.dumps({"cniVersion": "1.0.0", "name": "lab", "plugins": plugins}))
-        draft.rename(self.directory / "cni/lab.conflist")
 
     @property
     def root(self) -> Path:
@@ -136,6 +124,16 @@ class Worker:
     def _init(self) -> int:
         pid = self._process.pid
         return int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
+
+    def _network(self, plugin: dict[str, object]) -> dict[str, object]:
+        ranges, routes = [[{"subnet": self.pods}]], [{"dst": "0.0.0.0/0"}]
+        if plugin["type"] == "bridge":
+            ranges.append([{"subnet": self.pods_v6}])
+            routes.append({"dst": "::/0"})
+            plugin = {"bridge": "cni0", "isGateway": True, "hairpinMode": True, **plugin}
+        leases = str(self.directory / "leases")
+        ipam = {"type": "host-local", "ranges": ranges, "routes": routes, "dataDir": leases}
+        return {"cniVersion": "1.0.0", "name": "lab", "plugins": [{"ipam": ipam, **plugin}]}
 
     def _route(self) -> None:
         """Nodes reach each other's pods through the world, which sees only nodes otherwise."""
