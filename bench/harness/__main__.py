@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 from harness.decisions import decide
 from harness.inside import execd, idle
+from harness.kubernetes import kubernetes
 from harness.lanes import checked, dns, ingress, inspected, kernel
 from harness.pair import Pair
 from harness.rig import THREADS, Rig
@@ -19,7 +20,7 @@ from harness.starts import create
 
 ALL = {
     work.__name__: work
-    for work in [ingress, kernel, checked, inspected, dns, create, execd, idle, decide]
+    for work in [ingress, kernel, checked, inspected, dns, create, execd, idle, decide, kubernetes]
 }
 
 
