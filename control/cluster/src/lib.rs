@@ -3,8 +3,10 @@
 #![forbid(unsafe_code)]
 
 mod names;
+mod pod;
 mod resources;
 mod settings;
 mod watch;
 
+pub use resources::definitions;
 pub use settings::Settings;

@@ -1,9 +1,23 @@
 //! The custom resources. They are a stored format: they may only gain optional fields.
 
+mod batch;
+mod pool;
 mod sandbox;
 
+pub(crate) use batch::{BatchSandbox, BatchSpec, BatchStatus, Ending, Member, NodeReport, Phase};
+use kube::CustomResourceExt;
+pub(crate) use pool::{Capacity, Pace, Pool, PoolSpec, PoolStatus};
 pub(crate) use sandbox::{Sandbox, SandboxSpec, SandboxStatus};
 use schemars::{Schema, SchemaGenerator, json_schema};
+
+/// The definitions of all three, as a YAML stream whose documents are JSON.
+pub fn definitions() -> String {
+    let document = |definition| {
+        let json = serde_json::to_string_pretty(&definition).expect("a definition is plain data");
+        format!("---\n{json}\n")
+    };
+    [Sandbox::definition(), BatchSandbox::crd(), Pool::crd()].map(document).concat()
+}
 
 /// For a field that we check ourselves, so that a mistake in it is reported and not pruned.
 fn any_object(_: &mut SchemaGenerator) -> Schema {

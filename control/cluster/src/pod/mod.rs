@@ -1,0 +1,173 @@
+//! A sandbox's pod: one container that runs a held execd, so that no code of the image runs before
+//! the node's agent filters the pod.
+
+mod guest;
+mod state;
+mod strict;
+#[cfg(test)]
+pub(crate) mod tests;
+mod vet;
+
+use std::fmt::Display;
+
+use guest::POD_EDGE_ADDRESS;
+use k8s_openapi::{
+    api::core::v1::{
+        Capabilities, Container, HostPathVolumeSource, Pod, PodReadinessGate, PodSpec,
+        PodTemplateSpec, ResourceRequirements, SeccompProfile, Sysctl, Volume, VolumeMount,
+    },
+    apimachinery::pkg::api::resource::Quantity,
+};
+use kube::{ResourceExt, api::ObjectMeta};
+use sandgate_gateway::EXECD_PORT;
+use sandgate_runtime::Limits;
+use sandgate_server::{cpu_millis, memory_bytes};
+use serde_json::json;
+pub(crate) use state::{
+    condition, entrypoint, failure, has_ended, is_available, node, unschedulable,
+};
+pub(crate) use strict::read;
+
+use crate::{Settings, names};
+
+/// With a sandbox's id, the name of the Secret that holds its vault.
+pub(crate) const VAULT_PREFIX: &str = "sandgate-vault-";
+
+const CONTAINER: &str = "sandbox";
+const EXECD_VOLUME: &str = "sandgate-execd";
+const LOW_PORTS: &str = "net.ipv4.ip_unprivileged_port_start";
+/// With none, the pod's object would go before its processes do.
+const GRACE_SECONDS: i64 = 1;
+
+/// A field that we do not implement, or that could defeat the gate.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{field}: {why}")]
+pub(crate) struct Refusal {
+    pub field: String,
+    pub why: String,
+}
+
+impl Refusal {
+    pub(crate) fn new(field: impl Display, why: impl Display) -> Self {
+        Self { field: field.to_string(), why: why.to_string() }
+    }
+
+    /// Names the field from further out.
+    pub(crate) fn within(self, parent: &str) -> Self {
+        Self { field: format!("{parent}.{}", self.field), ..self }
+    }
+}
+
+/// The caller adds the owner, and any other label of ours: a template may have none.
+pub(crate) fn build(
+    template: &PodTemplateSpec,
+    name: &str,
+    namespace: &str,
+    settings: &Settings,
+) -> Result<Pod, Refusal> {
+    vet::template(template)?;
+    let given = template.metadata.clone().unwrap_or_default();
+    let mut spec = template.spec.clone().unwrap_or_default();
+    let container = &mut spec.containers[0];
+    let entrypoint = [container.command.take(), container.args.take()];
+    let entrypoint: Vec<String> = entrypoint.into_iter().flatten().flatten().collect();
+    hold(container, settings);
+    gate(&mut spec, settings);
+
+    let metadata = ObjectMeta {
+        name: Some(name.to_owned()),
+        namespace: Some(namespace.to_owned()),
+        labels: given.labels,
+        annotations: given.annotations,
+        ..ObjectMeta::default()
+    };
+    let mut pod = Pod { metadata, spec: Some(spec), status: None };
+    pod.labels_mut().insert(names::ROLE.into(), names::SANDBOX.into());
+    pod.annotations_mut().insert(names::ENTRYPOINT.into(), json!(entrypoint).to_string());
+    Ok(pod)
+}
+
+/// The operator's template, with this image and these limits. A pod has no field for a limit on
+/// processes: that is the kubelet's `podPidsLimit`.
+pub(crate) fn template(settings: &Settings, image: &str, limits: Limits) -> PodTemplateSpec {
+    let mut template = settings.template.clone();
+    let containers = &mut template.spec.get_or_insert_default().containers;
+    if containers.is_empty() {
+        containers.push(Container::default());
+    }
+    containers[0].image = Some(image.to_owned());
+    let resources = containers[0].resources.get_or_insert_default();
+    if let Some(millis) = limits.cpu_millis {
+        limit(resources, "cpu", format!("{millis}m"), cpu_millis);
+    }
+    if let Some(bytes) = limits.memory_bytes {
+        limit(resources, "memory", bytes.to_string(), memory_bytes);
+    }
+    template
+}
+
+/// The template's request stays, unless it is above the limit, which Kubernetes would refuse.
+fn limit(
+    resources: &mut ResourceRequirements,
+    name: &str,
+    amount: String,
+    parse: fn(&str) -> Result<u64, String>,
+) {
+    if let Some(request) = resources.requests.as_mut().and_then(|requests| requests.get_mut(name))
+        && parse(&request.0).ok() > parse(&amount).ok()
+    {
+        request.0.clone_from(&amount);
+    }
+    resources.limits.get_or_insert_default().insert(name.into(), Quantity(amount));
+}
+
+fn hold(container: &mut Container, settings: &Settings) {
+    if container.name.is_empty() {
+        container.name = CONTAINER.into();
+    }
+    container.command = Some(guest::held_command(EXECD_PORT, POD_EDGE_ADDRESS));
+    if container.image_pull_policy.is_none() {
+        container.image_pull_policy.clone_from(&settings.image_pull_policy);
+    }
+    container.volume_mounts.get_or_insert_default().push(VolumeMount {
+        name: EXECD_VOLUME.into(),
+        mount_path: guest::EXECD_DIR.into(),
+        read_only: Some(true),
+        ..VolumeMount::default()
+    });
+
+    let security = container.security_context.get_or_insert_default();
+    let dropped = security.capabilities.take().and_then(|given| given.drop).unwrap_or_default();
+    let is_dropped = |name: &str| {
+        let mut dropped = dropped.iter().map(|word| word.to_ascii_uppercase());
+        dropped.any(|word| word == "ALL" || word.trim_start_matches("CAP_") == name)
+    };
+    let ours = guest::CAPABILITIES.iter().map(|name| name.trim_start_matches("CAP_"));
+    let kept = ours.filter(|name| !is_dropped(name)).map(String::from).collect();
+    security.capabilities = Some(Capabilities { add: Some(kept), drop: Some(vec!["ALL".into()]) });
+    security.allow_privilege_escalation = Some(false);
+}
+
+fn gate(spec: &mut PodSpec, settings: &Settings) {
+    let gate = PodReadinessGate { condition_type: names::ENFORCED.into() };
+    spec.readiness_gates.get_or_insert_default().push(gate);
+    spec.restart_policy = Some("Never".into());
+    spec.termination_grace_period_seconds = Some(GRACE_SECONDS);
+    spec.automount_service_account_token = Some(false);
+    spec.enable_service_links = Some(false);
+    if spec.runtime_class_name.is_none() {
+        spec.runtime_class_name.clone_from(&settings.runtime_class);
+    }
+    // The type keeps the pod waiting on a node where no agent has ever run.
+    let path = settings.share.to_string_lossy().into_owned();
+    spec.volumes.get_or_insert_default().push(Volume {
+        name: EXECD_VOLUME.into(),
+        host_path: Some(HostPathVolumeSource { path, type_: Some("Directory".into()) }),
+        ..Volume::default()
+    });
+
+    let security = spec.security_context.get_or_insert_default();
+    security.seccomp_profile =
+        Some(SeccompProfile { type_: "RuntimeDefault".into(), localhost_profile: None });
+    security.sysctls = Some(vec![Sysctl { name: LOW_PORTS.into(), value: "0".into() }]);
+}

@@ -1,0 +1,92 @@
+//! What a pod's status says about its sandbox.
+
+use k8s_openapi::api::core::v1::{ContainerState, Pod, PodCondition};
+use kube::ResourceExt;
+
+use crate::names;
+
+/// The kubelet's reasons for a container that waits on something wrong. It keeps trying.
+const STUCK: [&str; 8] = [
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "ErrImageNeverPull",
+    "InvalidImageName",
+    "ImageInspectError",
+    "CreateContainerConfigError",
+    "CreateContainerError",
+    "RunContainerError",
+];
+
+/// Whether it is enforced, alive and not being deleted. It may be taken all the same.
+///
+/// The agent has heard from execd, so this does not wait for the kubelet, which can take a second
+/// longer to report that the container runs.
+pub(crate) fn is_available(pod: &Pod) -> bool {
+    condition(pod, names::ENFORCED).is_some_and(|enforced| enforced.status == "True")
+        && pod.metadata.deletion_timestamp.is_none()
+        && !has_ended(pod)
+}
+
+/// Whether it will never run again, or never at all.
+pub(crate) fn has_ended(pod: &Pod) -> bool {
+    matches!(phase(pod), Some("Succeeded" | "Failed"))
+        || container(pod).is_some_and(|state| state.terminated.is_some())
+        || unenforceable(pod).is_some()
+}
+
+/// The reason, as Kubernetes or the agent spells it, and the message, if the pod cannot start or
+/// was ended from outside. A container's own exit is not among these.
+pub(crate) fn failure(pod: &Pod) -> Option<(String, String)> {
+    let told = |reason: &Option<String>, message: &Option<String>| {
+        Some((reason.clone()?, message.clone().unwrap_or_default()))
+    };
+    if let Some(enforced) = unenforceable(pod) {
+        let reason = enforced.reason.clone().or_else(|| Some("NotEnforced".into()));
+        return told(&reason, &enforced.message);
+    }
+    let status = pod.status.as_ref()?;
+    if phase(pod) == Some("Failed") && status.reason.is_some() {
+        return told(&status.reason, &status.message);
+    }
+    let state = container(pod)?;
+    match (&state.waiting, &state.terminated) {
+        (Some(waiting), _) if STUCK.contains(&waiting.reason.as_deref()?) => {
+            told(&waiting.reason, &waiting.message)
+        }
+        (_, Some(ended)) if ended.reason.as_deref() == Some("StartError") => {
+            told(&ended.reason, &ended.message)
+        }
+        _ => None,
+    }
+}
+
+/// The scheduler's message, while no node can take it.
+pub(crate) fn unschedulable(pod: &Pod) -> Option<&str> {
+    condition(pod, "PodScheduled").filter(|placed| placed.status == "False")?.message.as_deref()
+}
+
+/// Empty if nothing is to run but execd.
+pub(crate) fn entrypoint(pod: &Pod) -> Vec<String> {
+    let words = pod.annotations().get(names::ENTRYPOINT);
+    words.and_then(|words| serde_json::from_str(words).ok()).unwrap_or_default()
+}
+
+pub(crate) fn node(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref()
+}
+
+pub(crate) fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
+    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
+}
+
+fn unenforceable(pod: &Pod) -> Option<&PodCondition> {
+    condition(pod, names::ENFORCED).filter(|enforced| enforced.status == "False")
+}
+
+fn phase(pod: &Pod) -> Option<&str> {
+    pod.status.as_ref()?.phase.as_deref()
+}
+
+fn container(pod: &Pod) -> Option<&ContainerState> {
+    pod.status.as_ref()?.container_statuses.as_ref()?.first()?.state.as_ref()
+}
