@@ -4,6 +4,7 @@
 
 mod names;
 mod pod;
+mod reconciler;
 mod resources;
 mod settings;
 mod watch;

@@ -1,0 +1,95 @@
+//! Sends writes. A pass asks for a write again and again until the caches show its effect, so
+//! repeats are dropped here.
+
+use std::{collections::HashMap, future::pending, sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use kube::Client;
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout},
+};
+
+use super::write::{Change, Write, Writer};
+
+const AT_ONCE: usize = 8;
+const PATIENCE: Duration = Duration::from_secs(15);
+/// How long the same write to the same version of an object is taken for a repeat.
+const REPEAT: Duration = Duration::from_secs(2);
+
+pub(super) struct Outcome {
+    pub write: Write,
+    pub error: Option<String>,
+}
+
+pub(super) struct Queue<'a> {
+    client: &'a Client,
+    namespace: &'a str,
+    /// A claim is a batch's status, and does not wait behind the pods of a refill.
+    claims: Arc<Semaphore>,
+    others: Arc<Semaphore>,
+    sending: FuturesUnordered<BoxFuture<'a, Outcome>>,
+    recent: HashMap<(&'static str, String), Sent>,
+}
+
+enum Sent {
+    Unanswered,
+    Answered { version: Option<String>, at: Instant },
+}
+
+impl<'a> Queue<'a> {
+    pub(super) fn new(client: &'a Client, namespace: &'a str) -> Self {
+        let [claims, others] = [(); 2].map(|()| Arc::new(Semaphore::new(AT_ONCE)));
+        let (sending, recent) = Default::default();
+        Self { client, namespace, claims, others, sending, recent }
+    }
+
+    pub(super) fn submit(&mut self, writes: Vec<Write>) {
+        self.recent.retain(|_, sent| match sent {
+            Sent::Unanswered => true,
+            Sent::Answered { at, .. } => at.elapsed() < REPEAT,
+        });
+        for write in writes {
+            let key = (write.doing(), write.name.clone());
+            match self.recent.get(&key) {
+                Some(Sent::Unanswered) => continue,
+                Some(Sent::Answered { version, .. }) if *version == write.version => continue,
+                _ => self.recent.insert(key, Sent::Unanswered),
+            };
+            let is_claim = matches!(write.change, Change::BatchStatus(_));
+            let lane = if is_claim { self.claims.clone() } else { self.others.clone() };
+            let writer = Writer { client: self.client, namespace: self.namespace };
+            self.sending.push(Box::pin(async move {
+                let _turn = lane.acquire().await;
+                Outcome { error: send(&writer, &write).await.err(), write }
+            }));
+        }
+    }
+
+    /// Writes make progress only while this is awaited. Cancel safe.
+    pub(super) async fn next(&mut self) -> Outcome {
+        let Some(outcome) = self.sending.next().await else { return pending().await };
+        let Outcome { write, error } = &outcome;
+        if let Some(error) = error {
+            let (namespace, doing, name) = (self.namespace, write.doing(), &write.name);
+            tracing::warn!(namespace, "cannot {doing} {name}: {error}");
+        }
+        let answered = Sent::Answered { version: write.version.clone(), at: Instant::now() };
+        self.recent.insert((write.doing(), write.name.clone()), answered);
+        outcome
+    }
+}
+
+/// It is no failure that the object has changed or gone: a later pass will see that.
+async fn send(writer: &Writer<'_>, write: &Write) -> Result<(), String> {
+    let creates = write.version.is_none();
+    match timeout(PATIENCE, writer.send(write)).await {
+        Ok(Ok(())) => Ok(()),
+        Ok(Err(kube::Error::Api(status))) => match status.code {
+            404 | 409 if !creates || status.is_already_exists() => Ok(()),
+            _ => Err(status.message),
+        },
+        Ok(Err(error)) => Err(error.to_string()),
+        Err(_) => Err("the API server does not answer".into()),
+    }
+}
