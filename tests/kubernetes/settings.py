@@ -4,7 +4,6 @@ ACME_KEY, GLOBEX_KEY = "the-key-of-the-tenant-acme", "the-key-of-the-tenant-glob
 SERVICE = "web.shop.svc.cluster.local"
 VALUES = {
     "config": {
-        "egress": {"allow_internal": ["10.96.0.0/16"]},
         "tenant": [
             {"name": "acme", "api_keys": [ACME_KEY]},
             {"name": "globex", "api_keys": [GLOBEX_KEY], "namespace": "globex"},

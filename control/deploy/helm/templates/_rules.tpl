@@ -6,7 +6,8 @@ api:
   - {apiGroups: [""], resources: [secrets], resourceNames: [sandgate-keys], verbs: [get]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [sandgate-authority], verbs: [get, update]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [sandgate-reconciler], verbs: [get, update]}
 gateway:
   - {apiGroups: [""], resources: [secrets], resourceNames: [sandgate-keys], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
