@@ -51,7 +51,9 @@ class ClusterNode:
 
 
 class Kubernetes(Platform):
-    lacks = frozenset({"snapshots"})
+    lacks = frozenset({"snapshots", "own links", "own containers"})
+    """The CNI makes a pod's link. The kubelet and containerd unpack its image, mount its volumes,
+    write its /etc/hosts and choose its seccomp filter."""
 
     def __init__(self, world, values=None):
         self.cluster = Cluster(world)
@@ -98,23 +100,21 @@ class Kubernetes(Platform):
         return {name: pid for name, pid in pids.items() if pid}
 
     def holdings(self):
-        """Kubernetes removes things after it has answered, so this waits for what is leaving."""
+        self.settle()
+        stored = self._stored().items()
+        return {kind: sorted(item["metadata"]["name"] for item in items) for kind, items in stored}
 
-        def stored():
-            kinds = ["pods", "sandboxes", "secrets", "persistentvolumeclaims"]
-            return {kind: self.cluster.items(kind, SANDBOXES) for kind in kinds}
-
+    def settle(self):
         def leaving():
-            items = [item["metadata"] for items in stored().values() for item in items]
+            items = [item["metadata"] for items in self._stored().values() for item in items]
             there = {item["uid"] for item in items}
             owners = {owner["uid"] for item in items for owner in item.get("ownerReferences", [])}
             return any("deletionTimestamp" in item for item in items) or owners - there
 
         eventually(lambda: not leaving(), 120)
-        return {
-            kind: sorted(item["metadata"]["name"] for item in items)
-            for kind, items in stored().items()
-        }
+
+    def forget(self, sandbox):
+        self.cluster.kubectl("delete", "sandbox", f"--namespace={SANDBOXES}", sandbox)
 
     def reset(self):
         if not self.node.server:
@@ -122,6 +122,10 @@ class Kubernetes(Platform):
         with self.node.api() as api:
             for item in api.get("/sandboxes", params={"pageSize": 200}).json()["items"]:
                 api.delete(f"/sandboxes/{item['id']}").raise_for_status()
+
+    def _stored(self):
+        kinds = ["pods", "sandboxes", "secrets", "persistentvolumeclaims"]
+        return {kind: self.cluster.items(kind, SANDBOXES) for kind in kinds}
 
     def _schedule_on(self, chosen):
         for worker in self.cluster.workers:

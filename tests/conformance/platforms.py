@@ -1,7 +1,8 @@
 """Each runtime, as the tests see it from outside. Another runtime is another subclass."""
 
 import signal
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 
@@ -73,6 +74,14 @@ class Platform:
     def holdings(self):
         """All that sandboxes, snapshots and volumes take up."""
         raise NotImplementedError
+
+    def settle(self):
+        """Waits for what the runtime removes after a delete has been answered."""
+
+    def forget(self, sandbox):
+        """Removes its record, while the server is down."""
+        with closing(sqlite3.connect(self.node.state / "sandgate.db")) as database, database:
+            database.execute("DELETE FROM sandboxes WHERE id = ?", [sandbox])
 
     def reset(self):
         """Leaves the server as a test expects to find it."""

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 from opensandbox.models.execd import RunCommandOpts
 from opensandbox.models.execd_sync import ExecutionHandlersSync
 
@@ -67,12 +68,16 @@ def test_the_environment_is_ours_under_the_image_s_under_the_request_s(platform,
     }
 
 
-def test_it_has_its_own_name_one_link_and_files_that_it_may_replace(sandbox):
+def test_it_has_its_own_name_and_one_link(sandbox):
     assert sandbox.output("hostname; cat /etc/hostname").split() == [sandbox.id] * 2
+    assert sandbox.output("ls /sys/class/net").split() == ["eth0", "lo"]
+
+
+@pytest.mark.needs("own containers")
+def test_it_has_files_that_it_may_replace_and_room_for_shared_memory(sandbox):
     assert sandbox.output("cat /etc/hosts") == f"127.0.0.1 localhost {sandbox.id}\n::1 localhost"
     gateway = sandbox.output("ip route").split()[2]
     assert sandbox.output("cat /etc/resolv.conf") == f"nameserver {gateway}\noptions edns0"
-    assert sandbox.output("ls /sys/class/net").split() == ["eth0", "lo"]
     for path in ["/etc/hosts", "/etc/resolv.conf", "/etc/ssl/certs/ca-certificates.crt"]:
         assert sandbox.output(f"stat -c '%a %u' {path}") == "644 0"
         sandbox.output(f"cp {path} {path}.new && mv {path}.new {path}")
@@ -98,10 +103,14 @@ def test_root_has_few_capabilities_a_seccomp_filter_and_no_way_to_gain_more(sand
         "mknod /disk b 8 0",
         "echo 1 >/proc/sys/net/ipv4/ip_forward",
         "echo >>/opt/sandgate/execd",
-        # Docker's own profile allows this one.
-        "linux32 true",
     ]:
         assert sandbox.run(attempt)[0] not in (0, 127), attempt
+
+
+@pytest.mark.needs("own containers")
+def test_the_seccomp_filter_is_ours(sandbox):
+    # Docker's own profile allows this.
+    assert sandbox.run("linux32 true")[0] not in (0, 127)
 
 
 def test_memory_cpu_and_processes_are_limited(sandboxes):

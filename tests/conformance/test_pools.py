@@ -21,6 +21,9 @@ WARM = {"extensions": {"poolRef": "warm"}}
 def with_pool(shared_platform):
     image = shared_platform.image
     pool = {"name": "warm", "image": image, "size": SIZE, "cpu": "250m", "memory": "64Mi"}
+    if "own containers" in shared_platform.lacks:
+        # A claim can only lower a pod's limits, and these are what the SDK asks for by default.
+        pool |= {"cpu": "1", "memory": "2Gi"}
     shared_platform.reconfigure({"pool": [pool]})
     yield
     shared_platform.reconfigure({})
@@ -109,5 +112,13 @@ def test_a_restart_keeps_the_claimed_and_leaks_none_of_the_others(platform, pool
     platform.restart(signal.SIGKILL)
     assert len(pooled()) == SIZE
     assert sandbox.fetch("https://example.com")["server"] == SITE
+
+
+@pytest.mark.needs("own containers")
+def test_the_unclaimed_end_with_the_server(platform, pooled, sandboxes):
+    pooled()
+    sandbox = sandboxes.create(**WARM)
+    platform.restart(signal.SIGKILL)
+    pooled()
     platform.node.stop()
     assert set(platform.first_processes()) == {sandbox.id}

@@ -3,8 +3,6 @@
 import os
 import signal
 import socket
-import sqlite3
-from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
 
@@ -23,10 +21,15 @@ def sandbox(sandboxes):
 
 
 @pytest.fixture
-def cgroups(node, sandbox):
+def cgroups(platform, node, sandbox):
     """Returns a function that gives what is left of the sandbox's cgroups."""
     made = cgroups_of(node.pid(sandbox.id))
-    return lambda: [path for path in made if path.exists()]
+
+    def left():
+        platform.settle()
+        return [path for path in made if path.exists()]
+
+    return left
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
@@ -81,11 +84,10 @@ def test_a_paused_sandbox_stands_still_and_keeps_its_vault_through_a_restart(
     assert cgroups() == []
 
 
-def test_a_sandbox_with_no_record_is_removed_at_the_next_start(node, sandbox, cgroups):
+def test_a_sandbox_with_no_record_is_removed_at_the_next_start(platform, node, sandbox, cgroups):
     node.stop(signal.SIGKILL)
-    with closing(sqlite3.connect(node.state / "sandgate.db")) as database, database:
-        database.execute("DELETE FROM sandboxes")
     process = Path(f"/proc/{node.pid(sandbox.id)}/root")
+    platform.forget(sandbox.id)
     node.start()
     assert cgroups() == []
     assert not process.exists()

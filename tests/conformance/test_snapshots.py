@@ -3,12 +3,15 @@
 import signal
 from dataclasses import replace
 
+import pytest
 from opensandbox.models.sandboxes import Host, Volume
 
 from conformance.checks import refusal
 from conformance.platforms import toolbox
 from support import allow
 from vault_support import BEARER, bind, received
+
+pytestmark = pytest.mark.needs("snapshots")
 
 
 def test_a_snapshot_outlives_its_source_and_a_restart(platform, sandboxes):

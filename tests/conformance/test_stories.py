@@ -2,6 +2,8 @@
 
 import socket
 
+import pytest
+
 from conformance.checks import serve
 from lab.network import sh
 from lab.node import GATEWAY
@@ -87,6 +89,7 @@ def test_a_server_is_reached_on_every_route_and_execd_only_with_its_token(sandbo
     sandbox.curl_fails("127.0.0.1:44772/ping")
 
 
+@pytest.mark.needs("own links")
 def test_e15_it_works_under_a_firewall_that_drops_by_default(platform, sandboxes, node):
     rules = [["-i", "lo"], ["-m", "conntrack", "--ctstate", "ESTABLISHED"]]
     node.stop()

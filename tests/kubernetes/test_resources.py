@@ -8,7 +8,7 @@ from opensandbox.models.sandboxes import PVC, Volume
 
 from kubernetes.settings import ACME_KEY, GLOBEX_KEY
 from lab.cluster import condition
-from lab.cluster_release import SANDBOXES
+from lab.cluster_release import NAMESPACE, SANDBOXES
 from lab.world import ECHO_PORT, OTHER, SITE
 from support import REQUEST, allow, eventually
 
@@ -68,10 +68,19 @@ def test_deleting_the_resource_or_the_pod_ends_the_sandbox(platform, cluster, sa
     eventually(lambda: second.sdk.get_info().status.state == "Failed", 60)
 
 
-def test_a_policy_file_of_the_chart_is_picked_by_name(sandboxes):
+def test_a_policy_file_of_the_chart_changes_with_no_restart(cluster, release, node, sandboxes):
     sandbox = sandboxes.create(default=None, extensions={"sandgate.policy": "sites"})
     assert sandbox.fetch("-4 https://allowed.example")["server"] == SITE
     sandbox.curl_fails("https://example.com")
+
+    [agent] = release.pods("agent", node.worker)
+    release.upgrade({"policies": {"sites": '[[allow]]\nhosts = ["example.com"]\n'}})
+    # Any change to a pod has the kubelet refresh its volumes, which it does each minute otherwise.
+    touch = {"metadata": {"annotations": {"lab/touched": sandbox.id}}}
+    cluster.patch("pods", NAMESPACE, agent["metadata"]["name"], touch)
+    eventually(lambda: sandbox.run("curl -fsS https://example.com")[0] == 0, 150)
+    sandbox.curl_fails("https://allowed.example")
+    assert cluster.pid(release.pods("agent", node.worker)[0]) == cluster.pid(agent)
 
 
 def test_each_tenant_has_a_namespace_and_sees_no_other(platform, cluster, api):
