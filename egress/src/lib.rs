@@ -34,7 +34,7 @@ pub use outside::UpstreamProxy;
 pub use quota::{Quota, RateLimit};
 pub use rules::{Grants, Rules};
 pub use sandbox::Sandbox;
-pub use service::{Adopted, Egress, Settings};
+pub use service::{Adopted, Egress, POD_EDGE_ADDRESS, Settings, Wiring};
 pub use vault::{Binding, Credential, Form, HeaderRule, KEY_VARIABLE, Secret, Substitution};
 
 /// Runs blocking work off the async threads, and passes on its panic.

@@ -35,7 +35,19 @@ use crate::{
 
 const NAMES_DIR: &str = "names";
 
+/// Where [`Egress::dial`] connects from, with [`Wiring::Cni`].
+pub const POD_EDGE_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 44, 1);
+
+/// Who makes the sandboxes' links.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Wiring {
+    #[default]
+    Own,
+    Cni,
+}
+
 pub struct Settings {
+    pub wiring: Wiring,
     /// A directory of its own, for pins and other state that lasts until a reboot.
     pub dir: PathBuf,
     pub subnet: SubnetChoice,

@@ -4,6 +4,7 @@
 
 mod arguments;
 mod client;
+mod cluster;
 mod config;
 mod image;
 mod keys;
@@ -53,6 +54,9 @@ enum Command {
     /// Pull, load, list and remove the local runtime's images
     #[command(subcommand)]
     Image(image::Command),
+    /// Run the parts that only Kubernetes has
+    #[command(subcommand)]
+    Cluster(cluster::Command),
     /// Write a configuration with every key explained
     InitConfig {
         /// Absent: print it
@@ -83,6 +87,7 @@ fn main() -> ExitCode {
     let (outcome, failure) = match cli.command {
         Command::Serve { config } => (block_on("info", serve::serve(config)).map(|()| 0), 1),
         Command::Run(options) => (block_on("warn", run::run(*options)), run::OWN_FAILURE),
+        Command::Cluster(command) => (block_on("info", cluster::execute(command)).map(|()| 0), 1),
         Command::Policy(command) => (policy::execute(command), 1),
         Command::Image(command) => (block_on("warn", image::execute(command)).map(|()| 0), 1),
         Command::Client(command @ client::Command::Exec(_)) => {

@@ -20,6 +20,10 @@ pub(crate) fn check(oci_runtime: Option<&PathBuf>) -> anyhow::Result<()> {
     if !missing.is_empty() {
         bail!("this node cannot enforce a policy. It needs:\n  - {}", missing.join("\n  - "));
     }
+    prepare_process()
+}
+
+pub(crate) fn prepare_process() -> anyhow::Result<()> {
     // A core dump would hold secrets. This leaves the sandboxes' own limit alone.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     // Each relayed connection takes two descriptors.

@@ -23,8 +23,11 @@ use tokio_util::sync::CancellationToken;
 use crate::{config::Config, keys, preflight};
 
 pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
-    let config = Config::load(config.as_deref())?;
+    let mut config = Config::load(config.as_deref())?;
     config.ignored_keys().inspect(|warning| tracing::warn!("{warning}"));
+    if let Some(kubernetes) = config.kubernetes.take() {
+        return crate::cluster::api(config, kubernetes).await;
+    }
     let catalog = Catalog::load(config.policies.clone())?;
     preflight::check(config.docker.is_none().then_some(&config.local.program))?;
     let (mut interrupt, mut terminate) =
@@ -134,7 +137,7 @@ pub(crate) fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     bind().context(address)
 }
 
-fn lock(dir: &Path) -> anyhow::Result<File> {
+pub(crate) fn lock(dir: &Path) -> anyhow::Result<File> {
     let file = File::open(dir)?;
     match file.try_lock() {
         Ok(()) => Ok(file),

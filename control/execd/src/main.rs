@@ -90,7 +90,10 @@ async fn supervise(args: Args) -> Result<u8, Fatal> {
         Ok(started) => started.expect("the held routes last until they have started something"),
         Err(code) => return Ok(code),
     };
-    let code = init.wait(entrypoint).await;
+    let code = match entrypoint {
+        Some(entrypoint) => init.wait(entrypoint).await,
+        None => init.hold(std::future::pending()).await.unwrap_or_else(|code| code),
+    };
     let _ = timeout(LAST_REPLY, connection.closed()).await;
     Ok(code)
 }

@@ -4,6 +4,7 @@
 mod directories;
 mod docker;
 mod execd;
+pub mod guest;
 mod local;
 mod pin;
 mod profile;

@@ -22,6 +22,7 @@ fn open(dir: &TempDir, settings: Value) -> Result<Arc<FlowLog>, Error> {
         allow_internal: Vec::new(),
         quota: Quota::default(),
         workers: Vec::new(),
+        wiring: crate::Wiring::Own,
     };
     let log = FlowLog::open(
         &dir.path().join("flows.db"),

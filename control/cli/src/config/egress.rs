@@ -54,6 +54,7 @@ pub(super) fn settings(
         allow_internal: egress.allow_internal.clone(),
         quota: file.quota,
         workers: Vec::new(),
+        wiring: sandgate_egress::Wiring::Own,
     })
 }
 

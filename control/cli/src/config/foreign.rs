@@ -6,7 +6,7 @@ use sandgate_policies::{Source, SourceError};
 use toml::de::{DeTable, DeValue};
 
 /// By table. They tune its web server, its sidecars, its stores and its other runtimes.
-const IGNORED: [(&str, &str); 17] = [
+const IGNORED: [(&str, &str); 16] = [
     (
         "server",
         "backlog http limit_concurrency loop thread_pool_size timeout_graceful_shutdown timeout_keep_alive",
@@ -17,7 +17,6 @@ const IGNORED: [(&str, &str); 17] = [
     ("renew_intent", "enabled min_interval_seconds"),
     ("renew_intent.redis", "consumer_concurrency dsn enabled queue_key"),
     ("runtime", "execd_image execd_run_as_init"),
-    ("secure_runtime", "k8s_runtime_class"),
     ("docker", "host_ip port_range_max port_range_min publish_host"),
     ("ingress", "mode"),
     ("storage", "ossfs_mount_root volume_default_size"),
@@ -33,16 +32,15 @@ const IGNORED: [(&str, &str); 17] = [
     (
         "kubernetes",
         "batchsandbox_template_file execd_init_resources fastpath_endpoint fastpath_resource_pool \
-        fastpath_timeout_seconds fastpath_wait_ready_seconds image_pull_policy informer_enabled \
+        fastpath_timeout_seconds fastpath_wait_ready_seconds informer_enabled \
         informer_resync_seconds informer_watch_timeout_seconds insecure_skip_tls_verify kubeconfig_path \
-        namespace pool_acquisition_timeout_seconds read_burst read_qps sandbox_create_poll_interval_seconds \
-        sandbox_create_timeout_seconds template_s3_publish_secret workload_provider write_burst write_qps",
+        pool_acquisition_timeout_seconds read_burst read_qps sandbox_create_poll_interval_seconds \
+        template_s3_publish_secret workload_provider write_burst write_qps",
     ),
 ];
 /// Tables in which we know no key at all.
-const WHOLLY_THEIRS: [&str; 9] = [
+const WHOLLY_THEIRS: [&str; 8] = [
     "agent_sandbox",
-    "kubernetes",
     "log",
     "otel",
     "proxy",

@@ -5,6 +5,7 @@ mod check;
 mod egress;
 mod foreign;
 mod gateway;
+mod kubernetes;
 mod pools;
 mod runtime;
 mod tenants;
@@ -18,6 +19,7 @@ use std::{
 
 use anyhow::Context;
 use check::Checker;
+pub(crate) use kubernetes::Kubernetes;
 use sandgate_egress::{Authority, Quota};
 use sandgate_gateway::Tls;
 use sandgate_policies::{Source, SourceError};
@@ -50,6 +52,8 @@ pub(crate) struct Config {
     pub local: LocalSettings,
     /// Present if the server's runtime is Docker.
     pub docker: Option<DockerSettings>,
+    /// Present if it is Kubernetes.
+    pub kubernetes: Option<Kubernetes>,
     /// The keys of OpenSandbox's that are in the file, and mean nothing here.
     ignored: Vec<String>,
 }
@@ -60,6 +64,7 @@ struct File {
     server: Server,
     runtime: runtime::Runtime,
     docker: runtime::Docker,
+    kubernetes: kubernetes::Table,
     secure_runtime: runtime::SecureRuntime,
     images: sandgate_images::Settings,
     gateway: gateway::Gateway,
@@ -169,6 +174,7 @@ impl Config {
             },
             local: runtime::local(&source, &file, &egress),
             docker: runtime::docker(&check, &file)?,
+            kubernetes: kubernetes::settings(&check, &file, &egress.dir)?,
             egress,
             ignored,
         })

@@ -40,6 +40,27 @@ pub(super) struct Docker {
 pub(super) struct SecureRuntime {
     r#type: Option<Spanned<String>>,
     docker_runtime: Option<Spanned<String>>,
+    k8s_runtime_class: Option<String>,
+}
+
+impl Runtime {
+    pub(super) fn is_kubernetes(&self) -> bool {
+        self.r#type
+            .as_ref()
+            .is_some_and(|name| name.get_ref().trim().eq_ignore_ascii_case("kubernetes"))
+    }
+}
+
+impl SecureRuntime {
+    /// Absent if no secure runtime is asked for.
+    pub(super) fn runtime_class(&self, check: &Checker) -> Result<Option<String>, SourceError> {
+        let named = self.k8s_runtime_class.clone().filter(|name| !name.is_empty());
+        let kind = self.r#type.clone().filter(|kind| !kind.get_ref().is_empty());
+        let needed = check.one(&kind, |_| {
+            named.clone().ok_or("on Kubernetes, set k8s_runtime_class too".into())
+        })?;
+        Ok(needed.or(named))
+    }
 }
 
 impl Docker {
@@ -88,12 +109,11 @@ pub(super) fn docker(check: &Checker, file: &File) -> Result<Option<DockerSettin
     let File { runtime, docker, secure_runtime, .. } = file;
     let is_docker =
         check.one(&runtime.r#type, |name| match name.trim().to_ascii_lowercase().as_str() {
-            "local" => Ok(false),
+            "local" | "kubernetes" => Ok(false),
             "docker" => Ok(true),
-            "kubernetes" => {
-                Err("this version has no kubernetes runtime; use \"local\" or \"docker\"".into())
-            }
-            _ => Err(format!("{name:?} is not a runtime; use \"local\" or \"docker\"")),
+            _ => Err(format!(
+                "{name:?} is not a runtime; use \"local\", \"docker\" or \"kubernetes\""
+            )),
         })?;
     check.one(&docker.network_mode, |mode| match mode.trim().to_ascii_lowercase().as_str() {
         "bridge" | "none" => Ok(()),
@@ -115,8 +135,16 @@ pub(super) fn docker(check: &Checker, file: &File) -> Result<Option<DockerSettin
     .map(set);
     if is_docker != Some(true) {
         // Hardening that was asked for must not be dropped in silence.
-        let asked = [&apparmor, &seccomp, &kind, &named].into_iter().flatten();
-        let cause = "this key needs [runtime] type = \"docker\"; the local runtime has oci_runtime";
+        let (asked, cause) = match runtime.is_kubernetes() {
+            true => {
+                (vec![&apparmor, &seccomp], "this key is for Docker; use [kubernetes] pod_template")
+            }
+            false => (
+                vec![&apparmor, &seccomp, &kind, &named],
+                "this key needs [runtime] type = \"docker\"; the local runtime has oci_runtime",
+            ),
+        };
+        let asked = asked.into_iter().flatten();
         check.all(asked.chain(&docker.drop_capabilities), |_| Err::<(), _>(cause.into()))?;
         return Ok(None);
     }

@@ -18,6 +18,8 @@ pub(super) struct Tenant {
     pub name: Spanned<String>,
     api_keys: Vec<Spanned<String>>,
     pub guardrail: Option<String>,
+    /// On Kubernetes.
+    pub namespace: Option<Spanned<String>>,
     #[serde(default)]
     policies: Vec<Spanned<String>>,
     #[serde(default)]

@@ -1,7 +1,6 @@
 //! A sandbox's pod: one container that runs a held execd, so that no code of the image runs before
 //! the node's agent filters the pod.
 
-mod guest;
 mod state;
 mod strict;
 #[cfg(test)]
@@ -10,7 +9,6 @@ mod vet;
 
 use std::fmt::Display;
 
-use guest::POD_EDGE_ADDRESS;
 use k8s_openapi::{
     api::core::v1::{
         Capabilities, Container, HostPathVolumeSource, Pod, PodReadinessGate, PodSpec,
@@ -19,12 +17,14 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource::Quantity,
 };
 use kube::{ResourceExt, api::ObjectMeta};
+use sandgate_egress::POD_EDGE_ADDRESS;
 use sandgate_gateway::EXECD_PORT;
 use sandgate_runtime::Limits;
+use sandgate_runtime::guest;
 use sandgate_server::{cpu_millis, memory_bytes};
 use serde_json::json;
 pub(crate) use state::{
-    condition, entrypoint, failure, has_ended, is_available, node, unschedulable,
+    condition, container, entrypoint, failure, has_ended, is_available, node, unschedulable,
 };
 pub(crate) use strict::read;
 
@@ -85,6 +85,28 @@ pub(crate) fn build(
     pod.labels_mut().insert(names::ROLE.into(), names::SANDBOX.into());
     pod.annotations_mut().insert(names::ENTRYPOINT.into(), json!(entrypoint).to_string());
     Ok(pod)
+}
+
+/// Has execd run from a path that nobody could know beforehand. Call it on each pod that is created.
+///
+/// An image can declare a volume with its own files in it, and link that to any path that it knows.
+/// Its own program would then run in execd's place, before the pod is filtered.
+pub(crate) fn conceal(pod: &mut Pod) {
+    let dir = format!("{}{}", guest::SECRET_DIR, sandgate_server::new_id());
+    for container in pod.spec.iter_mut().flat_map(|spec| &mut spec.containers) {
+        container
+            .command
+            .iter_mut()
+            .flatten()
+            .take(1)
+            .for_each(|program| *program = format!("{dir}/execd"));
+        container.volume_mounts.get_or_insert_default().push(VolumeMount {
+            name: EXECD_VOLUME.into(),
+            mount_path: dir.clone(),
+            read_only: Some(true),
+            ..VolumeMount::default()
+        });
+    }
 }
 
 /// The operator's template, with this image and these limits. A pod has no field for a limit on

@@ -3,8 +3,8 @@
 
 use std::path::{Component, Path};
 
-use super::guest::EXECD_DIR;
 use k8s_openapi::api::core::v1::PodTemplateSpec;
+use sandgate_runtime::guest::EXECD_DIR;
 use serde_json::{Value, json};
 
 use super::{EXECD_VOLUME, Refusal, VAULT_PREFIX};

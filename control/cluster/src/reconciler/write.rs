@@ -92,6 +92,7 @@ impl Writer<'_> {
         match &write.change {
             Change::CreatePod { model, .. } => {
                 let mut pod = Pod::clone(model);
+                crate::pod::conceal(&mut pod);
                 pod.metadata.name = Some(write.name.clone());
                 self.api().create(&PostParams::default(), &pod).await.map(drop)
             }

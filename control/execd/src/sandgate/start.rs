@@ -21,7 +21,8 @@ use crate::process::{Child, Reaper};
 use crate::server::{Connection, Routes};
 
 pub(crate) struct Started {
-    pub(crate) entrypoint: Child,
+    /// Absent if nothing is to run but execd.
+    pub(crate) entrypoint: Option<Child>,
     /// Closes once the reply to the start has been sent.
     pub(crate) connection: Connection,
 }
@@ -70,7 +71,9 @@ async fn start(
     if started.is_none() {
         return Err(already_started());
     }
-    let argv = Argv::try_from(request.entrypoint)
+    let argv = (!request.entrypoint.is_empty())
+        .then(|| Argv::try_from(request.entrypoint))
+        .transpose()
         .map_err(|cause| refusal("INVALID_ENTRYPOINT", format!("the entrypoint {cause}")))?;
     let launcher = Launcher::new(hold.reaper.clone(), request.env);
     if let Some(hook) = request.pre_start
@@ -78,9 +81,12 @@ async fn start(
     {
         return Err(refusal("PRE_START_FAILED", format!("the preStart hook {cause}")));
     }
-    let entrypoint = init::spawn(&hold.reaper, launcher.command(&argv)?).map_err(|cause| {
-        refusal("INVALID_ENTRYPOINT", format!("cannot run {}: {cause}", argv.program()))
-    })?;
+    let run = |argv: Argv| {
+        init::spawn(&hold.reaper, launcher.command(&argv)?).map_err(|cause| {
+            refusal("INVALID_ENTRYPOINT", format!("cannot run {}: {cause}", argv.program()))
+        })
+    };
+    let entrypoint = argv.map(run).transpose()?;
 
     hold.routes.set(api::router(launcher));
     if let Some(started) = started.take() {

@@ -91,3 +91,10 @@ fn a_hook_that_times_out_loses_its_whole_group() {
     assert_eq!((&report["timedOut"], &report["exitCode"]), (&json!(true), &json!(137)));
     assert_goes_away(report["output"].as_str().unwrap().trim());
 }
+
+#[test]
+fn with_no_entrypoint_it_stays_and_takes_commands() {
+    let execd = Execd::held();
+    assert_eq!(execd.post(START, &json!({"entrypoint": []})).status, 204);
+    assert_eq!(execd.shell("echo here").stdout, ["here"]);
+}

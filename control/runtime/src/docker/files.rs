@@ -44,7 +44,7 @@ pub(super) struct Layers {
 type Basis = (String, Vec<PathBuf>);
 
 /// A directory comes before its contents.
-pub(super) struct Files(Vec<Entry>);
+pub(crate) struct Files(Vec<Entry>);
 
 #[derive(Clone)]
 struct Entry {
@@ -116,8 +116,11 @@ impl Layers {
 }
 
 impl Files {
+    pub(crate) fn staged_in(dir: &Path) -> io::Result<Self> {
+        read_tree(dir).map(Self)
+    }
     /// As a layer would lie on `root`: what is in the way is replaced, and no link is followed.
-    pub(super) fn write(&self, root: &OwnedFd) -> io::Result<()> {
+    pub(crate) fn write(&self, root: &OwnedFd) -> io::Result<()> {
         self.0.iter().try_for_each(|entry| {
             let named = |error: io::Error| {
                 io::Error::new(error.kind(), format!("/{}: {error}", entry.path.display()))
@@ -156,7 +159,7 @@ impl Files {
         archive.into_inner()
     }
 
-    pub(super) fn refusal(error: io::Error) -> Error {
+    pub(crate) fn refusal(error: io::Error) -> Error {
         match error.kind() {
             io::ErrorKind::IsADirectory
             | io::ErrorKind::NotADirectory

@@ -3,12 +3,12 @@
 
 mod container;
 mod daemon;
-mod files;
+pub(crate) mod files;
 mod fitting;
 mod image;
 mod launch;
 mod private;
-mod process;
+pub(crate) mod process;
 mod snapshot;
 mod survey;
 mod volume;

@@ -17,16 +17,16 @@ use rustix::{
 
 use crate::{Error, execd};
 
-pub(super) struct Process(OwnedFd);
+pub(crate) struct Process(OwnedFd);
 
-pub(super) struct Root {
+pub(crate) struct Root {
     pub files: OwnedFd,
     /// The uid and gid of the process.
     pub user: (u32, u32),
 }
 
 impl Process {
-    pub(super) fn open(pid: i64, container: &str) -> io::Result<Self> {
+    pub(crate) fn open(pid: i64, container: &str) -> io::Result<Self> {
         let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
         let stranger = || {
             io::Error::other(format!(
@@ -40,7 +40,7 @@ impl Process {
         if cgroups.contains(container) { Ok(process) } else { Err(stranger()) }
     }
 
-    pub(super) fn network(&self) -> Result<OwnedFd, Error> {
+    pub(crate) fn network(&self) -> Result<OwnedFd, Error> {
         let open = || {
             let namespace = self.file("ns/net")?;
             if namespace.metadata()?.ino() == fs::metadata("/proc/thread-self/ns/net")?.ino() {
@@ -54,7 +54,7 @@ impl Process {
     /// The container's own files, with nothing mounted over them: no `/proc`, and no volume that
     /// another sandbox could change while we are at work. Fails unless it runs our `execd`, so
     /// nothing inside can change them either.
-    pub(super) fn root(&self, execd: &Path) -> Result<Root, Error> {
+    pub(crate) fn root(&self, execd: &Path) -> Result<Root, Error> {
         const DOING: &str = "open the container's files";
         if !self.runs(execd).map_err(Error::during(DOING))? {
             return Err(Error::BadMount(format!("a mount hides {}", execd::PATH)));
@@ -102,7 +102,7 @@ impl Process {
         Ok((theirs.dev(), theirs.ino()) == (ours.dev(), ours.ino()))
     }
 
-    fn file(&self, name: &str) -> io::Result<File> {
+    pub(crate) fn file(&self, name: &str) -> io::Result<File> {
         Ok(openat(&self.0, name, OFlags::CLOEXEC, Mode::empty())?.into())
     }
 }

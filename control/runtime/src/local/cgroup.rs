@@ -12,7 +12,7 @@ use crate::{Limits, profile::CPU_PERIOD_MICROS};
 const ROOT: &str = "/sys/fs/cgroup";
 const V1_SWAP: &str = "memory.memsw.limit_in_bytes";
 
-pub(super) struct Cgroup {
+pub(crate) struct Cgroup {
     root: PathBuf,
     name: String,
 }
@@ -22,11 +22,16 @@ impl Cgroup {
         Self { root: ROOT.into(), name: format!("sandgate-{id}") }
     }
 
+    /// One that another made. `name` is its path in each hierarchy, with no slash before it.
+    pub(crate) fn at(name: &str) -> Self {
+        Self { root: ROOT.into(), name: name.to_owned() }
+    }
+
     pub(super) fn path(&self) -> String {
         format!("/{}", self.name)
     }
 
-    pub(super) fn limit(&self, limits: Limits) -> io::Result<()> {
+    pub(crate) fn limit(&self, limits: Limits) -> io::Result<()> {
         let (quota, memory) = (cpu_quota(limits), limits.memory_bytes);
         let or = |limit: Option<u64>, none: &str| limit.map_or(none.into(), |it| it.to_string());
         self.write("pids.max", &limits.pids.to_string())?;
@@ -60,21 +65,21 @@ impl Cgroup {
         text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
     }
 
-    pub(super) fn pids(&self) -> Vec<i32> {
+    pub(crate) fn pids(&self) -> Vec<i32> {
         let list = fs::read_to_string(self.file("pids.max").with_file_name("cgroup.procs"));
         list.unwrap_or_default().lines().flat_map(str::parse).collect()
     }
 
-    fn is_unified(&self) -> bool {
+    pub(crate) fn is_unified(&self) -> bool {
         self.root.join("cgroup.controllers").exists()
     }
 
-    fn file(&self, name: &str) -> PathBuf {
+    pub(crate) fn file(&self, name: &str) -> PathBuf {
         let controller = name.split('.').next().filter(|_| !self.is_unified());
         self.root.join(controller.unwrap_or("")).join(&self.name).join(name)
     }
 
-    fn write(&self, name: &str, value: &str) -> io::Result<()> {
+    pub(crate) fn write(&self, name: &str, value: &str) -> io::Result<()> {
         let file = File::options().write(true).truncate(true).open(self.file(name));
         file.and_then(|mut file| file.write_all(value.as_bytes())).map_err(|cause| {
             io::Error::new(cause.kind(), format!("cannot set {name} to {value}: {cause}"))

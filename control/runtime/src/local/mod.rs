@@ -2,14 +2,14 @@
 
 mod account;
 mod bundle;
-mod cgroup;
+pub(crate) mod cgroup;
 mod config;
 mod fitting;
 mod host_image;
 mod namespace;
 mod output;
 mod overlay;
-mod process;
+pub(crate) mod process;
 mod runc;
 mod source;
 mod storage;

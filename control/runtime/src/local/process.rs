@@ -87,7 +87,7 @@ impl Process {
     }
 }
 
-fn watch(pid: i32) -> io::Result<AsyncFd<OwnedFd>> {
+pub(crate) fn watch(pid: i32) -> io::Result<AsyncFd<OwnedFd>> {
     let pidfd = pidfd_open(Pid::from_raw(pid).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
     #[allow(unsafe_code)]
     // SAFETY: the `AsyncFd` owns the descriptor, and nothing replaces it.

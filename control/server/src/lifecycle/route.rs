@@ -68,8 +68,8 @@ impl Lifecycle {
     }
 
     /// Records a verdict of such a gateway.
-    pub fn observe(&self, sighting: Sighting) {
-        self.ingress.observe(sighting);
+    pub fn observe(&self, sandbox: &str, port: u16, request: Request, verdict: Result<&str, &str>) {
+        self.ingress.record(sandbox, port, request, verdict);
     }
 }
 
@@ -108,10 +108,16 @@ impl Dial for ThroughEdge {
 
 impl Observer for IngressFlows {
     fn observe(&self, Sighting { sandbox, port, method, path, verdict }: Sighting) {
+        self.record(sandbox, port, Request { method, path }, verdict);
+    }
+}
+
+impl IngressFlows {
+    fn record(&self, sandbox: &str, port: u16, request: Request, verdict: Result<&str, &str>) {
         let verdict = verdict.map_or_else(Verdict::deny, Verdict::allow);
         self.0.record(&FlowRecord {
             port: Some(port),
-            request: Some(Request { method, path }),
+            request: Some(request),
             ..FlowRecord::new(sandbox, Kind::Ingress, verdict)
         });
     }

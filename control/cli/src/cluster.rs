@@ -1,0 +1,142 @@
+//! The three roles on Kubernetes: `sandgate serve` is an API replica, and `sandgate cluster` runs
+//! the other two.
+
+use std::{
+    env,
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use anyhow::Context;
+use clap::Subcommand;
+use prometheus_client::registry::Registry;
+use sandgate_cluster::{AgentParts, ReplicaParts};
+use sandgate_egress::{
+    Wiring,
+    log::{self, FlowLog},
+};
+use sandgate_gateway::Gateway;
+use sandgate_server::{Catalog, Store, open_authority};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    config::{Config, Kubernetes},
+    keys, preflight,
+    serve::{listen, lock},
+    workers,
+};
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Filter the sandboxes of the node that NODE_NAME names
+    Agent {
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+    },
+    /// Run one replica of the gateway
+    Gateway {
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+    },
+    /// Print the custom resource definitions
+    Definitions,
+}
+
+pub(crate) async fn execute(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Agent { config } => agent(load(config)?).await,
+        Command::Gateway { config } => gateway(load(config)?).await,
+        Command::Definitions => {
+            Ok(io::stdout().write_all(sandgate_cluster::definitions().as_bytes())?)
+        }
+    }
+}
+
+pub(crate) async fn api(mut config: Config, kubernetes: Kubernetes) -> anyhow::Result<()> {
+    let key = config.api_key.take().context(
+        "replicas must share an API key; set [server] api_key or OPENSANDBOX_SERVER_API_KEY",
+    )?;
+    let (tls, account) = (config.api_tls.take(), kubernetes.agent_service_account.clone());
+    let parts = replica(config, kubernetes)?;
+    Ok(sandgate_cluster::run_api(parts, (key, tls), &account, until_signalled()?).await?)
+}
+
+async fn gateway((config, kubernetes): (Config, Kubernetes)) -> anyhow::Result<()> {
+    let public = listen(config.gateway.address)
+        .context("the gateway cannot listen; set [gateway] listen")?;
+    let parts = replica(config, kubernetes)?;
+    Ok(sandgate_cluster::run_gateway(parts, (public, workers::start()?), until_signalled()?)
+        .await?)
+}
+
+async fn agent((config, kubernetes): (Config, Kubernetes)) -> anyhow::Result<()> {
+    let node = env::var("NODE_NAME").context("set NODE_NAME to the name of this node")?;
+    let catalog = Catalog::load(config.policies.clone())?;
+    preflight::check(None)?;
+    let (state, dir) = (config.private_dir("")?, config.private_dir("agent")?);
+    let _lock = lock(&dir)?;
+    let database = dir.join("authority.db");
+    let store = Store::open(&database).with_context(|| database.display().to_string())?;
+    let key = keys::vault_key(&dir.join("authority.key"), store.authority().await?.is_some())?;
+    let authority = open_authority(&store, &key).await?;
+    let (flows, timed) =
+        (state.join("flows.db"), log::Settings { timed_ids: true, ..config.flows.clone() });
+    let flows = FlowLog::open(&flows, &timed, &config.egress)
+        .with_context(|| flows.display().to_string())?;
+
+    let parts = AgentParts {
+        node,
+        cluster: kubernetes.settings,
+        roots: config.sandbox_roots(&authority),
+        dir: config.private_dir("agent/pods")?,
+        sandboxes: config.sandboxes,
+        egress: sandgate_egress::Settings {
+            dir: dir.join("network"),
+            wiring: Wiring::Cni,
+            workers: workers::start()?,
+            ..config.egress
+        },
+        catalog,
+        flows,
+        gateway: Gateway::new(config.gateway, &mut Registry::default()),
+        store,
+        authority,
+        metrics: Registry::with_prefix("sandgate"),
+    };
+    Ok(sandgate_cluster::run_agent(parts, until_signalled()?).await?)
+}
+
+fn replica(config: Config, kubernetes: Kubernetes) -> anyhow::Result<ReplicaParts> {
+    preflight::prepare_process()?;
+    let mut metrics = Registry::with_prefix("sandgate");
+    Ok(ReplicaParts {
+        cluster: kubernetes.settings,
+        sandboxes: config.sandboxes,
+        catalog: Catalog::load(config.policies)?,
+        gateway: Gateway::new(config.gateway, &mut metrics),
+        listener: listen(config.api).context("cannot listen; set [server] port")?,
+        metrics,
+    })
+}
+
+fn load(path: PathBuf) -> anyhow::Result<(Config, Kubernetes)> {
+    let mut config = Config::load(Some(&path))?;
+    config.ignored_keys().inspect(|warning| tracing::warn!("{warning}"));
+    let kubernetes = config.kubernetes.take();
+    Ok((config, kubernetes.context("this command needs [runtime] type = \"kubernetes\"")?))
+}
+
+fn until_signalled() -> io::Result<CancellationToken> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let shutdown = CancellationToken::new();
+    let guard = shutdown.clone().drop_guard();
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = interrupt.recv() => drop(guard),
+            _ = terminate.recv() => drop(guard),
+        }
+    });
+    Ok(shutdown)
+}

@@ -1,0 +1,83 @@
+//! `[kubernetes]`.
+
+use std::{collections::BTreeMap, num::NonZeroU32, path::Path, time::Duration};
+
+use sandgate_cluster::Settings;
+use sandgate_policies::SourceError;
+use sandgate_server::is_label;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{File, check::Checker};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Table {
+    namespace: Option<Spanned<String>>,
+    image_pull_policy: Option<Spanned<String>>,
+    runtime_class: Option<String>,
+    sandbox_create_timeout_seconds: Option<NonZeroU32>,
+    agent_service_account: Option<String>,
+    pod_template: Option<Spanned<serde_json::Value>>,
+}
+
+pub(crate) struct Kubernetes {
+    pub settings: Settings,
+    pub agent_service_account: String,
+}
+
+/// `None` if the runtime is another.
+pub(super) fn settings(
+    check: &Checker,
+    file: &File,
+    state_dir: &Path,
+) -> Result<Option<Kubernetes>, SourceError> {
+    if !file.runtime.is_kubernetes() {
+        return Ok(None);
+    }
+    let table = &file.kubernetes;
+    let label = |name: &String| match is_label(name, 63) {
+        true => Ok(name.clone()),
+        false => Err(format!(
+            "the namespace {name:?} must be up to 63 lower-case letters, digits and '-'"
+        )),
+    };
+    let namespace = check.one(&table.namespace, label)?.unwrap_or("sandboxes".into());
+    let mut tenants = BTreeMap::new();
+    for tenant in &file.tenant {
+        let usual = format!("{namespace}-{}", tenant.name.get_ref());
+        let chosen = tenant.namespace.clone().unwrap_or(Spanned::new(tenant.name.span(), usual));
+        let own = check.one(&Some(chosen), |name| {
+            match *name == namespace || tenants.values().any(|other| other == name) {
+                true => Err(format!(
+                    "the namespace {name:?} has another owner; each tenant needs its own"
+                )),
+                false => label(name),
+            }
+        })?;
+        tenants.extend(own.map(|own| (tenant.name.get_ref().clone(), own)));
+    }
+    let seconds = table.sandbox_create_timeout_seconds.map_or(120, NonZeroU32::get);
+    let settings = Settings {
+        namespace,
+        tenants,
+        share: state_dir.join("share"),
+        runtime_class: table.runtime_class.clone().or(file.secure_runtime.runtime_class(check)?),
+        image_pull_policy: check.one(&table.image_pull_policy, |policy| match policy.as_str() {
+            "Always" | "IfNotPresent" | "Never" => Ok(policy.clone()),
+            _ => Err("image_pull_policy is \"Always\", \"IfNotPresent\" or \"Never\"".into()),
+        })?,
+        template: <_>::default(),
+        start_timeout: Duration::from_secs(seconds.into()),
+    };
+    let with_template = check.one(&table.pod_template, |template| {
+        settings.clone().with_template(template).map_err(|cause| format!("pod_template: {cause}"))
+    })?;
+    Ok(Some(Kubernetes {
+        settings: with_template.unwrap_or(settings),
+        agent_service_account: table
+            .agent_service_account
+            .clone()
+            .unwrap_or("sandgate-agent".into()),
+    }))
+}

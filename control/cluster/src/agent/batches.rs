@@ -1,0 +1,217 @@
+//! Starts the node's members of each batch, keeps them to the batch's terms, and reports on them
+//! all in one write.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use kube::ResourceExt;
+use sandgate_server::{Error, Record, Start, State, Status, Terms, chain};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Agent, View};
+use crate::{
+    error::Answer,
+    protocol::{Name, Report, hub},
+    records::{self, Reading},
+    resources::{BatchSandbox, Ending, Member, NodeReport},
+};
+
+const RETRY: Duration = Duration::from_secs(5);
+
+/// What the agent remembers of one batch.
+struct Tender {
+    agent: Arc<Agent>,
+    name: Name,
+    report: NodeReport,
+    /// The terms that each member was last given. One that was changed through the API keeps that
+    /// change until the batch's terms change.
+    given: HashMap<String, Value>,
+}
+
+impl View {
+    pub(super) fn members<'a>(&self, batch: &'a BatchSandbox) -> impl Iterator<Item = &'a Member> {
+        batch.members().iter().filter(|member| member.node.as_ref() == Some(&self.node))
+    }
+
+    pub(super) fn read_member(&self, batch: &BatchSandbox, member: &Member) -> Reading {
+        let pod = self.pods.get(&member.name);
+        records::read_member(
+            batch,
+            member,
+            pod.as_deref(),
+            (&self.settings, self.default_policy.as_deref()),
+        )
+    }
+}
+
+impl Agent {
+    pub(super) async fn follow_batches(self: Arc<Self>) {
+        let (mut tenders, mut changes) = (HashMap::new(), self.view.batches.changes());
+        loop {
+            let mut batches = self.view.batches.all();
+            batches.retain(|batch| self.view.members(batch).next().is_some());
+            let present: HashSet<_> = batches.iter().map(|batch| batch.uid()).collect();
+            tenders.retain(|uid, _| present.contains(uid));
+            for batch in batches {
+                let tend = || {
+                    AbortOnDropHandle::new(tokio::spawn(Tender::new(self.clone(), &batch).run()))
+                };
+                tenders.entry(batch.uid()).or_insert_with(tend);
+            }
+            let _ = changes.changed().await;
+        }
+    }
+}
+
+impl Tender {
+    fn new(agent: Arc<Agent>, batch: &BatchSandbox) -> Self {
+        let report = batch.report(&agent.view.node).cloned().unwrap_or_default();
+        let is_current = batch.metadata.generation == Some(report.observed_generation)
+            && report.problem.is_empty();
+        let started = report.running.iter().chain(&report.paused).filter(|_| is_current);
+        let given = started.map(|id| (id.clone(), terms(batch))).collect();
+        let name =
+            Name { namespace: batch.namespace().unwrap_or_default(), name: batch.name_any() };
+        Self { agent, name, report, given }
+    }
+
+    async fn run(mut self) {
+        let view = &self.agent.view;
+        let (mut batches, mut own, mut pods) =
+            (view.batches.changes(), view.sandboxes.changes(), view.pods.changes());
+        let mut sent = self.report.clone();
+        while let Some(batch) = self.agent.view.batches.get(&self.name.namespace, &self.name.name) {
+            self.tend(&batch).await;
+            if self.report != sent {
+                let report = Report { batch: self.name.clone(), report: self.report.clone() };
+                match self.agent.uplink.call::<()>(hub::REPORT, &report).await {
+                    Ok(()) => sent = report.report,
+                    Err(error) => {
+                        tracing::warn!(batch = self.name.name, "cannot report: {}", chain(&error))
+                    }
+                }
+            }
+            tokio::select! {
+                _ = batches.changed() => {}
+                _ = own.changed() => {}
+                _ = pods.changed() => {}
+                () = sleep(RETRY) => {}
+            }
+        }
+    }
+
+    async fn tend(&mut self, batch: &BatchSandbox) {
+        let (terms, members) = (terms(batch), Vec::from_iter(self.agent.view.members(batch)));
+        let work: Vec<_> =
+            members.iter().map(|member| self.bring_in_line(batch, member, &terms)).collect();
+        let outcomes = join_all(work).await;
+
+        let old = std::mem::take(&mut self.report);
+        let (report, mut given) = (&mut self.report, HashMap::new());
+        report.observed_generation = batch.metadata.generation.unwrap_or_default();
+        for (Member { name, .. }, outcome) in members.into_iter().zip(outcomes) {
+            let record = self.agent.own_member(&self.name.name, name);
+            match outcome {
+                Ok(()) => given.extend(record.as_ref().map(|_| (name.clone(), terms.clone()))),
+                Err(Error::Taken) => _ = report.refused.insert(name.clone()),
+                Err(error @ (Error::Refused { .. } | Error::UnknownPolicy(_))) => {
+                    report.problem = chain(&error)
+                }
+                Err(error) if record.is_some() => report.problem = chain(&error),
+                Err(error) => {
+                    let status = Status::new(State::Failed, "START_FAILED", chain(&error));
+                    report.ended.insert(name.clone(), ending(&status));
+                }
+            }
+            match record.as_ref().map(|record| &record.status) {
+                Some(Status { state: State::Running, .. }) => {
+                    _ = report.running.insert(name.clone())
+                }
+                Some(Status { state: State::Paused, .. }) => _ = report.paused.insert(name.clone()),
+                Some(Status { state: State::Pending, .. }) => {}
+                Some(status) => drop(report.ended.insert(name.clone(), ending(status))),
+                None => {
+                    report.ended.extend(old.ended.get(name).map(|end| (name.clone(), end.clone())));
+                    report.refused.extend(old.refused.get(name).cloned());
+                }
+            }
+        }
+        self.given = given;
+    }
+
+    async fn bring_in_line(
+        &self,
+        batch: &BatchSandbox,
+        member: &Member,
+        terms: &Value,
+    ) -> Answer<()> {
+        let (agent, id) = (&self.agent, &member.name);
+        let is_started = agent.own_member(&self.name.name, id).is_some();
+        let is_settled = match is_started {
+            true => self.given.get(id) == Some(terms),
+            false => {
+                let NodeReport { ended, refused, .. } = &self.report;
+                ended.contains_key(id) || refused.contains(id) || agent.view.pods.get(id).is_none()
+            }
+        };
+        if is_settled {
+            return Ok(());
+        }
+        let Reading { mut record, problem } = agent.view.read_member(batch, member);
+        if let Some(problem) = problem {
+            return Err(crate::error::refusal(
+                http::StatusCode::BAD_REQUEST,
+                "INVALID_POLICY",
+                problem,
+            ));
+        }
+        record.status = Status::starting();
+        if !is_started {
+            let start = Start::new(record.entrypoint.clone(), agent.env.clone());
+            agent.start(record.clone(), start, Some(self.name.name.clone())).await?;
+        }
+        agent.impose(record, batch.spec.pause.unwrap_or_default()).await
+    }
+}
+
+impl Agent {
+    fn own_member(&self, batch: &str, id: &str) -> Option<Arc<Record>> {
+        self.ledger.get(id).filter(|stored| stored.batch.as_deref() == Some(batch))?;
+        self.lifecycle.get(id).ok()
+    }
+
+    /// `record` is the member as its batch describes it.
+    async fn impose(self: &Arc<Self>, record: Record, paused: bool) -> Answer<()> {
+        let (this, id) = (self.clone(), record.id.clone());
+        let wanted = move |present| {
+            let described = records::resource(&record, &this.view.settings).spec;
+            this.ledger.edit(&record.id, |stored| {
+                if stored.version.is_none() {
+                    let spec = &mut stored.spec;
+                    (spec.network_policy, spec.policy) =
+                        (described.network_policy, described.policy);
+                    (spec.secure_access, spec.paused) = (described.secure_access, paused);
+                }
+            });
+            let Record { network_policy, policy_file, secure_access, .. } = record;
+            Ok(Terms { network_policy, policy_file, secure_access, paused, ..present })
+        };
+        self.lifecycle.conform(&id, wanted).await
+    }
+}
+
+fn terms(BatchSandbox { spec, .. }: &BatchSandbox) -> Value {
+    json!([spec.policy, spec.network_policy, spec.secure_access, spec.pause.unwrap_or_default()])
+}
+
+fn ending(Status { state, reason, message, .. }: &Status) -> Ending {
+    // A batch may have thousands, and a resource has room for about a megabyte.
+    let message = message[..message.floor_char_boundary(200)].to_owned();
+    Ending { state: state.as_str().into(), reason: reason.clone(), message }
+}

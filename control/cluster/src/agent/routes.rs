@@ -1,0 +1,91 @@
+//! What an agent answers to replicas: the API's routes for its own sandboxes, and three more.
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    extract::{DefaultBodyLimit, State},
+    response::Response,
+    routing::{any, post},
+};
+use bytes::Bytes;
+use http::{Request, request::Parts};
+use sandgate_gateway::PolicyApi;
+use sandgate_server::{ApiError, Error, Record, SandboxApi, node_routes};
+use tokio_util::sync::CancellationToken;
+
+use super::Agent;
+use crate::{
+    channel::MAX_MESSAGE,
+    error::unavailable,
+    protocol::{Launch, Usage, agent},
+    records,
+};
+
+impl Agent {
+    pub(super) fn routes(self: &Arc<Self>, shutdown: CancellationToken) -> Router {
+        let policy_port = any(policy_port).with_state(SandboxApi::new(self.lifecycle.clone()));
+        Router::new()
+            .route(agent::START, post(start))
+            .route(agent::USAGE, post(usage))
+            .with_state(self.clone())
+            .nest_service(agent::POLICY, policy_port)
+            .layer(DefaultBodyLimit::max(MAX_MESSAGE))
+            .fallback_service(node_routes(self.lifecycle.clone(), shutdown))
+    }
+}
+
+async fn start(
+    State(agent): State<Arc<Agent>>,
+    Json(launch): Json<Launch>,
+) -> Result<Json<Record>, ApiError> {
+    let (record, namespace) = (
+        records::read(&launch.sandbox, &agent.view.settings).record,
+        launch.sandbox.metadata.namespace,
+    );
+    if namespace.as_deref()
+        != Some(agent.view.settings.namespace_of(record.extras.tenant.as_deref()))
+    {
+        return Err(unavailable("the node's agent does not know this tenant yet").into());
+    }
+    // In a task, since preparing a pod must not stop halfway if the replica hangs up.
+    let started = tokio::spawn(async move { agent.start(record, launch.start, None).await });
+    Ok(Json(Record::clone(&*started.await.unwrap_or(Err(Error::Interrupted))?)))
+}
+
+/// One that was paused for being idle is running again at the answer.
+async fn usage(
+    State(agent): State<Arc<Agent>>,
+    Json(Usage { used, visits }): Json<Usage>,
+) -> Result<(), ApiError> {
+    let lifecycle = &agent.lifecycle;
+    for (visit, count) in visits.iter().filter(|(visit, _)| lifecycle.get(&visit.sandbox).is_ok()) {
+        let verdict = visit.verdict.as_deref().map_err(String::as_str);
+        let request = sandgate_policies::Request { method: &visit.method, path: &visit.path };
+        (0..*count).for_each(|_| lifecycle.observe(&visit.sandbox, visit.port, request, verdict));
+    }
+    for id in &used {
+        let _visit = lifecycle.gateway.activity(id).map(|activity| activity.enter());
+        if lifecycle.get(id).is_ok_and(|record| record.wakes_on_access()) {
+            match lifecycle.set_paused(id, false).await {
+                Ok(()) | Err(Error::NotPaused | Error::NotFound(_)) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The path begins with the sandbox's id. A replica has checked its token.
+async fn policy_port(
+    State(api): State<Arc<SandboxApi>>,
+    mut head: Parts,
+    body: Bytes,
+) -> Result<Response, ApiError> {
+    let path =
+        head.uri.path_and_query().map(|path| path.as_str()[1..].to_owned()).unwrap_or_default();
+    let (id, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
+    head.uri = rest.parse().map_err(|_| Error::NotFound(id.into()))?;
+    head.extensions.clear();
+    Ok(api.answer(id, Request::from_parts(head, body)).await.map(Into::into))
+}

@@ -1,0 +1,90 @@
+//! Finding a node's agent, and calling it.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use axum::body::Body;
+use bytes::Bytes;
+use http::{Request, Response};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Client, runtime::watcher};
+use sandgate_server::chain;
+use tokio::net::TcpStream;
+
+use crate::{
+    Error,
+    channel::Caller,
+    error::{Answer, unavailable},
+    keys::{Keys, agent_name},
+    names, pod,
+    protocol::{CONTROL_PORT, TUNNEL_PORT},
+    tunnel,
+    watch::Watched,
+};
+
+pub(crate) struct Agents {
+    pods: Watched<Pod>,
+    caller: Caller,
+    keys: Arc<Keys>,
+}
+
+impl Agents {
+    pub(super) async fn start(client: &Client, keys: Arc<Keys>) -> Result<Arc<Self>, Error> {
+        let caller = Caller::new(&keys.authority, Some(keys.replica()?))?;
+        Ok(Arc::new(Self { pods: watch_role(client, names::AGENT).await, caller, keys }))
+    }
+
+    pub(crate) fn nodes(&self) -> Vec<String> {
+        let mut nodes: Vec<_> = self
+            .pods
+            .all()
+            .iter()
+            .filter_map(|agent| pod::node(agent))
+            .map(str::to_owned)
+            .collect();
+        nodes.sort();
+        nodes.dedup();
+        nodes
+    }
+
+    pub(crate) async fn send(&self, node: &str, request: Request<Bytes>) -> Answer<Response<Body>> {
+        let address = self.address(node, CONTROL_PORT).map_err(unavailable)?;
+        self.caller.send(address, &agent_name(node), request).await.map_err(|error| {
+            unavailable(format!("the agent of the node {node} does not answer: {}", chain(&error)))
+        })
+    }
+
+    pub(super) async fn tunnel(
+        &self,
+        node: &str,
+        sandbox: &str,
+        port: u16,
+    ) -> io::Result<TcpStream> {
+        tunnel::open(self.address(node, TUNNEL_PORT)?, &self.keys.tunnel_key(node), sandbox, port)
+            .await
+    }
+
+    fn address(&self, node: &str, port: u16) -> io::Result<SocketAddr> {
+        let all = self.pods.all();
+        let found = all
+            .iter()
+            .filter(|agent| pod::node(agent) == Some(node))
+            .find_map(|agent| address(agent));
+        found
+            .map(|address| (address, port).into())
+            .ok_or_else(|| io::Error::other(format!("the node {node} has no agent")))
+    }
+}
+
+/// Our own pods, in the namespace of the installation.
+pub(crate) async fn watch_role(client: &Client, role: &str) -> Watched<Pod> {
+    let config = watcher::Config::default().labels(&names::having_role(role));
+    Watched::start(client, &[client.default_namespace().to_owned()], config).await
+}
+
+pub(crate) fn address(pod: &Pod) -> Option<IpAddr> {
+    pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()
+}

@@ -1,0 +1,92 @@
+//! Waits for a pod's container to run, or says why it will not.
+
+use std::time::{Duration, Instant};
+
+use kube::ResourceExt;
+use sandgate_runtime::{Error, guest::Container};
+use tokio::{task::spawn_blocking, time::sleep};
+
+use super::Pods;
+use crate::pod;
+
+/// For the watch to show a pod that an API replica has seen.
+const LONGEST_LAG: Duration = Duration::from_secs(30);
+/// The pause between looks, at first and when the pod is slow, as when its image is being pulled.
+const PAUSE: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(200));
+const SLOW: Duration = Duration::from_secs(5);
+
+impl Pods {
+    pub(super) async fn await_container(&self, id: &str) -> Result<Container, Error> {
+        let (began, mut is_seen, mut looks) = (Instant::now(), false, 0_u32);
+        loop {
+            match self.get(id).filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
+                None if !is_seen && began.elapsed() < LONGEST_LAG => {}
+                None => return Err(Error::Unavailable("the sandbox's pod was deleted".into())),
+                Some(pod) => {
+                    is_seen = true;
+                    if let Some((reason, message)) = pod::failure(&pod) {
+                        return Err(explain(&reason, message));
+                    }
+                    if pod::has_ended(&pod) {
+                        return Err(Error::Unavailable("the pod's container has ended".into()));
+                    }
+                    let spec = pod.spec.as_ref();
+                    if spec.is_some_and(|spec| spec.host_network == Some(true)) {
+                        let cause = "a pod on the node's network has no link of its own to filter";
+                        return Err(Error::Unavailable(cause.into()));
+                    }
+                    // An admission webhook may have added one.
+                    if spec.is_some_and(|spec| {
+                        spec.containers.len() + spec.init_containers.iter().flatten().count() > 1
+                    }) {
+                        let cause = "the pod has another container, which nothing holds back until it is filtered";
+                        return Err(Error::Unavailable(cause.into()));
+                    }
+                    let is_running =
+                        pod::container(&pod).is_some_and(|state| state.running.is_some());
+                    let may_be_hidden =
+                        is_running && spec.is_some_and(|spec| spec.runtime_class_name.is_some());
+                    let (finder, uid) = (self.finder.clone(), pod.uid().unwrap_or_default());
+                    looks += 1;
+                    let look = move || {
+                        let cgroup = finder.find(&uid, is_running || looks % 16 == 0)?;
+                        cgroup.execd().or_else(|| cgroup.networked().filter(|_| may_be_hidden))
+                    };
+                    if let Some(container) =
+                        spawn_blocking(look).await.ok().flatten().and_then(Container::open)
+                    {
+                        return Ok(container);
+                    }
+                }
+            }
+            sleep(if began.elapsed() < SLOW { PAUSE.0 } else { PAUSE.1 }).await;
+        }
+    }
+}
+
+/// The kubelet has one reason for every failed pull, so the registry's words must tell them apart.
+fn explain(reason: &str, message: String) -> Error {
+    let lower = message.to_lowercase();
+    let says = |words: &[&str]| words.iter().any(|word| lower.contains(word));
+    match reason {
+        "InvalidImageName" | "ErrImageNeverPull" => Error::UnknownImage(message),
+        "ErrImagePull" | "ImagePullBackOff" => {
+            if says(&["unauthorized", "authorization", "denied", "forbidden", "no basic auth"]) {
+                Error::ImageDenied(message)
+            } else if says(&["digest", "extract", "no match for platform", "unexpected commit"]) {
+                Error::BadImage(message)
+            } else if says(&["not found", "manifest unknown"]) {
+                Error::UnknownImage(message)
+            } else {
+                Error::Pull(message)
+            }
+        }
+        "CreateContainerError" | "ImageInspectError" => Error::BadImage(message),
+        "CreateContainerConfigError" | "RunContainerError" | "StartError"
+            if says(&["mount", "subpath"]) =>
+        {
+            Error::BadMount(message)
+        }
+        _ => Error::Unavailable(format!("{reason}: {message}")),
+    }
+}

@@ -1,0 +1,195 @@
+//! Between the lifecycle's records and the resources that store them. A record that comes from a
+//! resource has neither its tokens nor its vault, which no resource holds.
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::{ResourceExt, api::ObjectMeta};
+use sandgate_gateway::Tokens;
+use sandgate_policies::NetworkPolicy;
+use sandgate_runtime::Limits;
+use sandgate_server::{Extras, Record, State, Status, chain, cpu_millis, memory_bytes};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::{
+    Settings, names, pod,
+    resources::{BatchSandbox, Member, Sandbox, SandboxSpec, SandboxStatus},
+};
+
+/// A record, and what was wrong with its resource. A policy that is wrong reads as denying all.
+pub(crate) struct Reading {
+    pub record: Record,
+    pub problem: Option<String>,
+}
+
+pub(crate) fn resource(record: &Record, settings: &Settings) -> Sandbox {
+    let Status { state, reason, message, last_transition_at } = record.status.clone();
+    let mut extras = record.extras.clone();
+    // The namespace says whose it is.
+    let namespace = settings.namespace_of(extras.tenant.take().as_deref()).to_owned();
+    let mut options = json!(extras);
+    if let Value::Object(fields) = &mut options {
+        fields.retain(|_, value| ![json!(null), json!({}), json!([])].contains(value));
+    }
+    Sandbox {
+        metadata: ObjectMeta {
+            name: Some(record.id.clone()),
+            namespace: Some(namespace),
+            ..ObjectMeta::default()
+        },
+        spec: SandboxSpec {
+            image: record.image.clone(),
+            entrypoint: record.entrypoint.clone(),
+            metadata: record.metadata.clone(),
+            created_at: record.created_at.to_string(),
+            expires_at: record.expires_at.map(|time| time.to_string()),
+            paused: state == State::Paused,
+            network_policy: record.network_policy.as_ref().map(|policy| json!(policy)),
+            policy: record.policy_file.clone(),
+            secure_access: record.secure_access,
+            link_generation: record.tokens.link_generation,
+            options: Some(options),
+            node: None,
+        },
+        status: Some(SandboxStatus {
+            state: state.as_str().into(),
+            reason,
+            message,
+            last_transition_at: last_transition_at.to_string(),
+            last_output: record.last_output.clone(),
+            conditions: Vec::new(),
+        }),
+    }
+}
+
+pub(crate) fn read(sandbox: &Sandbox, settings: &Settings) -> Reading {
+    let (spec, status) = (sandbox.spec.clone(), sandbox.status.clone().unwrap_or_default());
+    let mut problem = None;
+    let network_policy = own_policy(spec.network_policy, &mut problem);
+    let options = spec.options.map(|options| parse::<Extras>("options", options));
+    let mut extras = options
+        .and_then(|options| options.map_err(|cause| problem = Some(cause)).ok())
+        .unwrap_or_default();
+    extras.runtime = Some("kubernetes".into());
+    extras.tenant = settings.tenant_in(&sandbox.namespace().unwrap_or_default()).map(str::to_owned);
+    let expires_at = spec.expires_at.and_then(|time| {
+        time.parse().map_err(|cause| problem = Some(format!("expiresAt: {cause}"))).ok()
+    });
+    let record = Record {
+        id: sandbox.name_any(),
+        image: spec.image,
+        entrypoint: spec.entrypoint,
+        metadata: spec.metadata,
+        created_at: spec.created_at.parse().unwrap_or_default(),
+        expires_at,
+        status: Status {
+            state: state_named(&status.state),
+            reason: status.reason,
+            message: status.message,
+            last_transition_at: status.last_transition_at.parse().unwrap_or_default(),
+        },
+        network_policy,
+        policy_file: spec.policy,
+        sealed_vault: None,
+        secure_access: spec.secure_access,
+        tokens: Tokens { link_generation: spec.link_generation, ..no_tokens() },
+        extras,
+        last_output: status.last_output,
+    };
+    Reading { record, problem }
+}
+
+/// A member that has no resource of its own. It goes with its batch, and so has no expiry.
+pub(crate) fn read_member(
+    batch: &BatchSandbox,
+    member: &Member,
+    pod: Option<&Pod>,
+    (settings, default_policy): (&Settings, Option<&str>),
+) -> Reading {
+    let (spec, mut problem) = (&batch.spec, None);
+    let seconds = batch.creation_timestamp().map_or(0, |time| time.0.as_second());
+    let created_at = jiff::Timestamp::from_second(seconds).unwrap_or_default();
+    let mut extras = Extras::default();
+    extras.runtime = Some("kubernetes".into());
+    extras.tenant = settings.tenant_in(&batch.namespace().unwrap_or_default()).map(str::to_owned);
+    extras.pool.clone_from(&spec.pool_ref);
+    let Limits { cpu_millis, memory_bytes, .. } = pod.map(limits).unwrap_or_default();
+    (extras.cpu_millis, extras.memory_bytes) = (cpu_millis, memory_bytes);
+    let default_policy = default_policy.filter(|_| spec.network_policy.is_none());
+    let record = Record {
+        id: member.name.clone(),
+        image: pod.and_then(image).unwrap_or_default().to_owned(),
+        entrypoint: pod.map(pod::entrypoint).unwrap_or_default(),
+        metadata: [(names::BATCH.to_owned(), batch.name_any())].into(),
+        created_at,
+        expires_at: None,
+        status: Status { last_transition_at: created_at, ..member_status(batch, member) },
+        network_policy: own_policy(spec.network_policy.clone(), &mut problem),
+        policy_file: spec.policy.as_deref().or(default_policy).map(str::to_owned),
+        sealed_vault: None,
+        secure_access: spec.secure_access,
+        tokens: no_tokens(),
+        extras,
+        last_output: String::new(),
+    };
+    Reading { record, problem }
+}
+
+/// Whether no agent has taken it on yet.
+pub(crate) fn is_unplaced(sandbox: &Sandbox) -> bool {
+    sandbox.spec.node.is_none()
+}
+
+/// Those of one etcd can be compared, which tells the newer of two sightings.
+pub(crate) fn version(object: &impl ResourceExt) -> u64 {
+    object.meta().resource_version.as_ref().and_then(|text| text.parse().ok()).unwrap_or_default()
+}
+
+pub(crate) fn image(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.containers.first()?.image.as_deref()
+}
+
+pub(crate) fn limits(pod: &Pod) -> Limits {
+    let amount = |name: &str, parse: fn(&str) -> Result<u64, String>| {
+        let resources = pod.spec.as_ref()?.containers.first()?.resources.as_ref()?;
+        parse(&resources.limits.as_ref()?.get(name)?.0).ok()
+    };
+    let (cpu_millis, memory_bytes) = (amount("cpu", cpu_millis), amount("memory", memory_bytes));
+    Limits { cpu_millis, memory_bytes, ..Limits::default() }
+}
+
+fn member_status(batch: &BatchSandbox, Member { name, node }: &Member) -> Status {
+    match node.as_ref().and_then(|node| batch.report(node)) {
+        Some(report) if report.running.contains(name) => {
+            Status::new(State::Running, "STARTED", "The sandbox is running.")
+        }
+        Some(report) if report.paused.contains(name) => {
+            Status::new(State::Paused, "PAUSED", "The sandbox is paused.")
+        }
+        report => {
+            report.and_then(|report| report.ended.get(name)).map_or_else(Status::starting, |end| {
+                Status::new(state_named(&end.state), &end.reason, &end.message)
+            })
+        }
+    }
+}
+
+fn own_policy(given: Option<Value>, problem: &mut Option<String>) -> Option<NetworkPolicy> {
+    let checked = parse("networkPolicy", given?).and_then(|policy: NetworkPolicy| {
+        policy.compile().map_err(|cause| format!("networkPolicy: {}", chain(&cause)))?;
+        Ok(policy)
+    });
+    Some(checked.map_err(|cause| *problem = Some(cause)).unwrap_or_default())
+}
+
+fn parse<T: DeserializeOwned>(field: &str, value: Value) -> Result<T, String> {
+    serde_path_to_error::deserialize(value).map_err(|cause| format!("{field}: {cause}"))
+}
+
+fn state_named(name: &str) -> State {
+    serde_json::from_value(name.into()).unwrap_or(State::Pending)
+}
+
+/// An empty token opens nothing.
+fn no_tokens() -> Tokens {
+    Tokens::new(String::new(), String::new(), String::new())
+}
