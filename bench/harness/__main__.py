@@ -15,12 +15,25 @@ from harness.inside import execd, idle
 from harness.kubernetes import kubernetes
 from harness.lanes import checked, dns, ingress, inspected, kernel
 from harness.pair import Pair
+from harness.revocation import revocation
 from harness.rig import THREADS, Rig
 from harness.starts import create
 
 ALL = {
     work.__name__: work
-    for work in [ingress, kernel, checked, inspected, dns, create, execd, idle, decide, kubernetes]
+    for work in [
+        ingress,
+        kernel,
+        checked,
+        inspected,
+        dns,
+        revocation,
+        create,
+        execd,
+        idle,
+        decide,
+        kubernetes,
+    ]
 }
 
 
