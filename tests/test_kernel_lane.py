@@ -216,7 +216,7 @@ def test_e16_half_closes_and_server_greetings_are_intact(sandboxes):
     assert read_all(connection) == FAREWELL
 
 
-def test_it_works_under_a_firewall_that_drops_by_default_and_cleans_up(own_node):
+def test_e15_it_works_under_a_firewall_that_drops_by_default_and_cleans_up(own_node):
     sh("iptables-nft", "-P", "FORWARD", "DROP")
     sh("iptables-nft", "-A", "INPUT", "-i", "lo", "-j", "ACCEPT")
     sh("iptables-nft", "-A", "INPUT", "-m", "conntrack", "--ctstate", "ESTABLISHED", "-j", "ACCEPT")
@@ -232,7 +232,7 @@ def test_it_works_under_a_firewall_that_drops_by_default_and_cleans_up(own_node)
     assert sh("iptables-nft", "-S") == before
 
 
-def test_a_link_that_loses_its_program_leaks_nothing(own_node):
+def test_e15_a_link_that_loses_its_program_leaks_nothing(own_node):
     own_node.start()
     sandbox = Sandboxes(own_node).create(allow(SITE))
     for pin in (own_node.state / "node/network/pins").glob("[0-9]*"):

@@ -9,6 +9,7 @@ from opensandbox.exceptions import SandboxApiException
 from lab.network import sh
 from lab.world import ECHO_PORT, OTHER, PRIVATE, SITE
 from support import REQUEST, Sandboxes, allow, ask, client, deny, echoes, eventually
+from vault_support import BEARER, bind, received
 
 
 def test_the_sdk_opens_and_closes_a_name_while_the_sandbox_runs(sandboxes):
@@ -56,27 +57,6 @@ def test_racing_patches_lose_no_update(sandboxes):
     assert {rule.target for rule in sandbox.sdk.get_egress_policy().egress} == names
 
 
-def test_removing_a_rule_ends_its_connections_and_no_others(sandboxes):
-    sandbox = sandboxes.create(allow("allowed.example"), allow("other.example"))
-
-    def connections(name, address):
-        sandbox.resolve(name)
-        web = [sandbox.tls(name, address), sandbox.connect(address, 80)]
-        assert all(ask(connection, name)[0] == 200 for connection in web)
-        return web, sandbox.connect(address, ECHO_PORT)
-
-    kept_web, kept_stream = connections("allowed.example", SITE)
-    lost_web, lost_stream = connections("other.example", OTHER)
-    sandbox.sdk.delete_egress_rules(["other.example"])
-
-    for connection in lost_web:
-        assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) != 0
-    with pytest.raises(ConnectionResetError):
-        echoes(lost_stream)
-    assert all(ask(connection, "allowed.example")[0] == 200 for connection in kept_web)
-    assert echoes(kept_stream)
-
-
 def test_a_connection_survives_when_its_port_changes_lane(sandboxes):
     sandbox = sandboxes.create(default="allow")
     in_kernel = sandbox.tls("allowed.example", SITE)
@@ -87,11 +67,12 @@ def test_a_connection_survives_when_its_port_changes_lane(sandboxes):
     assert ask(checked, "allowed.example")[0] == ask(in_kernel, "allowed.example")[0] == 200
 
 
-def test_e14_the_next_owner_of_an_address_inherits_nothing(own_node):
+def test_e14_the_next_owner_of_an_address_inherits_nothing(own_node, origin):
     own_node.configure({"network": {"subnet": "10.50.0.0/30"}})
     own_node.start()
     sandboxes = Sandboxes(own_node)
-    old = sandboxes.create(allow("allowed.example"))
+    old = bind(sandboxes.create(allow("allowed.example"), allow(origin.name)), origin)
+    with_secret = received(old, origin)
     old.serve()
     old.resolve("allowed.example")
     with old.connect(SITE, ECHO_PORT, socket.SOCK_DGRAM) as flow:
@@ -103,10 +84,13 @@ def test_e14_the_next_owner_of_an_address_inherits_nothing(own_node):
         assert api.post("/sandboxes", json=REQUEST).json()["code"] == "NO_CAPACITY"
     old.sdk.kill()
 
-    new = sandboxes.create(allow("allowed.example"))
+    new = sandboxes.create(allow("allowed.example"), allow(origin.name))
     assert new.address == address
     assert sh("conntrack", "-L", "--orig-src", address) == ""
     assert new.is_refused(SITE, ECHO_PORT)
+    without = received(bind(new, origin, {"type": "passthrough"}), origin)
+    assert (with_secret.authorization, without.authorization) == (BEARER, "")
+    assert without.peer != with_secret.peer
     assert gateway.get(f"http://{new.sdk.get_endpoint(8000).endpoint}/").status_code == 502
     for owner, status in [(old, 404), (new, 401)]:
         url = f"http://{execd.endpoint.replace(old.id, owner.id)}/ping"

@@ -10,6 +10,8 @@
 
 #include <linux/pkt_cls.h>
 
+#include "budget.h"
+#include "flows.h"
 #include "packet.h"
 
 #define DELIVER TC_ACT_OK
@@ -17,7 +19,6 @@
 
 #define NO_LANE (-1)
 #define DNS_PORT 53
-#define EVENTS_PER_SECOND 1000
 /* How long a UDP flow stays reported, and a first fragment vouches for the rest. */
 #define MEMORY_SECONDS 10
 
@@ -60,7 +61,7 @@ struct {
 
 struct udp_key {
 	__u32 ifindex;
-	__u32 ports_or_id;
+	__u32 ports;
 	struct address destination;
 };
 
@@ -71,17 +72,29 @@ struct {
 	__type(value, __u32); /* second */
 } reported_udp SEC(".maps");
 
+/* A sandbox has only so many places in the cache, so it cannot push out the entries of others. */
+#define FRAGMENT_PLACES 64
+
 struct fate {
+	struct address destination;
+	__u32 id;
+	__u32 table;
 	__u32 second;
-	__u32 forwarded;
+	__u32 action;
 };
 
 struct {
 	__uint(type, BPF_MAP_TYPE_LRU_HASH);
-	__uint(max_entries, 1 << 11);
-	__type(key, struct udp_key);
+	__uint(max_entries, 1 << 12);
+	__type(key, __u64); /* ifindex and place */
 	__type(value, struct fate);
 } fragments SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_QUEUE);
+	__uint(max_entries, 1 << 11);
+	__type(value, struct revoked);
+} revoked SEC(".maps");
 
 struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
@@ -95,12 +108,7 @@ struct {
 	__type(value, __u64);
 } lost_events SEC(".maps");
 
-static __always_inline __u32 now(void)
-{
-	return bpf_ktime_get_coarse_ns() / 1000000000;
-}
-
-/* The budget keeps one sandbox from filling the ring. A race between CPUs only blurs it. */
+/* The budget keeps one sandbox from filling the ring. */
 static __always_inline void report(__u32 ifindex, struct sandbox *sandbox, const struct packet *p,
 				   enum outcome outcome)
 {
@@ -111,15 +119,10 @@ static __always_inline void report(__u32 ifindex, struct sandbox *sandbox, const
 		.port = bpf_ntohs(p->destination_port),
 		.address = p->destination,
 	};
-	__u32 second = now(), zero = 0;
+	__u32 zero = 0;
 	__u64 *lost;
 
-	if (sandbox->second != second) {
-		sandbox->second = second;
-		sandbox->events = 0;
-	}
-	if (sandbox->events++ < EVENTS_PER_SECOND &&
-	    !bpf_ringbuf_output(&events, &event, sizeof(event), 0))
+	if (may_report(sandbox) && !bpf_ringbuf_output(&events, &event, sizeof(event), 0))
 		return;
 	lost = bpf_map_lookup_elem(&lost_events, &zero);
 	if (lost)
@@ -176,79 +179,150 @@ static __always_inline struct bpf_sock *find_socket(struct __sk_buff *skb, const
 	return bpf_skc_lookup_tcp(skb, &tuple, sizeof(tuple.ipv6), BPF_F_CURRENT_NETNS, 0);
 }
 
-/* Whether the segment belongs to a connection that ends in the edge. */
-static __always_inline bool ends_here(struct __sk_buff *skb, const struct packet *p)
+/* The state of the connection in the edge that the segment belongs to, or zero if there is none. */
+static __always_inline int state_here(struct __sk_buff *skb, const struct packet *p)
 {
 	struct bpf_sock *socket = find_socket(skb, p, &p->destination, p->destination_port);
+	int state;
 
 	if (!socket)
-		return false;
+		return 0;
+	state = socket->state;
 	bpf_sk_release(socket);
-	return true;
+	return state;
 }
 
 /* The proxy listens on loopback, so that only this can reach it. Without it, the SYN is refused. */
-static __always_inline void steer(struct __sk_buff *skb, const struct packet *p)
+static __always_inline bool steer(struct __sk_buff *skb, const struct packet *p)
 {
 	struct address loopback = { .words[3] = bpf_htonl(p->is_v6 ? 1 : INADDR_LOOPBACK) };
-	struct bpf_sock *listener;
+	struct bpf_sock *listener = find_socket(skb, p, &loopback, bpf_htons(proxy_port));
 
-	if (ends_here(skb, p))
-		return;
-	listener = find_socket(skb, p, &loopback, bpf_htons(proxy_port));
 	if (!listener)
-		return;
+		return false;
 	bpf_sk_assign(skb, listener, 0);
 	bpf_sk_release(listener);
+	return true;
+}
+
+/* A SYN for the proxy or the resolver. Their queues are shared, so each sandbox gets only a part. */
+static __always_inline int open_here(struct __sk_buff *skb, __u32 ifindex, struct sandbox *sandbox,
+				     const struct packet *p, bool is_dns)
+{
+	int state = state_here(skb, p);
+
+	if (!state || state == BPF_TCP_LISTEN) {
+		if (!may_connect(sandbox)) {
+			report(ifindex, sandbox, p, OVER_CONNECTIONS_PER_SECOND);
+			return is_dns ? DROP : DELIVER;
+		}
+		if (!may_begin_handshake(sandbox)) {
+			report(ifindex, sandbox, p, OVER_HANDSHAKES);
+			return DROP;
+		}
+		/* While the daemon is down, the refusal ends the handshake. */
+		if (is_dns ? !state : !steer(skb, p))
+			end_handshake(sandbox);
+	}
+	/* An accepted socket inherits the mark, which tells the daemon whose connection it is. */
+	skb->mark = ifindex;
+	return DELIVER;
+}
+
+/* Any other packet for the edge. One that completes a handshake gives that allowance back. */
+static __always_inline int deliver(struct __sk_buff *skb, struct sandbox *sandbox, const struct packet *p)
+{
+	if (sandbox->handshakes.spent > 0 && p->protocol == IPPROTO_TCP && !p->syn &&
+	    sandbox->handshakes.period == now() / HANDSHAKE_SECONDS &&
+	    state_here(skb, p) == BPF_TCP_NEW_SYN_RECV)
+		end_handshake(sandbox);
+	return DELIVER;
+}
+
+/* A packet that the policy lets the kernel forward. */
+static __always_inline int forward(struct __sk_buff *skb, __u32 ifindex, struct sandbox *sandbox,
+				   const struct packet *p)
+{
+	struct flow_key key = outbound_key(ifindex, p);
+	struct flow *flow = bpf_map_lookup_elem(&flows, &key);
+
+	if (flow) {
+		follow(&key, flow, p);
+	} else if (p->protocol == IPPROTO_TCP && !p->opens && state_here(skb, p)) {
+		/* A connection stays in the lane where it began, even if the policy has since moved. */
+		return deliver(skb, sandbox, p);
+	} else if (p->protocol != IPPROTO_TCP || p->syn) {
+		if (!may_connect(sandbox)) {
+			report(ifindex, sandbox, p, OVER_CONNECTIONS_PER_SECOND);
+			return DELIVER;
+		}
+		if (!begin_flow(&key, p, kernel_connections)) {
+			report(ifindex, sandbox, p, OVER_KERNEL_CONNECTIONS);
+			return DELIVER;
+		}
+	}
+	if (starts_flow(ifindex, p))
+		report(ifindex, sandbox, p, FORWARDED);
+	return TC_ACT_REDIRECT;
 }
 
 /* Returns TC_ACT_REDIRECT for the kernel lane. */
 static __always_inline int judge(struct __sk_buff *skb, __u32 ifindex, struct sandbox *sandbox,
 				 const struct packet *p)
 {
+	struct flow_key key;
 	int lane;
 
-	/* An accepted socket inherits the mark, which tells the daemon whose connection it is. */
 	if (p->destination_port == bpf_htons(DNS_PORT)) {
+		if (p->opens)
+			return open_here(skb, ifindex, sandbox, p, true);
+		if (p->protocol == IPPROTO_UDP && !may_query(skb, sandbox, p)) {
+			report(ifindex, sandbox, p, OVER_QUERIES);
+			return DROP;
+		}
 		skb->mark = ifindex;
-		return DELIVER;
+		return deliver(skb, sandbox, p);
 	}
 
 	lane = find_lane(sandbox, &p->destination, p->protocol, p->destination_port);
-	if (lane == NO_LANE)
+	if (lane == NO_LANE || (lane && !may_carry(skb, &sandbox->sent_due, p)))
 		return DROP;
 	if (p->opens && lane & LANE_CHECKED) {
-		skb->mark = ifindex;
-		steer(skb, p);
-		return DELIVER;
+		/* An earlier connection between these ports must not draw this one into the kernel lane. */
+		key = outbound_key(ifindex, p);
+		if (lane & LANE_FORWARD)
+			forget(&key);
+		return open_here(skb, ifindex, sandbox, p, false);
 	}
+	if (lane & LANE_FORWARD)
+		return forward(skb, ifindex, sandbox, p);
 	if (starts_flow(ifindex, p))
-		report(ifindex, sandbox, p, lane & LANE_FORWARD ? FORWARDED : REFUSED);
-	if (!(lane & LANE_FORWARD))
-		return DELIVER;
-	/* A connection stays in the lane where it began, even if the policy has since moved. */
-	if (p->protocol == IPPROTO_TCP && !p->opens && ends_here(skb, p))
-		return DELIVER;
-	return TC_ACT_REDIRECT;
+		report(ifindex, sandbox, p, REFUSED);
+	return deliver(skb, sandbox, p);
 }
 
 /* Later fragments carry no ports, so they share the fate of their first. */
 static __always_inline int judge_fragment(struct __sk_buff *skb, __u32 ifindex,
 					  struct sandbox *sandbox, const struct packet *p)
 {
-	struct udp_key key = { ifindex, p->fragment_id, p->destination };
-	struct fate first = { .second = now() }, *fate;
+	__u64 key = (__u64)ifindex << 32 | (p->fragment_id ^ p->fragment_id >> 8) % FRAGMENT_PLACES;
+	struct fate first = { p->destination, p->fragment_id, sandbox->table, now(), 0 }, *fate;
 	int action;
 
 	if (p->fragment == FIRST_FRAGMENT) {
 		action = judge(skb, ifindex, sandbox, p);
-		first.forwarded = action == TC_ACT_REDIRECT;
+		first.action = action;
 		bpf_map_update_elem(&fragments, &key, &first, BPF_ANY);
 		return action;
 	}
 	fate = bpf_map_lookup_elem(&fragments, &key);
-	if (fate && first.second - fate->second < MEMORY_SECONDS)
-		return fate->forwarded ? TC_ACT_REDIRECT : DELIVER;
+	if (fate && fate->id == first.id && same_address(&fate->destination, &first.destination) &&
+	    fate->table == first.table && first.second - fate->second < MEMORY_SECONDS) {
+		action = fate->action;
+		if (action == TC_ACT_REDIRECT && !may_carry(skb, &sandbox->sent_due, p))
+			return DROP;
+		return action;
+	}
 	report(ifindex, sandbox, p, STRAY_FRAGMENT);
 	return DROP;
 }
@@ -333,7 +407,66 @@ int from_node(struct __sk_buff *skb)
 		if (lane == NO_LANE || !(lane & LANE_FORWARD))
 			return DROP;
 	}
+	if (!may_receive(skb, sandbox, &p))
+		return DROP;
+	follow_reply(*ifindex, &p);
 	return bpf_redirect_peer(*ifindex, 0);
+}
+
+/* Attached only under a bandwidth quota. The sockets of the web lanes bear the sandbox's mark. */
+SEC("classifier")
+int from_lanes(struct __sk_buff *skb)
+{
+	__u32 ifindex = skb->mark;
+	struct sandbox *sandbox = bpf_map_lookup_elem(&sandboxes, &ifindex);
+	struct packet p = {};
+
+	if (!sandbox || parse(skb, &p) != PARSED || p.source_port == bpf_htons(DNS_PORT))
+		return TC_ACT_UNSPEC;
+	return may_receive(skb, sandbox, &p) ? TC_ACT_UNSPEC : DROP;
+}
+
+struct sweep {
+	__u32 ifindex;
+	bool is_unfinished;
+};
+
+static long revoke_if_denied(void *map __attribute__((unused)), struct flow_key *key,
+			     struct flow *flow, struct sweep *sweep)
+{
+	struct revoked connection = { .key = *key, .sent = flow->sent, .received = flow->received };
+	struct sandbox *sandbox;
+	int lane;
+
+	if (connection.key.ifindex != sweep->ifindex)
+		return 0;
+	sandbox = bpf_map_lookup_elem(&sandboxes, &connection.key.ifindex);
+	if (sandbox) {
+		lane = find_lane(sandbox, &key->destination, key->protocol, key->destination_port);
+		if (lane == NO_LANE || lane & LANE_FORWARD)
+			return 0;
+		connection.source = is_mapped(&key->destination) ? sandbox->v4 : sandbox->v6;
+		if (key->protocol == IPPROTO_TCP && bpf_map_push_elem(&revoked, &connection, 0)) {
+			sweep->is_unfinished = true;
+			return 1;
+		}
+	}
+	forget(&connection.key);
+	return 0;
+}
+
+/*
+ * Is never attached. The daemon runs it on a frame that begins with an ifindex, to move that
+ * sandbox's denied connections to `revoked`. Returns 1 if the queue was too short for them all.
+ */
+SEC("classifier")
+int sweep(struct __sk_buff *skb)
+{
+	struct sweep sweep = {};
+
+	bpf_skb_load_bytes(skb, 0, &sweep.ifindex, sizeof(sweep.ifindex));
+	bpf_for_each_map_elem(&flows, revoke_if_denied, &sweep, 0);
+	return sweep.is_unfinished;
 }
 
 char LICENSE[] SEC("license") = "Apache-2.0";

@@ -8,14 +8,20 @@ struct address {
 	__be32 words[4];
 };
 
+/* How much was spent in which period of time. */
+struct allowance {
+	__u32 period;
+	__s32 spent;
+};
+
 struct sandbox {
 	struct address v4;
 	struct address v6;
 	/* Names the sandbox's entries in `prefixes`. Changing it swaps the whole policy at once. */
 	__u32 table;
-	/* The event budget: how many were sent in which second. */
-	__u32 second;
-	__u32 events;
+	struct allowance events, connections, handshakes, queries;
+	/* The bandwidth, from the sandbox and to it. */
+	__u64 sent_due, received_due;
 };
 
 struct prefix_key {
@@ -31,6 +37,36 @@ struct port_key {
 	__be16 port;
 };
 
+struct flow_key {
+	__u32 ifindex;
+	__u32 protocol;
+	__be16 source_port;
+	__be16 destination_port;
+	struct address destination;
+};
+
+struct flow {
+	/* The sequence numbers that the remote end and the sandbox expect next. */
+	__u32 sent;
+	__u32 received;
+	__u32 expires;
+	__u16 sent_fin;
+	__u16 received_fin;
+};
+
+struct usage {
+	__s32 flows;
+	/* The second in which the sandbox last looked for expired flows. */
+	__u32 swept;
+};
+
+struct revoked {
+	struct flow_key key;
+	struct address source;
+	__u32 sent;
+	__u32 received;
+};
+
 enum lane {
 	LANE_FORWARD = 1,
 	LANE_CHECKED = 2,
@@ -44,6 +80,10 @@ enum outcome {
 	UNKNOWN_PROTOCOL,
 	STRAY_FRAGMENT,
 	MALFORMED,
+	OVER_KERNEL_CONNECTIONS,
+	OVER_CONNECTIONS_PER_SECOND,
+	OVER_HANDSHAKES,
+	OVER_QUERIES,
 };
 
 struct event {

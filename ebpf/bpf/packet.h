@@ -33,6 +33,12 @@ struct packet {
 	bool is_v6;
 	/* A TCP segment that asks for a new connection. */
 	bool opens;
+	bool syn, fin, rst;
+	/* A TCP segment with no data. */
+	bool is_bare;
+	/* The sequence number that follows the segment, and the one that it acknowledges. */
+	__u32 sequence_end;
+	__u32 acknowledged;
 };
 
 struct fragment_header {
@@ -41,6 +47,11 @@ struct fragment_header {
 	__be16 offset_and_more;
 	__be32 id;
 };
+
+static __always_inline __u32 now(void)
+{
+	return bpf_ktime_get_coarse_ns() / 1000000000;
+}
 
 static __always_inline bool is_mapped(const struct address *a)
 {
@@ -110,6 +121,7 @@ static __always_inline int parse_transport(struct __sk_buff *skb, struct packet 
 {
 	struct tcphdr tcp;
 	struct udphdr udp;
+	__u32 length;
 
 	/* TCP has no need to fragment, and a split header would hide its flags. */
 	if (p->fragment != WHOLE && p->protocol != IPPROTO_UDP)
@@ -123,6 +135,13 @@ static __always_inline int parse_transport(struct __sk_buff *skb, struct packet 
 		p->source_port = tcp.source;
 		p->destination_port = tcp.dest;
 		p->opens = tcp.syn && !tcp.ack;
+		p->syn = tcp.syn;
+		p->fin = tcp.fin;
+		p->rst = tcp.rst;
+		length = skb->len - p->payload_offset - tcp.doff * 4;
+		p->is_bare = !length;
+		p->sequence_end = bpf_ntohl(tcp.seq) + length + tcp.syn + tcp.fin;
+		p->acknowledged = bpf_ntohl(tcp.ack_seq);
 		return PARSED;
 	}
 	if (p->protocol == IPPROTO_UDP) {

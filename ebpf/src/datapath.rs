@@ -11,8 +11,9 @@ use ipnet::IpNet;
 use sandgate_policies::{Host, Policy, PortLanes};
 
 use crate::{
-    Error, Table,
+    Error, Revoked, Table,
     classes::Classes,
+    flows::Flows,
     layout::{self, Address, PrefixKey},
     table::named_lanes,
     take_map,
@@ -32,6 +33,7 @@ pub struct Datapath {
     pub(crate) owners: maps::HashMap<MapData, Address, u32>,
     pub(crate) prefixes: LpmTrie<MapData, PrefixKey, u32>,
     pub(crate) classes: Classes,
+    pub(crate) flows: Flows,
     installed: HashMap<u32, Installed>,
     last_table: u32,
 }
@@ -50,6 +52,7 @@ impl Datapath {
             owners: take_map(ebpf, "owners")?,
             prefixes: take_map(ebpf, "prefixes")?,
             classes: Classes::new(take_map(ebpf, "ports")?),
+            flows: Flows::new(ebpf)?,
             installed: HashMap::new(),
             last_table: 0,
         })
@@ -90,10 +93,25 @@ impl Datapath {
         result.map_err(Error::during("write a name's address to the kernel"))
     }
 
+    /// Forgets the flows that the sandbox's table now denies, and returns the TCP connections among
+    /// them. They carry nothing more, but their ends do not know that.
+    pub fn revoke(&mut self, interface: Interface) -> Result<Vec<Revoked>, Error> {
+        self.flows.sweep(interface.ifindex)
+    }
+
+    /// Forgets the flows that an earlier process counted for links which have no table now.
+    pub fn prune(&mut self) {
+        let counted: Vec<u32> = self.flows.usage.keys().flatten().collect();
+        for ifindex in counted.into_iter().filter(|link| !self.installed.contains_key(link)) {
+            self.flows.remove(ifindex);
+        }
+    }
+
     /// Forgets the sandbox. From here on, its link drops everything.
     pub fn remove(&mut self, interface: Interface) {
         // Removal fails only for a key that is already absent.
         let _ = self.sandboxes.remove(&interface.ifindex);
+        self.flows.remove(interface.ifindex);
         for address in addresses(interface) {
             let _ = self.owners.remove(&address);
         }
@@ -114,11 +132,12 @@ impl Datapath {
 
     fn activate(&mut self, interface: Interface, table: u32) -> Result<(), MapError> {
         let [v4, v6] = addresses(interface);
+        self.flows.count(interface.ifindex)?;
         self.owners.insert(v4, interface.ifindex, 0)?;
         self.owners.insert(v6, interface.ifindex, 0)?;
         self.sandboxes.insert(
             interface.ifindex,
-            layout::Sandbox { v4, v6, table, event_budget: [0; 2] },
+            layout::Sandbox { v4, v6, table, budgets: [0; 13] },
             0,
         )
     }

@@ -24,7 +24,7 @@ pub enum Outcome {
     Forwarded,
     /// The policy denies the flow.
     Refused,
-    /// No policy could allow the packet, for this reason.
+    /// The packet is turned away whatever the policy, for this reason.
     Dropped(&'static str),
 }
 
@@ -38,7 +38,7 @@ pub struct Events {
 pub struct LostEvents(Arc<Array<MapData, u64>>);
 
 /// In the order of `enum outcome` in bpf/layout.h.
-const OUTCOMES: [Outcome; 7] = [
+const OUTCOMES: [Outcome; 11] = [
     Outcome::Forwarded,
     Outcome::Refused,
     Outcome::Dropped("wrong source address"),
@@ -46,6 +46,10 @@ const OUTCOMES: [Outcome; 7] = [
     Outcome::Dropped("neither TCP nor UDP"),
     Outcome::Dropped("stray fragment"),
     Outcome::Dropped("malformed packet"),
+    Outcome::Dropped("quota: kernel_connections"),
+    Outcome::Dropped("quota: connections_per_second"),
+    Outcome::Dropped("quota: unfinished handshakes"),
+    Outcome::Dropped("quota: dns_per_second"),
 ];
 
 impl Events {

@@ -19,7 +19,28 @@ pub(crate) struct Sandbox {
     pub v4: Address,
     pub v6: Address,
     pub table: u32,
-    pub event_budget: [u32; 2],
+    /// The kernel's own counts of what the sandbox has spent. They start at zero.
+    pub budgets: [u32; 13],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    pub flows: i32,
+    swept: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Revoked {
+    ifindex: u32,
+    protocol: u32,
+    pub source_port: [u8; 2],
+    pub destination_port: [u8; 2],
+    pub destination: Address,
+    pub source: Address,
+    pub sent: u32,
+    pub received: u32,
 }
 
 #[repr(C)]
@@ -43,6 +64,10 @@ unsafe impl Pod for Sandbox {}
 unsafe impl Pod for PrefixKey {}
 // SAFETY: as above.
 unsafe impl Pod for PortKey {}
+// SAFETY: as above.
+unsafe impl Pod for Usage {}
+// SAFETY: as above.
+unsafe impl Pod for Revoked {}
 
 pub(crate) fn address(address: IpAddr) -> Address {
     match address {

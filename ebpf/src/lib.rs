@@ -1,4 +1,4 @@
-//! The kernel side of enforcement: two tcx programs, their maps, and the links that keep them
+//! The kernel side of enforcement: the tcx programs, their maps, and the links that keep them
 //! attached when the daemon is gone.
 //!
 //! The programs hold no rules of their own. A [`Table`] is compiled from a policy's decision
@@ -7,19 +7,32 @@
 mod classes;
 mod datapath;
 mod events;
+mod flows;
 mod layout;
 mod links;
 mod table;
 #[cfg(test)]
 mod tests;
 
+use std::path::Path;
+
 pub use datapath::{Datapath, Interface};
 pub use events::{Event, Events, LostEvents, Outcome};
-pub use links::{Direction, Links};
+pub use flows::Revoked;
+pub use links::{Direction, Links, Throttle};
 pub use table::{Table, TooComplex};
 
 /// The port on the edge's loopback that checked connections are steered to.
 pub const PROXY_PORT: u16 = 15001;
+
+/// The quotas of each sandbox that the kernel keeps. Zero means no limit.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Limits {
+    pub dns_per_second: u32,
+    pub connections_per_second: u32,
+    pub kernel_connections: u32,
+    pub bytes_per_second: u64,
+}
 
 /// A step that the kernel refused.
 #[derive(Debug, thiserror::Error)]
@@ -39,15 +52,31 @@ impl Error {
 }
 
 /// Loads fresh programs with empty maps. Links that are already pinned keep their old program, and
-/// its maps, until [`Links::attach`] swaps it: so a restart has no unfiltered moment, and no map
-/// layout ever has to be compatible with an older one.
-pub fn load(uplink_ifindex: u32) -> Result<(Datapath, Links, Events), Error> {
+/// its maps, until [`Links::attach`] swaps it: so a restart has no unfiltered moment, and no
+/// policy's layout ever has to be compatible with an older one.
+///
+/// Only the table of flows carries over, through `pins`, a directory on a BPF file system.
+pub fn load(
+    uplink_ifindex: u32,
+    limits: Limits,
+    pins: Option<&Path>,
+) -> Result<(Datapath, Links, Events), Error> {
     let object = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/filter.o"));
-    let mut ebpf = aya::EbpfLoader::new()
+    let mut loader = aya::EbpfLoader::new();
+    if let Some(dir) = pins {
+        for (map, pin) in flows::PINNED {
+            loader.map_pin_path(map, dir.join(pin));
+        }
+    }
+    let mut ebpf = loader
         // The programs read no kernel structures, so there is nothing to relocate.
         .btf(None)
         .override_global("uplink_ifindex", &uplink_ifindex, true)
         .override_global("proxy_port", &PROXY_PORT, true)
+        .override_global("dns_per_second", &limits.dns_per_second, true)
+        .override_global("connections_per_second", &limits.connections_per_second, true)
+        .override_global("kernel_connections", &limits.kernel_connections, true)
+        .override_global("bytes_per_second", &limits.bytes_per_second, true)
         .load(object)
         .map_err(Error::during(
             "create the eBPF maps (this needs CONFIG_BPF_SYSCALL and CAP_BPF)",
@@ -55,7 +84,7 @@ pub fn load(uplink_ifindex: u32) -> Result<(Datapath, Links, Events), Error> {
     // A program refers to its maps by descriptor, so it must be loaded while they are all open.
     Links::verify(&mut ebpf)?;
     let (datapath, events) = (Datapath::new(&mut ebpf)?, Events::new(&mut ebpf)?);
-    Ok((datapath, Links::new(ebpf), events))
+    Ok((datapath, Links::new(ebpf, limits.bytes_per_second > 0), events))
 }
 
 fn take_map<M>(ebpf: &mut aya::Ebpf, name: &str) -> Result<M, Error>

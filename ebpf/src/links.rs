@@ -5,10 +5,12 @@ use std::path::Path;
 use aya::programs::{
     LinkOrder, SchedClassifier, TcAttachType,
     links::{FdLink, PinnedLink},
-    tc::TcAttachOptions,
+    tc::{SchedClassifierLink, TcAttachOptions},
 };
 
-use crate::Error;
+use crate::{Error, flows::SWEEP};
+
+const FROM_LANES: &str = "from_lanes";
 
 /// Which traffic arrives on an interface.
 #[derive(Debug, Clone, Copy)]
@@ -17,18 +19,27 @@ pub enum Direction {
     FromNode,
 }
 
-pub struct Links(aya::Ebpf);
+pub struct Links {
+    ebpf: aya::Ebpf,
+    limits_bandwidth: bool,
+}
+
+/// Holds the web lanes to the bandwidth quota until it is dropped. It needs no pin, because they
+/// too end with the daemon.
+pub struct Throttle {
+    _link: SchedClassifierLink,
+}
 
 impl Links {
     pub(crate) fn verify(ebpf: &mut aya::Ebpf) -> Result<(), Error> {
-        [Direction::FromSandbox, Direction::FromNode].into_iter().try_for_each(|direction| {
-            let loaded = program(ebpf, direction)?.load();
+        ["from_sandbox", "from_node", FROM_LANES, SWEEP].into_iter().try_for_each(|name| {
+            let loaded = program_named(ebpf, name)?.load();
             loaded.map_err(Error::during("load the eBPF program (this needs Linux 6.6 or later)"))
         })
     }
 
-    pub(crate) fn new(ebpf: aya::Ebpf) -> Self {
-        Self(ebpf)
+    pub(crate) fn new(ebpf: aya::Ebpf, limits_bandwidth: bool) -> Self {
+        Self { ebpf, limits_bandwidth }
     }
 
     /// Filters `interface`, in the calling thread's network namespace, until `pin` is removed.
@@ -57,8 +68,21 @@ impl Links {
             .map_err(Error::during("attach the eBPF program (this needs tcx, from Linux 6.6)"))
     }
 
+    /// Limits what the web lanes send out of `interface`, if there is a bandwidth quota.
+    pub fn throttle(&mut self, interface: &str) -> Result<Option<Throttle>, Error> {
+        if !self.limits_bandwidth {
+            return Ok(None);
+        }
+        let program = program_named(&mut self.ebpf, FROM_LANES)?;
+        let first = TcAttachOptions::TcxOrder(LinkOrder::first());
+        let attached = program.attach_with_options(interface, TcAttachType::Egress, first);
+        let link = attached.and_then(|id| program.take_link(id));
+        link.map(|_link| Some(Throttle { _link }))
+            .map_err(Error::during("limit a link's bandwidth"))
+    }
+
     pub(crate) fn program(&mut self, direction: Direction) -> Result<&mut SchedClassifier, Error> {
-        program(&mut self.0, direction)
+        program(&mut self.ebpf, direction)
     }
 }
 
@@ -67,6 +91,13 @@ fn program(ebpf: &mut aya::Ebpf, direction: Direction) -> Result<&mut SchedClass
         Direction::FromSandbox => "from_sandbox",
         Direction::FromNode => "from_node",
     };
+    program_named(ebpf, name)
+}
+
+pub(crate) fn program_named<'a>(
+    ebpf: &'a mut aya::Ebpf,
+    name: &str,
+) -> Result<&'a mut SchedClassifier, Error> {
     let program = ebpf.program_mut(name).and_then(|program| program.try_into().ok());
     program.ok_or(name).map_err(Error::during("find an eBPF program"))
 }

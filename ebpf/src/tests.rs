@@ -13,7 +13,7 @@ use proptest::{
 };
 use sandgate_policies::{Flow, Host, Node, Policy, PolicyFile, Protocol, Transport};
 
-use crate::{Datapath, Direction, Events, Interface, Links, Outcome, Table};
+use crate::{Datapath, Direction, Events, Interface, Limits, Links, Outcome, Revoked, Table};
 
 const SANDBOX: Interface = Interface {
     ifindex: 7,
@@ -49,10 +49,18 @@ struct Kernel {
 impl Kernel {
     fn with(text: &str) -> Self {
         let (datapath, links, events) =
-            crate::load(2).expect("these tests need root and Linux 6.6");
+            crate::load(2, Limits::default(), None).expect("these tests need root and Linux 6.6");
         let mut kernel = Self { datapath, links, events };
-        kernel.datapath.install(SANDBOX, &Table::compile(&policy(&[text])).unwrap()).unwrap();
+        kernel.install(text);
         kernel
+    }
+
+    fn install(&mut self, text: &str) {
+        self.datapath.install(SANDBOX, &Table::compile(&policy(&[text])).unwrap()).unwrap();
+    }
+
+    fn flows(&self) -> i32 {
+        self.datapath.flows.usage.get(&SANDBOX.ifindex, 0).unwrap().flows
     }
 
     fn run(&mut self, direction: Direction, ifindex: u32, frame: &[u8]) -> Fate {
@@ -83,8 +91,9 @@ impl Kernel {
     }
 
     fn entries(&self) -> usize {
-        let Datapath { sandboxes, owners, prefixes, classes, .. } = &self.datapath;
+        let Datapath { sandboxes, owners, prefixes, classes, flows, .. } = &self.datapath;
         sandboxes.keys().count()
+            + flows.usage.keys().count()
             + owners.keys().count()
             + prefixes.keys().count()
             + classes.map.keys().count()
@@ -396,4 +405,79 @@ fn a_long_list_compiles_and_an_explosive_one_is_refused() {
     assert!(Table::compile(&policy(&[&listed])).is_ok());
     let ports: String = (1..1000).map(|n| format!("[[deny]]\nports = [{}]\n", 2 * n)).collect();
     assert!(Table::compile(&policy(&[listed + &ports])).is_err());
+}
+
+#[test]
+fn a_change_finds_exactly_the_connections_that_it_denies() {
+    let mut kernel = Kernel::with(OPEN);
+    let (from, lost) = (own(ip(SITE)), ip("203.0.113.7"));
+    // More than the kernel hands over at a time.
+    for port in 1..=3000 {
+        kernel.send(&frame((from, port), (lost, 22), Segment::Syn));
+    }
+    kernel.send(&frame((from, 1), (lost, 22), Segment::Ack));
+    kernel.send(&frame((from, 1), (lost, 22), Segment::Udp));
+    kernel.send(&outbound(SITE, 22, Segment::Syn));
+    assert_eq!(kernel.datapath.revoke(SANDBOX).unwrap(), []);
+
+    kernel.install(&format!("[[allow]]\ncidrs = '{SITE}'\nports = 22"));
+    let mut revoked = kernel.datapath.revoke(SANDBOX).unwrap();
+    revoked.sort_by_key(|connection| connection.local);
+    let first =
+        Revoked { local: (from, 1).into(), remote: (lost, 22).into(), sent: 2, received: 1 };
+    assert_eq!((revoked.len(), revoked[0], kernel.flows()), (3000, first, 1));
+}
+
+#[test]
+fn a_connection_is_counted_until_it_ends_in_whichever_way() {
+    const FIN: u8 = 0x11;
+    const RST: u8 = 0x14;
+    const ACK: u8 = 0x10;
+    let (near, far) = ((own(ip(SITE)), 40000), (ip(SITE), 22));
+    let mut kernel = Kernel::with(OPEN);
+    for ending in [
+        &[(near, RST)][..],
+        &[(far, RST)],
+        &[(near, FIN), (far, FIN), (near, ACK)],
+        &[(far, FIN), (near, ACK), (near, FIN)],
+    ] {
+        kernel.send(&frame(near, far, Segment::Syn));
+        kernel.send(&frame(near, far, Segment::Ack));
+        for &(from, flags) in ending {
+            assert_eq!(kernel.flows(), 1, "{ending:?}");
+            let flagged = |from, to| patched(frame(from, to, Segment::Ack), 47, &[flags]);
+            if from == near {
+                kernel.send(&flagged(near, far));
+            } else {
+                kernel.receive(&flagged(far, near));
+            }
+        }
+        assert_eq!(kernel.flows(), 0, "{ending:?}");
+    }
+}
+
+#[test]
+fn a_flood_of_fragments_leaves_a_neighbour_s_in_the_cache() {
+    let mut kernel = Kernel::with(OPEN);
+    let neighbour =
+        Interface { ifindex: 8, v4: [10, 213, 0, 3].into(), v6: "fd00::3".parse().unwrap() };
+    kernel.datapath.install(neighbour, &Table::compile(&policy(&[OPEN])).unwrap()).unwrap();
+    let datagram = frame((neighbour.v4.into(), 1), (ip(SITE), 7000), Segment::Udp);
+    kernel.run(Direction::FromSandbox, 8, &patched(datagram.clone(), 18, &[0, 1, 0x20, 0]));
+    for [high, low] in (0..20_000).map(u16::to_be_bytes) {
+        kernel.send(&patched(outbound(SITE, 7000, Segment::Udp), 18, &[high, low, 0x20, 0]));
+    }
+    let later = patched(datagram, 18, &[0, 1, 0, 3]);
+    assert_eq!(kernel.run(Direction::FromSandbox, 8, &later), Fate::Forwarded);
+}
+
+#[test]
+fn a_first_fragment_vouches_for_no_other_address_and_no_later_policy() {
+    let mut kernel = Kernel::with(OPEN);
+    let later = |to| patched(outbound(to, 7000, Segment::Udp), 18, &[0, 1, 0, 3]);
+    kernel.send(&patched(outbound(SITE, 7000, Segment::Udp), 18, &[0, 1, 0x20, 0]));
+    assert_eq!(kernel.send(&later(SITE)), Fate::Forwarded);
+    assert_eq!(kernel.send(&later("10.1.0.1")), Fate::Dropped);
+    kernel.install("");
+    assert_eq!(kernel.send(&later(SITE)), Fate::Dropped);
 }

@@ -29,6 +29,12 @@ pub(crate) struct Names {
     origins: HashMap<Host, Vec<Host>>,
 }
 
+/// A pair that made room for a newer one.
+pub(crate) struct Evicted {
+    pub address: IpAddr,
+    pub was_carried: bool,
+}
+
 /// The pairs as a file, so that open streams survive a restart of the daemon. It is never synced:
 /// sandboxes do not survive what the page cache does not.
 #[derive(Debug)]
@@ -50,8 +56,8 @@ impl Names {
         self.by_address.iter().map(|(address, names)| (*address, names.as_slice()))
     }
 
-    /// Adds a pair that is new. Returns the address that lost a name to make room, if one did.
-    pub(crate) fn insert(&mut self, address: IpAddr, name: Host) -> Option<IpAddr> {
+    /// Adds a pair that is new. Returns the one that made room, if one had to.
+    pub(crate) fn insert(&mut self, address: IpAddr, name: Host) -> Option<Evicted> {
         let crowded = self.of(address).len() >= MAX_NAMES_PER_ADDRESS;
         let evicted = if crowded || self.order.len() >= self.max_pairs {
             self.evict(crowded.then_some(address))
@@ -85,7 +91,7 @@ impl Names {
     }
 
     /// Drops the oldest pair, of one address or of any.
-    fn evict(&mut self, of: Option<IpAddr>) -> Option<IpAddr> {
+    fn evict(&mut self, of: Option<IpAddr>) -> Option<Evicted> {
         let candidates = || {
             self.order
                 .iter()
@@ -96,13 +102,13 @@ impl Names {
             .find(|(_, pair)| !self.carried.contains(pair))
             .or_else(|| candidates().next())?;
         let pair = self.order.remove(at)?;
-        self.carried.remove(&pair);
+        let was_carried = self.carried.remove(&pair);
         let names = self.by_address.get_mut(&pair.0)?;
         names.retain(|name| *name != pair.1);
         if names.is_empty() {
             self.by_address.remove(&pair.0);
         }
-        Some(pair.0)
+        Some(Evicted { address: pair.0, was_carried })
     }
 }
 
@@ -168,7 +174,7 @@ mod tests {
         let mut names = Names::new(MAX_PAIRS);
         let mut evicted = Vec::new();
         for (address, name) in (0..MAX_PAIRS + 2).map(pair) {
-            evicted.extend(names.insert(address, name));
+            evicted.extend(names.insert(address, name).map(|pair| pair.address));
             names.mark_carried(pair(0).0, pair(0).1);
         }
         assert_eq!(evicted, [pair(1).0, pair(2).0]);

@@ -6,6 +6,7 @@ use std::{
 };
 
 use bytesize::ByteSize;
+use sandgate_ebpf::Limits;
 use serde::{Deserialize, Deserializer, de::Error};
 
 /// Zero means no limit.
@@ -43,6 +44,19 @@ impl Default for Quota {
             bytes_per_second: 0,
             request_head_seconds: 120,
         }
+    }
+}
+
+impl From<Quota> for Limits {
+    fn from(quota: Quota) -> Self {
+        let Quota {
+            dns_per_second,
+            connections_per_second,
+            kernel_connections,
+            bytes_per_second,
+            ..
+        } = quota;
+        Self { dns_per_second, connections_per_second, kernel_connections, bytes_per_second }
     }
 }
 

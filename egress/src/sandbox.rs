@@ -1,6 +1,7 @@
 //! One sandbox, as the resolver and the lanes see it.
 
 use std::{
+    io,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     path::PathBuf,
     sync::Arc,
@@ -15,8 +16,8 @@ use tokio::sync::Semaphore;
 use crate::{
     Error, FlowRecord, FlowSink, Quota, RateLimit,
     connections::{Claim, Closing, Connections},
-    names::{Journal, Names},
-    network::Port,
+    names::{Evicted, Journal, Names},
+    network::{Port, Resets},
     quota::most,
     scrub::Replacer,
     vault::Vault,
@@ -47,7 +48,9 @@ pub struct Sandbox {
     pub(crate) dns_pending: Arc<Semaphore>,
     pub(crate) sink: Arc<dyn FlowSink>,
     log_rate: RateLimit,
+    eviction_sweeps: RateLimit,
     datapath: Arc<Mutex<Datapath>>,
+    resets: Arc<Resets>,
     /// Held while the kernel's table changes, so that it always follows from one policy and one
     /// set of names. `None` once the sandbox is retired. Never taken on an async thread.
     writer: Mutex<Option<Journal>>,
@@ -65,6 +68,7 @@ impl Sandbox {
         journal: PathBuf,
         quota: Quota,
         datapath: Arc<Mutex<Datapath>>,
+        resets: Arc<Resets>,
         sink: Arc<dyn FlowSink>,
     ) -> Self {
         let (journal, names) = Journal::open(journal, most(quota.resolved_addresses));
@@ -85,7 +89,9 @@ impl Sandbox {
             dns_pending: Arc::new(Semaphore::new(MAX_PENDING_QUERIES)),
             sink,
             log_rate: RateLimit::new(10),
+            eviction_sweeps: RateLimit::new(10),
             datapath,
+            resets,
             writer: Mutex::new(Some(journal)),
         }
     }
@@ -113,7 +119,20 @@ impl Sandbox {
         }
         self.policy.store(policy.clone());
         self.pool.clear();
-        Ok(self.connections.revoke(|claim, request| !self.judge(&policy, claim, request).allowed))
+        let closing =
+            self.connections.revoke(|claim, request| !self.judge(&policy, claim, request).allowed);
+        self.reset_denied();
+        Ok(closing)
+    }
+
+    /// Resets the kernel-lane connections that the table denies. They already carry nothing, so a
+    /// failure here leaves the policy in force.
+    fn reset_denied(&self) {
+        let revoked = self.datapath.lock().revoke(self.port.interface);
+        let sent = revoked.map_err(io::Error::other).and_then(|all| self.resets.send(&all));
+        if let Err(error) = sent {
+            self.trouble(format_args!("a denied connection may be left waiting: {error}"));
+        }
     }
 
     /// Whether [`Self::learn`] would have nothing to do.
@@ -138,7 +157,7 @@ impl Sandbox {
         let tell_kernel = |address, names: &[Host]| {
             self.datapath.lock().set_names(self.port.interface.ifindex, &policy, address, names)
         };
-        let mut new = Vec::new();
+        let (mut new, mut has_cut) = (Vec::new(), false);
         for host in hosts {
             for &address in addresses {
                 let mut names = self.names.read().of(address).to_vec();
@@ -149,13 +168,18 @@ impl Sandbox {
                 names.push(host.clone());
                 tell_kernel(address, &names)?;
                 let evicted = self.names.write().insert(address, host.clone());
-                if let Some(address) = evicted {
+                if let Some(Evicted { address, was_carried }) = evicted {
+                    has_cut |= was_carried;
                     let names = self.names.read().of(address).to_vec();
                     tell_kernel(address, &names)?;
                 }
                 new.push((address, host.clone()));
             }
             aliases.iter().for_each(|alias| self.names.write().add_alias(alias, host));
+        }
+        // The search reads every flow of the node, and a sandbox can cause evictions at will.
+        if has_cut && self.eviction_sweeps.admit() {
+            self.reset_denied();
         }
         if let Err(error) = journal.append(&new, &self.names.read()) {
             tracing::warn!(sandbox = self.id, "a restart would forget resolved addresses: {error}");

@@ -28,7 +28,7 @@ use crate::{
     connections::Closing,
     dns,
     listen::{self, Registry},
-    network::{self, Network, Port, node::AddressWatch},
+    network::{self, Network, Port, Resets, node::AddressWatch},
     outside::Outside,
     unblock,
 };
@@ -72,6 +72,7 @@ pub struct Egress {
     network: Network,
     datapath: Arc<Mutex<Datapath>>,
     links: Mutex<Links>,
+    resets: Arc<Resets>,
     lost_events: LostEvents,
     node: ArcSwap<Node>,
     registry: Arc<Registry>,
@@ -136,7 +137,7 @@ impl Egress {
         .await
     }
 
-    /// Replaces the sandbox's rules, and closes the checked connections that they no longer allow.
+    /// Replaces the sandbox's rules, and resets the connections that they no longer allow.
     pub async fn apply(
         self: &Arc<Self>,
         sandbox: &Arc<Sandbox>,
@@ -189,13 +190,19 @@ impl Egress {
             network.reclaim(|id| survivors.contains_key(id)).context("remove stale links")?;
         prune_journals(&settings, &ports).context("write to the state directory")?;
         let addresses = network::node::addresses().context("read the node's addresses")?;
-        let (datapath, links, events) = sandgate_ebpf::load(network.uplink_ifindex)?;
+        let (datapath, links, events) = sandgate_ebpf::load(
+            network.uplink_ifindex,
+            settings.quota.into(),
+            Some(&network.pins()),
+        )?;
+        let resets = network.resets().context("open a raw socket (this needs CAP_NET_RAW)")?;
         let egress = Arc::new(Self {
             node: ArcSwap::new(describe_node(&settings, &network, &addresses)),
             settings,
             network,
             datapath: Arc::new(Mutex::new(datapath)),
             links: Mutex::new(links),
+            resets: Arc::new(resets),
             lost_events: events.lost(),
             registry: Arc::default(),
             sink,
@@ -218,6 +225,7 @@ impl Egress {
             adopted.insert(id, sandbox);
         }
         egress.network.filter(None, &egress.links)?;
+        egress.datapath.lock().prune();
         egress.listen(&authority).context("listen in the edge namespace")?;
         egress.follow_events(events);
         egress.spawn(egress.clone().follow_addresses(watch, addresses));
@@ -322,9 +330,10 @@ impl Egress {
 
     fn register(&self, id: &str, port: Port) -> Arc<Sandbox> {
         let journal = self.settings.dir.join(NAMES_DIR).join(id);
-        let (datapath, sink) = (self.datapath.clone(), self.sink.clone());
+        let (datapath, resets, sink) =
+            (self.datapath.clone(), self.resets.clone(), self.sink.clone());
         let sandbox =
-            Arc::new(Sandbox::new(id, port, journal, self.settings.quota, datapath, sink));
+            Arc::new(Sandbox::new(id, port, journal, self.settings.quota, datapath, resets, sink));
         self.registry.rcu(|all| {
             let mut all = (**all).clone();
             all.insert(port.interface.ifindex, sandbox.clone());

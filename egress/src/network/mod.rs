@@ -15,6 +15,7 @@ mod firewall;
 mod namespace;
 mod netlink;
 pub(crate) mod node;
+mod resets;
 mod subnet;
 
 use std::{
@@ -30,7 +31,8 @@ use namespace::{Namespace, sysctl};
 use netlink::{LOOPBACK, Netlink, Via};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use parking_lot::Mutex;
-use sandgate_ebpf::{Direction, Interface, Links};
+pub(crate) use resets::Resets;
+use sandgate_ebpf::{Direction, Interface, Links, Throttle};
 pub use subnet::SubnetChoice;
 use subnet::{Slots, Subnet};
 
@@ -43,7 +45,7 @@ const NAME_FILE: &str = "uplink";
 const UPLINK: &str = "uplink";
 const LINK_PREFIX: &str = "sb";
 
-const EDGE_SYSCTLS: [(&str, &str); 8] = [
+const EDGE_SYSCTLS: [(&str, &str); 9] = [
     // A new namespace copies the node's settings.
     ("ipv4/ip_forward", "0"),
     ("ipv4/conf/all/rp_filter", "0"),
@@ -54,6 +56,8 @@ const EDGE_SYSCTLS: [(&str, &str); 8] = [
     // Only a SYN is steered. A cookie's ACK, or a SYN that meets TIME_WAIT, would find no listener.
     ("ipv4/tcp_syncookies", "0"),
     ("ipv4/tcp_max_tw_buckets", "0"),
+    // A handshake that a sandbox leaves unfinished holds a shared place for 7 s, and not 63.
+    ("ipv4/tcp_synack_retries", "2"),
     // Every refusal of UDP is sent.
     ("ipv4/icmp_ratemask", "0"),
 ];
@@ -74,6 +78,8 @@ pub(crate) struct Network {
     pub uplink_ifindex: u32,
     pub ipv6: bool,
     slots: Mutex<Slots>,
+    /// By ifindex.
+    throttles: Mutex<HashMap<u32, Throttle>>,
 }
 
 /// One sandbox's place in the edge.
@@ -117,6 +123,14 @@ impl Network {
         self.edge.enter(work)
     }
 
+    pub(crate) fn pins(&self) -> PathBuf {
+        self.dir.join(PIN_DIR)
+    }
+
+    pub(crate) fn resets(&self) -> io::Result<Resets> {
+        Resets::open(&self.edge)
+    }
+
     /// Gives `sandbox` a filtered link. It drops everything until the maps know its interface.
     pub(crate) fn plug(
         &self,
@@ -145,9 +159,13 @@ impl Network {
             Some(port) => (Direction::FromSandbox, link_name(port.slot), port.interface.ifindex),
             None => (Direction::FromNode, UPLINK.to_owned(), self.uplink_ifindex),
         };
-        let attached =
-            self.in_edge(|| Ok(links.lock().attach(direction, &name, &self.pin(ifindex))));
-        Ok(attached.context("enter the edge namespace")??)
+        let attach = || {
+            let mut links = links.lock();
+            links.attach(direction, &name, &self.pin(ifindex)).and_then(|()| links.throttle(&name))
+        };
+        let throttle = self.in_edge(|| Ok(attach())).context("enter the edge namespace")??;
+        self.throttles.lock().extend(throttle.map(|throttle| (ifindex, throttle)));
+        Ok(())
     }
 
     pub(crate) fn unplug(&self, port: Port) -> Result<(), Error> {
@@ -157,6 +175,7 @@ impl Network {
             .and_then(|edge| edge.delete_link(ifindex))
             .context("delete a veth pair")?;
         absent_is_fine(fs::remove_file(self.pin(ifindex))).context("remove an eBPF pin")?;
+        self.throttles.lock().remove(&ifindex);
         self.slots.lock().release(port.slot);
         Ok(())
     }
@@ -183,7 +202,7 @@ impl Network {
             .map(|port| port.interface.ifindex)
             .chain([self.uplink_ifindex])
             .collect();
-        for pin in fs::read_dir(self.dir.join(PIN_DIR))? {
+        for pin in fs::read_dir(self.pins())? {
             let pin = pin?;
             if pin
                 .file_name()
@@ -259,7 +278,16 @@ impl Network {
         let uplink = inside.link(UPLINK)?;
         let ipv6 = inside.addresses()?.iter().any(IpAddr::is_ipv6);
         let (dir, slots) = (dir.to_owned(), Mutex::default());
-        Ok(Self { dir, edge, subnet, mtu: uplink.mtu, uplink_ifindex: uplink.index, ipv6, slots })
+        Ok(Self {
+            dir,
+            edge,
+            subnet,
+            mtu: uplink.mtu,
+            uplink_ifindex: uplink.index,
+            ipv6,
+            slots,
+            throttles: Mutex::default(),
+        })
     }
 
     fn connect_node(&self, name: &str, settings: &Settings) -> Result<(), Error> {
@@ -290,7 +318,7 @@ impl Network {
     }
 
     fn pin(&self, ifindex: u32) -> PathBuf {
-        self.dir.join(PIN_DIR).join(ifindex.to_string())
+        self.pins().join(ifindex.to_string())
     }
 }
 

@@ -1,0 +1,127 @@
+/*
+ * The flows that the kernel lane carries. No verdict depends on this table. It counts each
+ * sandbox's flows, and keeps the sequence numbers that a reset needs.
+ *
+ * Both maps are pinned and outlive the daemon. If a layout changes, so must the pins' names.
+ */
+#pragma once
+
+#include "packet.h"
+
+/* How long a flow that has gone quiet is counted. These are connection tracking's own times. */
+#define OPEN_SECONDS (5 * 86400)
+#define HALF_OPEN_SECONDS 120
+#define UDP_SECONDS 30
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 1 << 18);
+	__type(key, struct flow_key);
+	__type(value, struct flow);
+} flows SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 1 << 14);
+	__type(key, __u32); /* ifindex */
+	__type(value, struct usage);
+} usage SEC(".maps");
+
+static __always_inline struct flow_key outbound_key(__u32 ifindex, const struct packet *p)
+{
+	return (struct flow_key){ ifindex, p->protocol, p->source_port, p->destination_port, p->destination };
+}
+
+static __always_inline void forget(const struct flow_key *key)
+{
+	__u32 ifindex = key->ifindex;
+	struct usage *used;
+
+	if (bpf_map_delete_elem(&flows, key))
+		return;
+	used = bpf_map_lookup_elem(&usage, &ifindex);
+	if (used)
+		__sync_fetch_and_add(&used->flows, -1);
+}
+
+static long forget_if_expired(void *map __attribute__((unused)), struct flow_key *key,
+			      struct flow *flow, __u32 *second)
+{
+	if (flow->expires < *second)
+		forget(key);
+	return 0;
+}
+
+/* There is no timer: whoever lacks room makes it, at most once a second. */
+static __always_inline void make_room(struct usage *used)
+{
+	__u32 second = now();
+
+	if (used->swept == second)
+		return;
+	used->swept = second;
+	bpf_for_each_map_elem(&flows, forget_if_expired, &second, 0);
+}
+
+/* False if the sandbox has `most` flows already. A flow that finds the table full goes uncounted. */
+static __always_inline bool begin_flow(const struct flow_key *key, const struct packet *p, __u32 most)
+{
+	struct flow flow = { .sent = p->sequence_end, .expires = now() + UDP_SECONDS };
+	struct usage *used = bpf_map_lookup_elem(&usage, &key->ifindex);
+
+	if (!used)
+		return true;
+	if (most && used->flows >= (__s64)most) {
+		make_room(used);
+		if (used->flows >= (__s64)most)
+			return false;
+	}
+	if (bpf_map_update_elem(&flows, key, &flow, BPF_NOEXIST))
+		make_room(used);
+	else
+		__sync_fetch_and_add(&used->flows, 1);
+	return true;
+}
+
+/* Follows a packet from the sandbox. */
+static __always_inline void follow(const struct flow_key *key, struct flow *flow, const struct packet *p)
+{
+	if (p->protocol != IPPROTO_TCP) {
+		flow->expires = now() + UDP_SECONDS;
+		return;
+	}
+	if (p->syn) {
+		*flow = (struct flow){ p->sequence_end, p->acknowledged, now() + HALF_OPEN_SECONDS, 0, 0 };
+		return;
+	}
+	flow->sent_fin |= p->fin;
+	if (p->rst || (flow->sent_fin && flow->received_fin)) {
+		forget(key);
+		return;
+	}
+	if ((__s32)(p->sequence_end - flow->sent) > 0)
+		flow->sent = p->sequence_end;
+	flow->received = p->acknowledged;
+	flow->expires = now() + (flow->sent_fin || flow->received_fin ? HALF_OPEN_SECONDS : OPEN_SECONDS);
+}
+
+/* Follows a packet to the sandbox. Only one that ends a connection costs a lookup. */
+static __always_inline void follow_reply(__u32 ifindex, const struct packet *p)
+{
+	struct flow_key key = { ifindex, IPPROTO_TCP, p->destination_port, p->source_port, p->source };
+	struct flow *flow;
+
+	if (!p->fin && !p->rst)
+		return;
+	flow = bpf_map_lookup_elem(&flows, &key);
+	if (!flow)
+		return;
+	if (p->fin)
+		flow->received_fin = 1;
+	else if (p->sequence_end == flow->received)
+		forget(&key);
+	else /* The sandbox may not accept this reset. It then says so, which renews the flow. */
+		flow->expires = now() + 1;
+}
