@@ -2,6 +2,8 @@
 
 use std::{borrow::Borrow, fmt, net::IpAddr, str::FromStr, sync::Arc};
 
+use foldhash::HashSet;
+
 use crate::Invalid;
 
 /// A DNS name in its one spelling: lower case, punycode, no trailing dot, and never an address.
@@ -81,10 +83,42 @@ impl HostPattern {
             Self::Subdomains(domain) => Host::from_wire(format!("_.{domain}").as_bytes()),
         }
     }
+}
 
-    pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        let within = |a: &Self, b: &Self| a.example().is_some_and(|host| b.matches(&host));
-        within(self, other) || within(other, self)
+/// Many patterns, indexed so that a question about all of them costs what one about one does.
+#[derive(Default)]
+pub(crate) struct Patterns<'a> {
+    exact: HashSet<&'a str>,
+    wildcards: HashSet<&'a str>,
+    /// The domains that have a matching name below them.
+    above: HashSet<&'a str>,
+}
+
+impl Patterns<'_> {
+    /// Whether some name matches both `pattern` and one of these.
+    pub(crate) fn overlap(&self, pattern: &HostPattern) -> bool {
+        let (name, set) = match pattern {
+            HostPattern::Exact(host) => (host, &self.exact),
+            HostPattern::Subdomains(domain) => (domain, &self.above),
+        };
+        set.contains(name.as_str()) || name.parents().any(|parent| self.wildcards.contains(parent))
+    }
+}
+
+impl<'a> FromIterator<&'a HostPattern> for Patterns<'a> {
+    fn from_iter<I: IntoIterator<Item = &'a HostPattern>>(patterns: I) -> Self {
+        let mut all = Self::default();
+        for pattern in patterns {
+            let (HostPattern::Exact(name) | HostPattern::Subdomains(name)) = pattern;
+            all.above.extend(name.parents());
+            if matches!(pattern, HostPattern::Exact(_)) {
+                all.exact.insert(name.as_str());
+            } else {
+                all.wildcards.insert(name.as_str());
+                all.above.insert(name.as_str());
+            }
+        }
+        all
     }
 }
 
@@ -164,6 +198,18 @@ mod tests {
     fn every_spelling_of_a_name_is_one_host() {
         for spelling in ["Bücher.example", "xn--bcher-kva.EXAMPLE.", " BÜCHER.example "] {
             assert_eq!(spelling.parse::<Host>().unwrap().as_str(), "xn--bcher-kva.example");
+        }
+    }
+
+    #[test]
+    fn patterns_overlap_if_some_name_matches_both() {
+        let names = ["c", "b.c", "a.b.c", "x.c"];
+        let texts = names.iter().flat_map(|name| [name.to_string(), format!("*.{name}")]);
+        let all: Vec<HostPattern> = texts.map(|text| text.parse().unwrap()).collect();
+        let within = |a: &HostPattern, b: &HostPattern| b.matches(&a.example().unwrap());
+        for (a, b) in all.iter().flat_map(|a| all.iter().map(move |b| (a, b))) {
+            let expected = within(a, b) || within(b, a);
+            assert_eq!(Patterns::from_iter([a]).overlap(b), expected, "{a} {b}");
         }
     }
 

@@ -11,7 +11,7 @@ use crate::{
     rule::{Rule, Targets},
 };
 
-const MAX_PORT_RANGES: usize = 1024;
+pub(crate) const MAX_PORT_RANGES: usize = 1024;
 const QUIC: &str = "UDP 443 hides the name that a deny rule needs";
 
 /// Positions in a layer's rules, in rising order. Most targets have one rule, and finding it then

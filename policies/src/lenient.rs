@@ -252,7 +252,13 @@ impl de::Error for Fault {
 
 impl From<toml::de::Error> for Fault {
     fn from(error: toml::de::Error) -> Self {
-        Self { message: error.message().to_owned(), span: error.span() }
+        let message = match error.message() {
+            cause if cause.contains("recursion") => {
+                "tables and lists nest deeper than the limit of 80"
+            }
+            cause => cause,
+        };
+        Self { message: message.to_owned(), span: error.span() }
     }
 }
 

@@ -166,7 +166,7 @@ impl FromStr for PathPattern {
 impl fmt::Display for PathPattern {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         const SPECIAL: &percent_encoding::AsciiSet =
-            &CONTROLS.add(b' ').add(b'%').add(b'*').add(b'/');
+            &CONTROLS.add(b' ').add(b'%').add(b'*').add(b'/').add(b'?').add(b'#');
         let segments =
             self.0.whole.iter().map(|segment| percent_encode(segment, SPECIAL).to_string());
         write!(f, "/{}", Vec::from_iter(segments).join("/").replace("%FF", "*"))
@@ -212,4 +212,16 @@ fn wildcard_match<T>(
         }
     }
     pattern[p..].iter().all(is_star)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_is_shown_as_text_that_means_the_same() {
+        for text in ["/a%23b", "/a%3Fb", "/%2A/*/**"] {
+            assert_eq!(text.parse::<PathPattern>().unwrap().to_string(), text);
+        }
+    }
 }

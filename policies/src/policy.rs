@@ -7,7 +7,10 @@ use std::{
 
 use ipnet::IpNet;
 
-use crate::{Flow, Host, Layer, Node, PortSet, Transport, Verdict, address::Reach, rule::Rule};
+use crate::{
+    Flow, Host, Layer, Node, PortSet, Transport, Verdict, address::Reach, host::Patterns,
+    rule::Rule,
+};
 
 const PRIVATE: &str = "private address: name its CIDR in a rule, or set private = true";
 const INTERNAL: &str = "internal address: only allow_internal opens it";
@@ -130,12 +133,12 @@ pub(crate) fn web_ports<'a>(rules: impl Iterator<Item = &'a Rule> + Clone) -> Po
     // A deny rule with no ports covers all of them, which does not make them all web ports.
     // If it reads requests, it does make web ports of those that are allowed on its hosts.
     let (all, usual) = (PortSet::all(), PortSet::web());
-    let blanket: Vec<_> =
-        rules.clone().filter(|rule| rule.reads_requests() && rule.ports == all).collect();
+    let blanket = rules.clone().filter(|rule| rule.reads_requests() && rule.ports == all);
+    let watched: Patterns = blanket.flat_map(Rule::hosts).collect();
     let named = rules.filter(|rule| {
         rule.ports != all
             && !usual.covers(&rule.ports)
-            && (rule.needs_web() || blanket.iter().any(|deny| deny.shares_a_name_with(rule)))
+            && (rule.needs_web() || rule.hosts().iter().any(|pattern| watched.overlap(pattern)))
     });
     PortSet::union(named.map(|rule| &rule.ports).collect::<Vec<_>>().into_iter().chain([&usual]))
 }

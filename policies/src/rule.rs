@@ -77,12 +77,11 @@ impl Rule {
         self.protocol.is_some_and(Protocol::is_web) || self.reads_requests()
     }
 
-    /// Whether some name is a target of both rules.
-    pub(crate) fn shares_a_name_with(&self, other: &Self) -> bool {
-        let (Targets::Hosts(ours), Targets::Hosts(theirs)) = (&self.targets, &other.targets) else {
-            return false;
-        };
-        ours.iter().any(|ours| theirs.iter().any(|theirs| ours.overlaps(theirs)))
+    pub(crate) fn hosts(&self) -> &[HostPattern] {
+        match &self.targets {
+            Targets::Hosts(hosts) => hosts,
+            Targets::Cidrs(_) | Targets::Everywhere => &[],
+        }
     }
 
     pub(crate) fn is_by_name(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crate::{Cidr, HostPattern, Invalid, PortSet};
+use crate::{Cidr, HostPattern, Invalid, PortSet, layer::MAX_PORT_RANGES};
 
 pub(crate) struct Listed<T> {
     target: T,
@@ -23,8 +23,14 @@ pub(super) fn group<T>(
             return Err("a port follows a host or an address, and `ports` says otherwise: keep one of the two".into());
         }
         let ports = own.as_ref().or(ports);
+        let is_full = groups.len() == MAX_PORT_RANGES;
         match groups.iter_mut().find(|(known, _)| known.as_ref() == ports) {
             Some((_, targets)) => targets.push(target),
+            None if is_full => {
+                return Err(format!(
+                    "the list has more different ports than the limit of {MAX_PORT_RANGES}"
+                ));
+            }
             None => groups.push((ports.cloned(), vec![target])),
         }
     }

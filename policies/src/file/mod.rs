@@ -5,10 +5,12 @@ mod secret;
 mod syntax;
 
 use std::{
+    cell::Cell,
     io,
     path::{Component, Path, PathBuf},
 };
 
+use foldhash::HashSet;
 pub(crate) use listed::Listed;
 pub use secret::{Auth, AwsSigV4, OAuth2, SecretRule, SecretSource, is_injectable_header};
 use syntax::{Document, Mode};
@@ -20,6 +22,10 @@ use crate::{
 };
 
 const MAX_INCLUDE_DEPTH: usize = 16;
+const MAX_INCLUDES: usize = 1024;
+const MAX_SECRETS: usize = 1024;
+/// Of a file and all that it includes.
+const MAX_MEBIBYTES: usize = 16;
 
 /// A policy file with all that it includes.
 #[derive(Debug, Clone, Default)]
@@ -47,6 +53,17 @@ impl PolicyFile {
         path: &Path,
         read: &dyn Fn(&Path) -> io::Result<Vec<u8>>,
     ) -> Result<Self, SourceError> {
+        let size = Cell::new(0);
+        let read = &|path: &Path| {
+            let bytes = read(path)?;
+            size.set(size.get() + bytes.len());
+            if size.get() > MAX_MEBIBYTES << 20 {
+                let cause =
+                    format!("the policy's files are larger than the limit of {MAX_MEBIBYTES} MiB");
+                return Err(io::Error::other(cause));
+            }
+            Ok(bytes)
+        };
         let source = match Preset::referred_to(&path.to_string_lossy()) {
             Some(preset) => preset.map_err(|error| SourceError::new(path, error))?.source(),
             None => Source::new(path, &read(path).map_err(|error| SourceError::new(path, error))?),
@@ -62,7 +79,13 @@ impl PolicyFile {
                 .collect(),
             ..Self::empty(&source.file_name())
         };
-        let mut loader = Loader { read, file, open: vec![normalise(path)], done: Vec::new() };
+        let mut loader = Loader {
+            read,
+            file,
+            open: vec![normalise(path)],
+            done: HashSet::default(),
+            patterns: 0,
+        };
         loader.add(&source, document)?;
         Ok(loader.file)
     }
@@ -105,7 +128,8 @@ struct Loader<'a> {
     file: PolicyFile,
     /// The chain of includes that led here.
     open: Vec<PathBuf>,
-    done: Vec<PathBuf>,
+    done: HashSet<PathBuf>,
+    patterns: usize,
 }
 
 impl Loader<'_> {
@@ -114,13 +138,17 @@ impl Loader<'_> {
             for table in tables {
                 let span = table.span();
                 let place = format!("{}:{}", source.file_name(), source.line(&span));
-                let rules = table.into_inner().into_rules(action, &place);
+                let rules = table.into_inner().into_rules(action, &place, &mut self.patterns);
                 let rules = rules.map_err(|cause| source.error(span, cause))?;
                 self.file.rules.extend(rules.into_iter().map(|rule| (place.clone(), rule)));
             }
         }
         for secret in document.secret {
             let span = secret.span();
+            if self.file.secrets.len() == MAX_SECRETS {
+                let cause = format!("there are more secrets than the limit of {MAX_SECRETS}");
+                return Err(source.error(span, cause));
+            }
             let rule = secret.into_inner().into_rule(source, &self.file.secrets);
             self.file.secrets.push(rule.map_err(|cause| source.error(span, cause))?);
         }
@@ -144,6 +172,11 @@ impl Loader<'_> {
         }
         if self.done.contains(&identity) {
             return Ok(());
+        }
+        if self.done.len() + self.open.len() > MAX_INCLUDES {
+            return Err(refuse(&format!(
+                "there are more includes than the limit of {MAX_INCLUDES}"
+            )));
         }
         let unreadable = |error: io::Error| match Preset::named(reference) {
             Ok(meant) => refuse(&format_args!("{error}; did you mean {:?}?", meant.path())),

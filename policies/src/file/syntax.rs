@@ -13,6 +13,8 @@ use crate::{
     rule::{EVERY_METHOD, Method, Rule, Targets},
 };
 
+const MAX_PATTERNS: usize = 200_000;
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Document {
@@ -74,8 +76,13 @@ pub struct Test {
 
 impl RuleTable {
     /// One rule for each group of hosts or CIDRs with the same ports. `place` names a table that
-    /// has no name.
-    pub(super) fn into_rules(self, action: Action, place: &str) -> Result<Vec<Rule>, String> {
+    /// has no name, and `patterns` counts the methods and paths of all rules so far.
+    pub(super) fn into_rules(
+        self,
+        action: Action,
+        place: &str,
+        patterns: &mut usize,
+    ) -> Result<Vec<Rule>, String> {
         // An empty list reads as "nothing", and must never act as "anything".
         for (key, is_empty) in [
             ("ports", self.ports.as_ref().is_some_and(|ports| ports.ranges().is_empty())),
@@ -123,6 +130,13 @@ impl RuleTable {
         );
         groups.extend(hosts.into_iter().map(|(ports, hosts)| (ports, Targets::Hosts(hosts))));
         groups.extend(cidrs.into_iter().map(|(ports, cidrs)| (ports, Targets::Cidrs(cidrs))));
+        let each = self.methods.iter().flatten().count() + self.paths.iter().flatten().count();
+        *patterns += each * groups.len();
+        if *patterns > MAX_PATTERNS {
+            return Err(format!(
+                "the rules list more methods and paths than the limit of {MAX_PATTERNS}"
+            ));
+        }
         let usual_ports = || match action {
             Action::Allow => PortSet::web(),
             Action::Deny => PortSet::all(),
