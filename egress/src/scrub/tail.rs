@@ -2,7 +2,7 @@
 //!
 //! The sandbox sees where the output is cut, and can often choose what an origin sends. If only the
 //! start of a secret were held back, it could guess a secret one byte at a time. So the cut depends
-//! on the text, on a rounded length and on one bit about the secrets, and never on their bytes.
+//! on the text, on a rounded length and on the secrets' alphabet, and never on their bytes.
 
 use std::mem;
 
@@ -16,8 +16,18 @@ const LEAST_WINDOW: usize = 128;
 #[derive(Clone, Copy)]
 pub(super) struct Reach {
     window: usize,
-    /// Whether every pattern is made of token bytes alone, so that spaces and quotes end one.
-    tokens_only: bool,
+    /// The narrowest that has every byte of every pattern. Any other byte ends a match.
+    alphabet: Alphabet,
+}
+
+/// Each has all of the one before it.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Alphabet {
+    #[default]
+    Token,
+    Printable,
+    Line,
+    Any,
 }
 
 /// The end of the text so far, as it came and as it will be shown.
@@ -30,15 +40,13 @@ pub(super) struct Tail {
 impl Reach {
     pub(super) fn of(patterns: &[&[u8]]) -> Self {
         let longest = patterns.iter().map(|pattern| pattern.len()).max().unwrap_or_default();
-        let tokens_only = patterns.iter().all(|pattern| pattern.iter().all(is_token));
-        Self { window: longest.next_power_of_two().max(LEAST_WINDOW), tokens_only }
+        let bytes = patterns.iter().copied().flatten();
+        let alphabet = bytes.map(Alphabet::of).max().unwrap_or_default();
+        Self { window: longest.next_power_of_two().max(LEAST_WINDOW), alphabet }
     }
 
     fn held(self, text: &[u8]) -> usize {
-        let could_match = |byte: &&u8| match self.tokens_only {
-            true => is_token(byte),
-            false => **byte == b'\t' || !byte.is_ascii_control(),
-        };
+        let could_match = |byte: &&u8| Alphabet::of(byte) <= self.alphabet;
         text.iter().rev().take(self.window).take_while(could_match).count()
     }
 }
@@ -66,6 +74,13 @@ impl Tail {
     }
 }
 
-fn is_token(byte: &u8) -> bool {
-    byte.is_ascii_alphanumeric() || b"-._~+/=%\\:".contains(byte)
+impl Alphabet {
+    fn of(byte: &u8) -> Self {
+        match byte {
+            _ if byte.is_ascii_alphanumeric() || b"-._~+/=%\\:".contains(byte) => Self::Token,
+            b'\r' | b'\n' => Self::Any,
+            _ if *byte == b'\t' || !byte.is_ascii_control() => Self::Printable,
+            _ => Self::Line,
+        }
+    }
 }

@@ -136,3 +136,13 @@ proptest! {
         prop_assert_eq!(run(Filter::new(replacer, Framing::Plain), &text, size), Ok(expected));
     }
 }
+
+#[test]
+fn a_secret_with_a_control_character_is_masked_wherever_it_is_cut() {
+    for secret in ["{s\u{3}kiUe/0123[[[", "first-line\nsecond-line", "0123456\u{7f}789"] {
+        for size in 1..=secret.len() {
+            let filter = Filter::new(Arc::new(Replacer::masking([secret])), Framing::Plain);
+            assert_eq!(run(filter, secret.as_bytes(), size), Ok(vec![b'*'; secret.len()]));
+        }
+    }
+}
