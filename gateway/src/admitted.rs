@@ -9,10 +9,12 @@ use tokio_util::sync::CancellationToken;
 use crate::access::{self, Authority};
 use crate::activity::Visit;
 use crate::outside::Outside;
+use crate::proxy::bug;
 use crate::refusal::Refusal;
 use crate::route::{Backend, Wake};
 use crate::table::{Entry, Table};
 use crate::upstream::Upstream;
+use crate::{EXECD_PORT, Gateway};
 
 const WAKE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -27,7 +29,13 @@ pub(crate) struct Admitted {
 
 impl Admitted {
     /// Counts the request as activity, and returns once `entry` is a route that can take it.
-    pub(crate) async fn arrive(&mut self, table: &Table) -> Result<Visit, Refusal> {
+    pub(crate) async fn arrive(&mut self, gateway: &Gateway) -> Result<Visit, Refusal> {
+        let Gateway { table, most_open, .. } = gateway;
+        // Visitors must not keep the owner from running a command.
+        let kept = if self.port == EXECD_PORT { most_open / 8 } else { 0 };
+        if self.entry.activity.open() >= most_open + kept {
+            return Err(Refusal::Busy(*most_open));
+        }
         // Counted before the route is checked again. So whoever publishes a sleeping route and
         // then finds nothing open knows that no request is on its way in by the old one.
         let visit = self.entry.activity.enter();
@@ -45,10 +53,18 @@ impl Admitted {
         self.entry.upstream.as_ref().map_err(Refusal::clone)
     }
 
+    /// [`upstream`](Self::upstream) for a request that has arrived, with pingora's kind of error.
+    pub(crate) fn ready(&self) -> pingora_core::Result<&Upstream> {
+        self.entry.upstream.as_ref().map_err(|_| bug("the sandbox is not ready"))
+    }
+
+    pub(crate) fn is_by_link(&self) -> bool {
+        matches!(self.authority, Authority::Link | Authority::Cookie)
+    }
+
     /// Cancelled when the link that admitted the request is revoked, if a link did.
     pub(crate) fn revocation(&self) -> Option<CancellationToken> {
-        matches!(self.authority, Authority::Link | Authority::Cookie)
-            .then(|| self.entry.links_revoked.clone())
+        self.is_by_link().then(|| self.entry.links_revoked.clone())
     }
 
     /// Moves to the sandbox's latest route, if that would have admitted the request too.

@@ -23,7 +23,6 @@ use pingora_core::protocols::{
     GetProxyDigest, GetSocketDigest, GetTimingDigest, Peek, Shutdown, SocketDigest, Ssl,
     TimingDigest, UniqueID, UniqueIDType,
 };
-use pingora_core::{ErrorType, OkOrErr};
 use pingora_proxy::Session;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufWriter, ReadBuf};
 use tokio::net::TcpStream;
@@ -31,11 +30,14 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep, sleep_until};
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
-use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use crate::caller::Caller;
+use crate::crowd::{Busy, Seat};
 use crate::headers::HEAD_LIMIT;
+use crate::proxy::bug;
+use crate::revocation::Revocation;
 use crate::stream::Stream;
+use crate::table::Entry;
 
 pub(crate) type Transport = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
@@ -57,7 +59,10 @@ pub(crate) struct Client {
     socket: Mutex<Option<(BufWriter<Transport>, oneshot::Sender<Handover>)>>,
     descriptor: RawFd,
     caller: Arc<Caller>,
+    seat: Seat,
     limit: Mutex<Limit>,
+    /// That of the latest exchange that a link opened.
+    revocation: Mutex<Option<Revocation>>,
     timer: Pin<Box<Sleep>>,
     lingering: bool,
 }
@@ -67,6 +72,7 @@ pub(crate) struct Handover {
     socket: BufWriter<Transport>,
     stream: Stream,
     early: Vec<u8>,
+    _busy: Busy,
 }
 
 enum Limit {
@@ -77,7 +83,7 @@ enum Limit {
         bytes: usize,
     },
     /// A link opened the exchange.
-    Revocation(Pin<Box<WaitForCancellationFutureOwned>>),
+    Revocation,
 }
 
 impl Client {
@@ -85,6 +91,7 @@ impl Client {
     pub(crate) fn new(
         transport: Transport,
         caller: Caller,
+        seat: Seat,
         deadline: Instant,
     ) -> (Self, oneshot::Receiver<Handover>) {
         let descriptor = match &transport {
@@ -97,6 +104,8 @@ impl Client {
             descriptor,
             caller: Arc::new(caller),
             limit: Mutex::new(Limit::Head { deadline, bytes: HEAD_LIMIT }),
+            seat,
+            revocation: Mutex::default(),
             timer: Box::pin(sleep_until(deadline)),
             lingering: false,
         };
@@ -105,7 +114,7 @@ impl Client {
 
     pub(crate) fn of(session: &Session) -> pingora_core::Result<&Self> {
         let client = session.stream().and_then(|stream| stream.as_ref().as_any().downcast_ref());
-        client.or_err(ErrorType::InternalError, "the connection is not from our listener")
+        client.ok_or_else(|| bug("the connection is not from our listener"))
     }
 
     pub(crate) fn caller(&self) -> &Arc<Caller> {
@@ -123,23 +132,32 @@ impl Client {
         *self.limit.lock() = Limit::None;
     }
 
-    /// Fails the rest of this exchange once `revocation` is cancelled.
-    pub(crate) fn cut_on(&self, revocation: CancellationToken) {
-        *self.limit.lock() = Limit::Revocation(Box::pin(revocation.cancelled_owned()));
+    pub(crate) fn occupy(&self) -> Busy {
+        self.seat.occupy()
+    }
+
+    /// Fails the rest of this exchange once the links of `entry` are revoked.
+    pub(crate) fn cut_with_links(&self, entry: &Entry) {
+        let mut revocation = self.revocation.lock();
+        if !revocation.as_ref().is_some_and(|it| it.is_of(entry)) {
+            *revocation = Some(Revocation::of(entry));
+        }
+        *self.limit.lock() = Limit::Revocation;
     }
 
     /// Gives the connection to `stream`. To pingora it is closed from now on.
     pub(crate) fn hand_over(&self, stream: Stream, early: Vec<u8>) {
         if let Some((socket, sender)) = self.socket.lock().take() {
-            let _task_is_gone = sender.send(Handover { socket, stream, early });
+            let _task_is_gone =
+                sender.send(Handover { socket, stream, early, _busy: self.seat.occupy() });
         }
     }
 
     /// The socket, and what else a poll needs, if the exchange may go on.
     fn parts(&mut self, cx: &mut Context<'_>) -> io::Result<Parts<'_>> {
         let limit = self.limit.get_mut();
-        if let Limit::Revocation(revoked) = limit
-            && revoked.as_mut().poll(cx).is_ready()
+        if matches!(limit, Limit::Revocation)
+            && self.revocation.get_mut().as_mut().is_none_or(|it| it.has_come(cx))
         {
             *self.socket.get_mut() = None;
             *limit = Limit::None;

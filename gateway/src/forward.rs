@@ -83,7 +83,7 @@ pub(crate) async fn respond(
                 Request::from_parts(request.as_owned_parts(), policy::collect(body).await?);
             return Ok(Outcome::Whole(policy.answer(&admitted.entry.sandbox, request).await));
         }
-        let visit = admitted.arrive(&gateway.table).await?;
+        let visit = admitted.arrive(gateway).await?;
         relay::relay(gateway, &admitted, visit, &request, body).await
     };
     let outcome = outcome.await;

@@ -17,9 +17,11 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep};
 
+use crate::admission::Decision;
 use crate::body::{Body, STALL_TIMEOUT};
 use crate::caller::Caller;
 use crate::client::{HEAD_TIMEOUT, Transport};
+use crate::crowd::{Busy, Seat};
 use crate::headers::HEAD_LIMIT;
 use crate::proxy::Proxy;
 use crate::{admission, body, forward};
@@ -39,17 +41,20 @@ pub(crate) async fn serve(
     proxy: Proxy,
     transport: Transport,
     caller: Caller,
+    seat: Seat,
     mut stopping: watch::Receiver<bool>,
 ) {
     let tally = Arc::new(Tally::default());
-    let shared = Arc::new((proxy, caller));
+    let shared = Arc::new((proxy, caller, seat));
     let service = service_fn(|request: Request<Incoming>| {
-        let (shared, stream) = (shared.clone(), OpenStream::new(&tally));
+        let (shared, mut stream) = (shared.clone(), OpenStream::new(&tally));
         async move {
-            let (Proxy { gateway, policy }, caller) = &*shared;
+            let (Proxy { gateway, policy, .. }, caller, seat) = &*shared;
             let request = request.map(body::boxed);
             let response = forward::respond(gateway, &**policy, request, |request| {
-                admission::decide(gateway, caller, request)
+                let decision = admission::decide(gateway, caller, request)?;
+                stream.busy = matches!(decision, Decision::Admit(_)).then(|| seat.occupy());
+                Ok(decision)
             });
             let response = response.await;
             Ok::<_, Infallible>(response.map(|body| stream.answer(body)))
@@ -111,12 +116,13 @@ struct OpenStream {
     tally: Arc<Tally>,
     body: Option<Body>,
     is_unread: bool,
+    busy: Option<Busy>,
 }
 
 impl OpenStream {
     fn new(tally: &Arc<Tally>) -> Self {
         tally.open.fetch_add(1, Relaxed);
-        Self { tally: tally.clone(), body: None, is_unread: false }
+        Self { tally: tally.clone(), body: None, is_unread: false, busy: None }
     }
 
     fn answer(mut self, body: Body) -> Self {

@@ -29,12 +29,15 @@ mod browser;
 mod caller;
 mod client;
 mod cookie;
+mod crowd;
 mod detour;
 mod devtools;
+mod direct;
 mod endpoint;
 mod forward;
 mod headers;
 mod host;
+mod http1;
 mod http2;
 mod link;
 mod listener;
@@ -48,9 +51,11 @@ mod proxy;
 mod refusal;
 mod relay;
 mod reply;
+mod revocation;
 mod rewrite;
 mod route;
 mod settings;
+mod spares;
 mod stream;
 mod table;
 mod target;
@@ -69,6 +74,7 @@ use tokio_util::sync::CancellationToken;
 pub use crate::activity::{Activity, Visit};
 pub use crate::body::Body;
 pub use crate::bridge::{TCP_PATH, TCP_PROTOCOL, bridge};
+pub use crate::crowd::{Busy, Crowd, Seat, probe_silent_clients};
 pub use crate::endpoint::{Endpoint, EndpointError, EndpointOptions, EndpointStyle};
 pub use crate::forward::Forward;
 pub use crate::link::{ShortKey, SigningKey};
@@ -82,7 +88,6 @@ pub use crate::vnc::VNC_PATH;
 
 use crate::host::Names;
 use crate::metrics::Metrics;
-use crate::proxy::Proxy;
 use crate::table::Table;
 
 /// The port of execd inside every sandbox. It always needs [`Tokens::execd`], or its own link.
@@ -99,6 +104,8 @@ pub struct Gateway {
     names: Names,
     table: Table,
     metrics: Metrics,
+    /// Requests and streams of one sandbox.
+    most_open: usize,
     observer: OnceLock<Box<dyn Observer>>,
 }
 
@@ -110,6 +117,7 @@ impl Gateway {
             settings,
             table: Table::new(),
             metrics: Metrics::register(registry),
+            most_open: listener::most_for_one_sandbox(),
             observer: OnceLock::new(),
         })
     }
@@ -171,6 +179,6 @@ impl Gateway {
         workers: Vec<Handle>,
         shutdown: CancellationToken,
     ) {
-        listener::serve(listener, Proxy { gateway: self, policy }, &workers, shutdown).await;
+        listener::serve(listener, self, policy, &workers, shutdown).await;
     }
 }

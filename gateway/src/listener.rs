@@ -8,7 +8,7 @@ use std::time::Duration;
 use pingora_core::apps::ServerApp;
 use pingora_core::server::configuration::ServerConf;
 use pingora_proxy::HttpProxy;
-use socket2::{SockRef, TcpKeepalive};
+use pingora_timeout::fast_timeout::set_fast_timeout_to_tokio_threshold;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -21,40 +21,55 @@ use tracing::{info, warn};
 
 use crate::caller::Caller;
 use crate::client::{Client, HEAD_TIMEOUT, Transport};
-use crate::http2;
-use crate::proxy::Proxy;
+use crate::crowd::{self, Crowd, Seat, probe_silent_clients};
+use crate::proxy::{ATTEMPTS, Proxy};
+use crate::spares::Spares;
 use crate::upstream::POOL_SIZE;
+use crate::{Gateway, PolicyApi, http1, http2};
 
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
-/// A request that may be repeated can meet a second stale connection in the pool.
-const ATTEMPTS: usize = 3;
+const MOST_CONNECTIONS: usize = 65_536;
+/// A client takes a second descriptor for its way in, and a third is left for the rest of the node.
+const DESCRIPTORS_EACH: u64 = 3;
+const MOST_OPEN: usize = 8192;
+
+/// One sandbox's visitors always leave seats for those of the others.
+pub(crate) fn most_for_one_sandbox() -> usize {
+    MOST_OPEN.min(crowd::seats(MOST_CONNECTIONS, DESCRIPTORS_EACH) * 4 / 5)
+}
 
 pub(crate) async fn serve(
     listener: TcpListener,
-    proxy: Proxy,
+    gateway: Arc<Gateway>,
+    policy: Arc<dyn PolicyApi>,
     workers: &[Handle],
     shutdown: CancellationToken,
 ) {
-    if let Err(error) = probe_silent_clients(&listener) {
-        warn!(%error, "the gateway cannot enable TCP keep-alive, so vanished clients will linger");
-    }
+    probe_silent_clients(&listener);
+    // Pingora's own timers need a thread that wakes a hundred times a second, for ever.
+    set_fast_timeout_to_tokio_threshold(Some(Duration::ZERO));
     // A pooled connection belongs to the runtime that opened it, so the pools are not shared.
-    let tls = proxy.gateway.settings.tls.as_ref().map(|tls| tls.acceptor(&["h2", "http/1.1"]));
-    let server = || {
+    let tls = gateway.settings.tls.as_ref().map(|tls| tls.acceptor(&["h2", "http/1.1"]));
+    let mut keepers = JoinSet::new();
+    let mut server = |worker| {
+        let spares = Arc::new(Spares::new(POOL_SIZE.div_ceil(workers.len())));
+        keepers.spawn_on(spares.clone().keep(), worker);
+        let proxy = Proxy { gateway: gateway.clone(), policy: policy.clone(), spares };
         let pingora = pingora_proxy::http_proxy(&configuration(workers.len()), proxy.clone());
-        Arc::new(Server { proxy: proxy.clone(), pingora: Arc::new(pingora), tls: tls.clone() })
+        Arc::new(Server { proxy, pingora: Arc::new(pingora), tls: tls.clone() })
     };
-    let servers: Vec<_> = workers.iter().map(|worker| (worker, server())).collect();
+    let servers: Vec<_> = workers.iter().map(|worker| (worker, server(worker))).collect();
     let mut turns = servers.iter().cycle();
     let (stop, stopping) = watch::channel(false);
-    let mut connections = JoinSet::new();
+    let mut crowd = Crowd::new(MOST_CONNECTIONS, DESCRIPTORS_EACH);
     let mut failing = false;
 
     loop {
         let accepted = tokio::select! {
+            biased;
             () = shutdown.cancelled() => break,
-            Some(_) = connections.join_next() => continue,
+            Some(()) = crowd.next_departure() => continue,
             accepted = listener.accept() => accepted,
         };
         match accepted {
@@ -64,8 +79,9 @@ pub(crate) async fn serve(
                 }
                 let Some((worker, server)) = turns.next() else { break };
                 let Ok(socket) = socket.into_std() else { continue };
-                let serve = server.clone().serve(socket, address.ip(), stopping.clone());
-                connections.spawn_on(serve, worker);
+                crowd.admit(worker, |seat| {
+                    server.clone().serve(socket, address.ip(), seat, stopping.clone())
+                });
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             // Out of descriptors or memory. The listener stays readable, so an immediate retry
@@ -84,9 +100,9 @@ pub(crate) async fn serve(
     for (_, server) in &servers {
         server.pingora.cleanup().await;
     }
-    let finished = async { while connections.join_next().await.is_some() {} };
+    let finished = async { while crowd.next_departure().await.is_some() {} };
     if timeout(SHUTDOWN_GRACE, finished).await.is_err() {
-        connections.shutdown().await;
+        crowd.disperse().await;
     }
 }
 
@@ -103,6 +119,7 @@ impl Server {
         self: Arc<Self>,
         socket: std::net::TcpStream,
         address: IpAddr,
+        seat: Seat,
         mut stopping: watch::Receiver<bool>,
     ) {
         let deadline = Instant::now() + HEAD_TIMEOUT;
@@ -113,10 +130,11 @@ impl Server {
         let Ok(Ok((transport, is_http2))) = opened else { return };
         let caller = Caller::of_listener(&self.proxy.gateway.settings, address);
         if is_http2 {
-            return Box::pin(http2::serve(self.proxy.clone(), transport, caller, stopping)).await;
+            return Box::pin(http2::serve(self.proxy.clone(), transport, caller, seat, stopping))
+                .await;
         }
-        let (client, handover) = Client::new(transport, caller, deadline);
-        self.pingora.process_new(Box::new(client), &stopping).await;
+        let (client, handover) = Client::new(transport, caller, seat, deadline);
+        Box::pin(http1::serve(&self.proxy, &self.pingora, Box::new(client), &stopping)).await;
         if let Ok(handover) = handover.await {
             Box::pin(handover.run()).await;
         }
@@ -135,16 +153,6 @@ impl Server {
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
         Ok((Either::Right(Box::new(stream)), is_http2))
     }
-}
-
-/// A stream may be silent for ever, so only the kernel can tell that its client has vanished.
-/// Accepted sockets inherit the setting.
-fn probe_silent_clients(listener: &TcpListener) -> io::Result<()> {
-    let probes = TcpKeepalive::new()
-        .with_time(Duration::from_secs(60))
-        .with_interval(Duration::from_secs(15))
-        .with_retries(8);
-    SockRef::from(listener).set_tcp_keepalive(&probes)
 }
 
 fn configuration(workers: usize) -> Arc<ServerConf> {

@@ -3,7 +3,8 @@
 //! ```text
 //! request_filter            target ► table ► access ──► refusal, redirect, /status.ok, policy API
 //!       │                   withhold headers, remove the prefix, wake the sandbox    │
-//!       ▼                   WebSocket, DevTools, desktop ──► the relay ──────────────┤
+//!       │                   WebSocket, DevTools, desktop ──► the relay ──────────────┤
+//!       ▼                   no body and no upgrade ──► the short way (direct.rs) ────┤
 //! upstream_peer ◄───────┐   a pooled connection, or the route's dialler              │
 //!       ▼               │                                                            │
 //! upstream_request_filter   add X-Forwarded-*                                        │
@@ -23,7 +24,7 @@ use async_trait::async_trait;
 use http::StatusCode;
 use pingora_core::modules::http::HttpModules;
 use pingora_core::upstreams::peer::HttpPeer;
-use pingora_core::{Error, ErrorSource, ErrorType, OkOrErr, Result};
+use pingora_core::{Error, ErrorSource, ErrorType, Result, RetryType};
 use pingora_http::{RequestHeader, ResponseHeader};
 use pingora_proxy::{FailToProxy, ProxyHttp, ProxyWarnLogContext, Session};
 use tracing::debug;
@@ -33,15 +34,21 @@ use crate::admission::{self, Decision};
 use crate::admitted::Admitted;
 use crate::body::{Body, STALL_TIMEOUT};
 use crate::client::Client;
+use crate::crowd::Busy;
 use crate::policy::{self, PolicyApi};
 use crate::refusal::Refusal;
 use crate::relay::{self, Outcome};
-use crate::{Gateway, POLICY_PORT, browser, detour, headers, reply, rewrite};
+use crate::spares::Spares;
+use crate::{Gateway, POLICY_PORT, browser, detour, direct, headers, reply, rewrite};
+
+/// A request that may be repeated can meet a second stale connection in the pool.
+pub(crate) const ATTEMPTS: usize = 3;
 
 #[derive(Clone)]
 pub(crate) struct Proxy {
     pub(crate) gateway: Arc<Gateway>,
     pub(crate) policy: Arc<dyn PolicyApi>,
+    pub(crate) spares: Arc<Spares>,
 }
 
 /// One request and its reply.
@@ -51,9 +58,52 @@ pub(crate) struct Exchange {
     /// Set once pingora is to carry the request to a sandbox.
     admitted: Option<Admitted>,
     visit: Option<Visit>,
+    busy: Option<Busy>,
 }
 
 impl Proxy {
+    /// The first phase. It returns whether the request has been answered.
+    pub(crate) async fn handle(
+        &self,
+        session: &mut Session,
+        exchange: &mut Exchange,
+    ) -> Result<bool> {
+        Client::of(session)?.head_arrived();
+        let upgrade = session.is_upgrade_req();
+        session.set_read_timeout((!upgrade).then_some(STALL_TIMEOUT));
+        session.set_write_timeout(Some(STALL_TIMEOUT));
+        session.set_pipelining_enabled(!upgrade);
+
+        let outcome = match self.dispatch(session, exchange).await {
+            Ok(None) if direct::suits(session) => {
+                return self.carry(session, exchange).await.map(|()| true);
+            }
+            Ok(None) => return Ok(false),
+            Ok(Some(outcome)) => outcome,
+            Err(refusal) => {
+                Outcome::Whole(refusal.response(browser::accepts_html(session.req_header())))
+            }
+        };
+        let status = match &outcome {
+            Outcome::Whole(response) => response.status(),
+            Outcome::Streaming(head, _) | Outcome::Upgraded(head, _) => head.status,
+        };
+        self.count(exchange, status);
+        Box::pin(detour::deliver(session, outcome)).await?;
+        Ok(true)
+    }
+
+    /// The last phase.
+    pub(crate) fn conclude(&self, session: &Session, exchange: &mut Exchange) {
+        if exchange.started.is_some() {
+            self.gateway.metrics.aborted();
+        }
+        exchange.visit = None;
+        if let Ok(client) = Client::of(session) {
+            client.await_head();
+        }
+    }
+
     /// Returns what to send the client, or `None` if pingora is to get that from the sandbox.
     async fn dispatch(
         &self,
@@ -66,11 +116,13 @@ impl Proxy {
             Decision::Answer(response) => return Ok(Some(Outcome::Whole(response))),
             Decision::Admit(admitted) => admitted,
         };
+        // Only now, or a stranger could hold a seat by leaving refusals unread.
+        exchange.busy = Some(Client::of(session)?.occupy());
         if admitted.port == POLICY_PORT {
             let answer = policy::ask(&*self.policy, &admitted.entry.sandbox, session);
             return Ok(Some(Outcome::Whole(Box::pin(answer).await?)));
         }
-        let visit = admitted.arrive(&gateway.table).await?;
+        let visit = admitted.arrive(gateway).await?;
 
         let request = session.req_header();
         if relay::is_reserved(request) || (relay::is_needed(request) && session.is_body_empty()) {
@@ -88,78 +140,17 @@ impl Proxy {
             };
             return outcome.map(Some);
         }
-        if let Some(revocation) = admitted.revocation() {
-            Client::of(session)?.cut_on(revocation);
+        if admitted.is_by_link() {
+            Client::of(session)?.cut_with_links(&admitted.entry);
         }
         (exchange.admitted, exchange.visit) = (Some(admitted), Some(visit));
         Ok(None)
     }
 
-    /// Counts a request when its reply begins, since a stream may take hours to end.
-    fn count(&self, exchange: &mut Exchange, status: StatusCode) {
-        if let Some(started) = exchange.started.take() {
-            self.gateway.metrics.answered(status, started.elapsed());
-        }
-    }
-}
-
-#[async_trait]
-impl ProxyHttp for Proxy {
-    type CTX = Exchange;
-
-    fn new_ctx(&self) -> Exchange {
-        Exchange { started: Some(Instant::now()), admitted: None, visit: None }
-    }
-
-    /// The default adds a compression module, which costs every request even while disabled.
-    fn init_downstream_modules(&self, _: &mut HttpModules) {}
-
-    async fn request_filter(&self, session: &mut Session, exchange: &mut Exchange) -> Result<bool> {
-        Client::of(session)?.head_arrived();
-        let upgrade = session.is_upgrade_req();
-        session.set_read_timeout((!upgrade).then_some(STALL_TIMEOUT));
-        session.set_write_timeout(Some(STALL_TIMEOUT));
-        session.set_pipelining_enabled(!upgrade);
-
-        let outcome = match self.dispatch(session, exchange).await {
-            Ok(None) => return Ok(false),
-            Ok(Some(outcome)) => outcome,
-            Err(refusal) => {
-                Outcome::Whole(refusal.response(browser::accepts_html(session.req_header())))
-            }
-        };
-        let status = match &outcome {
-            Outcome::Whole(response) => response.status(),
-            Outcome::Streaming(head, _) | Outcome::Upgraded(head, _) => head.status,
-        };
-        self.count(exchange, status);
-        Box::pin(detour::deliver(session, outcome)).await?;
-        Ok(true)
-    }
-
-    async fn upstream_peer(
+    /// Makes a head from the sandbox fit to pass on.
+    pub(crate) fn review(
         &self,
-        _: &mut Session,
-        exchange: &mut Exchange,
-    ) -> Result<Box<HttpPeer>> {
-        let Admitted { entry, port, .. } = exchange.admitted()?;
-        let upstream = entry.upstream.as_ref().ok();
-        let upstream = upstream.or_err(ErrorType::InternalError, "the sandbox is not ready")?;
-        Ok(upstream.peer(*port))
-    }
-
-    async fn upstream_request_filter(
-        &self,
-        _: &mut Session,
-        request: &mut RequestHeader,
-        exchange: &mut Exchange,
-    ) -> Result<()> {
-        headers::introduce(request, exchange.admitted()?)
-    }
-
-    async fn response_filter(
-        &self,
-        session: &mut Session,
+        session: &Session,
         response: &mut ResponseHeader,
         exchange: &mut Exchange,
     ) -> Result<()> {
@@ -179,8 +170,56 @@ impl ProxyHttp for Proxy {
         Ok(())
     }
 
-    /// A service may close a pooled connection just as we use it. We cannot tell that from a
-    /// crash halfway through the request, so only an idempotent request is repeated.
+    /// Counts a request when its reply begins, since a stream may take hours to end.
+    fn count(&self, exchange: &mut Exchange, status: StatusCode) {
+        if let Some(started) = exchange.started.take() {
+            self.gateway.metrics.answered(status, started.elapsed());
+        }
+    }
+}
+
+#[async_trait]
+impl ProxyHttp for Proxy {
+    type CTX = Exchange;
+
+    fn new_ctx(&self) -> Exchange {
+        Exchange { started: Some(Instant::now()), admitted: None, visit: None, busy: None }
+    }
+
+    /// The default adds a compression module, which costs every request even while disabled.
+    fn init_downstream_modules(&self, _: &mut HttpModules) {}
+
+    async fn request_filter(&self, session: &mut Session, exchange: &mut Exchange) -> Result<bool> {
+        self.handle(session, exchange).await
+    }
+
+    async fn upstream_peer(
+        &self,
+        _: &mut Session,
+        exchange: &mut Exchange,
+    ) -> Result<Box<HttpPeer>> {
+        let admitted = exchange.admitted()?;
+        Ok(admitted.ready()?.peer(admitted.port))
+    }
+
+    async fn upstream_request_filter(
+        &self,
+        _: &mut Session,
+        request: &mut RequestHeader,
+        exchange: &mut Exchange,
+    ) -> Result<()> {
+        headers::introduce(request, exchange.admitted()?)
+    }
+
+    async fn response_filter(
+        &self,
+        session: &mut Session,
+        response: &mut ResponseHeader,
+        exchange: &mut Exchange,
+    ) -> Result<()> {
+        self.review(session, response, exchange)
+    }
+
     fn error_while_proxy(
         &self,
         _: &HttpPeer,
@@ -189,18 +228,8 @@ impl ProxyHttp for Proxy {
         exchange: &mut Exchange,
         was_pooled: bool,
     ) -> Box<Error> {
-        // Deleting a sandbox also breaks its connections, and its address may be another's by now.
-        let still_published =
-            (exchange.admitted.as_ref()).is_some_and(|admitted| admitted.entry.is_current());
-        let repeatable = still_published
-            && session.req_header().method.is_idempotent()
-            && session.response_written().is_none()
-            && !session.retry_buffer_truncated();
-        if repeatable {
-            error.retry.decide_reuse(was_pooled);
-        } else {
-            error.set_retry(false);
-        }
+        let admitted = exchange.admitted.as_ref().filter(|_| was_pooled);
+        error.set_retry(admitted.is_some_and(|admitted| may_repeat(session, admitted, &error)));
         error
     }
 
@@ -235,13 +264,7 @@ impl ProxyHttp for Proxy {
     }
 
     async fn logging(&self, session: &mut Session, _: Option<&Error>, exchange: &mut Exchange) {
-        if exchange.started.is_some() {
-            self.gateway.metrics.aborted();
-        }
-        exchange.visit = None;
-        if let Ok(client) = Client::of(session) {
-            client.await_head();
-        }
+        self.conclude(session, exchange);
     }
 
     // Pingora's messages carry the query string, and any client or sandbox can provoke them.
@@ -262,12 +285,31 @@ impl ProxyHttp for Proxy {
 }
 
 impl Exchange {
-    fn admitted(&self) -> Result<&Admitted> {
-        (self.admitted.as_ref()).or_err(ErrorType::InternalError, "the request was not admitted")
+    pub(crate) fn admitted(&self) -> Result<&Admitted> {
+        self.admitted.as_ref().ok_or_else(|| bug("the request was not admitted"))
     }
 }
 
-fn is_final(status: StatusCode) -> bool {
+/// A service may close a pooled connection just as we use it. We cannot tell that from a crash
+/// halfway through the request, so only an idempotent request is repeated.
+pub(crate) fn may_repeat(session: &Session, admitted: &Admitted, error: &Error) -> bool {
+    // Pingora marks a failed read as worth repeating, but not a failed write.
+    let was_closed = matches!(error.retry, RetryType::ReusedOnly)
+        || (error.esource(), error.etype()) == (&ErrorSource::Upstream, &ErrorType::WriteError);
+    // Deleting a sandbox also breaks its connections, and its address may be another's by now.
+    was_closed
+        && admitted.entry.is_current()
+        && session.req_header().method.is_idempotent()
+        && session.response_written().is_none()
+        && !session.retry_buffer_truncated()
+}
+
+/// For use with `ok_or_else`: pingora's `or_err` allocates its error even when all is well.
+pub(crate) fn bug(what: &'static str) -> Box<Error> {
+    Error::explain(ErrorType::InternalError, what)
+}
+
+pub(crate) fn is_final(status: StatusCode) -> bool {
     !status.is_informational() || status == StatusCode::SWITCHING_PROTOCOLS
 }
 

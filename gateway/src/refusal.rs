@@ -54,6 +54,8 @@ pub(crate) enum Refusal {
     BodyTooLarge,
     #[error("The sandbox is still starting. Try again in a moment.")]
     Starting,
+    #[error("The sandbox has {0} requests and streams open, which is the limit.")]
+    Busy(usize),
     #[error("The sandbox is paused.")]
     Paused,
     #[error("The sandbox has stopped.")]
@@ -97,7 +99,7 @@ impl Refusal {
         let headers = response.headers_mut();
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-        if *self == Self::Starting {
+        if matches!(self, Self::Starting | Self::Busy(_)) {
             headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
         }
         response
@@ -122,6 +124,7 @@ impl Refusal {
             Self::SlowBody => (StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT"),
             Self::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "BODY_TOO_LARGE"),
             Self::Starting => (StatusCode::SERVICE_UNAVAILABLE, "SANDBOX_STARTING"),
+            Self::Busy(_) => (StatusCode::SERVICE_UNAVAILABLE, "SANDBOX_BUSY"),
             Self::Paused => (StatusCode::SERVICE_UNAVAILABLE, "SANDBOX_PAUSED"),
             Self::Stopped => (StatusCode::BAD_GATEWAY, "SANDBOX_STOPPED"),
             Self::NotListening(_) => (StatusCode::BAD_GATEWAY, "PORT_NOT_LISTENING"),

@@ -43,7 +43,7 @@ pub(crate) struct Entry {
     pub(crate) activity: Arc<Activity>,
     /// Cancelled when the latest call to wake the sandbox ends.
     pub(crate) waking: Mutex<Option<CancellationToken>>,
-    is_current: AtomicBool,
+    pub(crate) is_current: Arc<AtomicBool>,
 }
 
 impl Entry {
@@ -81,7 +81,7 @@ impl Table {
                 links_revoked: same_links.map(|old| old.links_revoked.clone()).unwrap_or_default(),
                 activity: old.map_or_else(|| Arc::new(Activity::new()), |old| old.activity.clone()),
                 waking: Mutex::default(),
-                is_current: AtomicBool::new(true),
+                is_current: Arc::new(AtomicBool::new(true)),
                 route,
                 upstream,
                 keys,

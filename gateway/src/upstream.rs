@@ -19,10 +19,12 @@ use crate::refusal::Refusal;
 use crate::route::Dial;
 use crate::tunnel;
 
-/// Idle connections that pingora keeps, for all sandboxes together. The least recently used goes
-/// first.
+/// Idle connections for all sandboxes together, in pingora's pool and again among the spares.
 pub(crate) const POOL_SIZE: usize = 1024;
 pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A publication and a port.
+pub(crate) type Key = (u64, u16);
 
 /// One published backend.
 #[derive(Debug)]
@@ -55,6 +57,15 @@ impl Upstream {
         Box::new(peer)
     }
 
+    pub(crate) fn key(&self, port: u16) -> Key {
+        (self.group, port)
+    }
+
+    /// A new connection, as pingora would open it.
+    pub(crate) async fn stream(&self, port: u16) -> Result<pingora_core::protocols::Stream> {
+        Ok(Box::new(self.connector.stream(port).await.map_err(Error::into_up)?))
+    }
+
     pub(crate) async fn connect(&self, port: u16) -> Result<TcpStream, Refusal> {
         self.connector.open(port).await.map_err(|error| match error.kind() {
             io::ErrorKind::ConnectionRefused => Refusal::NotListening(port),
@@ -76,6 +87,16 @@ struct Connector {
 }
 
 impl Connector {
+    async fn stream(&self, port: u16) -> Result<Stream> {
+        self.open(port).await.map(Stream::from).map_err(|error| {
+            let kind = match error.kind() {
+                io::ErrorKind::ConnectionRefused => ErrorType::ConnectRefused,
+                _ => ErrorType::ConnectError,
+            };
+            Error::because(kind, "dialling the sandbox", error)
+        })
+    }
+
     async fn open(&self, port: u16) -> io::Result<TcpStream> {
         let (socket, is_loopback) = tunnel::reach(&*self.dial, port).await?;
         let (word, bit) = position(port);
@@ -94,13 +115,7 @@ impl L4Connect for Connector {
     async fn connect(&self, address: &SocketAddr) -> Result<Stream> {
         let address = address.as_inet();
         let address = address.or_err(ErrorType::InternalError, "the peer has no port")?;
-        self.open(address.port()).await.map(Stream::from).map_err(|error| {
-            let kind = match error.kind() {
-                io::ErrorKind::ConnectionRefused => ErrorType::ConnectRefused,
-                _ => ErrorType::ConnectError,
-            };
-            Error::because(kind, "dialling the sandbox", error)
-        })
+        self.stream(address.port()).await
     }
 }
 

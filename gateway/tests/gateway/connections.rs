@@ -1,10 +1,14 @@
 //! The lives of connections on both sides: pooling, repeats, time limits and shutdown.
 
+use std::future::pending;
 use std::sync::Arc;
 
+use sandgate_gateway::Crowd;
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use crate::lab::{Lab, Sandbox};
+use crate::lab::{EXECD, Lab, Sandbox};
 use crate::wire::{Wire, ok, request, skip_seconds, soon};
 
 #[tokio::test]
@@ -150,4 +154,48 @@ async fn shutdown_lets_a_reply_finish_and_then_cuts_what_is_left() {
     skip_seconds(3).await;
     soon(lab.serving).await.unwrap();
     assert_eq!(stuck.rest().await, "");
+}
+
+#[tokio::test]
+async fn one_sandboxs_visitors_leave_room_for_its_owner_and_for_other_sandboxes() {
+    let lab = Lab::start().await;
+    lab.echoing("a").await;
+    lab.echoing("b").await;
+    let activity = lab.gateway.activity("a").unwrap();
+    let mut visits: Vec<_> = (0..8192).map(|_| activity.enter()).collect();
+    // The limit is lower where the process may open few files.
+    let refusal = lab.get("/a/80/", &[]).await;
+    refusal.assert_refused(503, "SANDBOX_BUSY");
+    assert_eq!(refusal.header("retry-after"), Some("1"));
+    let most: usize = refusal.body.split(' ').find_map(|word| word.parse().ok()).unwrap();
+
+    visits.truncate(most - 1);
+    assert_eq!(lab.get("/a/80/", &[]).await.status(), 200);
+    visits.push(activity.enter());
+    lab.get("/a/80/", &[]).await.assert_refused(503, "SANDBOX_BUSY");
+    assert_eq!(lab.get("/b/80/", &[]).await.status(), 200);
+    assert_eq!(lab.get("/a/44772/", &[EXECD]).await.status(), 200);
+}
+
+#[tokio::test]
+async fn a_full_listener_turns_a_newcomer_away_only_while_every_seat_is_busy() {
+    let mut crowd = Crowd::new(1, 1);
+    // Each connection is a sender, which is dropped when its task is ended or never started.
+    let mut connect = || {
+        let (mut seat, (open, closed)) = (None, oneshot::channel::<()>());
+        crowd.admit(&Handle::current(), |given| {
+            seat = Some(given);
+            async move {
+                let _open = open;
+                pending().await
+            }
+        });
+        (seat, closed)
+    };
+    let (seat, first_closed) = connect();
+    let busy = seat.unwrap().occupy();
+    assert!(connect().0.is_none());
+    drop(busy);
+    assert!(connect().0.is_some());
+    soon(first_closed).await.unwrap_err();
 }

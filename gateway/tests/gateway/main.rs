@@ -22,4 +22,5 @@ mod refusals;
 mod routing;
 mod streams;
 mod tls;
+mod ways;
 mod wire;
