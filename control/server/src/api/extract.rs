@@ -1,6 +1,6 @@
 //! Reading a request's body, path and query. Each refusal names what is wrong.
 
-use std::{fmt::Display, str::FromStr};
+use std::{fmt::Display, str::FromStr, time::Duration};
 
 use axum::{
     body::Bytes,
@@ -8,10 +8,13 @@ use axum::{
     middleware::Next,
     response::Response,
 };
-use http::request::Parts;
+use http::{StatusCode, request::Parts};
 use serde::de::DeserializeOwned;
+use tokio::time::timeout;
 
-use super::error::ApiError;
+use super::{MAX_BODY, error::ApiError};
+
+const BODY_TIME: Duration = Duration::from_secs(60);
 
 /// A JSON body, whatever its content type says. An error names the field.
 pub(super) struct Body<T>(pub T);
@@ -135,8 +138,18 @@ pub(super) async fn optional_body<T: DeserializeOwned>(
 }
 
 async fn read(request: Request) -> Result<Bytes, ApiError> {
-    let bytes = Bytes::from_request(request, &()).await;
-    bytes.map_err(|refusal| ApiError::new(refusal.status(), "INVALID_REQUEST", refusal.body_text()))
+    let (status, message) = match timeout(BODY_TIME, Bytes::from_request(request, &())).await {
+        Ok(Ok(bytes)) => return Ok(bytes),
+        Ok(Err(refusal)) if refusal.status() == StatusCode::PAYLOAD_TOO_LARGE => {
+            (refusal.status(), format!("the body is larger than the limit of {MAX_BODY} bytes"))
+        }
+        Ok(Err(refusal)) => (refusal.status(), refusal.body_text()),
+        Err(_) => {
+            let seconds = BODY_TIME.as_secs();
+            (StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive in {seconds} seconds"))
+        }
+    };
+    Err(ApiError::new(status, "INVALID_REQUEST", message))
 }
 
 fn parse_json<T: DeserializeOwned>(

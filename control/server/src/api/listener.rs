@@ -2,24 +2,41 @@
 
 use std::{net::IpAddr, pin::pin, time::Duration};
 
-use axum::{Extension, Router, serve::Listener};
-use hyper::server::conn::http1;
+use axum::{
+    Extension, Router,
+    body::{Body, HttpBody},
+    response::Response,
+    serve::Listener,
+};
+use futures_util::TryFutureExt;
+use http_body_util::BodyExt;
+use hyper::{
+    server::conn::http1,
+    service::{Service, service_fn},
+};
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use sandgate_gateway::Tls;
+use sandgate_gateway::{Busy, Crowd, Seat, Tls, probe_silent_clients};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpListener,
+    runtime::Handle,
     time::timeout,
 };
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::sync::CancellationToken;
 use tower::Layer;
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// It also ends idle connections, so it is longer than clients keep them.
 const HEAD_TIME: Duration = Duration::from_secs(620);
+const MAX_HEAD: usize = 64 << 10;
+const MAX_CONNECTIONS: usize = 16_384;
+/// The gateway and the lanes need most of the process's descriptors.
+const DESCRIPTORS_EACH: u64 = 8;
+/// No reply that is given without a key is longer.
+const SHORT_REPLY: u64 = 1 << 20;
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
 /// The other end of a request's connection.
@@ -35,41 +52,67 @@ pub(super) async fn serve(
     router: Router,
     shutdown: CancellationToken,
 ) {
-    let (acceptor, connections) = (tls.map(|tls| tls.acceptor(&["http/1.1"])), TaskTracker::new());
-    while let Some((stream, from)) =
-        shutdown.run_until_cancelled(Listener::accept(&mut listener)).await
-    {
+    probe_silent_clients(&listener);
+    let acceptor = tls.map(|tls| tls.acceptor(&["http/1.1"]));
+    let mut crowd = Crowd::new(MAX_CONNECTIONS, DESCRIPTORS_EACH);
+    loop {
+        let (stream, from) = tokio::select! {
+            biased;
+            () = shutdown.cancelled() => break,
+            Some(()) = crowd.next_departure() => continue,
+            accepted = Listener::accept(&mut listener) => accepted,
+        };
         // A connection that cannot take the option still works.
         let _ = stream.set_nodelay(true);
         let peer = Peer { address: from.ip(), is_secure: acceptor.is_some() };
         let (acceptor, router, shutdown) = (acceptor.clone(), router.clone(), shutdown.clone());
-        connections.spawn(async move {
+        crowd.admit(&Handle::current(), |seat| async move {
             let Some(acceptor) = acceptor else {
-                return converse(stream, peer, router, shutdown).await;
+                return converse(stream, peer, seat, router, shutdown).await;
             };
             if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIME, acceptor.accept(stream)).await {
-                converse(stream, peer, router, shutdown).await;
+                converse(stream, peer, seat, router, shutdown).await;
             }
         });
     }
     drop(listener);
-    connections.close();
-    let _ = timeout(SHUTDOWN_GRACE, connections.wait()).await;
+    let _ =
+        timeout(SHUTDOWN_GRACE, async { while crowd.next_departure().await.is_some() {} }).await;
 }
 
 async fn converse(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     peer: Peer,
+    seat: Seat,
     router: Router,
     shutdown: CancellationToken,
 ) {
-    let service = TowerToHyperService::new(Extension(peer).layer(router));
+    let routes = TowerToHyperService::new(Extension(peer).layer(router));
+    let service = service_fn(move |request| {
+        let busy = seat.occupy();
+        routes.call(request).map_ok(|response| keep_seat(response, busy))
+    });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME);
+    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME).max_buf_size(MAX_HEAD);
     let mut connection =
         pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
     if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
         connection.as_mut().graceful_shutdown();
         let _ = connection.await;
     }
+}
+
+/// A stream keeps its connection's seat to its end. A short reply does not, or a stranger could
+/// hold a seat by leaving one unread.
+fn keep_seat(response: Response, busy: Busy) -> Response {
+    if response.body().size_hint().upper().is_some_and(|length| length <= SHORT_REPLY) {
+        return response;
+    }
+    response.map(|body| {
+        // The closure lives as long as the body, whose length this adapter passes on.
+        Body::new(body.map_err(move |error| {
+            let _held = &busy;
+            error
+        }))
+    })
 }
