@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import resource
 import subprocess
 import time
@@ -15,6 +14,7 @@ import httpx
 
 from harness.calls import Caller, Connection
 from harness.pair import Pair, adding, under
+from harness.processes import kibibytes, server
 from harness.rig import Rig
 from lab.node import GATEWAY, Node
 
@@ -62,21 +62,19 @@ def execd(rig: Rig, seconds: int) -> Iterator[Pair]:
 
     ours = partial(_as_caller, rig.node, through_gateway)
     yield Pair("A trivial command", "spawning bash", "ms", ours, directly, adding(3, "ms"))
-    private = partial(_kibibytes, pid, "RssAnon")
+    private = partial(kibibytes, pid, "RssAnon")
     yield Pair("execd's private memory, idle", "", "KiB", private, None, under(1024, "KiB"))
 
     def growth() -> float:
         with rig.node.namespace.entered(), rig.node.api() as api:
             token = api.get(f"/sandboxes/{sandbox}/endpoints/44772").json()["headers"]
-            before = [_reset_peak(process) for process in (pid, _server(rig.node))]
+            before = [_reset_peak(process) for process in (pid, server(rig.node))]
             _move_a_gibibyte(
                 httpx.Client(
                     base_url=f"http://{GATEWAY}/{sandbox}/44772", headers=token, timeout=600
                 )
             )
-        return sum(_kibibytes(process, "VmHWM") for process in (pid, _server(rig.node))) - sum(
-            before
-        )
+        return sum(kibibytes(process, "VmHWM") for process in (pid, server(rig.node))) - sum(before)
 
     work = "Peak growth over 1 GiB up, down and printed"
     yield Pair(work, "", "KiB", growth, None, under(16384, "KiB"), 0)
@@ -112,7 +110,7 @@ def idle(rig: Rig, seconds: int) -> Iterator[Pair]:
         while len(held) < SOCKETS:
             held.append(await Connection.to(GATEWAY))
             await held[-1].ask(f"GET /{sandbox}/8000/", UPGRADE)
-        whole = _kibibytes(_server(node), "VmRSS")
+        whole = kibibytes(server(node), "VmRSS")
         for connection in held:
             connection.writer.close()
         return whole / SOCKETS
@@ -159,15 +157,6 @@ def _as_caller(node: Node, work: Callable[[Caller], Awaitable[float]]) -> float:
         return asyncio.run(run())
 
 
-def _server(node: Node) -> int:
-    assert node.server
-    return node.server.pid
-
-
 def _reset_peak(pid: int) -> float:
     Path(f"/proc/{pid}/clear_refs").write_text("5")
-    return _kibibytes(pid, "VmHWM")
-
-
-def _kibibytes(pid: int, field: str) -> float:
-    return float(re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
+    return kibibytes(pid, "VmHWM")

@@ -5,6 +5,16 @@ from dataclasses import dataclass
 
 
 @dataclass
+class Reading:
+    """One turn's figure, and what else its load generator could tell."""
+
+    value: float
+    p99_ms: float | None = None
+    cpu_us: float | None = None
+    """The proxy's user and system time for each request."""
+
+
+@dataclass
 class Target:
     text: str
     is_met: Callable[[float, float, float], bool]
@@ -16,10 +26,14 @@ class Pair:
     work: str
     peer: str
     unit: str
-    ours: Callable[[], float]
-    theirs: Callable[[], float] | None
+    ours: Callable[[], float | Reading]
+    theirs: Callable[[], float | Reading] | None
     target: Target
     samples_per_round: float = 1
+    plotted: bool = False
+
+
+NO_TARGET = Target("", lambda _ours, _theirs, _ratio: True)
 
 
 def at_least(times: float) -> Target:

@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from harness.processes import server
 from lab.network import Namespace, ip, sh
 from lab.node import Node
 from lab.world import OTHER, SITE, World
@@ -17,6 +18,12 @@ OUR_SITE, PEER_SITE = "allowed.example", "peer.sites.example"
 """One origin. The second name leads to it through haproxy."""
 GUARDED_SITE = "guarded.sites.example"
 """Another origin, which wants a token. It has its own name, so the first is never inspected."""
+SANDBOX: dict[str, object] = {
+    "image": {"uri": "host"},
+    "entrypoint": ["sleep", "infinity"],
+    "resourceLimits": {},
+    "networkPolicy": {"egress": [{"action": "allow", "target": "*.example"}]},
+}
 
 
 class Subject:
@@ -29,11 +36,17 @@ class Subject:
         self.node, self.id = node, rig.new_sandbox(node)
         self.sandbox = Namespace(f"/proc/{node.pid(self.id)}/ns/net")
 
+    @property
+    def pid(self) -> int:
+        return server(self.node)
+
 
 class Rig(ExitStack):
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, sandboxes: int) -> None:
         super().__init__()
         self.directory = directory
+        self.sandboxes = sandboxes
+        """How many the node of the scale part runs."""
         self.world = World(directory)
         self.world.serve_names()
         self.world.zone.add(GUARDED_SITE, "A", OTHER, ttl=3600)
@@ -69,23 +82,17 @@ class Rig(ExitStack):
         return node
 
     def new_sandbox(self, node: Node, **fields: object) -> str:
-        request = {
-            "image": {"uri": "host"},
-            "entrypoint": ["sleep", "infinity"],
-            "resourceLimits": {},
-            "networkPolicy": {"egress": [{"action": "allow", "target": "*.example"}]},
-        }
         with node.namespace.entered(), node.api() as api:
             return str(
-                api.post("/sandboxes", json=request | fields).raise_for_status().json()["id"]
+                api.post("/sandboxes", json=SANDBOX | fields).raise_for_status().json()["id"]
             )
 
     def write(self, name: str, text: str) -> str:
         (self.directory / name).write_text(text)
         return str(self.directory / name)
 
-    def daemon(self, namespace: Namespace, port: int, *argv: str) -> None:
-        """Starts a server, and waits until it listens on the TCP port."""
+    def daemon(self, namespace: Namespace, port: int, *argv: str) -> int:
+        """Starts a server, and returns its process id once it listens on the TCP port."""
         with namespace.entered():
             process = self.enter_context(subprocess.Popen(argv, stdout=subprocess.DEVNULL))
             self.callback(process.terminate)
@@ -93,14 +100,15 @@ class Rig(ExitStack):
                 if process.poll() is not None:
                     raise RuntimeError(f"{argv[0]} did not start")
                 time.sleep(0.05)
+        return process.pid
 
-    def nginx(self, name: str, namespace: Namespace, port: int, workers: int, http: str) -> None:
+    def nginx(self, name: str, namespace: Namespace, port: int, workers: int, http: str) -> int:
         config = f"""
             daemon off; user root; worker_processes {workers};
             pid {self.directory}/{name}.pid; error_log stderr;
             events {{ worker_connections 4096; }}
             http {{ access_log off; keepalive_requests 1000000000; {http} }}
         """
-        self.daemon(
+        return self.daemon(
             namespace, port, "nginx", "-e", "stderr", "-c", self.write(f"{name}.conf", config)
         )

@@ -36,7 +36,7 @@ def create(rig: Rig, seconds: int) -> Iterator[Pair]:
     daemon.load(archive)
     peer, plain = "docker create, start", partial(_plain_docker, daemon)
 
-    for name, node, most, size in [("local", local, 0.25, BURST), ("docker", docker, 1.2, 4)]:
+    for name, node, most, size in [("local", local, 0.2, BURST), ("docker", docker, 1.2, 4)]:
         node.start()
         cold = partial(_timed, node, REQUEST, 1)
         yield Pair(f"Create, {name}", peer, "ms", cold, plain, at_most(most), seconds)
