@@ -19,6 +19,8 @@
 
 #define NO_LANE (-1)
 #define DNS_PORT 53
+/* In the mark of a pod's SYN that is to be steered, once it is in the edge. */
+#define TO_PROXY (1u << 31)
 /* How long a UDP flow stays reported, and a first fragment vouches for the rest. */
 #define MEMORY_SECONDS 10
 
@@ -164,19 +166,20 @@ static __always_inline struct bpf_sock *find_socket(struct __sk_buff *skb, const
 						    const struct address *local, __be16 port)
 {
 	struct bpf_sock_tuple tuple = {};
+	__u64 edge = p->edge ? p->edge - 1 : BPF_F_CURRENT_NETNS;
 
 	if (!p->is_v6) {
 		tuple.ipv4.saddr = p->source.words[3];
 		tuple.ipv4.daddr = local->words[3];
 		tuple.ipv4.sport = p->source_port;
 		tuple.ipv4.dport = port;
-		return bpf_skc_lookup_tcp(skb, &tuple, sizeof(tuple.ipv4), BPF_F_CURRENT_NETNS, 0);
+		return bpf_skc_lookup_tcp(skb, &tuple, sizeof(tuple.ipv4), edge, 0);
 	}
 	__builtin_memcpy(tuple.ipv6.saddr, &p->source, sizeof(p->source));
 	__builtin_memcpy(tuple.ipv6.daddr, local, sizeof(*local));
 	tuple.ipv6.sport = p->source_port;
 	tuple.ipv6.dport = port;
-	return bpf_skc_lookup_tcp(skb, &tuple, sizeof(tuple.ipv6), BPF_F_CURRENT_NETNS, 0);
+	return bpf_skc_lookup_tcp(skb, &tuple, sizeof(tuple.ipv6), edge, 0);
 }
 
 /* The state of the connection in the edge that the segment belongs to, or zero if there is none. */
@@ -200,7 +203,9 @@ static __always_inline bool steer(struct __sk_buff *skb, const struct packet *p)
 
 	if (!listener)
 		return false;
-	bpf_sk_assign(skb, listener, 0);
+	/* That works only inside the edge, so for a pod it is done again there. */
+	if (!p->edge)
+		bpf_sk_assign(skb, listener, 0);
 	bpf_sk_release(listener);
 	return true;
 }
@@ -223,6 +228,8 @@ static __always_inline int open_here(struct __sk_buff *skb, __u32 ifindex, struc
 		/* While the daemon is down, the refusal ends the handshake. */
 		if (is_dns ? !state : !steer(skb, p))
 			end_handshake(sandbox);
+		if (!is_dns && p->edge)
+			ifindex |= TO_PROXY;
 	}
 	/* An accepted socket inherits the mark, which tells the daemon whose connection it is. */
 	skb->mark = ifindex;
@@ -343,35 +350,59 @@ static __always_inline bool is_icmp_error(const struct packet *p)
 	return p->icmp_type == 3 || p->icmp_type == 11 || p->icmp_type == 12;
 }
 
+/* Any packet from a sandbox. `fault` is what parsing it gave. */
+static __always_inline int leave(struct __sk_buff *skb, __u32 ifindex, struct sandbox *sandbox,
+				 const struct packet *p, int fault)
+{
+	if (is_chatter(p))
+		return DROP;
+	if (fault == PARSED && is_icmp(p))
+		fault = UNKNOWN_PROTOCOL;
+	if (fault == PARSED && !same_address(&p->source, p->is_v6 ? &sandbox->v6 : &sandbox->v4))
+		fault = WRONG_SOURCE;
+	if (fault != PARSED) {
+		report(ifindex, sandbox, p, fault);
+		return DROP;
+	}
+
+	skb->mark = 0;
+	if (p->fragment == WHOLE)
+		return judge(skb, ifindex, sandbox, p);
+	return judge_fragment(skb, ifindex, sandbox, p);
+}
+
+/* Whether a packet could answer a flow that the sandbox may forward now. */
+static __always_inline bool may_enter(struct __sk_buff *skb, __u32 ifindex, struct sandbox *sandbox,
+				      const struct packet *p)
+{
+	int lane;
+
+	if (is_icmp(p)) {
+		if (!is_icmp_error(p))
+			return false;
+	} else if (p->fragment != LATER_FRAGMENT) {
+		lane = find_lane(sandbox, &p->source, p->protocol, p->source_port);
+		if (lane == NO_LANE || !(lane & LANE_FORWARD))
+			return false;
+	}
+	if (!may_receive(skb, sandbox, p))
+		return false;
+	follow_reply(ifindex, p);
+	return true;
+}
+
 SEC("classifier")
 int from_sandbox(struct __sk_buff *skb)
 {
 	__u32 ifindex = skb->ingress_ifindex;
 	struct sandbox *sandbox;
 	struct packet p = {};
-	int fault, action;
+	int action;
 
 	sandbox = bpf_map_lookup_elem(&sandboxes, &ifindex);
 	if (!sandbox)
 		return DROP;
-
-	fault = parse(skb, &p);
-	if (is_chatter(&p))
-		return DROP;
-	if (fault == PARSED && is_icmp(&p))
-		fault = UNKNOWN_PROTOCOL;
-	if (fault == PARSED && !same_address(&p.source, p.is_v6 ? &sandbox->v6 : &sandbox->v4))
-		fault = WRONG_SOURCE;
-	if (fault != PARSED) {
-		report(ifindex, sandbox, &p, fault);
-		return DROP;
-	}
-
-	skb->mark = 0;
-	if (p.fragment == WHOLE)
-		action = judge(skb, ifindex, sandbox, &p);
-	else
-		action = judge_fragment(skb, ifindex, sandbox, &p);
+	action = leave(skb, ifindex, sandbox, &p, parse(skb, &p));
 	return action == TC_ACT_REDIRECT ? bpf_redirect_peer(uplink_ifindex, 0) : action;
 }
 
@@ -385,7 +416,6 @@ int from_node(struct __sk_buff *skb)
 	struct sandbox *sandbox;
 	struct packet p = {};
 	__u32 *ifindex;
-	int lane;
 
 	if (parse(skb, &p) != PARSED)
 		return DROP;
@@ -399,19 +429,10 @@ int from_node(struct __sk_buff *skb)
 	if (p.opens && !bpf_map_lookup_elem(&owners, &p.source))
 		return DROP;
 
-	if (is_icmp(&p)) {
-		if (!is_icmp_error(&p))
-			return DROP;
-	} else if (p.fragment != LATER_FRAGMENT) {
-		lane = find_lane(sandbox, &p.source, p.protocol, p.source_port);
-		if (lane == NO_LANE || !(lane & LANE_FORWARD))
-			return DROP;
-	}
-	if (!may_receive(skb, sandbox, &p))
-		return DROP;
-	follow_reply(*ifindex, &p);
-	return bpf_redirect_peer(*ifindex, 0);
+	return may_enter(skb, *ifindex, sandbox, &p) ? bpf_redirect_peer(*ifindex, 0) : DROP;
 }
+
+#include "pod.h"
 
 /* Attached only under a bandwidth quota. The sockets of the web lanes bear the sandbox's mark. */
 SEC("classifier")

@@ -24,6 +24,19 @@ struct sandbox {
 	__u64 sent_due, received_due;
 };
 
+/* Links are by their ifindex. */
+struct pod {
+	/* The CNI's, and our own into the edge. */
+	__u32 veth;
+	__u32 shadow;
+	/* The shadow's end in the edge. */
+	__u32 sandbox;
+	/* The id of the edge's namespace. */
+	__u32 edge;
+	__u8 hardware[6];
+	__u8 padding[2];
+};
+
 struct prefix_key {
 	__u32 bits;
 	__u32 table;

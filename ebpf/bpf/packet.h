@@ -39,6 +39,8 @@ struct packet {
 	/* The sequence number that follows the segment, and the one that it acknowledges. */
 	__u32 sequence_end;
 	__u32 acknowledged;
+	/* Zero in the edge. Elsewhere, one more than the id of the edge's namespace. */
+	__u32 edge;
 };
 
 struct fragment_header {

@@ -45,6 +45,17 @@ pub(crate) struct Revoked {
 
 #[repr(C)]
 #[derive(Clone, Copy)]
+pub(crate) struct PodEntry {
+    pub veth: u32,
+    pub shadow: u32,
+    pub sandbox: u32,
+    pub edge: u32,
+    pub hardware: [u8; 6],
+    pub padding: [u8; 2],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
 pub(crate) struct PrefixKey {
     table: u32,
     address: Address,
@@ -60,6 +71,8 @@ pub(crate) struct PortKey {
 
 // SAFETY: each is `repr(C)`, has no padding, and is made of integers alone.
 unsafe impl Pod for Sandbox {}
+// SAFETY: as above.
+unsafe impl Pod for PodEntry {}
 // SAFETY: as above.
 unsafe impl Pod for PrefixKey {}
 // SAFETY: as above.

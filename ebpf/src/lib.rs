@@ -10,6 +10,7 @@ mod events;
 mod flows;
 mod layout;
 mod links;
+mod pods;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ pub use datapath::{Datapath, Interface};
 pub use events::{Event, Events, LostEvents, Outcome};
 pub use flows::Revoked;
 pub use links::{Direction, Links, Throttle};
+pub use pods::PodLinks;
 pub use table::{Table, TooComplex};
 
 /// The port on the edge's loopback that checked connections are steered to.
@@ -56,8 +58,9 @@ impl Error {
 /// policy's layout ever has to be compatible with an older one.
 ///
 /// Only the table of flows carries over, through `pins`, a directory on a BPF file system.
+/// With no uplink, the programs are those for pods.
 pub fn load(
-    uplink_ifindex: u32,
+    uplink_ifindex: Option<u32>,
     limits: Limits,
     pins: Option<&Path>,
 ) -> Result<(Datapath, Links, Events), Error> {
@@ -71,7 +74,7 @@ pub fn load(
     let mut ebpf = loader
         // The programs read no kernel structures, so there is nothing to relocate.
         .btf(None)
-        .override_global("uplink_ifindex", &uplink_ifindex, true)
+        .override_global("uplink_ifindex", &uplink_ifindex.unwrap_or_default(), true)
         .override_global("proxy_port", &PROXY_PORT, true)
         .override_global("dns_per_second", &limits.dns_per_second, true)
         .override_global("connections_per_second", &limits.connections_per_second, true)
@@ -82,7 +85,7 @@ pub fn load(
             "create the eBPF maps (this needs CONFIG_BPF_SYSCALL and CAP_BPF)",
         ))?;
     // A program refers to its maps by descriptor, so it must be loaded while they are all open.
-    Links::verify(&mut ebpf)?;
+    Links::verify(&mut ebpf, uplink_ifindex.is_none())?;
     let (datapath, events) = (Datapath::new(&mut ebpf)?, Events::new(&mut ebpf)?);
     Ok((datapath, Links::new(ebpf, limits.bytes_per_second > 0), events))
 }

@@ -17,10 +17,15 @@ const FROM_LANES: &str = "from_lanes";
 pub enum Direction {
     FromSandbox,
     FromNode,
+    /// The rest are for pods, and bpf/pod.h describes them.
+    FromPod,
+    ToPod,
+    IntoEdge,
+    OutOfEdge,
 }
 
 pub struct Links {
-    ebpf: aya::Ebpf,
+    pub(crate) ebpf: aya::Ebpf,
     limits_bandwidth: bool,
 }
 
@@ -31,8 +36,12 @@ pub struct Throttle {
 }
 
 impl Links {
-    pub(crate) fn verify(ebpf: &mut aya::Ebpf) -> Result<(), Error> {
-        ["from_sandbox", "from_node", FROM_LANES, SWEEP].into_iter().try_for_each(|name| {
+    pub(crate) fn verify(ebpf: &mut aya::Ebpf, is_for_pods: bool) -> Result<(), Error> {
+        let names = match is_for_pods {
+            true => &["from_pod", "to_pod", "into_edge", "out_of_edge"][..],
+            false => &["from_sandbox", "from_node"],
+        };
+        names.iter().chain(&[FROM_LANES, SWEEP]).try_for_each(|name| {
             let loaded = program_named(ebpf, name)?.load();
             loaded.map_err(Error::during("load the eBPF program (this needs Linux 6.6 or later)"))
         })
@@ -60,7 +69,8 @@ impl Links {
                 return Ok(());
             }
             let first = TcAttachOptions::TcxOrder(LinkOrder::first());
-            let id = program.attach_with_options(interface, TcAttachType::Ingress, first)?;
+            let side = if let Direction::ToPod = direction { TcAttachType::Egress } else { TcAttachType::Ingress };
+            let id = program.attach_with_options(interface, side, first)?;
             FdLink::try_from(program.take_link(id)?)?.pin(pin)?;
             Ok(())
         };
@@ -90,6 +100,10 @@ fn program(ebpf: &mut aya::Ebpf, direction: Direction) -> Result<&mut SchedClass
     let name = match direction {
         Direction::FromSandbox => "from_sandbox",
         Direction::FromNode => "from_node",
+        Direction::FromPod => "from_pod",
+        Direction::ToPod => "to_pod",
+        Direction::IntoEdge => "into_edge",
+        Direction::OutOfEdge => "out_of_edge",
     };
     program_named(ebpf, name)
 }

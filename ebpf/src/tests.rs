@@ -48,8 +48,8 @@ struct Kernel {
 
 impl Kernel {
     fn with(text: &str) -> Self {
-        let (datapath, links, events) =
-            crate::load(2, Limits::default(), None).expect("these tests need root and Linux 6.6");
+        let (datapath, links, events) = crate::load(Some(2), Limits::default(), None)
+            .expect("these tests need root and Linux 6.6");
         let mut kernel = Self { datapath, links, events };
         kernel.install(text);
         kernel

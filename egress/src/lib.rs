@@ -29,12 +29,12 @@ pub use authority::{Authority, AuthorityError};
 use error::Context;
 pub use error::{Error, Unenforceable};
 pub use flow::{FlowRecord, FlowSink, Kind, Stage, Traffic};
-pub use network::{SubnetChoice, dismantle};
+pub use network::{POD_EDGE_ADDRESS, SubnetChoice, dismantle};
 pub use outside::UpstreamProxy;
 pub use quota::{Quota, RateLimit};
 pub use rules::{Grants, Rules};
 pub use sandbox::Sandbox;
-pub use service::{Adopted, Egress, POD_EDGE_ADDRESS, Settings, Wiring};
+pub use service::{Adopted, Egress, Settings, Wiring};
 pub use vault::{Binding, Credential, Form, HeaderRule, KEY_VARIABLE, Secret, Substitution};
 
 /// Runs blocking work off the async threads, and passes on its panic.

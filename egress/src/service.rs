@@ -34,15 +34,15 @@ use crate::{
 };
 
 const NAMES_DIR: &str = "names";
-
-/// Where [`Egress::dial`] connects from, with [`Wiring::Cni`].
-pub const POD_EDGE_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 44, 1);
+/// A pod's veth outlives its sandbox, and its pins must then be found and removed.
+const SWEEP_PERIOD: Duration = Duration::from_secs(30);
 
 /// Who makes the sandboxes' links.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Wiring {
     #[default]
     Own,
+    /// Each namespace has one veth already, whose other end is on the node.
     Cni,
 }
 
@@ -93,7 +93,8 @@ impl Egress {
         // Opened before the addresses are read, so that no change falls between the two.
         let watch = AddressWatch::open().context("watch the node's addresses")?;
         unblock(move || {
-            let (dir, fresh) = (settings.dir.clone(), survivors.is_empty());
+            let (dir, fresh) =
+                (settings.dir.clone(), survivors.is_empty() && settings.wiring == Wiring::Own);
             let started = Self::assemble(settings, authority, survivors, sink, watch);
             if started.is_err() && fresh {
                 let _ = network::dismantle(&dir);
@@ -186,22 +187,23 @@ impl Egress {
         watch: AddressWatch,
     ) -> Result<(Arc<Self>, Adopted), Error> {
         let network = Network::open(&settings, !survivors.is_empty())?;
-        let ports =
-            network.reclaim(|id| survivors.contains_key(id)).context("remove stale links")?;
-        prune_journals(&settings, &ports).context("write to the state directory")?;
+
         let addresses = network::node::addresses().context("read the node's addresses")?;
         let (datapath, links, events) = sandgate_ebpf::load(
             network.uplink_ifindex,
             settings.quota.into(),
             Some(&network.pins()),
         )?;
+        let links = Mutex::new(links);
+        let ports = network.reclaim(|id| survivors.contains_key(id), &links)?;
+        prune_journals(&settings, &ports).context("write to the state directory")?;
         let resets = network.resets().context("open a raw socket (this needs CAP_NET_RAW)")?;
         let egress = Arc::new(Self {
             node: ArcSwap::new(describe_node(&settings, &network, &addresses)),
             settings,
             network,
             datapath: Arc::new(Mutex::new(datapath)),
-            links: Mutex::new(links),
+            links,
             resets: Arc::new(resets),
             lost_events: events.lost(),
             registry: Arc::default(),
@@ -229,7 +231,20 @@ impl Egress {
         egress.listen(&authority).context("listen in the edge namespace")?;
         egress.follow_events(events);
         egress.spawn(egress.clone().follow_addresses(watch, addresses));
+        if egress.settings.wiring == Wiring::Cni {
+            egress.spawn(egress.clone().sweep());
+        }
         Ok((egress, adopted))
+    }
+
+    async fn sweep(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(SWEEP_PERIOD).await;
+            let egress = self.clone();
+            if let Err(error) = unblock(move || egress.network.sweep()).await {
+                tracing::warn!("cannot remove the pins of pods that have gone: {error}");
+            }
+        }
     }
 
     fn listen(&self, authority: &Arc<Authority>) -> io::Result<()> {
@@ -344,7 +359,7 @@ impl Egress {
 
     fn unregister(&self, sandbox: &Sandbox) -> Result<Closing, Error> {
         let closing = sandbox.retire();
-        self.network.unplug(sandbox.port)?;
+        self.network.unplug(sandbox.port, &self.links)?;
         self.registry.rcu(|all| {
             let mut all = (**all).clone();
             all.remove(&sandbox.port.interface.ifindex);

@@ -10,6 +10,7 @@
 //! program is closed. The node's firewall and network manager see one link, however many
 //! sandboxes there are. Everything here blocks.
 
+mod cni;
 mod conntrack;
 mod firewall;
 mod namespace;
@@ -26,17 +27,18 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub use cni::POD_EDGE_ADDRESS;
 use ipnet::IpNet;
 use namespace::{Namespace, sysctl};
 use netlink::{LOOPBACK, Netlink, Via};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use parking_lot::Mutex;
 pub(crate) use resets::Resets;
-use sandgate_ebpf::{Direction, Interface, Links, Throttle};
+use sandgate_ebpf::{Direction, Interface, Links, PodLinks, Throttle};
 pub use subnet::SubnetChoice;
 use subnet::{Slots, Subnet};
 
-use crate::{Context, Error, Settings};
+use crate::{Context, Error, Settings, Wiring};
 
 const NAMESPACE_FILE: &str = "namespace";
 const PIN_DIR: &str = "pins";
@@ -74,8 +76,8 @@ pub(crate) struct Network {
     edge: Namespace,
     subnet: Subnet,
     mtu: u32,
-    /// The edge's end of the uplink.
-    pub uplink_ifindex: u32,
+    /// The edge's end of the uplink. With pods there is none.
+    pub uplink_ifindex: Option<u32>,
     pub ipv6: bool,
     slots: Mutex<Slots>,
     /// By ifindex.
@@ -87,6 +89,7 @@ pub(crate) struct Network {
 pub(crate) struct Port {
     slot: u32,
     pub interface: Interface,
+    pod: Option<PodLinks>,
 }
 
 impl Network {
@@ -94,6 +97,9 @@ impl Network {
     /// builds a new one.
     pub(crate) fn open(settings: &Settings, adopt: bool) -> Result<Self, Error> {
         let dir = &settings.dir;
+        if settings.wiring == Wiring::Cni {
+            return Self::open_for_pods(dir);
+        }
         let adopted =
             if adopt { Self::adopt(dir).context("inspect the sandbox network")? } else { None };
         let Some((network, name)) = adopted else {
@@ -138,6 +144,9 @@ impl Network {
         sandbox: OwnedFd,
         links: &Mutex<Links>,
     ) -> Result<Port, Error> {
+        if self.uplink_ifindex.is_none() {
+            return self.plug_pod(id, sandbox, links);
+        }
         let slot = self.slots.lock().take(self.subnet).ok_or(Error::SubnetFull(self.subnet.0))?;
         let (sandbox, name) = (Namespace::from(sandbox), link_name(slot));
         let created = self.in_edge(Netlink::open).and_then(|edge| {
@@ -150,38 +159,64 @@ impl Network {
         let wired = self.filter(Some(port), links).and_then(|()| {
             self.wire(id, port, &edge, &sandbox).context("configure the sandbox's link")
         });
-        wired.inspect_err(|_| drop(self.unplug(port))).map(|()| port)
+        wired.inspect_err(|_| drop(self.unplug(port, links))).map(|()| port)
     }
 
     /// Attaches the current program to a sandbox's link, or with `None` to the uplink.
     pub(crate) fn filter(&self, port: Option<Port>, links: &Mutex<Links>) -> Result<(), Error> {
-        let (direction, name, ifindex) = match port {
-            Some(port) => (Direction::FromSandbox, link_name(port.slot), port.interface.ifindex),
-            None => (Direction::FromNode, UPLINK.to_owned(), self.uplink_ifindex),
-        };
+        match (port, self.uplink_ifindex) {
+            (Some(port @ Port { pod: Some(pod), .. }), _) => self.filter_pod(port, pod, links),
+            (Some(Port { slot, interface, .. }), _) => {
+                self.attach(Direction::FromSandbox, &link_name(slot), interface.ifindex, links)
+            }
+            (None, Some(uplink)) => self.attach(Direction::FromNode, UPLINK, uplink, links),
+            (None, None) => Ok(()),
+        }
+    }
+
+    /// For a link of the edge.
+    fn attach(
+        &self,
+        direction: Direction,
+        name: &str,
+        ifindex: u32,
+        links: &Mutex<Links>,
+    ) -> Result<(), Error> {
         let attach = || {
             let mut links = links.lock();
-            links.attach(direction, &name, &self.pin(ifindex)).and_then(|()| links.throttle(&name))
+            links.attach(direction, name, &self.pin(ifindex)).and_then(|()| links.throttle(name))
         };
         let throttle = self.in_edge(|| Ok(attach())).context("enter the edge namespace")??;
         self.throttles.lock().extend(throttle.map(|throttle| (ifindex, throttle)));
         Ok(())
     }
 
-    pub(crate) fn unplug(&self, port: Port) -> Result<(), Error> {
+    pub(crate) fn unplug(&self, port: Port, links: &Mutex<Links>) -> Result<(), Error> {
         let ifindex = port.interface.ifindex;
         // The link goes before its pin, so that it never exists without its program.
         self.in_edge(Netlink::open)
             .and_then(|edge| edge.delete_link(ifindex))
             .context("delete a veth pair")?;
         absent_is_fine(fs::remove_file(self.pin(ifindex))).context("remove an eBPF pin")?;
+        port.pod.iter().try_for_each(|pod| self.unplug_pod(*pod, links))?;
         self.throttles.lock().remove(&ifindex);
         self.slots.lock().release(port.slot);
         Ok(())
     }
 
     /// The ports of the sandboxes that `keep` accepts. All other links and pins are removed.
-    pub(crate) fn reclaim(&self, keep: impl Fn(&str) -> bool) -> io::Result<HashMap<String, Port>> {
+    pub(crate) fn reclaim(
+        &self,
+        keep: impl Fn(&str) -> bool,
+        links: &Mutex<Links>,
+    ) -> Result<HashMap<String, Port>, Error> {
+        match self.uplink_ifindex {
+            Some(_) => self.reclaim_own(keep).context("remove stale links"),
+            None => self.reclaim_pods(keep, links),
+        }
+    }
+
+    fn reclaim_own(&self, keep: impl Fn(&str) -> bool) -> io::Result<HashMap<String, Port>> {
         let edge = self.in_edge(Netlink::open)?;
         let mut ports = HashMap::new();
         for link in edge.links()? {
@@ -197,11 +232,8 @@ impl Network {
                 None => edge.delete_link(link.index)?,
             }
         }
-        let live: Vec<u32> = ports
-            .values()
-            .map(|port| port.interface.ifindex)
-            .chain([self.uplink_ifindex])
-            .collect();
+        let live: Vec<u32> =
+            ports.values().map(|port| port.interface.ifindex).chain(self.uplink_ifindex).collect();
         for pin in fs::read_dir(self.pins())? {
             let pin = pin?;
             if pin
@@ -235,14 +267,10 @@ impl Network {
             "sg{:08x}",
             getrandom::u32().map_err(io::Error::other).context("name the uplink")?
         );
-        let pins = dir.join(PIN_DIR);
         // The name is on disk before anything bears it, so that a crash leaves nothing unknown.
-        (fs::create_dir_all(&pins).and_then(|()| fs::write(dir.join(NAME_FILE), &name)))
+        (fs::create_dir_all(dir).and_then(|()| fs::write(dir.join(NAME_FILE), &name)))
             .context("write to the state directory")?;
-        mount(Some("bpf"), &pins, Some("bpf"), MsFlags::empty(), Some("mode=700"))
-            .context("mount a BPF file system (this needs CONFIG_BPF_SYSCALL and CAP_SYS_ADMIN)")?;
-        let edge =
-            Namespace::create(&dir.join(NAMESPACE_FILE)).context("create a network namespace")?;
+        let edge = create_edge(dir)?;
 
         let node = Netlink::open().context("open a netlink socket")?;
         let uplink = || {
@@ -265,7 +293,11 @@ impl Network {
                 sysctl(&format!("ipv6/conf/{name}/disable_ipv6"), "0")?;
                 node.add_route(subnet.v6().into(), uplink.index, Via::Link)?;
             }
-            edge.enter(|| configure_edge(subnet, ipv6))?;
+            edge.enter(|| {
+                configure_edge(subnet, ipv6)?;
+                let inside = Netlink::open()?;
+                inside.set_up(inside.link(UPLINK)?.index, None)
+            })?;
             Self::new(dir, edge, subnet)
         };
         let network = configure().context("configure the edge namespace")?;
@@ -283,7 +315,7 @@ impl Network {
             edge,
             subnet,
             mtu: uplink.mtu,
-            uplink_ifindex: uplink.index,
+            uplink_ifindex: Some(uplink.index),
             ipv6,
             slots,
             throttles: Mutex::default(),
@@ -314,7 +346,7 @@ impl Network {
 
     fn port(&self, slot: u32, ifindex: u32) -> Port {
         let (v4, v6) = self.subnet.host(slot);
-        Port { slot, interface: Interface { ifindex, v4, v6 } }
+        Port { slot, interface: Interface { ifindex, v4, v6 }, pod: None }
     }
 
     fn pin(&self, ifindex: u32) -> PathBuf {
@@ -341,12 +373,21 @@ pub fn dismantle(dir: &Path) -> Result<(), Error> {
     absent_is_fine(fs::remove_dir_all(dir)).context("remove the network's state")
 }
 
+/// The namespace, and the file system for its pins.
+fn create_edge(dir: &Path) -> Result<Namespace, Error> {
+    let pins = dir.join(PIN_DIR);
+    fs::create_dir_all(&pins).context("write to the state directory")?;
+    mount(Some("bpf"), &pins, Some("bpf"), MsFlags::empty(), Some("mode=700"))
+        .context("mount a BPF file system (this needs CONFIG_BPF_SYSCALL and CAP_SYS_ADMIN)")?;
+    Namespace::create(&dir.join(NAMESPACE_FILE)).context("create a network namespace")
+}
+
 fn configure_edge(subnet: Subnet, ipv6: bool) -> io::Result<()> {
     let v6_sysctls = EDGE_SYSCTLS_V6.iter().filter(|_| ipv6);
     EDGE_SYSCTLS.iter().chain(v6_sysctls).try_for_each(|(key, value)| sysctl(key, value))?;
     let edge = Netlink::open()?;
     edge.set_up(LOOPBACK, None)?;
-    edge.set_up(edge.link(UPLINK)?.index, None)?;
+
     for address in hosts(subnet, Subnet::EDGE, ipv6) {
         edge.add_address(LOOPBACK, address)?;
         // Whatever a sandbox sends ends here, even to a neighbour. Only we can reach a sandbox.

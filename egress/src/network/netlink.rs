@@ -14,7 +14,8 @@ use rtnetlink::{
     packet_route::{
         AddressFamily, RouteNetlinkMessage as Message,
         address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
-        link::{InfoData, InfoVeth, LinkAttribute, LinkMessage},
+        link::{InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags, LinkInfo, LinkMessage},
+        nsid::{NsidAttribute, NsidMessage},
         route::{RouteAddress, RouteAttribute, RouteMessage, RouteScope, RouteType},
         rule::{RuleAction, RuleAttribute, RuleMessage},
     },
@@ -33,12 +34,17 @@ pub(crate) const LOOPBACK: u32 = 1;
 /// Bound to the namespace of the thread that opened it.
 pub(crate) struct Netlink(Socket);
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Link {
     pub index: u32,
     pub name: String,
     pub alias: Option<String>,
     pub mtu: u32,
+    pub is_up: bool,
+    pub is_veth: bool,
+    pub hardware: Vec<u8>,
+    /// The index of its other end, and the id of the namespace that has it, if that is another.
+    pub peer: Option<(u32, u32)>,
 }
 
 #[derive(Debug)]
@@ -104,6 +110,28 @@ impl Netlink {
 
     pub(crate) fn find_link(&self, name: &str) -> io::Result<Option<Link>> {
         unless_absent(self.link(name))
+    }
+
+    pub(crate) fn link_at(&self, index: u32) -> io::Result<Option<Link>> {
+        let message = Message::GetLink(LinkUnspec::new_with_index(index).build());
+        let replies = unless_absent(self.request(message, NLM_F_ACK))?;
+        Ok(replies.into_iter().flatten().find_map(Link::read))
+    }
+
+    /// The id by which this namespace knows `other`. It has one once a link into it has been read.
+    pub(crate) fn namespace_id(&self, other: &Namespace) -> io::Result<Option<u32>> {
+        let mut message = NsidMessage::default();
+        message.attributes.push(NsidAttribute::Fd(other.fd().cast_unsigned()));
+        let replies = self.request(Message::GetNsId(message), NLM_F_ACK)?;
+        Ok(replies.into_iter().find_map(|reply| match reply {
+            Message::NewNsId(reply) => {
+                reply.attributes.iter().find_map(|attribute| match attribute {
+                    NsidAttribute::Id(id) => u32::try_from(*id).ok(),
+                    _ => None,
+                })
+            }
+            _ => None,
+        }))
     }
 
     pub(crate) fn links(&self) -> io::Result<Vec<Link>> {
@@ -224,17 +252,24 @@ impl Netlink {
 impl Link {
     fn read(reply: Message) -> Option<Self> {
         let Message::NewLink(message) = reply else { return None };
-        let mut link =
-            Self { index: message.header.index, name: String::new(), alias: None, mtu: 0 };
+        let is_up = message.header.flags.contains(LinkFlags::Up);
+        let mut link = Self { index: message.header.index, is_up, ..Self::default() };
+        let (mut peer, mut namespace) = (None, None);
         for attribute in message.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
                 LinkAttribute::IfAlias(alias) => link.alias = Some(alias),
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+                LinkAttribute::Address(hardware) => link.hardware = hardware,
+                LinkAttribute::Link(index) => peer = Some(index),
+                LinkAttribute::LinkNetNsId(id) => namespace = u32::try_from(id).ok(),
+                LinkAttribute::LinkInfo(info) => {
+                    link.is_veth = info.contains(&LinkInfo::Kind(InfoKind::Veth))
+                }
                 _ => {}
             }
         }
-        Some(link)
+        Some(Self { peer: peer.zip(namespace), ..link })
     }
 }
 
