@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from harness.calls import Caller
-from harness.pair import Pair, Target, adding, under
+from harness.pair import NO_TARGET, Pair, adding, under
 from harness.rig import Rig
 from lab import images
 from lab.cluster import Cluster, Object, core, is_ready, path
@@ -25,7 +25,6 @@ MANY, PORT = 100, 7100
 STAY = ["tail", "-f", "/dev/null"]
 OPEN = {"egress": [{"action": "allow", "target": OTHER, "ports": [PORT]}]}
 GROUP = "sandbox.opensandbox.io/v1alpha1"
-INFORMS = Target("no target", lambda *_: True)
 
 
 def kubernetes(rig: Rig, seconds: int) -> Iterator[Pair]:
@@ -43,7 +42,7 @@ def kubernetes(rig: Rig, seconds: int) -> Iterator[Pair]:
         bench.clear()
 
         for work, unit, figure in bench.costs():
-            yield Pair(work, "", unit, partial(float, figure), None, INFORMS, 0)
+            yield Pair(work, "", unit, partial(float, figure), None, NO_TARGET, 0)
 
         for way, claim in [("one batch", bench.claim_batch), ("as many creates", bench.claim_each)]:
             yield Pair(f"{MANY} pooled pods, {way}", "", "ms", claim, None, under(900, "ms"), 0.4)
@@ -98,7 +97,6 @@ class Bench(ExitStack):
 
     def change_policy(self, sandbox: str, by_api: bool) -> float:
         """Until a connection from the sandbox gets the opposite verdict."""
-        self.cluster.wait("its status", lambda: is_ready(self._pod(sandbox)))
         inside = Namespace(f"/proc/{self.cluster.pid(self._pod(sandbox))}/ns/net")
         was_open = self._connects(inside)
         policy = {"defaultAction": "deny", "egress": [] if was_open else OPEN["egress"]}

@@ -2,11 +2,14 @@
 
 import signal
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 from conformance.platforms import Platform, toolbox
 from lab.cluster import Cluster
 from lab.cluster_release import NAMESPACE, SANDBOXES, Release, merged
-from support import Sandboxes, eventually
+from support import Sandboxes, eventually, held_by_server
 
 
 class ClusterNode:
@@ -54,6 +57,7 @@ class Kubernetes(Platform):
     lacks = frozenset({"snapshots", "own links", "own containers"})
     """The CNI makes a pod's link. The kubelet and containerd unpack its image, mount its volumes,
     write its /etc/hosts and choose its seccomp filter."""
+    imposed_variables = ("HOSTNAME", "KUBERNETES_")
 
     def __init__(self, world, values=None):
         self.cluster = Cluster(world)
@@ -103,6 +107,14 @@ class Kubernetes(Platform):
         self.settle()
         stored = self._stored().items()
         return {kind: sorted(item["metadata"]["name"] for item in items) for kind, items in stored}
+
+    def held_by_server(self):
+        """An agent keeps in `agent` what a server keeps in `node`."""
+        [agent] = self.release.pods("agent", self.node.worker)
+        with TemporaryDirectory() as state:
+            Path(state, "node").symlink_to(self.node.worker.root / "var/lib/sandgate/agent")
+            server = SimpleNamespace(pid=self.cluster.pid(agent))
+            return held_by_server(SimpleNamespace(state=state, server=server))
 
     def settle(self):
         def leaving():

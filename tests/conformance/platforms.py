@@ -13,7 +13,7 @@ from lab import images
 from lab.cluster_images import with_programs
 from lab.node import API, Node
 from lab.registry import Registry
-from support import Sandboxes, eventually, footprint
+from support import Sandboxes, eventually, footprint, held_by_server
 
 
 @cache
@@ -27,6 +27,8 @@ class Platform:
 
     lacks = frozenset()
     """Tests that are marked `needs` with one of these are not collected for it."""
+    imposed_variables = ()
+    """How the names begin that the runtime itself puts in the environment."""
 
     def __init__(self, world, node=None):
         self.node = node or Node(world)
@@ -74,6 +76,9 @@ class Platform:
     def holdings(self):
         """All that sandboxes, snapshots and volumes take up."""
         raise NotImplementedError
+
+    def held_by_server(self):
+        return held_by_server(self.node)
 
     def settle(self):
         """Waits for what the runtime removes after a delete has been answered."""

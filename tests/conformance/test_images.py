@@ -152,7 +152,11 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize("case", BAD)
+# containerd runs an image of one platform whichever that is.
+MARKS = {"other platform": pytest.mark.needs("own containers")}
+
+
+@pytest.mark.parametrize("case", [pytest.param(case, marks=MARKS.get(case, ())) for case in BAD])
 def test_a_bad_image_gets_a_clear_error_and_leaves_nothing(platform, sandboxes, case):
     make, *expected = BAD[case]
     before = platform.holdings()

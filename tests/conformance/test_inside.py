@@ -56,6 +56,7 @@ def test_the_environment_is_ours_under_the_image_s_under_the_request_s(platform,
     sandbox = sandboxes.create(image=image, env={"B": "request"})
     env = dict(line.split("=", 1) for line in sandbox.output("env").splitlines())
     assert env["SSL_CERT_FILE"] == "/etc/ssl/certs/ca-certificates.crt"
+    env = {name: env[name] for name in env if not name.startswith(platform.imposed_variables)}
     assert {name: value for name, value in env.items() if not value.startswith("/etc/")} == {
         "A": "image",
         "B": "request",
@@ -95,7 +96,7 @@ def test_root_has_few_capabilities_a_seccomp_filter_and_no_way_to_gain_more(sand
         "NoNewPrivs": "1",
         "Seccomp": "2",
     }
-    assert sandbox.output("wc -c </proc/kallsyms") == "0"
+    assert sandbox.output("cut -d ' ' -f 1 /proc/kallsyms | tr -d '0\\n'") == ""
     for attempt in [
         "unshare --user true",
         "mount -t tmpfs none /tmp",
@@ -108,7 +109,8 @@ def test_root_has_few_capabilities_a_seccomp_filter_and_no_way_to_gain_more(sand
 
 
 @pytest.mark.needs("own containers")
-def test_the_seccomp_filter_is_ours(sandbox):
+def test_the_seccomp_filter_and_the_masked_paths_are_ours(sandbox):
+    assert sandbox.output("wc -c </proc/kallsyms") == "0"
     # Docker's own profile allows this.
     assert sandbox.run("linux32 true")[0] not in (0, 127)
 

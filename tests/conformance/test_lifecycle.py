@@ -8,7 +8,7 @@ from opensandbox import SandboxSync
 from conformance.checks import cgroups_of, serve
 from lab.node import GATEWAY
 from lab.world import ECHO_PORT, OTHER, SITE
-from support import REQUEST, allow, client, echoes, eventually, held_by_server
+from support import REQUEST, allow, client, echoes, eventually
 
 
 def test_a_resumed_sandbox_has_its_processes_connections_and_policy(sandboxes):
@@ -37,12 +37,12 @@ def test_l5_a_hundred_creates_at_once_all_succeed(platform, api):
     assert platform.holdings() == before
 
 
-def test_l9_when_all_sandboxes_are_gone_the_node_is_as_it_was(platform, node):
+def test_l9_when_all_sandboxes_are_gone_the_node_is_as_it_was(platform):
     platform.restart()
     # By the end of a first sandbox, whatever the server opens only once is open.
     with platform.sandboxes() as sandboxes:
         sandboxes.create()
-    idle, held = platform.holdings(), held_by_server(node)
+    idle, held = platform.holdings(), platform.held_by_server()
     with platform.sandboxes() as sandboxes:
         for sandbox in [sandboxes.create(allow("allowed.example")) for _ in range(3)]:
             serve(sandbox, "hello")
@@ -53,9 +53,9 @@ def test_l9_when_all_sandboxes_are_gone_the_node_is_as_it_was(platform, node):
         pids = platform.first_processes().values()
         made = [path for pid in pids for path in [Path(f"/proc/{pid}"), *cgroups_of(pid)]]
         assert platform.holdings() != idle
-        assert held_by_server(node)["entries"] > held["entries"]
+        assert platform.held_by_server()["entries"] > held["entries"]
 
     assert platform.holdings() == idle
     assert [path for path in made if path.exists()] == []
-    eventually(lambda: held_by_server(node)["descriptors"] <= held["descriptors"])
-    eventually(lambda: held_by_server(node) | {"descriptors": 0} == held | {"descriptors": 0})
+    eventually(lambda: platform.held_by_server()["descriptors"] <= held["descriptors"])
+    eventually(lambda: platform.held_by_server() | {"descriptors": 0} == held | {"descriptors": 0})

@@ -38,7 +38,10 @@ def pooled(with_pool, platform, api):
         return set(platform.first_processes()) - claimed
 
     def full():
-        eventually(lambda: f'{{pool="warm"}} {SIZE}' in api.get(f"http://{API}/metrics").text, 30)
+        def levels():
+            return [pool["ready"] for pool in api.get("/overview").json()["pools"]]
+
+        eventually(lambda: levels() == [SIZE] and len(waiting()) == SIZE, 90)
         return waiting()
 
     return full
@@ -51,6 +54,7 @@ class Unclaimed(Sandbox):
 
 def test_a_pooled_sandbox_is_closed_idle_and_unknown_until_it_is_claimed(pooled, node, api):
     waiting = Unclaimed(node, pooled().pop())
+    eventually(lambda: f'{{pool="warm"}} {SIZE}' in api.get(f"http://{API}/metrics").text)
     with capture(node) as reached:
         assert waiting.is_refused(SITE, ECHO_PORT)
     assert SITE not in reached

@@ -93,15 +93,18 @@ def test_a_sandbox_with_no_record_is_removed_at_the_next_start(platform, node, s
     assert not process.exists()
 
 
-@pytest.mark.parametrize("reason", ["EXITED", "NETWORK_LOST"])
+@pytest.mark.parametrize(
+    "reason", ["EXITED", pytest.param("NETWORK_LOST", marks=pytest.mark.needs("own links"))]
+)
 def test_a_sandbox_that_lost_its_process_or_network_shows_its_true_state(
-    node, sandboxes, sandbox, cgroups, reason
+    platform, node, sandboxes, sandbox, cgroups, reason
 ):
     node.stop(signal.SIGKILL)
     if reason == "EXITED":
         os.kill(pid := node.pid(sandbox.id), signal.SIGKILL)
         eventually(lambda: not Path(f"/proc/{pid}").exists())
-    sh("umount", *(str(node.state / "node/network" / name) for name in ["namespace", "pins"]))
+    if "own links" not in platform.lacks:
+        sh("umount", *(str(node.state / "node/network" / name) for name in ["namespace", "pins"]))
     node.start()
     assert sandbox.sdk.get_info().status.reason == reason
     assert cgroups() == []

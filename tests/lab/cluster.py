@@ -95,12 +95,11 @@ class Cluster:
         return next(worker for worker in self.workers if worker.name == pod["spec"]["nodeName"])
 
     def pid(self, pod: Object) -> int | None:
-        """That of the first process of its first container, if it runs."""
-        for status in pod["status"].get("containerStatuses", [])[:1]:
-            if container := status.get("containerID", "").partition("://")[2]:
-                pids = self.worker_of(pod).cgroup.processes(container)
-                return next((pid for pid in pids if _is_first(pid, pids)), None)
-        return None
+        """That of the first process of its one container, if it runs. Its status may be behind."""
+        if "nodeName" not in pod["spec"]:
+            return None
+        pids = self.worker_of(pod).cgroup.processes(pod["metadata"]["uid"])
+        return next(filter(_is_first, pids), None)
 
     def logs(self, namespace: str) -> str:
         """What the containers of its pods have printed, those before a restart included."""
@@ -183,12 +182,15 @@ def is_ready(found: Object) -> bool:
     return condition(found, "Ready").get("status") == "True" and not leaving
 
 
-def _is_first(pid: int, others: list[int]) -> bool:
+def _is_first(pid: int) -> bool:
+    """Whether a shim started it, and it is neither the pod's pause nor runc."""
     try:
-        parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]
+        status = Path(f"/proc/{pid}/status").read_text()
+        parent = status.partition("PPid:")[2].split()[0]
+        is_own = not status.split()[1].startswith(("hello", "runc"))
+        return is_own and Path(f"/proc/{parent}/comm").read_text().startswith("containerd-shim")
     except OSError:
         return False
-    return int(parent) not in others
 
 
 def _dns_service() -> list[Object]:

@@ -35,15 +35,15 @@ class Cgroup:
         finally:
             os.close(turn)
 
-    def processes(self, container: str) -> list[int]:
-        """Their pids in the lab."""
+    def processes(self, pod_uid: str) -> list[int]:
+        """Their pids in the lab, for all the pod's containers."""
         top = (ROOT if UNIFIED else ROOT / "pids") / self.name / "kubepods"
-        # Pods of the guaranteed class have no level for it.
-        with suppress(OSError):
-            for pattern in [f"pod*/{container}", f"*/pod*/{container}"]:
-                for found in top.glob(pattern):
-                    return [int(pid) for pid in (found / "cgroup.procs").read_text().split()]
-        return []
+        pids: list[int] = []
+        for quality in ["", "burstable", "besteffort"]:
+            for container, _, _ in os.walk(top / quality / f"pod{pod_uid}"):
+                with suppress(OSError):
+                    pids += map(int, Path(container, "cgroup.procs").read_text().split())
+        return pids
 
     def thaw(self) -> None:
         _thaw(self.name)

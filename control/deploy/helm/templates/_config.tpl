@@ -28,8 +28,10 @@
 
   {{- if ne .role "api" -}}
     {{- $_ := set $config "server" (omit $config.server "tls_certificate" "tls_key") -}}
+    {{- /* So a change of pools restarts no agent. */ -}}
+    {{- $_ := unset $config "pool" -}}
     {{- range $config.tenant -}}
-      {{- $_ := set . "api_keys" list -}}
+      {{- $_ := unset (set . "api_keys" list) "pools" -}}
     {{- end -}}
   {{- end -}}
   {{- if eq .role "agent" -}}
