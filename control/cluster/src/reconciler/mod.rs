@@ -31,6 +31,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::order::check_known;
 use self::{lease::Candidate, plan::Planner, queue::Queue, world::Caches};
 use crate::{Settings, names, watch::Watched};
 

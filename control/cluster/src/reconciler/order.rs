@@ -105,7 +105,8 @@ fn check_name(object: &impl Resource) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn check_known(unknown: &BTreeMap<String, Value>) -> Result<(), Refusal> {
+/// An agent asks this too: an edit that misspells `networkPolicy` must not lift the policy.
+pub(crate) fn check_known(unknown: &BTreeMap<String, Value>) -> Result<(), Refusal> {
     for (name, value) in unknown {
         let why = match name.as_str() {
             // OpenSandbox's own definition fills this in, so exported manifests have it.
