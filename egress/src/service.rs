@@ -144,8 +144,9 @@ impl Egress {
         sandbox: &Arc<Sandbox>,
         rules: Rules,
     ) -> Result<(), Error> {
-        let (egress, sandbox) = (self.clone(), sandbox.clone());
-        unblock(move || egress.enforce(&sandbox, rules)).await?.wait().await;
+        let (egress, changed) = (self.clone(), sandbox.clone());
+        unblock(move || egress.enforce(&changed, rules)).await?.wait().await;
+        sandbox.pool.clear();
         Ok(())
     }
 

@@ -24,7 +24,7 @@ use tokio::{
 
 use super::{MAX_HEAD, WINDOW, body::Body};
 
-const MAX_IDLE: usize = 32;
+pub(super) const MAX_IDLE: usize = 32;
 const IDLE_TIME: Duration = Duration::from_secs(30);
 
 /// What a connection must have been opened for, to be of use to a request.
@@ -166,7 +166,8 @@ impl Pool {
         Some(idle.remove(at).1)
     }
 
-    pub(super) fn keep(self: &Arc<Self>, origins: Vec<Origin>) {
+    /// Closes the oldest, if there are then more than `room`.
+    pub(super) fn keep(self: &Arc<Self>, origins: Vec<Origin>, room: usize) {
         let mut idle = self.idle.lock();
         if origins.is_empty() || self.permits.is_closed() {
             return;
@@ -175,7 +176,7 @@ impl Pool {
             tokio::spawn(expire(Arc::downgrade(self)));
         }
         idle.extend(origins.into_iter().map(|origin| (Instant::now(), origin)));
-        let excess = idle.len().saturating_sub(MAX_IDLE);
+        let excess = idle.len().saturating_sub(room);
         idle.drain(..excess);
     }
 }

@@ -17,7 +17,7 @@ use tokio::net::TcpStream;
 
 use super::{
     body::{self, Body},
-    origin::{Origin, Purpose},
+    origin::{MAX_IDLE, Origin, Purpose},
     request::{to_http1, to_http2},
 };
 use crate::{
@@ -161,11 +161,11 @@ impl Upstreams {
 
 impl Drop for Upstreams {
     fn drop(&mut self) {
-        if self.steered.pass.is_revoked() {
-            return;
-        }
         let origins = self.origins.get_mut().drain(..).filter(|origin| !origin.is_closed());
-        self.steered.sandbox.pool.keep(origins.collect());
+        // A policy change clears the pool once its clients are reset. Closing their idle origins
+        // any sooner would only make it wait.
+        let room = if self.steered.pass.is_revoked() { usize::MAX } else { MAX_IDLE };
+        self.steered.sandbox.pool.keep(origins.collect(), room);
     }
 }
 
