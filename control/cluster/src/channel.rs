@@ -98,7 +98,10 @@ impl Caller {
                 open.entry(peer).or_insert(sender).clone()
             }
         };
-        Ok(sender.send_request(request).await.map_err(io::Error::other)?.map(Body::new))
+        let mut reply = sender.send_request(request).await.map_err(io::Error::other)?;
+        // It may be passed on to a client that speaks another.
+        *reply.version_mut() = http::Version::default();
+        Ok(reply.map(Body::new))
     }
 
     async fn connect(&self, address: SocketAddr, name: &str) -> io::Result<Sender> {

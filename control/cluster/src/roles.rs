@@ -15,7 +15,7 @@ use crate::{
     keys::Keys,
     protocol::{HUB_PORT, bind},
     reconciler,
-    replica::{Hub, Replica},
+    replica::{Hub, PoolLevels, Replica},
 };
 
 /// What either kind of replica has from its configuration.
@@ -36,7 +36,7 @@ pub async fn run_api(
     agent_service_account: &str,
     shutdown: CancellationToken,
 ) -> Result<(), Error> {
-    let ReplicaParts { cluster, sandboxes, catalog, gateway, metrics, listener } = parts;
+    let ReplicaParts { cluster, sandboxes, catalog, gateway, mut metrics, listener } = parts;
     let (client, settings) = (crate::connect().await?, Arc::new(cluster));
     let mut pools = Vec::new();
     for pool in &sandboxes.pools {
@@ -52,6 +52,7 @@ pub async fn run_api(
     };
     let Some(started) = shutdown.run_until_cancelled(start).await else { return Ok(()) };
     let (keys, replica, ingress) = started?;
+    metrics.register_collector(Box::new(PoolLevels(replica.clone())));
 
     // It stops last, since the creates that are being finished need it.
     let hub_shutdown = CancellationToken::new();

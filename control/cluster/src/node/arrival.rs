@@ -66,7 +66,10 @@ impl Pods {
 
 /// The kubelet has one reason for every failed pull, so the registry's words must tell them apart.
 fn explain(reason: &str, message: String) -> Error {
-    let lower = message.to_lowercase();
+    // What is quoted, or has a slash, is a name or an address, and may say anything.
+    let unquoted = message.split('"').step_by(2).flat_map(str::split_whitespace);
+    let lower =
+        Vec::from_iter(unquoted.filter(|word| !word.contains('/'))).join(" ").to_lowercase();
     let says = |words: &[&str]| words.iter().any(|word| lower.contains(word));
     match reason {
         "InvalidImageName" | "ErrImageNeverPull" => Error::UnknownImage(message),
@@ -88,5 +91,20 @@ fn explain(reason: &str, message: String) -> Error {
             Error::BadMount(message)
         }
         _ => Error::Unavailable(format!("{reason}: {message}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_image_s_name_does_not_decide_why_its_pull_failed() {
+        let name = "registry.example/extract:denied";
+        let of =
+            |cause| explain("ErrImagePull", format!("failed to pull {name:?}: {name}: {cause}"));
+        assert!(matches!(of("not found"), Error::UnknownImage(_)));
+        assert!(matches!(of("401 Unauthorized"), Error::ImageDenied(_)));
+        assert!(matches!(of("connection refused"), Error::Pull(_)));
     }
 }

@@ -11,8 +11,9 @@ use std::fmt::Display;
 
 use k8s_openapi::{
     api::core::v1::{
-        Capabilities, Container, HostPathVolumeSource, Pod, PodReadinessGate, PodSpec,
-        PodTemplateSpec, ResourceRequirements, SeccompProfile, Sysctl, Volume, VolumeMount,
+        Capabilities, Container, HostPathVolumeSource, Pod, PodDNSConfigOption, PodReadinessGate,
+        PodSpec, PodTemplateSpec, ResourceRequirements, SeccompProfile, Sysctl, Volume,
+        VolumeMount,
     },
     apimachinery::pkg::api::resource::Quantity,
 };
@@ -35,7 +36,9 @@ pub(crate) const VAULT_PREFIX: &str = "sandgate-vault-";
 
 const CONTAINER: &str = "sandbox";
 const EXECD_VOLUME: &str = "sandgate-execd";
-const LOW_PORTS: &str = "net.ipv4.ip_unprivileged_port_start";
+/// As on the other runtimes. Kubernetes counts both as safe.
+const SYSCTLS: [(&str, &str); 2] =
+    [("net.ipv4.ip_unprivileged_port_start", "0"), ("net.ipv4.ping_group_range", "0 2147483647")];
 /// With none, the pod's object would go before its processes do.
 const GRACE_SECONDS: i64 = 1;
 
@@ -191,5 +194,12 @@ fn gate(spec: &mut PodSpec, settings: &Settings) {
     let security = spec.security_context.get_or_insert_default();
     security.seccomp_profile =
         Some(SeccompProfile { type_: "RuntimeDefault".into(), localhost_profile: None });
-    security.sysctls = Some(vec![Sysctl { name: LOW_PORTS.into(), value: "0".into() }]);
+    security.sysctls =
+        Some(SYSCTLS.map(|(name, value)| Sysctl { name: name.into(), value: value.into() }).into());
+    // With the usual five, most public names would first be tried in each search domain, and each
+    // try would be logged as a denial. A Service is still found as `name` and `name.namespace`.
+    let options = spec.dns_config.get_or_insert_default().options.get_or_insert_default();
+    if options.iter().all(|option| option.name.as_deref() != Some("ndots")) {
+        options.push(PodDNSConfigOption { name: Some("ndots".into()), value: Some("2".into()) });
+    }
 }

@@ -47,12 +47,7 @@ impl Replica {
                 }
                 self.pool_template(&pool, limits)?
             }
-            _ => {
-                let mut template =
-                    pod::template(&self.directory.settings, &placement.record.image, limits);
-                volumes::mount(&mut template, &placement.mounts);
-                template
-            }
+            _ => pod::template(&self.directory.settings, &placement.record.image, limits),
         };
         self.create_cold(placement, &template).await
     }
@@ -131,11 +126,13 @@ impl Replica {
         placement: Placement,
         template: &PodTemplateSpec,
     ) -> Answer<Record> {
-        let Placement { mut record, basis, start, claims, .. } = placement;
+        let Placement { mut record, basis, start, mounts, claims } = placement;
         let settings = &self.directory.settings;
         let namespace = settings.namespace_of(record.extras.tenant.as_deref());
         let mut pod = pod::build(template, &record.id, namespace, settings)
             .map_err(|cause| refusal(StatusCode::BAD_REQUEST, "INVALID_PARAMETER", cause))?;
+        // A template may name no path of the node, but these the operator has allowed.
+        volumes::mount(&mut pod, &mounts);
         pod::conceal(&mut pod);
         let sandbox = self.register(&mut record, &pod).await?.ok_or(Error::Taken)?;
         pod.owner_references_mut().extend(sandbox.controller_owner_ref(&()));

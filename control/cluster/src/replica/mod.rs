@@ -3,6 +3,7 @@
 mod claim;
 mod create;
 mod hub;
+mod metrics;
 mod review;
 mod volumes;
 
@@ -20,6 +21,7 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use hub::Hub;
+pub(crate) use metrics::PoolLevels;
 
 use crate::{
     directory::{Directory, Listing},

@@ -2,8 +2,8 @@
 //! to go with its last sandbox is owned by each of them, so Kubernetes collects it.
 
 use k8s_openapi::api::core::v1::{
-    HostPathVolumeSource, PersistentVolumeClaim, PersistentVolumeClaimVolumeSource,
-    PodTemplateSpec, Volume, VolumeMount,
+    HostPathVolumeSource, PersistentVolumeClaim, PersistentVolumeClaimVolumeSource, Pod, Volume,
+    VolumeMount,
 };
 use kube::{Resource, ResourceExt, api::Patch};
 use sandgate_runtime::{Mount, Origin};
@@ -20,8 +20,8 @@ use crate::{
 const DEFAULT_SIZE: &str = "1Gi";
 
 /// What lies beneath an origin is a `subPath`, which the kubelet resolves without leaving it.
-pub(super) fn mount(template: &mut PodTemplateSpec, mounts: &[Mount]) {
-    let spec = template.spec.get_or_insert_default();
+pub(super) fn mount(pod: &mut Pod, mounts: &[Mount]) {
+    let spec = pod.spec.get_or_insert_default();
     let volumes = spec.volumes.get_or_insert_default();
     for Mount { origin, beneath, target, read_only } in mounts {
         let mut volume = Volume::default();
