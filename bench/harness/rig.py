@@ -30,8 +30,9 @@ class Subject:
     """A node that runs Sandgate, and the sandbox that load is sent to or from."""
 
     def __init__(self, rig: "Rig", node: Node, *, flow_log: bool) -> None:
-        # The quota is still counted, but is out of reach.
-        node.configure({"quota": {"dns_per_second": 10_000_000}, "flows": {"enabled": flow_log}})
+        # The quotas are still counted, but are out of reach.
+        quota = dict.fromkeys(["dns_per_second", "connections_per_second"], 10_000_000)
+        node.configure({"quota": quota, "flows": {"enabled": flow_log}})
         node.start()
         self.node, self.id = node, rig.new_sandbox(node)
         self.sandbox = Namespace(f"/proc/{node.pid(self.id)}/ns/net")

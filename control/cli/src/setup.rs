@@ -101,6 +101,10 @@ impl Findings {
         if let Some(warning) = config.ignored_keys() {
             self.add(Level::Warning, warning);
         }
+        if config.kubernetes.is_some() {
+            let text = "a cluster is not checked from here: each agent checks its own node";
+            return self.add(Level::Warning, text);
+        }
         for (address, key) in
             [(config.api, "[server] port"), (config.gateway.address, "[gateway] listen")]
         {
