@@ -131,6 +131,15 @@ def test_allow_internal_opens_the_node_and_the_neighbours(own_node):
     sandbox.curl_fails(f"{neighbour.address}:44772/ping")
 
 
+def test_a_range_that_is_listed_as_internal_is_closed_even_to_a_rule(own_node):
+    own_node.configure({"egress": {"internal": [OTHER]}})
+    own_node.start()
+    sandbox = Sandboxes(own_node).create(allow(OTHER), default="allow")
+    assert not sandbox.is_refused(SITE, ECHO_PORT)
+    assert sandbox.is_refused(OTHER, ECHO_PORT)
+    sandbox.curl_fails("-4 https://other.example")
+
+
 def test_nothing_but_the_gateway_and_replies_gets_in(sandboxes, node, world):
     sandbox = sandboxes.create(default="allow")
     sandbox.serve()

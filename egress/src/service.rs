@@ -58,6 +58,8 @@ pub struct Settings {
     /// PEM certificates that origins may chain to, besides the node's roots.
     pub extra_roots: String,
     pub upstream_proxy: Option<UpstreamProxy>,
+    /// Closed as the node's own addresses are.
+    pub internal: Vec<Cidr>,
     pub allow_internal: Vec<Cidr>,
     pub quota: Quota,
     /// The runtimes that carry traffic, in turn. Empty: the caller's own.
@@ -376,7 +378,8 @@ impl Egress {
 
 fn describe_node(settings: &Settings, network: &Network, addresses: &[IpAddr]) -> Arc<Node> {
     let own = addresses.iter().map(|address| (*address).into()).chain(network.subnets());
-    Arc::new(Node::new(own, &settings.allow_internal))
+    let listed = settings.internal.iter().map(|cidr| cidr.net());
+    Arc::new(Node::new(own.chain(listed), &settings.allow_internal))
 }
 
 fn prune_journals(settings: &Settings, keep: &HashMap<String, Port>) -> io::Result<()> {

@@ -1,5 +1,6 @@
 """BatchSandbox: many sandboxes from one manifest."""
 
+import signal
 from datetime import UTC, datetime
 
 import pytest
@@ -45,11 +46,30 @@ def test_members_run_their_command_under_the_batch_s_policy_and_follow_edits(man
     def states():
         return {api.get(f"/sandboxes/{it.id}").json()["status"]["state"] for it in members}
 
+    api.put(f"/sandboxes/{members[0].id}/networkpolicy", json=only(SITE)).raise_for_status()
     batch.edit(pause=True).until(phase="Paused", ready=0)
     eventually(lambda: states() == {"Paused"}, PATIENCE)
     batch.edit(pause=False).ready(phase="Succeed", ready=2)
     eventually(lambda: states() == {"Running"}, PATIENCE)
     assert members[0].output("echo awake") == "awake"
+    assert [member.is_refused(OTHER, ECHO_PORT) for member in members] == [True, False]
+
+    batch.edit(networkPolicy=None, networkPolcy=only(OTHER))
+    assert "networkPolcy" in batch.until(status="False")["message"]
+    eventually(lambda: any(it["problem"] for it in batch.status["nodes"].values()), PATIENCE)
+    assert members[1].is_refused(SITE, ECHO_PORT)
+
+
+def test_a_pool_and_a_claim_outlast_their_agent(manifests, node):
+    pool = manifests.pool("warm", 1, most=1).ready(available=1)
+    waiting = list(pool.pods)
+    node.stop(signal.SIGKILL)
+    batch = manifests.batch("job", poolRef="warm", networkPolicy=only(SITE))
+    node.start()
+    assert batch.ready(ready=1).members == waiting
+    member = manifests.connect(waiting[0])
+    assert member.output("echo $SSL_CERT_FILE")
+    assert [member.is_refused(host, ECHO_PORT) for host in [SITE, OTHER]] == [False, True]
 
 
 def test_a_batch_is_kept_at_its_size_until_it_expires(manifests, cluster, api):

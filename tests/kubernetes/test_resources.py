@@ -1,6 +1,8 @@
 """Sandboxes as Kubernetes objects: where they are, what they use, and edits with kubectl."""
 
 import json
+import signal
+import time
 from datetime import UTC, datetime
 
 import pytest
@@ -103,6 +105,33 @@ def test_each_tenant_has_a_namespace_and_sees_no_other(platform, cluster, api):
                 assert own.get(f"/sandboxes/{other}{route}").status_code == 404
             assert own.delete(f"/sandboxes/{other}").status_code == 404
     assert {item["id"] for item in api.get("/sandboxes").json()["items"]} == set(made.values())
+
+
+def test_a_resource_cannot_take_another_namespace_s_sandbox(platform, cluster, sandbox, api):
+    original = cluster.get("sandboxes", SANDBOXES, sandbox.id)
+    time.sleep(1)  # Kubernetes keeps times of creation in whole seconds.
+    cluster.apply(original | {"metadata": {"name": sandbox.id, "namespace": "globex"}})
+    try:
+        path, globex = f"/sandboxes/{sandbox.id}", {"OPEN-SANDBOX-API-KEY": GLOBEX_KEY}
+        for _ in range(5):
+            assert api.get(f"{path}/endpoints/44772", headers=globex).status_code == 404
+            assert api.delete(path, headers=globex).status_code == 404
+            assert sandbox.output("echo mine") == "mine"
+    finally:
+        cluster.kubectl("delete", "sandbox", "--namespace=globex", sandbox.id)
+
+
+def test_a_file_that_a_tenant_may_not_use_is_not_in_force_after_a_restart(platform, cluster, api):
+    request = REQUEST | {"image": {"uri": platform.image}, "networkPolicy": {"egress": []}}
+    made = api.post("/sandboxes", json=request, headers={"OPEN-SANDBOX-API-KEY": GLOBEX_KEY})
+    name = made.raise_for_status().json()["id"]
+    platform.node.stop(signal.SIGKILL)
+    edit = {"spec": {"policy": "sites", "networkPolicy": None}}
+    cluster.patch("sandboxes", "globex", name, edit)
+    platform.node.start()
+    eventually(lambda: condition(cluster.get("sandboxes", "globex", name), "Applied"), 60)
+    assert "sites" in condition(cluster.get("sandboxes", "globex", name), "Applied")["message"]
+    assert api.get(f"/sandboxes/{name}/networkpolicy").json()["policy"]["defaultAction"] == "deny"
 
 
 def test_a_named_volume_is_a_claim_as_the_request_describes_it(cluster, sandboxes):

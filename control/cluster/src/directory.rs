@@ -3,7 +3,7 @@
 use std::{collections::HashMap, fmt::Debug, sync::Arc};
 
 use futures_util::future::try_join_all;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Time};
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::ListParams,
@@ -73,8 +73,9 @@ impl Directory {
         }
         let mut namespaces = self.settings.namespaces();
         let holds = |namespace: &&String| self.sandboxes.get(namespace, id).is_some();
-        if let Some(known) = namespaces.iter().find(holds).cloned() {
-            namespaces = vec![known];
+        let known: Vec<_> = namespaces.iter().filter(holds).cloned().collect();
+        if !known.is_empty() {
+            namespaces = known;
         }
         let own =
             try_join_all(namespaces.iter().map(|namespace| self.fetch(namespace, id))).await?;
@@ -164,15 +165,22 @@ impl Listing {
         }
     }
 
-    /// Where two have one id, the higher counts. A resource that is not placed may be a claim that
-    /// is about to lose, and a later one may be another namespace's imitation.
-    fn rank(&self) -> impl Ord + use<> {
-        let (kind, created) = match self {
+    /// Which counts, of two that have one id. Across namespaces the later is an imitation. Within
+    /// one, a resource that is not placed may be a claim that is about to lose.
+    fn outranks(&self, other: &Self) -> bool {
+        let ((kind, created), (its_kind, its_created)) = (self.rank(), other.rank());
+        match self.namespace() == other.namespace() && kind != its_kind {
+            true => kind > its_kind,
+            false => (created, self.version()) < (its_created, other.version()),
+        }
+    }
+
+    fn rank(&self) -> (u8, Option<Time>) {
+        match self {
             Self::Own(own) if records::is_unplaced(own) => (0, own.creation_timestamp()),
             Self::Own(own) => (2, own.creation_timestamp()),
             Self::Member(batch, _) => (1, batch.creation_timestamp()),
-        };
-        (kind, std::cmp::Reverse(created))
+        }
     }
 }
 
@@ -188,7 +196,7 @@ fn combine(own: Vec<Arc<Sandbox>>, batches: Vec<Arc<BatchSandbox>>) -> HashMap<S
     for (id, listing) in
         own.into_iter().map(|own| (own.name_any(), Listing::Own(own))).chain(members)
     {
-        if all.get(&id).is_none_or(|other| other.rank() < listing.rank()) {
+        if all.get(&id).is_none_or(|other| listing.outranks(other)) {
             all.insert(id, listing);
         }
     }

@@ -41,6 +41,8 @@ async fn connect() -> Result<kube::Client, Error> {
     let mut config =
         kube::Config::infer().await.map_err(Error::during("find a Kubernetes cluster"))?;
     // kube's default is to wait for ever. This is just longer than a watch may be silent.
-    config.read_timeout = Some(std::time::Duration::from_secs(300));
+    config.read_timeout = Some(std::time::Duration::from_secs(u64::from(watch::SECONDS) + 10));
+    // It would repeat a create whose outcome is unknown, and keep a caller waiting for minutes.
+    config.default_retry = false;
     config.try_into().map_err(Error::during("connect to Kubernetes"))
 }

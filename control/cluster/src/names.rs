@@ -14,6 +14,9 @@ pub(crate) const BATCH: &str = "sandgate.internal/batch";
 /// An annotation of a pod: its template's `command` and `args`, as one JSON array.
 pub(crate) const ENTRYPOINT: &str = "sandgate.internal/entrypoint";
 
+/// An annotation of a `Sandbox` and of its vault: the number of the agent's last write.
+pub(crate) const SEQUENCE: &str = "sandgate.internal/sequence";
+
 /// A pod's readiness gate. It is true once the agent filters the pod and its execd answers. False
 /// is final, and says why the pod cannot be enforced.
 pub(crate) const ENFORCED: &str = "sandgate.internal/enforced";

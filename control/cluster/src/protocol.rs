@@ -38,7 +38,7 @@ pub(crate) mod hub {
 pub(crate) mod agent {
     pub(crate) const START: &str = "/node/start";
     pub(crate) const USAGE: &str = "/node/usage";
-    /// Followed by a sandbox's id, and a path of its policy port.
+    /// Followed by `namespace.id`, and a path of its policy port.
     pub(crate) const POLICY: &str = "/node/policy";
 }
 
@@ -67,6 +67,8 @@ pub(crate) struct Save {
     pub batch: Option<String>,
     /// Absent: unchanged. Empty: there is none now.
     pub vault: Option<String>,
+    /// Rises with each save. One that a replica held up must not undo a later one.
+    pub sequence: i64,
 }
 
 /// Whether an edit of a sandbox is in force, or a pod is enforced.

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use crate::{
     Settings, names, pod,
+    reconciler::check_known,
     resources::{BatchSandbox, Member, Sandbox, SandboxSpec, SandboxStatus},
 };
 
@@ -115,6 +116,13 @@ pub(crate) fn read_member(
     let Limits { cpu_millis, memory_bytes, .. } = pod.map(limits).unwrap_or_default();
     (extras.cpu_millis, extras.memory_bytes) = (cpu_millis, memory_bytes);
     let default_policy = default_policy.filter(|_| spec.network_policy.is_none());
+    let network_policy = match check_known(&spec.unknown) {
+        Ok(()) => own_policy(spec.network_policy.clone(), &mut problem),
+        Err(refusal) => {
+            problem = Some(refusal.to_string());
+            Some(NetworkPolicy::default())
+        }
+    };
     let record = Record {
         id: member.name.clone(),
         image: pod.and_then(image).unwrap_or_default().to_owned(),
@@ -123,7 +131,7 @@ pub(crate) fn read_member(
         created_at,
         expires_at: None,
         status: Status { last_transition_at: created_at, ..member_status(batch, member) },
-        network_policy: own_policy(spec.network_policy.clone(), &mut problem),
+        network_policy,
         policy_file: spec.policy.as_deref().or(default_policy).map(str::to_owned),
         sealed_vault: None,
         secure_access: spec.secure_access,

@@ -37,7 +37,8 @@ pub async fn run_api(
     shutdown: CancellationToken,
 ) -> Result<(), Error> {
     let ReplicaParts { cluster, sandboxes, catalog, gateway, mut metrics, listener } = parts;
-    let (client, settings) = (crate::connect().await?, Arc::new(cluster));
+    let settings = Arc::new(Settings { mounts: sandboxes.mounts_with(Vec::new()), ..cluster });
+    let client = crate::connect().await?;
     let mut pools = Vec::new();
     for pool in &sandboxes.pools {
         let tenants = sandboxes.tenants.iter().filter(|tenant| tenant.pools.contains(&pool.name));

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use k8s_openapi::api::core::v1::PodTemplateSpec;
+use sandgate_runtime::Mount;
 
 use crate::pod;
 
@@ -19,6 +20,8 @@ pub struct Settings {
     pub image_pull_policy: Option<String>,
     /// What the pods of the API and of `[[pool]]` start from.
     pub template: PodTemplateSpec,
+    /// What every sandbox gets.
+    pub mounts: Vec<Mount>,
     /// How long a pod may take to be scheduled, pulled and enforced.
     pub start_timeout: Duration,
 }
@@ -33,6 +36,7 @@ impl Settings {
             .map_err(|cause| cause.to_string())?;
         Ok(settings)
     }
+
     /// All that hold sandboxes.
     pub(crate) fn namespaces(&self) -> Vec<String> {
         [&self.namespace].into_iter().chain(self.tenants.values()).cloned().collect()

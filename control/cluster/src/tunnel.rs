@@ -1,8 +1,8 @@
 //! The only way into a pod: a connection to its node's agent, which dials the sandbox by its id.
 //! So a route that is out of date cannot reach the next owner of an address.
 //!
-//! The agent sends a nonce. The gateway sends the port, the id with its length, and an HMAC of all
-//! of those. The agent answers with one byte, and from then on carries bytes unchanged.
+//! The agent sends a nonce. The gateway sends the port, `namespace.id` with its length, and an HMAC
+//! of all of those. The agent answers with one byte, and from then on carries bytes unchanged.
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 

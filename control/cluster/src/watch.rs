@@ -17,6 +17,9 @@ use tokio_util::task::AbortOnDropHandle;
 /// The first and the longest pause after a failure. kube's own backoff grows to a minute.
 const RETRY: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(3));
 
+/// Each watch is renewed after this long, which is how a connection that died silently is noticed.
+pub(crate) const SECONDS: u32 = 20;
+
 type Objects<K> = HashMap<String, Arc<K>>;
 
 pub(crate) struct Watched<K> {
@@ -88,7 +91,7 @@ where
         namespace: String,
         config: watcher::Config,
     ) {
-        let mut events = pin!(watcher::watcher(api, config));
+        let mut events = pin!(watcher::watcher(api, config.timeout(SECONDS)));
         let (mut listing, mut pause) = (Objects::new(), RETRY.0);
         while let Some(event) = events.next().await {
             match event {

@@ -30,6 +30,8 @@ const MANIFEST_TYPES: [&str; 4] = [
 ];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
+/// The library reads a token or a manifest whole, and times only the pauses in it.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// An image reference, with the registry and the tag filled in as Docker would.
 #[derive(Debug, Clone)]
@@ -92,8 +94,8 @@ impl Registry {
             let roots = settings.extra_roots.clone();
             let client = unblock(move || client(protocol, &roots)).await?;
             let registry = Self { client, name: name.clone(), auth: auth.clone() };
-            let signed_in = registry.client.auth(&name.0, &auth, RegistryOperation::Pull).await;
-            signed_in.map_err(|error| registry.explain(error))?;
+            let signed_in = registry.client.auth(&name.0, &auth, RegistryOperation::Pull);
+            registry.in_time(signed_in).await?.map_err(|error| registry.explain(error))?;
             Ok(registry)
         };
         let host = name.host();
@@ -112,7 +114,7 @@ impl Registry {
         let mut reference = self.name.0.clone();
         for _ in 0..=MAX_INDEXES {
             let fetched = self.client.pull_manifest_raw(&reference, &self.auth, &MANIFEST_TYPES);
-            let (json, _) = fetched.await.map_err(|error| self.explain(error))?;
+            let (json, _) = self.in_time(fetched).await?.map_err(|error| self.explain(error))?;
             if let Some(digest) = reference.digest() {
                 Digest::try_from(digest.to_owned()).map_err(Error::Bad)?.check(&json)?;
             }
@@ -149,6 +151,10 @@ impl Registry {
         let is_mismatch =
             |error: &io::Error| error.get_ref().is_some_and(|it| it.is::<DigestError>());
         Ok(blob.stream.take_while(move |chunk| ready(!chunk.as_ref().is_err_and(is_mismatch))))
+    }
+
+    async fn in_time<T>(&self, reply: impl Future<Output = T>) -> Result<T, Error> {
+        tokio::time::timeout(REPLY_TIMEOUT, reply).await.map_err(|late| self.broke(&late))
     }
 
     pub(crate) fn broke(&self, error: &(dyn StdError + 'static)) -> Error {

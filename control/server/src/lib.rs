@@ -21,7 +21,8 @@ mod store;
 mod vault;
 
 pub use api::{
-    Api, ApiError, FleetApi, PoolLevel, SandboxApi, is_label, node_routes, serve_health,
+    Api, ApiError, FleetApi, PoolLevel, SandboxApi, TENANT_HEADER, is_label, node_routes,
+    serve_health,
 };
 pub use authority::open_authority;
 pub use catalog::{Catalog, PolicyPaths};

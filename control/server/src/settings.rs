@@ -49,7 +49,7 @@ pub struct Allowance {
 
 impl Settings {
     /// A sandbox's own mounts and those that every sandbox gets, in the order to make them.
-    pub(crate) fn mounts_with(&self, own: Vec<Mount>) -> Vec<Mount> {
+    pub fn mounts_with(&self, own: Vec<Mount>) -> Vec<Mount> {
         let stays = |shared: &&Mount| own.iter().all(|mount| mount.target != shared.target);
         let mut all: Vec<_> = self.mounts.iter().filter(stays).cloned().collect();
         all.extend(own);
@@ -57,6 +57,7 @@ impl Settings {
         all.sort_by_key(|mount| mount.target.components().count());
         all
     }
+
     pub fn tenant(&self, name: &str) -> Option<&Tenant> {
         self.tenants.iter().find(|tenant| tenant.name == name).map(Arc::as_ref)
     }

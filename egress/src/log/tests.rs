@@ -19,6 +19,7 @@ fn open(dir: &TempDir, settings: Value) -> Result<Arc<FlowLog>, Error> {
         dns_upstreams: vec![([127, 0, 0, 1], 53).into()],
         extra_roots: String::new(),
         upstream_proxy: None,
+        internal: Vec::new(),
         allow_internal: Vec::new(),
         quota: Quota::default(),
         workers: Vec::new(),

@@ -21,6 +21,7 @@ pub(super) struct Egress {
     pub policy_dir: Option<String>,
     default_policy: Option<Spanned<String>>,
     guardrail: Option<String>,
+    internal: Vec<Cidr>,
     allow_internal: Vec<Cidr>,
     upstream_proxy: Option<UpstreamProxy>,
 }
@@ -51,6 +52,7 @@ pub(super) fn settings(
         dns_upstreams: check.all(&egress.dns_upstreams, |text| check::name_server(text))?,
         extra_roots: roots?.concat(),
         upstream_proxy: egress.upstream_proxy.clone(),
+        internal: egress.internal.clone(),
         allow_internal: egress.allow_internal.clone(),
         quota: file.quota,
         workers: Vec::new(),

@@ -68,6 +68,7 @@ pub(super) fn settings(
             _ => Err("image_pull_policy is \"Always\", \"IfNotPresent\" or \"Never\"".into()),
         })?,
         template: <_>::default(),
+        mounts: Vec::new(),
         start_timeout: Duration::from_secs(seconds.into()),
     };
     let with_template = check.one(&table.pod_template, |template| {

@@ -7,10 +7,12 @@ use std::{
     time::Duration,
 };
 
+use data_encoding::HEXLOWER;
 use futures_util::future::join_all;
 use kube::ResourceExt;
+use ring::digest::{SHA256, digest};
 use sandgate_server::{Error, Record, Start, State, Status, Terms, chain};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -19,7 +21,7 @@ use crate::{
     error::Answer,
     protocol::{Name, Report, hub},
     records::{self, Reading},
-    resources::{BatchSandbox, Ending, Member, NodeReport},
+    resources::{BatchSandbox, Ending, Given, Member, NodeReport},
 };
 
 const RETRY: Duration = Duration::from_secs(5);
@@ -30,8 +32,8 @@ struct Tender {
     name: Name,
     report: NodeReport,
     /// The terms that each member was last given. One that was changed through the API keeps that
-    /// change until the batch's terms change.
-    given: HashMap<String, Value>,
+    /// change until the same term of the batch changes.
+    given: HashMap<String, Given>,
 }
 
 impl View {
@@ -72,10 +74,10 @@ impl Agent {
 impl Tender {
     fn new(agent: Arc<Agent>, batch: &BatchSandbox) -> Self {
         let report = batch.report(&agent.view.node).cloned().unwrap_or_default();
-        let is_current = batch.metadata.generation == Some(report.observed_generation)
-            && report.problem.is_empty();
-        let started = report.running.iter().chain(&report.paused).filter(|_| is_current);
-        let given = started.map(|id| (id.clone(), terms(batch))).collect();
+        // Only one with a resource of its own can differ from its batch.
+        let differs = |id: &&String| agent.ledger.get(id).is_some_and(|it| it.version.is_some());
+        let own = report.running.iter().chain(&report.paused).filter(differs);
+        let given = own.map(|id| (id.clone(), report.given.clone())).collect();
         let name =
             Name { namespace: batch.namespace().unwrap_or_default(), name: batch.name_any() };
         Self { agent, name, report, given }
@@ -117,8 +119,10 @@ impl Tender {
         report.observed_generation = batch.metadata.generation.unwrap_or_default();
         for (Member { name, .. }, outcome) in members.into_iter().zip(outcomes) {
             let record = self.agent.own_member(&self.name.name, name);
+            let has = if outcome.is_ok() { Some(&terms) } else { self.given.get(name) };
+            given.extend(record.as_ref().and(has).map(|has| (name.clone(), has.clone())));
             match outcome {
-                Ok(()) => given.extend(record.as_ref().map(|_| (name.clone(), terms.clone()))),
+                Ok(()) => {}
                 Err(Error::Taken) => _ = report.refused.insert(name.clone()),
                 Err(error @ (Error::Refused { .. } | Error::UnknownPolicy(_))) => {
                     report.problem = chain(&error)
@@ -142,6 +146,7 @@ impl Tender {
                 }
             }
         }
+        report.given = if report.problem.is_empty() { terms } else { old.given };
         self.given = given;
     }
 
@@ -149,7 +154,7 @@ impl Tender {
         &self,
         batch: &BatchSandbox,
         member: &Member,
-        terms: &Value,
+        terms: &Given,
     ) -> Answer<()> {
         let (agent, id) = (&self.agent, &member.name);
         let is_started = agent.own_member(&self.name.name, id).is_some();
@@ -176,7 +181,10 @@ impl Tender {
             let start = Start::new(record.entrypoint.clone(), agent.env.clone());
             agent.start(record.clone(), start, Some(self.name.name.clone())).await?;
         }
-        agent.impose(record, batch.spec.pause.unwrap_or_default()).await
+        let had = self.given.get(id);
+        let has_new_rules = had.is_none_or(|had| had.rules != terms.rules);
+        let pause = had.is_none_or(|had| had.paused != terms.paused).then_some(terms.paused);
+        agent.impose(record, has_new_rules, pause).await
     }
 }
 
@@ -187,9 +195,15 @@ impl Agent {
     }
 
     /// `record` is the member as its batch describes it.
-    async fn impose(self: &Arc<Self>, record: Record, paused: bool) -> Answer<()> {
+    async fn impose(
+        self: &Arc<Self>,
+        record: Record,
+        has_new_rules: bool,
+        pause: Option<bool>,
+    ) -> Answer<()> {
         let (this, id) = (self.clone(), record.id.clone());
-        let wanted = move |present| {
+        let wanted = move |present: Terms| {
+            let paused = pause.unwrap_or(present.paused);
             let described = records::resource(&record, &this.view.settings).spec;
             this.ledger.edit(&record.id, |stored| {
                 if stored.version.is_none() {
@@ -200,14 +214,19 @@ impl Agent {
                 }
             });
             let Record { network_policy, policy_file, secure_access, .. } = record;
-            Ok(Terms { network_policy, policy_file, secure_access, paused, ..present })
+            Ok(match has_new_rules {
+                true => Terms { network_policy, policy_file, secure_access, paused, ..present },
+                false => Terms { paused, ..present },
+            })
         };
         self.lifecycle.conform(&id, wanted).await
     }
 }
 
-fn terms(BatchSandbox { spec, .. }: &BatchSandbox) -> Value {
-    json!([spec.policy, spec.network_policy, spec.secure_access, spec.pause.unwrap_or_default()])
+fn terms(BatchSandbox { spec, .. }: &BatchSandbox) -> Given {
+    let rules = json!([spec.policy, spec.network_policy, spec.secure_access]).to_string();
+    let rules = HEXLOWER.encode(&digest(&SHA256, rules.as_bytes()).as_ref()[..16]);
+    Given { rules, paused: spec.pause.unwrap_or_default() }
 }
 
 fn ending(Status { state, reason, message, .. }: &Status) -> Ending {

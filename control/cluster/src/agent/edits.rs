@@ -6,19 +6,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kube::ResourceExt;
+use kube::{Api, ResourceExt};
 use sandgate_server::{Error, Terms, chain};
 use tokio::{task::JoinSet, time::sleep};
 
 use super::{Agent, ledger::Stored};
 use crate::{
-    error::{Answer, refusal},
+    error::{Answer, from_kubernetes, refusal, unavailable},
     protocol::{Finding, Name, hub},
     records::{self, Reading},
-    resources::SandboxSpec,
+    resources::{Sandbox, SandboxSpec},
 };
 
-/// How long a resource that was written may take to show in the watch.
+/// How long a resource may stay out of the watch before Kubernetes is asked for it.
 const LONGEST_LAG: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_secs(5);
 
@@ -28,6 +28,15 @@ struct Progress {
     /// The version that was last looked at. Zero until the watch has shown one.
     checked: u64,
     not_before: Instant,
+}
+
+enum Work {
+    /// Its resource has changed.
+    Apply,
+    /// Its batch has let go of it.
+    Retire,
+    /// Its resource is not in the watch, which may only be behind.
+    RetireIfGone,
 }
 
 impl Agent {
@@ -45,7 +54,7 @@ impl Agent {
                     checked: 0,
                     not_before: now,
                 });
-                let Some(is_wanted) =
+                let Some(work) =
                     self.due(&id, &stored, progress).filter(|_| progress.not_before <= now)
                 else {
                     continue;
@@ -53,10 +62,10 @@ impl Agent {
                 busy.insert(id.clone());
                 let this = self.clone();
                 tasks.spawn(async move {
-                    let done = if is_wanted {
-                        this.apply(&id, stored).await
-                    } else {
-                        this.retire(&id).await
+                    let done = match work {
+                        Work::Apply => this.apply(&id, stored).await,
+                        Work::Retire => this.retire(&id).await,
+                        Work::RetireIfGone => this.retire_if_gone(&id, &stored.namespace).await,
                     };
                     (id, done)
                 });
@@ -76,12 +85,11 @@ impl Agent {
         }
     }
 
-    /// `Some(true)` if its resource has changed, and `Some(false)` if nothing wants it any more.
-    fn due(&self, id: &str, stored: &Stored, progress: &mut Progress) -> Option<bool> {
+    fn due(&self, id: &str, stored: &Stored, progress: &mut Progress) -> Option<Work> {
         if let Some(name) = &stored.batch {
             let batch = self.view.batches.get(&stored.namespace, name);
             if batch.is_none_or(|batch| self.view.members(&batch).all(|member| member.name != id)) {
-                return Some(false);
+                return Some(Work::Retire);
             }
         }
         match self.view.sandboxes.get(&stored.namespace, id).map(|own| records::version(&*own)) {
@@ -92,12 +100,21 @@ impl Agent {
             }
             Some(version) => {
                 progress.checked = version;
-                Some(true)
+                Some(Work::Apply)
             }
             None if stored.batch.is_some() && stored.version.is_none() => None,
-            None => {
-                (progress.checked > 0 || progress.since.elapsed() > LONGEST_LAG).then_some(false)
-            }
+            None => (progress.checked > 0 || progress.since.elapsed() > LONGEST_LAG)
+                .then_some(Work::RetireIfGone),
+        }
+    }
+
+    async fn retire_if_gone(&self, id: &str, namespace: &str) -> Answer<()> {
+        let api = Api::<Sandbox>::namespaced(self.client.clone(), namespace);
+        let found = api.get_opt(id).await.map_err(from_kubernetes)?;
+        // One that names another node was made anew, for a pod that is not ours.
+        match found.is_some_and(|own| own.spec.node.is_none_or(|node| node == self.view.node)) {
+            true => Err(unavailable("the watch does not show its resource yet")),
+            false => self.retire(id).await,
         }
     }
 
@@ -151,7 +168,6 @@ impl Agent {
             Reading { problem: Some(problem), .. } => {
                 Err(refusal(http::StatusCode::BAD_REQUEST, "INVALID_PARAMETER", problem))
             }
-
             Reading { record, .. } => Ok(Terms {
                 paused: own.spec.paused && record.status.state.is_alive(),
                 ..Terms::of(&record)

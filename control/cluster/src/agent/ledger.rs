@@ -24,6 +24,7 @@ pub(super) struct Resources {
     /// What the agent found at its start.
     found: Mutex<Vec<Record>>,
     pub entries: Mutex<HashMap<String, Stored>>,
+    sequence: Mutex<i64>,
 }
 
 #[derive(Clone)]
@@ -39,7 +40,8 @@ pub(super) struct Stored {
 
 impl Resources {
     pub(super) fn new(uplink: Arc<Uplink>, settings: Arc<Settings>) -> Arc<Self> {
-        Arc::new(Self { uplink, settings, found: Mutex::default(), entries: Mutex::default() })
+        let (found, entries, sequence) = Default::default();
+        Arc::new(Self { uplink, settings, found, entries, sequence })
     }
 
     /// Takes note of one that is about to be started, or was found.
@@ -63,6 +65,13 @@ impl Resources {
     pub(super) fn edit(&self, id: &str, edit: impl FnOnce(&mut Stored)) {
         self.entries.lock().get_mut(id).map(edit);
     }
+
+    /// From the clock, so that it also rises across a restart.
+    fn next_sequence(&self) -> i64 {
+        let mut last = self.sequence.lock();
+        *last = jiff::Timestamp::now().as_microsecond().max(*last + 1);
+        *last
+    }
 }
 
 #[async_trait]
@@ -85,7 +94,8 @@ impl Ledger for Resources {
         if follows_its_batch {
             return Ok(());
         }
-        let save = Save { before: stored.spec, after, batch: stored.batch, vault };
+        let sequence = self.next_sequence();
+        let save = Save { before: stored.spec, after, batch: stored.batch, vault, sequence };
         let version = self.uplink.call(hub::SAVE, &save).await?;
         self.edit(id, |stored| {
             (stored.spec, stored.version) = (save.after.spec, Some(version));

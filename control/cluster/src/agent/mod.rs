@@ -8,7 +8,7 @@ mod pods;
 mod routes;
 mod uplink;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{io, path::PathBuf, sync::Arc};
 
 use kube::{Client, ResourceExt, runtime::watcher};
 use ledger::Resources;
@@ -55,6 +55,7 @@ pub struct AgentParts {
 }
 
 struct Agent {
+    client: Client,
     view: View,
     lifecycle: Arc<Lifecycle>,
     ledger: Arc<Resources>,
@@ -101,7 +102,7 @@ pub async fn run_agent(parts: AgentParts, shutdown: CancellationToken) -> Result
     let acceptor = identity.acceptor(Some(&authority))?;
 
     let ledger = Resources::new(uplink.clone(), settings);
-    view.fill(&ledger, vaults);
+    view.fill(&ledger, vaults, |record| catalog.may_use(&sandboxes, record));
     let parts = Parts {
         settings: sandbox_settings(sandboxes),
         store: parts.store,
@@ -116,16 +117,20 @@ pub async fn run_agent(parts: AgentParts, shutdown: CancellationToken) -> Result
         authority: parts.authority,
     };
     let lifecycle = Lifecycle::start(parts, &mut metrics).await?;
-    let agent = Arc::new(Agent { view, lifecycle: lifecycle.clone(), ledger, uplink, env, pids });
+    let agent =
+        Arc::new(Agent { client, view, lifecycle: lifecycle.clone(), ledger, uplink, env, pids });
 
     let mut tasks = JoinSet::new();
     tasks.spawn(agent.clone().follow_pods());
     tasks.spawn(agent.clone().follow_edits());
     tasks.spawn(agent.clone().follow_batches());
-    let inward = lifecycle.clone();
-    let dial = move |id: String, port| {
-        let lifecycle = inward.clone();
-        async move { lifecycle.dial(&id, port).await }
+    let inward = agent.clone();
+    let dial = move |target: String, port| {
+        let agent = inward.clone();
+        async move {
+            let id = agent.local_id(&target).ok_or(io::ErrorKind::NotFound)?;
+            agent.lifecycle.dial(id, port).await
+        }
     };
     tasks.spawn(async move { tunnel::serve(tunnels, &tunnel_key, dial).await });
     tasks.spawn(serve_health(health, metrics, shutdown.clone()));
@@ -136,6 +141,13 @@ pub async fn run_agent(parts: AgentParts, shutdown: CancellationToken) -> Result
 }
 
 impl Agent {
+    /// The id in `namespace.id`, if this node has that sandbox. Whoever may write resources in
+    /// one namespace can give them the id of a sandbox in another.
+    fn local_id<'a>(&self, target: &'a str) -> Option<&'a str> {
+        let (namespace, id) = target.split_once('.')?;
+        self.ledger.get(id).filter(|stored| stored.namespace == namespace).map(|_| id)
+    }
+
     /// Fails with `Taken` if another has started that pod.
     async fn start(
         &self,
@@ -154,6 +166,7 @@ impl Agent {
         let limits =
             Limits { pids: self.pids, ..pod.as_deref().map(records::limits).unwrap_or_default() };
         start.env = self.view.pods.environment(&id).into_iter().chain(start.env).collect();
+        self.view.pods.note_start(&id)?;
         let (ledger, noted) = (self.ledger.clone(), record.clone());
         self.lifecycle
             .start_placed(record, start, limits, move || ledger.open(&noted, batch, None))
@@ -180,10 +193,15 @@ impl View {
         Self { node, settings, default_policy, pods, sandboxes, batches }
     }
 
-    /// Lists what an earlier agent had acknowledged.
-    fn fill(&self, ledger: &Resources, mut vaults: Vaults) {
+    /// Lists what an earlier agent had acknowledged. A resource may since have been edited to name
+    /// a policy file that its tenant may not use, and that sandbox is closed.
+    fn fill(&self, ledger: &Resources, mut vaults: Vaults, may_use: impl Fn(&Record) -> bool) {
+        let vet = |record| match may_use(&record) {
+            true => record,
+            false => Record { policy_file: None, network_policy: Some(<_>::default()), ..record },
+        };
         for sandbox in self.sandboxes.all() {
-            let mut record = records::read(&sandbox, &self.settings).record;
+            let mut record = vet(records::read(&sandbox, &self.settings).record);
             if !self.is_imitation(&*sandbox, &record.id) {
                 record.sealed_vault = vaults.remove(&record.id);
                 // The least version, so that the resource as it is now counts as an edit to check.
@@ -192,7 +210,7 @@ impl View {
         }
         for batch in self.batches.all() {
             for member in self.members(&batch) {
-                let record = self.read_member(&batch, member).record;
+                let record = vet(self.read_member(&batch, member).record);
                 if record.status.state.is_alive()
                     && ledger.get(&record.id).is_none()
                     && !self.is_imitation(&*batch, &record.id)

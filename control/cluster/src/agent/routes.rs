@@ -24,7 +24,8 @@ use crate::{
 
 impl Agent {
     pub(super) fn routes(self: &Arc<Self>, shutdown: CancellationToken) -> Router {
-        let policy_port = any(policy_port).with_state(SandboxApi::new(self.lifecycle.clone()));
+        let policy_port =
+            any(policy_port).with_state((self.clone(), SandboxApi::new(self.lifecycle.clone())));
         Router::new()
             .route(agent::START, post(start))
             .route(agent::USAGE, post(usage))
@@ -48,9 +49,18 @@ async fn start(
     {
         return Err(unavailable("the node's agent does not know this tenant yet").into());
     }
+    let (id, created_at, lifecycle) =
+        (record.id.clone(), record.created_at, agent.lifecycle.clone());
     // In a task, since preparing a pod must not stop halfway if the replica hangs up.
     let started = tokio::spawn(async move { agent.start(record, launch.start, None).await });
-    Ok(Json(Record::clone(&*started.await.unwrap_or(Err(Error::Interrupted))?)))
+    let record = match started.await.unwrap_or(Err(Error::Interrupted)) {
+        // A replica asks again if our answer was lost. Each request has its own time of creation.
+        Err(Error::Taken) if lifecycle.get(&id).is_ok_and(|it| it.created_at == created_at) => {
+            lifecycle.conform(&id, Ok).await.and_then(|()| lifecycle.get(&id))?
+        }
+        started => started?,
+    };
+    Ok(Json(Record::clone(&record)))
 }
 
 /// One that was paused for being idle is running again at the answer.
@@ -76,15 +86,16 @@ async fn usage(
     Ok(())
 }
 
-/// The path begins with the sandbox's id. A replica has checked its token.
+/// The path begins with the sandbox's namespace and id. A replica has checked its token.
 async fn policy_port(
-    State(api): State<Arc<SandboxApi>>,
+    State((agent, api)): State<(Arc<Agent>, Arc<SandboxApi>)>,
     mut head: Parts,
     body: Bytes,
 ) -> Result<Response, ApiError> {
     let path =
         head.uri.path_and_query().map(|path| path.as_str()[1..].to_owned()).unwrap_or_default();
-    let (id, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
+    let (target, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
+    let id = agent.local_id(target).ok_or_else(|| Error::NotFound(target.into()))?;
     head.uri = rest.parse().map_err(|_| Error::NotFound(id.into()))?;
     head.extensions.clear();
     Ok(api.answer(id, Request::from_parts(head, body)).await.map(Into::into))

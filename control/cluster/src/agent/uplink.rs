@@ -56,9 +56,7 @@ impl Uplink {
         while Instant::now() < give_up {
             let mut replicas = self.replicas.all();
             replicas.sort_by_key(|replica| {
-                let is_ready =
-                    pod::condition(replica, "Ready").is_some_and(|ready| ready.status == "True");
-                (replica.metadata.deletion_timestamp.is_some(), !is_ready)
+                (replica.metadata.deletion_timestamp.is_some(), !pod::is_ready(replica))
             });
             for address in replicas.iter().filter_map(|replica| address(replica)) {
                 let sent = self.caller.send((address, HUB_PORT).into(), API_NAME, request.clone());

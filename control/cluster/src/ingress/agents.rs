@@ -50,6 +50,10 @@ impl Agents {
         nodes
     }
 
+    pub(crate) fn serves(&self, node: &str) -> bool {
+        self.pods.all().iter().any(|agent| pod::node(agent) == Some(node) && pod::is_ready(agent))
+    }
+
     pub(crate) async fn send(&self, node: &str, request: Request<Bytes>) -> Answer<Response<Body>> {
         let address = self.address(node, CONTROL_PORT).map_err(unavailable)?;
         self.caller.send(address, &agent_name(node), request).await.map_err(|error| {

@@ -17,7 +17,7 @@ use bytes::Bytes;
 use http::{Request, Response};
 use parking_lot::Mutex;
 use sandgate_gateway::{Backend, Dial, Gateway, PolicyApi, Wake};
-use sandgate_server::{ApiError, Error, Placed, Rulebook, State, chain};
+use sandgate_server::{ApiError, Error, Placed, Record, Rulebook, State, chain};
 use tokio::{net::TcpStream, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -51,6 +51,7 @@ struct Published {
 struct Remote {
     ingress: Weak<Ingress>,
     id: String,
+    target: String,
     node: String,
 }
 
@@ -159,6 +160,7 @@ impl Ingress {
             Arc::new(Remote {
                 ingress: Arc::downgrade(self),
                 id: record.id.clone(),
+                target: self.target(record),
                 node: node.clone(),
             })
         };
@@ -174,15 +176,21 @@ impl Ingress {
         self.gateway.publish(&record.id, self.rulebook.route(record, backend));
     }
 
+    /// How an agent is told which sandbox is meant.
+    fn target(&self, record: &Record) -> String {
+        let namespace = self.directory.settings.namespace_of(record.extras.tenant.as_deref());
+        format!("{namespace}.{}", record.id)
+    }
+
     async fn ask_policy_port(
         &self,
         id: &str,
         request: Request<Bytes>,
     ) -> Answer<axum::response::Response> {
-        let Placed { node, .. } = self.recall(id).ok_or_else(|| Error::NotFound(id.into()))?;
+        let Placed { node, record } = self.recall(id).ok_or_else(|| Error::NotFound(id.into()))?;
         let (head, body) = request.into_parts();
         let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
-        let uri = format!("{}/{id}{path}", protocol::agent::POLICY);
+        let uri = format!("{}/{}{path}", protocol::agent::POLICY, self.target(&record));
         let request =
             Request::builder().method(head.method).uri(uri).body(body).map_err(unavailable)?;
         self.agents.send(&node.ok_or(Error::NotRunning)?, request).await
@@ -202,7 +210,7 @@ impl PolicyApi for Ingress {
 impl Dial for Remote {
     async fn dial(&self, port: u16) -> io::Result<TcpStream> {
         let ingress = self.ingress.upgrade().ok_or(io::ErrorKind::NotConnected)?;
-        ingress.agents.tunnel(&self.node, &self.id, port).await
+        ingress.agents.tunnel(&self.node, &self.target, port).await
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
     collections::{BTreeMap, HashMap},
     fs, io,
     os::fd::OwnedFd,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
@@ -21,6 +21,7 @@ use sandgate_runtime::{
     Cause, Console, Error, Exit, Found, Limits, Runtime, Spec,
     guest::{Container, Finder, Fitter},
 };
+use serde_json::json;
 use tokio::{sync::watch, task::spawn_blocking, time::timeout};
 
 use crate::{names, pod, watch::Watched};
@@ -47,6 +48,8 @@ pub(crate) struct Pods {
     namespaces: Vec<String>,
     /// Has a file for each pod that was prepared, with the place of its container.
     marks: PathBuf,
+    /// And one for each of those that was never asked to start, with its variables.
+    held: PathBuf,
     finder: Arc<Finder>,
     fitter: Arc<Fitter>,
     prepared: Mutex<HashMap<String, Prepared>>,
@@ -63,13 +66,14 @@ impl Pods {
         let PodsSettings { node, namespaces, dir, share, roots, pids } = settings;
         let (fitter, marks) =
             (Arc::new(Fitter::new(&dir, &share, &roots, pids)?), dir.join("prepared"));
-        fs::create_dir_all(&marks).map_err(state_error)?;
+        let held = dir.join("held");
+        [&marks, &held].into_iter().try_for_each(fs::create_dir_all).map_err(state_error)?;
         let ours = watcher::Config::default().labels(&names::having_role(names::SANDBOX));
         let watched =
             Watched::start(&client, &namespaces, ours.fields(&format!("spec.nodeName={node}")))
                 .await;
         let (finder, prepared) = Default::default();
-        Ok(Arc::new(Self { watched, node, namespaces, marks, finder, fitter, prepared }))
+        Ok(Arc::new(Self { watched, node, namespaces, marks, held, finder, fitter, prepared }))
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Pod>> {
@@ -89,6 +93,11 @@ impl Pods {
     /// What a prepared pod's entrypoint gets over the container's own variables.
     pub(crate) fn environment(&self, id: &str) -> BTreeMap<String, String> {
         self.prepared.lock().get(id).map(|pod| pod.environment.clone()).unwrap_or_default()
+    }
+
+    /// From now on a restart ends the pod, unless it has a record.
+    pub(crate) fn note_start(&self, id: &str) -> Result<(), Error> {
+        remove(&self.held.join(id))
     }
 
     fn container(&self, id: &str) -> Result<Arc<Container>, Error> {
@@ -123,6 +132,9 @@ impl Runtime for Pods {
     }
 
     async fn create(&self, Spec { id, .. }: &Spec) -> Result<OwnedFd, Error> {
+        if let Ok(container) = self.container(id) {
+            return container.network();
+        }
         let container = Arc::new(self.await_container(id).await?);
         let place =
             serde_json::to_vec(&container.place).map_err(|error| state_error(error.into()))?;
@@ -132,6 +144,8 @@ impl Runtime for Pods {
         let (network, fitter) = (container.network()?, self.fitter.clone());
         let fitted = spawn_blocking(move || fitter.fit(&container)).await;
         prepared.environment = fitted.map_err(|error| state_error(error.into()))??;
+        fs::write(self.held.join(id), json!(prepared.environment).to_string())
+            .map_err(state_error)?;
         self.prepared.lock().insert(id.clone(), prepared);
         Ok(network)
     }
@@ -181,10 +195,7 @@ impl Runtime for Pods {
             killed.map_err(|_| Error::Unavailable("the sandbox's processes do not end".into()))?;
         }
         self.prepared.lock().remove(id);
-        match fs::remove_file(self.marks.join(id)) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(state_error(error)),
-            _ => Ok(()),
-        }
+        remove(&self.held.join(id)).and_then(|()| remove(&self.marks.join(id)))
     }
 
     async fn recover(&self) -> Result<Vec<Found>, Error> {
@@ -194,9 +205,14 @@ impl Runtime for Pods {
             let id = mark.file_name().to_string_lossy().into_owned();
             let place = serde_json::from_slice(&fs::read(mark.path()).map_err(state_error)?);
             let container = place.ok().and_then(Container::open).map(Arc::new);
-            found.push(Found { id: id.clone(), running: container.is_some() });
-            let prepared = container
-                .map(|container| (id, Prepared { container, environment: BTreeMap::new() }));
+            let held = fs::read(self.held.join(&id)).ok().filter(|_| container.is_some());
+            let environment = held.and_then(|json| serde_json::from_slice(&json).ok());
+            // One that only waits, as in a pool, is prepared again.
+            if environment.is_none() {
+                found.push(Found { id: id.clone(), running: container.is_some() });
+            }
+            let environment = environment.unwrap_or_default();
+            let prepared = container.map(|container| (id, Prepared { container, environment }));
             self.prepared.lock().extend(prepared);
         }
         Ok(found)
@@ -225,6 +241,13 @@ impl Runtime for Pods {
 
 fn terminated(pod: &Pod) -> Option<&ContainerStateTerminated> {
     pod::container(pod)?.terminated.as_ref()
+}
+
+fn remove(file: &Path) -> Result<(), Error> {
+    match fs::remove_file(file) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(state_error(error)),
+        _ => Ok(()),
+    }
 }
 
 fn state_error(source: io::Error) -> Error {

@@ -6,6 +6,7 @@ mod strict;
 #[cfg(test)]
 pub(crate) mod tests;
 mod vet;
+mod volumes;
 
 use std::fmt::Display;
 
@@ -25,9 +26,11 @@ use sandgate_runtime::guest;
 use sandgate_server::{cpu_millis, memory_bytes};
 use serde_json::json;
 pub(crate) use state::{
-    condition, container, entrypoint, failure, has_ended, is_available, node, unschedulable,
+    condition, container, entrypoint, failure, has_ended, is_available, is_ready, node,
+    unschedulable,
 };
 pub(crate) use strict::read;
+pub(crate) use volumes::{claim_name, mount};
 
 use crate::{Settings, names};
 
@@ -113,7 +116,7 @@ pub(crate) fn conceal(pod: &mut Pod) {
 }
 
 /// The operator's template, with this image and these limits. A pod has no field for a limit on
-/// processes: that is the kubelet's `podPidsLimit`.
+/// processes, so its agent sets that.
 pub(crate) fn template(settings: &Settings, image: &str, limits: Limits) -> PodTemplateSpec {
     let mut template = settings.template.clone();
     let containers = &mut template.spec.get_or_insert_default().containers;

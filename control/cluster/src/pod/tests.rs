@@ -12,6 +12,7 @@ pub(crate) fn settings() -> Settings {
         runtime_class: Some("gvisor".into()),
         image_pull_policy: Some("Never".into()),
         template: PodTemplateSpec::default(),
+        mounts: Vec::new(),
         start_timeout: Duration::from_secs(60),
     }
 }

@@ -93,9 +93,11 @@ pub(super) fn pool(pool: &Pool, settings: &Settings) -> Result<PoolOrder, Refusa
 /// The pod, but for its name.
 fn model(owner: &impl Resource, template: &Value, settings: &Settings) -> Result<Pod, Refusal> {
     let namespace = owner.namespace().unwrap_or_default();
-    pod::read(template)
+    let mut model = pod::read(template)
         .and_then(|template| pod::build(&template, "", &namespace, settings))
-        .map_err(|refusal| refusal.within("spec.template"))
+        .map_err(|refusal| refusal.within("spec.template"))?;
+    pod::mount(&mut model, &settings.mounts);
+    Ok(model)
 }
 
 fn check_name(object: &impl Resource) -> Result<(), Refusal> {

@@ -71,9 +71,7 @@ impl Caches {
     pub(super) fn world(&mut self, agents: &Watched<Pod>) -> World {
         self.changes.iter_mut().for_each(watch::Receiver::mark_unchanged);
         let agents = agents.all();
-        let ready = agents.iter().filter(|agent| {
-            pod::condition(agent, "Ready").is_some_and(|ready| ready.status == "True")
-        });
+        let ready = agents.iter().filter(|agent| pod::is_ready(agent));
         World {
             now: Timestamp::now(),
             pods: named(self.pods.all()),

@@ -49,7 +49,9 @@ impl Replica {
                 && within(extras.memory_bytes, most.memory_bytes)
         };
         for pod in self.waiting(pool) {
-            let Some(node) = pod::node(&pod).filter(|_| fits(&pod)) else { continue };
+            let node =
+                pod::node(&pod).filter(|node| fits(&pod) && self.ingress.agents.serves(node));
+            let Some(node) = node else { continue };
             if !self.asked.lock().insert(pod.name_any()) {
                 continue;
             }

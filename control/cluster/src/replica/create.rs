@@ -14,7 +14,7 @@ use sandgate_server::{Basis, Error, Fleet, Placement, Record, Start, chain};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Replica, volumes};
+use super::Replica;
 use crate::{
     channel::{post, read},
     error::{Answer, from_kubernetes, gone_is_fine, refusal, unavailable},
@@ -132,7 +132,7 @@ impl Replica {
         let mut pod = pod::build(template, &record.id, namespace, settings)
             .map_err(|cause| refusal(StatusCode::BAD_REQUEST, "INVALID_PARAMETER", cause))?;
         // A template may name no path of the node, but these the operator has allowed.
-        volumes::mount(&mut pod, &mounts);
+        pod::mount(&mut pod, &mounts);
         pod::conceal(&mut pod);
         let sandbox = self.register(&mut record, &pod).await?.ok_or(Error::Taken)?;
         pod.owner_references_mut().extend(sandbox.controller_owner_ref(&()));
@@ -158,7 +158,7 @@ impl Replica {
         let started = started.await;
         if started.is_err() {
             self.abandon(&sandbox).await;
-            self.remove_volumes(namespace, &fresh_volumes).await;
+            self.remove_volumes(namespace, &record.id, &fresh_volumes).await;
         }
         started
     }

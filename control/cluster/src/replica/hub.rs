@@ -18,7 +18,7 @@ use k8s_openapi::{
 };
 use kube::{
     Resource, ResourceExt,
-    api::{ListParams, ObjectMeta, Patch},
+    api::{ListParams, Patch},
 };
 use sandgate_server::{ApiError, Error};
 use serde_json::json;
@@ -108,15 +108,15 @@ impl Hub {
         if sandbox.labels().get(names::BATCH).is_some() != save.batch.is_some() {
             return Err(unavailable("another claim of the pod is being withdrawn"));
         }
+        if !advance(&mut sandbox, save.sequence)? {
+            return Ok(Some(sandbox));
+        }
         sandbox.spec = merge(&sandbox.spec, &save.before, &save.after.spec).map_err(unavailable)?;
         sandbox.spec.node = Some(node.0.clone());
         let conditions = sandbox.status.take().unwrap_or_default().conditions;
         sandbox.status.clone_from(&save.after.status);
         sandbox.status.get_or_insert_default().conditions = conditions;
-        match api.replace(&of.name, &<_>::default(), &sandbox).await {
-            Err(kube::Error::Api(status)) if status.is_conflict() => Ok(None),
-            written => written.map(Some).map_err(from_kubernetes),
-        }
+        unless_in_conflict(api.replace(&of.name, &<_>::default(), &sandbox).await)
     }
 
     /// The first resource of a batch's member.
@@ -139,29 +139,32 @@ impl Hub {
         sandbox.status.clone_from(&save.after.status);
         sandbox.labels_mut().insert(names::BATCH.into(), batch.name_any());
         sandbox.owner_references_mut().extend(batch.controller_owner_ref(&()));
+        advance(&mut sandbox, save.sequence)?;
         Ok(sandbox)
     }
 
-    async fn save_vault(&self, sandbox: &Sandbox, of: &Name, sealed: &str) -> Answer<()> {
+    /// As [`Self::try_save`]. A vault that is deleted leaves an empty Secret, for its sequence.
+    async fn try_save_vault(
+        &self,
+        sandbox: &Sandbox,
+        of: &Name,
+        sealed: &str,
+        sequence: i64,
+    ) -> Answer<Option<Secret>> {
         let (api, name) = (self.api::<Secret>(&of.namespace, &of.name)?, vault_name(&of.name));
-        if sealed.is_empty() {
-            return gone_is_fine(api.delete(&name, &<_>::default()).await);
+        let mut secret = api.get_opt(&name).await.map_err(from_kubernetes)?.unwrap_or_default();
+        if !advance(&mut secret, sequence)? {
+            return Ok(Some(secret));
         }
-        let owner_references = Some(Vec::from_iter(sandbox.controller_owner_ref(&())));
-        let secret = Secret {
-            metadata: ObjectMeta { name: Some(name.clone()), owner_references, ..<_>::default() },
-            data: Some([(VAULT_FIELD.to_owned(), ByteString(sealed.into()))].into()),
-            ..Secret::default()
-        };
-        if unless_it_exists(api.create(&<_>::default(), &secret).await)
-            .map_err(from_kubernetes)?
-            .is_none()
-        {
-            api.patch(&name, &<_>::default(), &Patch::Merge(&secret))
-                .await
-                .map_err(from_kubernetes)?;
+        secret.metadata.name = Some(name.clone());
+        secret.metadata.owner_references = Some(Vec::from_iter(sandbox.controller_owner_ref(&())));
+        secret.data = (!sealed.is_empty())
+            .then(|| [(VAULT_FIELD.to_owned(), ByteString(sealed.into()))].into());
+        match secret.metadata.resource_version {
+            Some(_) => unless_in_conflict(api.replace(&name, &<_>::default(), &secret).await),
+            None => unless_it_exists(api.create(&<_>::default(), &secret).await)
+                .map_err(from_kubernetes),
         }
-        Ok(())
     }
 }
 
@@ -196,8 +199,10 @@ async fn save(State(hub): Shared, node: Node, Json(save): Json<Save>) -> Reply<u
         Name { namespace: save.after.namespace().unwrap_or_default(), name: save.after.name_any() };
     for _ in 0..ATTEMPTS {
         let Some(sandbox) = hub.try_save(&node, &of, &save).await? else { continue };
-        if let Some(sealed) = &save.vault {
-            hub.save_vault(&sandbox, &of, sealed).await?;
+        if let Some(sealed) = &save.vault
+            && hub.try_save_vault(&sandbox, &of, sealed, save.sequence).await?.is_none()
+        {
+            continue;
         }
         return Ok(Json(records::version(&sandbox)));
     }
@@ -277,6 +282,24 @@ impl FromRequestParts<Arc<Hub>> for Node {
     }
 }
 
+/// Notes `sequence` on the object. False if it has that write already.
+fn advance(object: &mut impl ResourceExt, sequence: i64) -> Answer<bool> {
+    let last = object.annotations().get(names::SEQUENCE).and_then(|text| text.parse::<i64>().ok());
+    if last > Some(sequence) {
+        let message = "a later write is stored; if this lasts, the node's clock was set back";
+        return Err(refusal(StatusCode::CONFLICT, "SUPERSEDED", message));
+    }
+    object.annotations_mut().insert(names::SEQUENCE.into(), sequence.to_string());
+    Ok(last != Some(sequence))
+}
+
+fn unless_in_conflict<T>(written: kube::Result<T>) -> Answer<Option<T>> {
+    match written {
+        Err(kube::Error::Api(status)) if status.is_conflict() => Ok(None),
+        written => written.map(Some).map_err(from_kubernetes),
+    }
+}
+
 /// `current`, with the fields that differ between `before` and `after`.
 fn merge(
     current: &SandboxSpec,
@@ -310,6 +333,13 @@ fn not_yours() -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_write_that_comes_twice_or_late_changes_nothing() {
+        let mut secret = Secret::default();
+        let outcomes = [7, 7, 6, 8].map(|sequence| advance(&mut secret, sequence).ok());
+        assert_eq!(outcomes, [Some(true), Some(false), None, Some(true)]);
+    }
 
     #[test]
     fn a_write_keeps_an_edit_that_its_agent_has_not_seen() {

@@ -16,7 +16,7 @@ use http::{Request, Response};
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::{ResourceExt, api::DeleteParams, runtime::watcher};
 use parking_lot::Mutex;
-use sandgate_server::{Error, Fleet, Placed, Placement, PoolLevel, Record};
+use sandgate_server::{Error, Fleet, Placed, Placement, PoolLevel, Record, TENANT_HEADER};
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
@@ -80,9 +80,11 @@ impl Replica {
         let id = &record.id;
         let mut is_done = false;
         if let Some(node) = node {
-            let request = Request::delete(format!("/sandboxes/{id}"))
-                .body(Bytes::new())
-                .map_err(unavailable)?;
+            let mut request = Request::delete(format!("/sandboxes/{id}"));
+            if let Some(tenant) = &record.extras.tenant {
+                request = request.header(TENANT_HEADER, tenant);
+            }
+            let request = request.body(Bytes::new()).map_err(unavailable)?;
             let reply = timeout(DELETE_TIME, self.ingress.agents.send(&node, request)).await;
             is_done = matches!(reply, Ok(Ok(reply)) if reply.status().is_success());
         }
@@ -156,5 +158,5 @@ impl Fleet for Replica {
 }
 
 fn vault_name(id: &str) -> String {
-    format!("sandgate-vault-{id}")
+    format!("{}{id}", crate::pod::VAULT_PREFIX)
 }

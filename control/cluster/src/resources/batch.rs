@@ -103,6 +103,16 @@ pub(crate) struct NodeReport {
     pub refused: BTreeSet<String>,
     /// Why that generation is not in force, if it is not.
     pub problem: String,
+    /// The terms that were last put in force.
+    pub given: Given,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub(crate) struct Given {
+    /// A digest of policy, networkPolicy and secureAccess.
+    pub rules: String,
+    pub paused: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -4,7 +4,7 @@ mod batch;
 mod pool;
 mod sandbox;
 
-pub(crate) use batch::{BatchSandbox, BatchStatus, Ending, Member, NodeReport, Phase};
+pub(crate) use batch::{BatchSandbox, BatchStatus, Ending, Given, Member, NodeReport, Phase};
 use kube::CustomResourceExt;
 pub(crate) use pool::{Capacity, Pace, Pool, PoolSpec, PoolStatus};
 pub(crate) use sandbox::{Sandbox, SandboxSpec, SandboxStatus};

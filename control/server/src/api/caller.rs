@@ -17,7 +17,7 @@ use crate::{Lifecycle, Settings, Tenant};
 pub(super) const KEY_HEADER: &str = "OPEN-SANDBOX-API-KEY";
 
 /// Names the tenant for whom a replica asks a node.
-pub(super) const TENANT_HEADER: &str = "sandgate-tenant";
+pub const TENANT_HEADER: &str = "sandgate-tenant";
 
 /// The key that the request came with.
 #[derive(Clone)]

@@ -34,6 +34,7 @@ use axum::{
     routing::{any, get},
 };
 use caller::Keys;
+pub use caller::TENANT_HEADER;
 pub use error::ApiError;
 pub use fleet::FleetApi;
 use http::{HeaderValue, Method, StatusCode, Uri, header};

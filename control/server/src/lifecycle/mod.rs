@@ -27,7 +27,7 @@ mod volumes;
 use std::{
     collections::{HashMap, HashSet},
     fmt,
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
 pub use error::Error;
@@ -90,6 +90,8 @@ struct Entry {
     record: watch::Sender<Arc<Record>>,
     /// The sandbox's place in egress, while it has one.
     link: Arc<Mutex<Option<Arc<Sandbox>>>>,
+    /// The same as it was last published, for a visitor who must not wait for a change.
+    reachable: parking_lot::Mutex<Weak<Sandbox>>,
     events: Events,
     /// Why the policy files as they are now could not be put in force for it.
     stale: parking_lot::Mutex<Option<String>>,
@@ -246,10 +248,11 @@ impl Entry {
         let events = Events::default();
         events.add_status(&record.status);
         let record = watch::Sender::new(Arc::new(record));
-        let (stale, deleted) = Default::default();
-        let entry = Arc::new(Self { record, link, events, stale, deleted });
+        let (reachable, stale, deleted) = Default::default();
+        let entry = Arc::new(Self { record, link, reachable, events, stale, deleted });
         Held { entry, link: guard }
     }
+
     fn record(&self) -> Arc<Record> {
         self.record.borrow().clone()
     }

@@ -82,9 +82,16 @@ impl Catalog {
     /// For a record that did not come from an order: whether its owner may use the file it names.
     pub(super) fn permit(&self, settings: &Settings, record: &Record) -> Result<(), Error> {
         let Some(name) = &record.policy_file else { return Ok(()) };
+        let is_usable = self.has(name) && self.may_use(settings, record);
+        if is_usable { Ok(()) } else { Err(Error::UnknownPolicy(name.clone())) }
+    }
+
+    /// Whether its tenant may pick its policy file, which need not exist.
+    pub fn may_use(&self, settings: &Settings, record: &Record) -> bool {
         let tenant = record.extras.tenant.as_deref().and_then(|name| settings.tenant(name));
-        let may_use = self.default_name() == Some(name)
-            || tenant.is_none_or(|tenant| tenant.policies.contains(name));
-        if self.has(name) && may_use { Ok(()) } else { Err(Error::UnknownPolicy(name.clone())) }
+        record.policy_file.as_ref().is_none_or(|name| {
+            self.default_name() == Some(name)
+                || tenant.is_none_or(|tenant| tenant.policies.contains(name))
+        })
     }
 }

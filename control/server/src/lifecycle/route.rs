@@ -43,6 +43,8 @@ impl Lifecycle {
 
     pub(super) fn publish_as(self: &Arc<Self>, held: &Held, state: State) {
         let record = held.entry.record();
+        let alive = held.link.as_ref().filter(|_| state.is_alive());
+        *held.entry.reachable.lock() = alive.map(Arc::downgrade).unwrap_or_default();
         let backend = match (state, held.link.as_ref()) {
             (State::Pending, _) => Backend::Starting,
             (State::Running, Some(link)) => Backend::Ready(self.dialler(link.clone())),
@@ -58,13 +60,13 @@ impl Lifecycle {
 
     /// Connects to a port of the sandbox, for a gateway that runs elsewhere.
     pub async fn dial(&self, id: &str, port: u16) -> io::Result<TcpStream> {
-        let held = match self.entry(id) {
-            Ok(entry) => entry.hold().await,
-            Err(_) => None,
-        };
-        let link = held.filter(|held| held.entry.record().status.state.is_alive());
-        let link = link.and_then(|held| held.link.clone()).ok_or(io::ErrorKind::NotFound)?;
-        self.egress.dial(&link, port).await
+        let entry = self.entry(id).map_err(|_| io::ErrorKind::NotFound)?;
+        let mut link = entry.reachable.lock().upgrade();
+        if link.is_none() {
+            // The gateway can learn of a start from its record, before the start has ended.
+            link = entry.hold().await.and_then(|held| held.entry.reachable.lock().upgrade());
+        }
+        self.egress.dial(&*link.ok_or(io::ErrorKind::NotFound)?, port).await
     }
 
     /// Records a verdict of such a gateway.
