@@ -14,8 +14,13 @@ use super::log::Log;
 use crate::events::{Event, Failure};
 use crate::process::{Child, Exit};
 
-/// How long an interrupted command has between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(2);
+/// What follows an interrupt's SIGTERM, each after its wait.
+///
+/// A shell that is forking takes a signal for itself alone, and then waits for a child that never
+/// got it. So SIGTERM is sent again, but only after the grace time: any sooner, it would end the
+/// commands that a trap runs to clean up.
+const ESCALATION: [(Duration, Signal); 2] =
+    [(Duration::from_secs(2), Signal::SIGTERM), (Duration::from_secs(1), Signal::SIGKILL)];
 
 /// What is known of a command, while it runs and afterwards.
 pub(super) struct Execution {
@@ -54,7 +59,7 @@ impl Execution {
         self.outcome.wait().await
     }
 
-    /// Asks the whole group to end, and kills what is left of it after [`GRACE`].
+    /// Asks the whole group to end, and kills what is left of it after [`ESCALATION`].
     ///
     /// A finished command is left alone, because its group's id may have been reused.
     pub(super) fn interrupt(self: &Arc<Self>) -> nix::Result<()> {
@@ -65,15 +70,18 @@ impl Execution {
             Err(Errno::ESRCH) => return Ok(()),
             sent => sent?,
         }
-        let deadline = time::Instant::now() + GRACE;
         let execution = Arc::clone(self);
         tokio::spawn(async move {
-            let _ = timeout_at(deadline, execution.finished()).await;
-            // A shell often dies at once, while its children still clean up or ignore the signal.
-            // They keep the group's id from being reused.
-            if killpg(execution.group, None).is_ok() {
+            for (wait, signal) in ESCALATION {
+                let deadline = time::Instant::now() + wait;
+                let _ = timeout_at(deadline, execution.finished()).await;
+                // A shell often dies at once, while its children still clean up or ignore the
+                // signal. They keep the group's id from being reused.
+                if killpg(execution.group, None).is_err() {
+                    return;
+                }
                 time::sleep_until(deadline).await;
-                let _ = killpg(execution.group, Signal::SIGKILL);
+                let _ = killpg(execution.group, signal);
             }
         });
         Ok(())

@@ -107,6 +107,26 @@ fn an_interrupt_also_ends_children_that_ignore_it() {
 }
 
 #[test]
+fn an_interrupt_that_was_lost_is_repeated_before_the_kill() {
+    let execd = Execd::start();
+    let command = "trap 'trap - TERM' TERM; echo ready; while :; do sleep 0.1; done";
+    let mut stream = execd.stream(json!({ "command": command }));
+    stream.expect("stdout");
+    assert_eq!(execd.call("DELETE", &format!("/command?id={}", stream.id)).status, 200);
+    assert_eq!(stream.finish().code(), 143);
+}
+
+#[test]
+fn an_interrupt_lets_a_trap_clean_up() {
+    let execd = Execd::start();
+    let command = "trap 'sleep 0.3 && exit 7' TERM; echo ready; while :; do sleep 0.1; done";
+    let mut stream = execd.stream(json!({ "command": command }));
+    stream.expect("stdout");
+    assert_eq!(execd.call("DELETE", &format!("/command?id={}", stream.id)).status, 200);
+    assert_eq!(stream.finish().code(), 7);
+}
+
+#[test]
 fn a_foreground_command_has_a_status_but_no_log() {
     let execd = Execd::start();
     let stream = execd.stream(json!({ "command": "exit 4" }));
