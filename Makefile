@@ -27,7 +27,7 @@ lab = $(SUDO) env PATH="$(PATH)" PYTHONDONTWRITEBYTECODE=1 PYTHONPATH="$(CURDIR)
 	SANDGATE_KUBERNETES="$(KUBERNETES)" SANDGATE="$(TARGET)/$(1)/sandgate" "$(VENV)/bin/python" -m lab
 pytest = $(call lab,debug) "$(VENV)/bin/pytest" -q tests
 
-.PHONY: run build test test-kubernetes e2e debug lint bench fuzz toolchain python kubernetes
+.PHONY: run build package test test-kubernetes e2e debug lint bench fuzz toolchain python kubernetes
 
 run: build
 	@.ci/install $(RUN_PACKAGES)
@@ -37,6 +37,9 @@ run: build
 
 build: toolchain
 	cargo build --locked --release --package sandgate
+
+package: build
+	control/deploy/debian/build "$(TARGET)/release/sandgate" "$(TARGET)"
 
 # The slow test only waits, so the other suites run while it does.
 test: debug

@@ -50,6 +50,14 @@ impl Authority {
         Ok((own_parameters().self_signed(&*key)?.pem(), key.serialize_pem().into()))
     }
 
+    /// A certificate with new dates for `key`. Whoever trusts the old one accepts the same leaves.
+    pub fn renew(key: &Secret) -> Result<String, AuthorityError> {
+        let key = Zeroizing::new(KeyPair::from_pem(key.expose())?);
+        let mut parameters = own_parameters();
+        parameters.serial_number = Some(random_serial()?);
+        Ok(parameters.self_signed(&*key)?.pem())
+    }
+
     pub fn new(certificate: String, key: &Secret) -> Result<Arc<Self>, AuthorityError> {
         let leaf_key = KeyPair::generate()?;
         let leaf_signer =
@@ -90,9 +98,7 @@ impl Authority {
         leaf.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         leaf.use_authority_key_identifier_extension = true;
-        // The default is derived from the key, and NSS refuses two certificates with one serial.
-        let serial = getrandom::u64().map_err(|_| rustls::Error::FailedToGetRandomBytes)?;
-        leaf.serial_number = Some(SerialNumber::from(serial >> 2 | 1 << 62));
+        leaf.serial_number = Some(random_serial()?);
         (leaf.not_before, leaf.not_after) = (now - Duration::DAY, now + LEAF_LIFE);
         let chain = vec![leaf.signed_by(&self.leaf_key, &self.issuer)?.der().clone()];
 
@@ -113,6 +119,12 @@ fn own_parameters() -> CertificateParams {
     parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     (parameters.not_before, parameters.not_after) = (now - Duration::DAY, now + AUTHORITY_LIFE);
     parameters
+}
+
+/// The default is derived from the key, and NSS refuses two certificates with one serial.
+fn random_serial() -> Result<SerialNumber, rustls::Error> {
+    let serial = getrandom::u64().map_err(|_| rustls::Error::FailedToGetRandomBytes)?;
+    Ok(SerialNumber::from(serial >> 2 | 1 << 62))
 }
 
 fn named(common_name: &str) -> DistinguishedName {

@@ -8,8 +8,10 @@ mod cluster;
 mod config;
 mod image;
 mod keys;
+mod maintenance;
 mod policy;
 mod preflight;
+mod privileges;
 mod run;
 mod serve;
 mod setup;
@@ -54,6 +56,8 @@ enum Command {
     /// Pull, load, list and remove the local runtime's images
     #[command(subcommand)]
     Image(image::Command),
+    #[command(flatten)]
+    Maintenance(maintenance::Command),
     /// Run the parts that only Kubernetes has
     #[command(subcommand)]
     Cluster(cluster::Command),
@@ -85,9 +89,12 @@ fn main() -> ExitCode {
         Err(usage) => usage.exit(),
     };
     let (outcome, failure) = match cli.command {
-        Command::Serve { config } => (block_on("info", serve::serve(config)).map(|()| 0), 1),
+        Command::Serve { config } => (serve(config).map(|()| 0), 1),
         Command::Run(options) => (block_on("warn", run::run(*options)), run::OWN_FAILURE),
         Command::Cluster(command) => (block_on("info", cluster::execute(command)).map(|()| 0), 1),
+        Command::Maintenance(command) => {
+            (block_on("warn", maintenance::execute(command)).map(|()| 0), 1)
+        }
         Command::Policy(command) => (policy::execute(command), 1),
         Command::Image(command) => (block_on("warn", image::execute(command)).map(|()| 0), 1),
         Command::Client(command @ client::Command::Exec(_)) => {
@@ -109,6 +116,12 @@ fn main() -> ExitCode {
         }
         failure
     }))
+}
+
+fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
+    let config = config::Config::load(config.as_deref())?;
+    privileges::shed(&config)?;
+    block_on("info", serve::serve(config))
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<u8> {

@@ -4,11 +4,11 @@ use std::{
     fs::{File, TryLockError},
     io::{self, Write},
     net::SocketAddr,
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
 };
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use prometheus_client::registry::Registry;
 use sandgate_egress::log::FlowLog;
 use sandgate_gateway::{Gateway, Scheme, Tls};
@@ -22,8 +22,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{config::Config, keys, preflight};
 
-pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
-    let mut config = Config::load(config.as_deref())?;
+pub(crate) async fn serve(mut config: Config) -> anyhow::Result<()> {
     config.ignored_keys().inspect(|warning| tracing::warn!("{warning}"));
     if let Some(kubernetes) = config.kubernetes.take() {
         return crate::cluster::api(config, kubernetes).await;
@@ -41,10 +40,12 @@ pub(crate) async fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
 
     let (state, node) = (config.private_dir("")?, config.private_dir("node")?);
     let _lock = lock(&node)?;
-    let database = state.join("sandgate.db");
+    let (database, key_file) = (config.database(), config.vault_key_file()?);
     let store = Store::open(&database).with_context(|| database.display().to_string())?;
-    let key_file =
-        config.vault_key_file.clone().unwrap_or_else(|| state.with_added_extension("key"));
+    if let Err(error) = store.reserve() {
+        tracing::warn!("no disk is set aside for the database, so a full one stops it: {error}");
+    }
+    keys::settle_rotation(&key_file, &store).await?;
     let vault_key = keys::vault_key(&key_file, store.authority().await?.is_some())?;
     let authority = open_authority(&store, &vault_key).await?;
     let roots = config.sandbox_roots(&authority);
@@ -138,12 +139,17 @@ pub(crate) fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
 }
 
 pub(crate) fn lock(dir: &Path) -> anyhow::Result<File> {
+    try_lock(dir)?.with_context(|| {
+        format!("another server is using {}; set [server] state_dir", dir.display())
+    })
+}
+
+/// `None` if another process holds it.
+pub(crate) fn try_lock(dir: &Path) -> anyhow::Result<Option<File>> {
     let file = File::open(dir)?;
     match file.try_lock() {
-        Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => {
-            bail!("another server is using {}; set [server] state_dir", dir.display())
-        }
+        Ok(()) => Ok(Some(file)),
+        Err(TryLockError::WouldBlock) => Ok(None),
         Err(TryLockError::Error(error)) => {
             Err(error).with_context(|| format!("cannot lock {}", dir.display()))
         }

@@ -2,6 +2,7 @@
 //! namespace in which no code of the image has run, and execd holds the entrypoint back.
 
 mod directories;
+mod disk;
 mod docker;
 mod execd;
 pub mod guest;
@@ -97,6 +98,8 @@ pub enum Cause {
     Ended,
     /// The kernel killed the entrypoint, or execd, at the memory limit.
     OutOfMemory,
+    /// It was killed, because its files had outgrown the quota.
+    DiskQuota,
     /// Someone else removed the container.
     Removed,
 }

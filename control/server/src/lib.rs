@@ -15,6 +15,7 @@ mod metrics;
 mod quantity;
 mod random;
 mod record;
+mod reseal;
 mod seal;
 mod settings;
 mod store;
@@ -24,7 +25,7 @@ pub use api::{
     Api, ApiError, FleetApi, PoolLevel, SandboxApi, TENANT_HEADER, is_label, node_routes,
     serve_health,
 };
-pub use authority::open_authority;
+pub use authority::{open_authority, renew_authority, replace_authority};
 pub use catalog::{Catalog, PolicyPaths};
 pub use fleet::{Fleet, Placed, Placement, Rulebook};
 pub use ledger::Ledger;
@@ -33,6 +34,7 @@ pub use metrics::{FlowMetrics, verdict_name};
 pub use quantity::{cpu_millis, memory_bytes};
 pub use random::{new_id, new_token};
 pub use record::{Extras, Record, State, Status};
+pub use reseal::{is_sealed_with, reseal};
 pub use seal::VaultKey;
 pub use settings::{Allowance, PoolSettings, Settings, Tenant};
 pub use store::Store;

@@ -1,9 +1,12 @@
 //! The SQLite database. A write has reached the disk when it returns.
 
+mod copy;
+
 use std::{fs::File, os::unix::fs::OpenOptionsExt, path::Path, sync::Arc};
 
 use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, params_from_iter};
+use rustix::fs::{FallocateFlags, fallocate};
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
@@ -15,6 +18,9 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/002-authority.sql"),
     include_str!("../migrations/003-snapshots.sql"),
 ];
+
+/// As much of the write-ahead log as the first block of its index covers.
+const RESERVE_BYTES: u64 = 16 << 20;
 
 #[derive(Clone)]
 pub struct Store {
@@ -32,6 +38,10 @@ struct Write {
 pub enum StoreError {
     #[error("the database has format {0}, and this version reads up to {max}; run a newer Sandgate", max = MIGRATIONS.len())]
     TooNew(u32),
+    #[error("it is not a Sandgate database")]
+    Foreign,
+    #[error("the database is damaged: {0}")]
+    Damaged(String),
     #[error("the database failed: {0}")]
     Sqlite(Arc<rusqlite::Error>),
     #[error("a record in the database is damaged")]
@@ -56,6 +66,15 @@ impl Store {
             transaction.commit()?;
         }
         Ok(Self { connection: Arc::new(Mutex::new(connection)), waiting: Arc::default() })
+    }
+
+    /// Sets disk aside, so that writes go on when the rest is full. A commit needs only the
+    /// write-ahead log, which SQLite never shortens while it is open. The blocks lie past the end of
+    /// that file, so unlike a ballast that is freed at need, nobody else can take them.
+    pub fn reserve(&self) -> std::io::Result<()> {
+        let log = format!("{}-wal", self.connection.lock().path().unwrap_or_default());
+        let log = File::options().write(true).open(log)?;
+        Ok(fallocate(log, FallocateFlags::KEEP_SIZE, 0, RESERVE_BYTES)?)
     }
 
     pub(crate) async fn all(&self) -> Result<Vec<Record>, StoreError> {
@@ -98,7 +117,34 @@ impl Store {
         certificate: String,
         sealed_key: String,
     ) -> Result<(), StoreError> {
-        self.write("INSERT INTO authority VALUES (1, ?, ?)", vec![certificate, sealed_key]).await
+        self.write("REPLACE INTO authority VALUES (1, ?, ?)", vec![certificate, sealed_key]).await
+    }
+
+    /// Stores the authority's key and `records` together, or not at all.
+    pub(crate) async fn replace_sealed(
+        &self,
+        sealed_key: String,
+        records: Vec<Record>,
+    ) -> Result<(), StoreError> {
+        self.with(move |connection| {
+            let transaction = connection.unchecked_transaction()?;
+            transaction.execute("UPDATE authority SET sealed_key = ?", [sealed_key])?;
+            for record in records {
+                let row = [serde_json::to_string(&record)?, record.id];
+                transaction.execute("UPDATE sandboxes SET record = ? WHERE id = ?", row)?;
+            }
+            Ok(transaction.commit()?)
+        })
+        .await
+    }
+
+    /// Leaves nothing in the files of what has been deleted or replaced.
+    pub async fn purge(&self) -> Result<(), StoreError> {
+        self.with(|connection| {
+            connection.execute_batch("VACUUM")?;
+            Ok(connection.pragma_update(None, "wal_checkpoint", "truncate")?)
+        })
+        .await
     }
 
     async fn read<T: DeserializeOwned + Send + 'static>(

@@ -44,7 +44,7 @@ pub(crate) struct Config {
     /// Not read yet: a broken policy file must not stop a command that has no use for it.
     pub policies: PolicyPaths,
     /// Absent: beside the state directory.
-    pub vault_key_file: Option<PathBuf>,
+    vault_key_file: Option<PathBuf>,
     /// Its `dir` is the whole state directory, until a command takes its own part of it.
     pub egress: sandgate_egress::Settings,
     pub flows: sandgate_egress::log::Settings,
@@ -97,6 +97,7 @@ struct Server {
 #[serde(default, deny_unknown_fields)]
 struct Storage {
     allowed_host_paths: Vec<Spanned<String>>,
+    sandbox_quota: Option<Spanned<String>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -172,7 +173,7 @@ impl Config {
                 file: file.flows.file.as_ref().map(|path| source.resolve(path)),
                 ..file.flows.clone()
             },
-            local: runtime::local(&source, &file, &egress),
+            local: runtime::local(&check, &file, &egress)?,
             docker: runtime::docker(&check, &file)?,
             kubernetes: kubernetes::settings(&check, &file, &egress.dir)?,
             egress,
@@ -184,6 +185,17 @@ impl Config {
         let keys = self.ignored.join(", ");
         (!keys.is_empty())
             .then(|| format!("these keys of OpenSandbox's have no meaning here: {keys}"))
+    }
+
+    pub(crate) fn database(&self) -> PathBuf {
+        self.egress.dir.join("sandgate.db")
+    }
+
+    pub(crate) fn vault_key_file(&self) -> anyhow::Result<PathBuf> {
+        match &self.vault_key_file {
+            Some(path) => Ok(path.clone()),
+            None => Ok(self.private_dir("")?.with_added_extension("key")),
+        }
     }
 
     /// The PEM certificates that sandboxes trust besides the node's.

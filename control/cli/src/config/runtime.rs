@@ -12,6 +12,8 @@ use super::{
     check::{self, Checker},
 };
 
+const DISK_QUOTA: u64 = 20 << 30;
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Runtime {
@@ -83,15 +85,15 @@ impl Docker {
 }
 
 pub(super) fn local(
-    source: &Source,
+    check: &Checker,
     file: &File,
     egress: &sandgate_egress::Settings,
-) -> LocalSettings {
+) -> Result<LocalSettings, SourceError> {
     let program = file.runtime.oci_runtime.as_deref().unwrap_or("runc");
     let absolute = |path: PathBuf| std::path::absolute(&path).unwrap_or(path);
-    LocalSettings {
+    Ok(LocalSettings {
         program: if program.contains('/') {
-            absolute(source.resolve(program))
+            absolute(check.0.resolve(program))
         } else {
             program.into()
         },
@@ -101,7 +103,8 @@ pub(super) fn local(
             ..file.images.clone()
         },
         data_dir: absolute(egress.dir.join("data")),
-    }
+        disk_quota: disk_quota(check, file)?,
+    })
 }
 
 /// `None` if the runtime is the local one.
@@ -164,7 +167,20 @@ pub(super) fn docker(check: &Checker, file: &File) -> Result<Option<DockerSettin
         seccomp_profile: check.one(&seccomp, |name| seccomp_profile(check.0, name))?,
         runtime: named.map(Spanned::into_inner).or(usual),
         api_timeout: docker.api_timeout.map(|seconds| Duration::from_secs(seconds.get().into())),
+        disk_quota: disk_quota(check, file)?,
     }))
+}
+
+fn disk_quota(check: &Checker, file: &File) -> Result<Option<u64>, SourceError> {
+    let given = check.one(&file.storage.sandbox_quota, |text| match text.trim() {
+        "0" => Ok(None),
+        _ => sandgate_server::memory_bytes(text).map(Some).map_err(|_| {
+            format!(
+                "{text:?} is not a size such as \"20Gi\" (at least \"16Mi\"), or \"0\" for none"
+            )
+        }),
+    })?;
+    Ok(given.unwrap_or(Some(DISK_QUOTA)))
 }
 
 fn seccomp_profile(source: &Source, name: &str) -> Result<String, String> {

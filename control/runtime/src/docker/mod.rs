@@ -7,6 +7,7 @@ pub(crate) mod files;
 mod fitting;
 mod image;
 mod launch;
+mod occupant;
 mod private;
 pub(crate) mod process;
 mod snapshot;
@@ -37,7 +38,7 @@ use survey::Landings;
 use tokio_util::task::AbortOnDropHandle;
 use watch::Watch;
 
-use crate::{Console, Error, Exit, Found, Limits, Runtime, Spec, execd};
+use crate::{Console, Error, Exit, Found, Limits, Runtime, Spec, disk::Quota, execd};
 
 /// The label on our containers and volumes. Its value is the state directory's identity.
 const OWNER: &str = "sandgate.owner";
@@ -51,6 +52,7 @@ pub struct Docker {
     landings: Landings,
     private: Private,
     snapshots: Snapshots,
+    quota: Arc<Quota>,
     watch: Arc<Watch>,
     _events: AbortOnDropHandle<()>,
 }
@@ -67,6 +69,8 @@ pub struct DockerSettings {
     /// A runtime that the daemon knows, such as `runsc`.
     pub runtime: Option<String>,
     pub api_timeout: Option<Duration>,
+    /// The bytes that each container's writable layer may take up.
+    pub disk_quota: Option<u64>,
 }
 
 impl Docker {
@@ -81,6 +85,7 @@ impl Docker {
         let daemon = Arc::new(Daemon::connect(settings.api_timeout, &execd).await?);
         let watch = Arc::new(Watch::new(daemon.clone()));
         Ok(Arc::new(Self {
+            quota: occupant::quota(&daemon, settings.disk_quota),
             template: Template::new(&daemon, &owner, execd, settings)?,
             layers: Arc::new(Layers::new(dir, extra_roots)),
             landings: Landings::default(),
@@ -111,14 +116,16 @@ impl Runtime for Docker {
     }
 
     async fn start(&self, spec: &Spec) -> Result<Console, Error> {
+        let container = self.container(&spec.id, "start the sandbox")?;
         if self.template.needs_holder() {
-            self.run(&self.container(&spec.id, "start the sandbox")?).await?;
+            self.run(&container).await?;
         }
+        self.quota.watch_new(&spec.id, self.occupant(&container));
         Ok(Console::None)
     }
 
     async fn wait(&self, id: &str) -> Exit {
-        self.watch.wait(id).await
+        self.quota.explain(id, self.watch.wait(id).await)
     }
 
     async fn set_paused(&self, id: &str, paused: bool) -> Result<(), Error> {
@@ -167,11 +174,17 @@ impl Runtime for Docker {
     }
 
     async fn destroy(&self, id: &str) -> Result<(), Error> {
-        self.remove(id).await
+        self.remove(id).await.map(|()| self.quota.forget(id))
     }
 
     async fn recover(&self) -> Result<Vec<Found>, Error> {
-        self.take_over().await
+        let found = self.take_over().await?;
+        for Found { id, .. } in found.iter().filter(|found| found.running) {
+            if let Some(container) = self.watch.container(id) {
+                self.quota.watch_found(id, self.occupant(&container));
+            }
+        }
+        Ok(found)
     }
 
     async fn snapshot(&self, id: &str, snapshot: &str) -> Result<(), Error> {

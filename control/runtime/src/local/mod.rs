@@ -7,6 +7,7 @@ mod config;
 mod fitting;
 mod host_image;
 mod namespace;
+mod occupant;
 mod output;
 mod overlay;
 pub(crate) mod process;
@@ -33,6 +34,7 @@ use async_trait::async_trait;
 use bundle::Bundle;
 use cgroup::Cgroup;
 use fitting::{Fitted, Fittings};
+use occupant::Occupant;
 use overlay::Stack;
 use parking_lot::Mutex;
 use process::Process;
@@ -41,7 +43,11 @@ use rustix::process::{Signal, getpid, set_child_subreaper};
 use sandgate_images::{Store, remove_tree};
 use volumes::Volumes;
 
-use crate::{Console, Error, Exit, Found, Limits, Origin, Runtime, Spec, execd, pin, unblock};
+use crate::{
+    Console, Error, Exit, Found, Limits, Origin, Runtime, Spec,
+    disk::{Gauge, Quota},
+    execd, pin, unblock,
+};
 
 pub const HOST_IMAGE: &str = "host";
 
@@ -56,6 +62,8 @@ pub struct LocalSettings {
     pub images: sandgate_images::Settings,
     /// Where named volumes are kept. Unlike the runtime's own directory, it is data.
     pub data_dir: PathBuf,
+    /// The bytes that each sandbox's own files may take up.
+    pub disk_quota: Option<u64>,
 }
 
 pub struct Local {
@@ -65,6 +73,7 @@ pub struct Local {
     store: Store,
     fittings: Fittings,
     volumes: Volumes,
+    quota: Arc<Quota>,
     sandboxes: Arc<Sandboxes>,
 }
 
@@ -103,6 +112,7 @@ impl Local {
                 runc: Runc::choose(&dir, &settings.program)?,
                 fittings: Fittings::new(&dir, roots, store.clone(), &in_use)?,
                 volumes: Volumes(settings.data_dir.join("volumes")),
+                quota: Quota::start(settings.disk_quota, Gauge::new(dir.clone())),
                 sandboxes: Arc::default(),
                 store,
                 dir,
@@ -154,6 +164,13 @@ impl Local {
         let sandbox = sandboxes.entry(id.to_owned()).or_default();
         (sandbox.process, sandbox.paused) = (Some(process.clone()), paused);
         Ok(process)
+    }
+
+    fn adopt(&self, id: &str, pid: i32, paused: bool) -> io::Result<()> {
+        let process = self.track(id, pid, paused)?;
+        process.note_survival_until_now();
+        self.quota.watch_found(id, Occupant { bundle: bundle_in(&self.dir, id).dir, process });
+        Ok(())
     }
 
     fn mount_sources(&self, spec: &Spec) -> Result<Vec<PathBuf>, Error> {
@@ -209,7 +226,9 @@ impl Runtime for Local {
             let (_network, stack) = unstarted.ok_or(io::ErrorKind::NotFound)?;
             let bundle = bundle_in(&self.dir, &spec.id);
             let (pid, console) = self.runc.run(&spec.id, &bundle.dir, stack, &spec.init).await?;
-            self.track(&spec.id, pid, false)?.reap_helpers();
+            let process = self.track(&spec.id, pid, false)?;
+            process.reap_helpers();
+            self.quota.watch_new(&spec.id, Occupant { bundle: bundle.dir, process });
             io::Result::Ok(console)
         };
         started.await.map_err(Error::during("start the sandbox"))
@@ -217,7 +236,7 @@ impl Runtime for Local {
 
     async fn wait(&self, id: &str) -> Exit {
         match self.process(id) {
-            Some(process) => process.wait().await,
+            Some(process) => self.quota.explain(id, process.wait().await),
             None => Exit::default(),
         }
     }
@@ -267,6 +286,7 @@ impl Runtime for Local {
         self.runc.delete(id).await.map_err(Error::during("remove the sandbox"))?;
         self.wait(id).await;
         self.sandboxes.lock().remove(id);
+        self.quota.forget(id);
         let (bundle, pins) = (bundle_in(&self.dir, id), self.dir.join(PINS).join(id));
         let (store, id) = (self.store.clone(), id.to_owned());
         let removed = unblock(move || {
@@ -285,7 +305,7 @@ impl Runtime for Local {
             .filter(|container| {
                 let paused = container.status == "paused";
                 (paused || container.status == "running")
-                    && self.track(&container.id, container.pid, paused).is_ok()
+                    && self.adopt(&container.id, container.pid, paused).is_ok()
             })
             .map(|container| container.id)
             .collect();

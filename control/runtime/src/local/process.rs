@@ -58,6 +58,11 @@ impl Process {
         *counts = [counts[1], now];
     }
 
+    /// For one that is found running: it has outlived every kill so far.
+    pub(super) fn note_survival_until_now(&self) {
+        *self.oom_kills.lock() = [self.cgroup.oom_kills(); 2];
+    }
+
     /// Succeeds if the process has ended.
     pub(super) fn signal(&self, signal: Signal) -> io::Result<()> {
         match pidfd_send_signal(&self.pidfd, signal) {

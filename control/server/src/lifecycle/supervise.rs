@@ -109,6 +109,9 @@ pub(super) fn exit_status(exit: Exit, output: &str) -> Status {
         (Cause::OutOfMemory, _) => {
             (State::Failed, "OUT_OF_MEMORY", "The sandbox ran out of memory.".to_owned())
         }
+        (Cause::DiskQuota, _) => {
+            (State::Failed, "DISK_QUOTA_EXCEEDED", "The sandbox used too much disk.".to_owned())
+        }
         (Cause::Removed, _) => {
             (State::Failed, "REMOVED", "Something else removed the sandbox's container.".to_owned())
         }
