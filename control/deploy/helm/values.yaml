@@ -20,6 +20,7 @@ config:
   # gateway:
   #   public_address: gate.example.com    # Absent: the gateway's Service, within the cluster
   # egress:
+  #   internal: [198.51.100.0/24]         # Your nodes, pods and Services, if their addresses are public
   #   default_policy: agent
   #   guardrail: guardrail.toml
   # pool:
