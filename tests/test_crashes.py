@@ -49,7 +49,9 @@ def kill_while_starting(node, delay):
 def is_frozen(pid):
     groups = dict(line.split(":")[1:] for line in Path(f"/proc/{pid}/cgroup").read_text().split())
     if "freezer" in groups:
-        return "FROZEN" in Path(f"/sys/fs/cgroup/freezer{groups['freezer']}/freezer.state").read_text()
+        return (
+            "FROZEN" in Path(f"/sys/fs/cgroup/freezer{groups['freezer']}/freezer.state").read_text()
+        )
     return "1" in Path(f"/sys/fs/cgroup{groups['']}/cgroup.freeze").read_text()
 
 
@@ -69,7 +71,9 @@ def test_sigkill_at_any_moment_opens_nothing_loses_nothing_and_leaks_nothing(
     def runs_as_recorded():
         states = {name: it.state for client in clients for name, it in client.known.items()}
         running = {name: is_frozen(pid) for name, pid in platform.first_processes().items()}
-        return running == {resident.id: False} | {name: it == "Paused" for name, it in states.items()}
+        return running == {resident.id: False} | {
+            name: it == "Paused" for name, it in states.items()
+        }
 
     with nothing_denied_arrives(node), knocking(resident) as knocks:
         for _ in range(kills):

@@ -151,7 +151,7 @@ def test_empty_files_count_and_a_run_has_the_quota_too(own_node):
 
 def test_the_database_goes_on_while_a_sandbox_keeps_the_disk_full(node):
     sandboxes = Sandboxes(node)
-    other, doomed, hog = [sandboxes.create(allow(SITE.name)) for _ in range(3)]
+    other, doomed, hog = [sandboxes.create(allow(SITE)) for _ in range(3)]
     start(hog, HOG)
     eventually(lambda: os.statvfs(node.state).f_bavail == 0, 60)
     fill(node)
@@ -161,10 +161,10 @@ def test_the_database_goes_on_while_a_sandbox_keeps_the_disk_full(node):
         for number in range(100):
             patch = {f"key-{number}-{part}": "v" * 60 for part in range(5)}
             api.patch(f"/sandboxes/{other.id}/metadata", json=patch).raise_for_status()
-    other.sdk.patch_egress_rules([allow(OTHER.name)])
-    other.sdk.delete_egress_rules([SITE.name])
-    other.fetch(f"https://{OTHER.name}")
-    other.curl_fails(f"https://{SITE.name}")
+    other.sdk.patch_egress_rules([allow(OTHER)])
+    other.sdk.delete_egress_rules([SITE])
+    other.fetch(f"http://{OTHER}")
+    other.curl_fails(f"http://{SITE}")
     doomed.sdk.kill()
     hog.sdk.kill()
 
@@ -173,7 +173,7 @@ def test_the_database_goes_on_while_a_sandbox_keeps_the_disk_full(node):
     with node.api() as api:
         assert listed(api) == {other.id}
     assert len(other.sdk.get_info().metadata) == 500
-    other.curl_fails(f"https://{SITE.name}")
+    other.curl_fails(f"http://{SITE}")
 
 
 def test_a_create_that_runs_out_of_disk_at_any_point_leaves_nothing(node):
@@ -196,16 +196,16 @@ def test_a_create_that_runs_out_of_disk_at_any_point_leaves_nothing(node):
 
 def test_with_the_reserve_spent_nothing_is_acknowledged_that_is_not_stored(node):
     sandboxes = Sandboxes(node)
-    kept, doomed = sandboxes.create(allow(SITE.name)), sandboxes.create()
+    kept, doomed = sandboxes.create(allow(SITE)), sandboxes.create()
     spend_reserve(node)
     filler = fill(node)
 
     with node.api() as api:
         policy = f"/sandboxes/{kept.id}/networkpolicy"
         before = api.get(policy).json()
-        reply = api.patch(policy, json=[{"action": "allow", "target": OTHER.name}])
+        reply = api.patch(policy, json=[{"action": "allow", "target": OTHER}])
         assert (reply.status_code, api.get(policy).json()) == (500, before)
-        kept.curl_fails(f"https://{OTHER.name}")
+        kept.curl_fails(f"http://{OTHER}")
 
         # A delete makes room as it goes, unless the files are held.
         with holding(node.state / "node", doomed.id):
@@ -217,7 +217,7 @@ def test_with_the_reserve_spent_nothing_is_acknowledged_that_is_not_stored(node)
         node.stop(signal.SIGKILL)
         node.start()
         assert api.get(policy).json() == before
-        kept.fetch(f"https://{SITE.name}")
-        kept.curl_fails(f"https://{OTHER.name}")
+        kept.fetch(f"http://{SITE}")
+        kept.curl_fails(f"http://{OTHER}")
         api.delete(f"/sandboxes/{doomed.id}").raise_for_status()
         assert (listed(api), cgroups(doomed.id)) == ({kept.id}, [])

@@ -31,9 +31,9 @@ def test_the_package_runs_a_sandbox_with_no_checkout(own_node, tmp_path, monkeyp
     wrapper.chmod(0o755)
     monkeypatch.setattr(lab.node, "BINARY", str(wrapper))
     own_node.start()
-    sandbox = Sandboxes(own_node).create(allow(SITE.name))
-    sandbox.fetch(f"https://{SITE.name}")
-    sandbox.curl_fails(f"https://{OTHER.name}")
+    sandbox = Sandboxes(own_node).create(allow(SITE))
+    sandbox.fetch(f"http://{SITE}")
+    sandbox.curl_fails(f"http://{OTHER}")
     with own_node.api() as api:
         assert "<html" in api.get(f"http://{lab.node.API}/").text
     program.unlink()

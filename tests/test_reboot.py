@@ -56,7 +56,11 @@ def cut_the_power(platform):
 
 def test_after_a_reboot_sandboxes_have_ended_data_is_kept_and_nothing_leaks(platform):
     def stored():
-        return {key: it for key, it in platform.holdings().items() if key not in ("links", "routes", "rules")}
+        return {
+            key: it
+            for key, it in platform.holdings().items()
+            if key not in ("links", "routes", "rules")
+        }
 
     sandboxes, node = platform.sandboxes(), platform.node
     (platform.shared / "file").write_text("of the node")

@@ -5,7 +5,6 @@ import signal
 import socket
 import sqlite3
 import subprocess
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -14,7 +13,7 @@ from crash_support import knocking, nothing_denied_arrives
 from lab.network import sh
 from lab.node import API, BINARY
 from lab.world import ECHO_PORT, SITE
-from support import REQUEST, Sandboxes, allow, echoes, eventually, footprint, read_all
+from support import Sandboxes, allow, echoes, eventually, footprint, read_all
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

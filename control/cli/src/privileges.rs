@@ -11,8 +11,9 @@ use rustix::{
 
 use crate::config::Config;
 
-/// Links, eBPF programs, mounts, and the namespaces and files of sandboxes.
+/// Links, eBPF programs, resets, mounts, and the namespaces and files of sandboxes.
 const OWN: Set = Set::NET_ADMIN
+    .union(Set::NET_RAW)
     .union(Set::SYS_ADMIN)
     .union(Set::SYS_CHROOT)
     .union(Set::SYS_PTRACE)

@@ -420,6 +420,25 @@
                           "default": {},
                           "type": "object"
                         },
+                        "given": {
+                          "default": {
+                            "paused": false,
+                            "rules": ""
+                          },
+                          "description": "The terms that were last put in force.",
+                          "properties": {
+                            "paused": {
+                              "default": false,
+                              "type": "boolean"
+                            },
+                            "rules": {
+                              "default": "",
+                              "description": "A digest of policy, networkPolicy and secureAccess.",
+                              "type": "string"
+                            }
+                          },
+                          "type": "object"
+                        },
                         "observedGeneration": {
                           "default": 0,
                           "description": "The generation of the spec that the agent has acted on.",
