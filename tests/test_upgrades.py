@@ -7,15 +7,12 @@ import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 from crash_support import knocking, nothing_denied_arrives
 from lab.network import sh
 from lab.node import API, BINARY
 from lab.world import ECHO_PORT, SITE
 from support import Sandboxes, allow, echoes, eventually, footprint, read_all
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def connect(address):

@@ -4,7 +4,7 @@
 //! A cold one is brought that far here, and a pooled one was beforehand.
 //!
 //! The record is written last. A crash before that leaves a sandbox with no record, which the next
-//! start removes.
+//! start removes. Only one with a temporary volume has a provisional record sooner.
 
 use std::{
     sync::Arc,
@@ -16,7 +16,9 @@ use sandgate_gateway::EXECD_PORT;
 use sandgate_runtime::{Init, Limits, Mount, Source, Spec};
 use tokio::time::timeout;
 
-use super::{Basis, Claim, Entry, Error, Held, Lifecycle, Order, Start, pool::Pool};
+use super::{
+    Basis, Claim, Entry, Error, Held, Lifecycle, Order, Start, pool::Pool, volumes::is_provisional,
+};
 use crate::{
     Placement, chain, new_id,
     record::{Extras, Record, State, Status},
@@ -64,11 +66,15 @@ impl Lifecycle {
         started: Instant,
     ) -> Result<Arc<Record>, Error> {
         if let Err(error) = self.launch(&mut held, spec, pooled, start, claims).await {
-            if let Err(error) = self.release(&mut held).await {
+            let mut undone = self.release(&mut held).await;
+            self.leave_volumes(&held).await;
+            if undone.is_ok() && is_provisional(&held.entry.record()) {
+                undone = self.ledger.delete(&spec.id).await;
+            }
+            if let Err(error) = undone {
                 let cause = chain(&error);
                 tracing::error!(sandbox = spec.id, "cannot clean up until the next start: {cause}");
             }
-            self.leave_volumes(&held).await;
             self.forget(&held);
             return Err(error);
         }

@@ -17,6 +17,7 @@ use super::{
     pool::{Pool, REMOVALS_AT_ONCE},
     route::IngressFlows,
     supervise::exit_status,
+    volumes::is_provisional,
 };
 use crate::{
     Catalog, FlowMetrics, Ledger, Settings, Store, VaultKey,
@@ -98,12 +99,16 @@ impl Lifecycle {
         registry.register("policy_reloads", help, this.reloads.clone());
         registry.register_collector(Box::new(Census(Arc::downgrade(&this))));
 
-        let mut entries = Vec::new();
+        let (mut entries, mut unfinished) = (Vec::new(), Vec::new());
         for record in records {
             let (link, was_running) = (links.remove(&record.id), found.remove(&record.id));
             let mut held = Entry::held(record, link);
             let id = held.entry.record().id.clone();
             this.sandboxes.write().insert(id.clone(), held.entry.clone());
+            if is_provisional(&held.entry.record()) {
+                unfinished.push((id, held));
+                continue;
+            }
             tolerate(&id, this.adopt(&mut held, was_running == Some(true)).await);
             this.publish(&held);
             entries.push(held.entry);
@@ -115,7 +120,10 @@ impl Lifecycle {
             .map(async |id| tolerate(id, this.runtime.destroy(id).await.map_err(Error::from)));
         strays.buffer_unordered(REMOVALS_AT_ONCE).collect::<()>().await;
         this.recover_snapshots().await?;
-        // Only now, so that one which has expired knows who else mounts its volumes.
+        // Only now, so that one which goes knows who else mounts its volumes.
+        for (id, mut held) in unfinished {
+            tolerate(&id, this.remove(&mut held).await);
+        }
         entries.into_iter().for_each(|entry| this.supervise(entry));
         this.tasks.spawn(this.clone().follow_policy_files());
         for pool in &this.pools {

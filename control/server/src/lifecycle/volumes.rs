@@ -3,7 +3,13 @@
 use std::sync::Arc;
 
 use super::{Error, Held, Lifecycle};
-use crate::chain;
+use crate::{
+    chain,
+    record::{Record, State, Status},
+};
+
+/// The reason in a record that is stored only so that a crash cannot orphan a temporary volume.
+const PROVISIONAL: &str = "MAKING_VOLUMES";
 
 pub struct Claim {
     /// As the runtime knows it.
@@ -16,6 +22,11 @@ pub struct Claim {
     pub access_modes: Option<Vec<String>>,
 }
 
+/// True if no caller has been told of this sandbox, although it has a record.
+pub(super) fn is_provisional(record: &Record) -> bool {
+    record.status.reason == PROVISIONAL
+}
+
 impl Lifecycle {
     pub(super) async fn join_volumes(&self, held: &Held, claims: &[Claim]) -> Result<(), Error> {
         for Claim { name, may_create, is_temporary, .. } in claims {
@@ -26,13 +37,17 @@ impl Lifecycle {
             }
             let is_temporary =
                 if exists { self.users(name).contains(&true) } else { *is_temporary };
+            held.entry.record.send_modify(|record| {
+                Arc::make_mut(record).extras.volumes.insert(name.clone(), is_temporary);
+            });
+            if is_temporary {
+                let status = Status::new(State::Pending, PROVISIONAL, "The sandbox is starting.");
+                self.set_status(held, status).await?;
+            }
             if !exists {
                 self.runtime.create_volume(name).await?;
                 fresh.insert(name.clone());
             }
-            held.entry.record.send_modify(|record| {
-                Arc::make_mut(record).extras.volumes.insert(name.clone(), is_temporary);
-            });
         }
         Ok(())
     }
