@@ -166,3 +166,30 @@ fn publish(lease: &Lease, path: &Path, contents: &[u8]) -> io::Result<()> {
     fs::rename(draft, path)?;
     path.parent().map_or(Ok(()), flush)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn format_1_opens_whole() {
+        let dir = tempfile::tempdir().unwrap();
+        let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/format-1/.");
+        assert!(Command::new("cp").args(["-R", fixture]).arg(dir.path()).status().unwrap().success());
+        // Git keeps no empty directory.
+        for empty in ["leases", "locks"] {
+            fs::create_dir(dir.path().join(empty)).unwrap();
+        }
+        let store = Store::open(Settings { dir: dir.path().into(), ..Settings::default() }).unwrap();
+        store.collect().unwrap();
+
+        let image = store.find(&"registry.example.com/app:1".parse().unwrap()).unwrap().unwrap();
+        assert_eq!((&*image.contents.user, image.bytes, image.private), ("app", 6, true));
+        assert!(store.has_layer(&Digest::of(b"layer"), "anyone"));
+        let layers = store.snapshot("kept").unwrap().0.contents.layers;
+        let read = |layer: &String| fs::read_to_string(store.files(layer).join("file")).unwrap();
+        assert_eq!(layers.iter().map(read).collect::<String>(), "snapshot\nimage\n");
+    }
+}

@@ -310,6 +310,27 @@ async fn the_webhook_gets_denials_again_after_a_failure_and_a_flood_cannot_crowd
     assert_eq!((paths(&received)[0], paths(&received)[1000]), ("/0", "/denied"));
 }
 
+#[test]
+fn format_1_opens_whole() {
+    let stored = json!({
+        "time": "2026-12-01T00:00:00Z", "sandbox": "a", "owner": "alice", "kind": "http",
+        "verdict": "audit", "rule": "default deny", "host": "example.com", "address": "192.0.2.1",
+        "port": 443, "method": "GET", "path": "/", "secret": "token", "count": 2,
+        "bytes_sent": 3, "bytes_received": 4,
+    });
+    let dir = tempdir().unwrap();
+    let path = dir.path().join("flows.db");
+    let database = rusqlite::Connection::open(&path).unwrap();
+    database.execute_batch(concat!(include_str!("format-1.sql"), "PRAGMA user_version = 1")).unwrap();
+    let row = "INSERT INTO flows VALUES (7, 1796083200000000, 'a', 'alice', 'http', 'audit', 2, ?)";
+    database.execute(row, [stored.to_string()]).unwrap();
+
+    Store::open(&path, &Settings::default()).unwrap();
+    let page = Reader::open(&path).unwrap().page(&of("a"), Order::Oldest, None, 9).unwrap();
+    let [entry] = page.items.try_into().unwrap();
+    assert_eq!((entry.id, json!(Entry { id: None, ..entry })), (Some(7), stored));
+}
+
 #[tokio::test]
 async fn a_newer_format_and_bad_settings_are_refused() {
     let dir = tempdir().unwrap();
