@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from conformance.platforms import Platform, toolbox
 from lab.cluster import Cluster
 from lab.cluster_release import NAMESPACE, SANDBOXES, Release, merged
+from lab.network import sh
 from support import Sandboxes, eventually, held_by_server
 
 
@@ -114,7 +115,11 @@ class Kubernetes(Platform):
         with TemporaryDirectory() as state:
             Path(state, "node").symlink_to(self.node.worker.root / "var/lib/sandgate/agent")
             server = SimpleNamespace(pid=self.cluster.pid(agent))
-            return held_by_server(SimpleNamespace(state=state, server=server))
+            held = held_by_server(SimpleNamespace(state=state, server=server))
+        # Each replica connects when it first has something to say, and stays.
+        calls = "( sport = :28891 or dport = :28890 or dport = :443 )"
+        listed = sh("nsenter", f"--net=/proc/{server.pid}/ns/net", "ss", "-Htnp", calls)
+        return held | {"descriptors": held["descriptors"] - listed.count(f"pid={server.pid},")}
 
     def settle(self):
         def leaving():
@@ -133,7 +138,8 @@ class Kubernetes(Platform):
             self.start()
         with self.node.api() as api:
             for item in api.get("/sandboxes", params={"pageSize": 200}).json()["items"]:
-                api.delete(f"/sandboxes/{item['id']}").raise_for_status()
+                # A member goes with its batch.
+                assert api.delete(f"/sandboxes/{item['id']}").status_code in (204, 404)
 
     def _stored(self):
         kinds = ["pods", "sandboxes", "secrets", "persistentvolumeclaims"]

@@ -1,6 +1,7 @@
 """Warm pools (case L6)."""
 
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -54,7 +55,8 @@ class Unclaimed(Sandbox):
 
 def test_a_pooled_sandbox_is_closed_idle_and_unknown_until_it_is_claimed(pooled, node, api):
     waiting = Unclaimed(node, pooled().pop())
-    eventually(lambda: f'{{pool="warm"}} {SIZE}' in api.get(f"http://{API}/metrics").text)
+    level = re.compile(rf'(?m)^sandgate_pool_ready{{pool="warm".*}} {SIZE}$')
+    eventually(lambda: level.search(api.get(f"http://{API}/metrics").text))
     with capture(node) as reached:
         assert waiting.is_refused(SITE, ECHO_PORT)
     assert SITE not in reached

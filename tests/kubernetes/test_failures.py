@@ -5,6 +5,8 @@ import signal
 import socket
 from datetime import timedelta
 
+import pytest
+
 from conformance.checks import serve
 from lab.cluster_release import SANDBOXES
 from lab.world import ECHO_PORT, OTHER, SITE
@@ -94,12 +96,14 @@ def test_watches_resume_after_the_apiserver_restarts(cluster, release, sandboxes
         return [pod["status"]["containerStatuses"][0]["containerID"] for pod in pods]
 
     sandbox, before = sandboxes.create(allow("allowed.example")), containers()
+    waiting = sandbox.new_socket(OTHER)
     cluster.control.kill_apiserver()
     try:
         assert sandbox.fetch("-4 https://allowed.example")["server"] == SITE
         rules = [{"action": "allow", "target": OTHER}]
         assert api.patch(f"/sandboxes/{sandbox.id}/networkpolicy", json=rules).status_code == 503
-        assert sandbox.is_refused(OTHER, ECHO_PORT)
+        with waiting, pytest.raises(ConnectionRefusedError):
+            waiting.connect((OTHER, ECHO_PORT))
     finally:
         cluster.control.start_apiserver()
 

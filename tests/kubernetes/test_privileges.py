@@ -85,7 +85,7 @@ def test_an_agent_is_heard_only_about_its_own_node(
     stored = cluster.get("sandboxes", SANDBOXES, far.id)
     paused = stored | {"spec": stored["spec"] | {"paused": True}}
     for route, message in [
-        ("save", {"before": stored["spec"], "after": paused}),
+        ("save", {"before": stored["spec"], "after": paused, "sequence": 1 << 62}),
         ("remove", {"namespace": SANDBOXES, "name": far.id}),
     ]:
         assert ask_the_api(release, token, route, message).status_code == 403

@@ -177,12 +177,15 @@ mod tests {
     fn format_1_opens_whole() {
         let dir = tempfile::tempdir().unwrap();
         let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/format-1/.");
-        assert!(Command::new("cp").args(["-R", fixture]).arg(dir.path()).status().unwrap().success());
+        assert!(
+            Command::new("cp").args(["-R", fixture]).arg(dir.path()).status().unwrap().success()
+        );
         // Git keeps no empty directory.
         for empty in ["leases", "locks"] {
             fs::create_dir(dir.path().join(empty)).unwrap();
         }
-        let store = Store::open(Settings { dir: dir.path().into(), ..Settings::default() }).unwrap();
+        let store =
+            Store::open(Settings { dir: dir.path().into(), ..Settings::default() }).unwrap();
         store.collect().unwrap();
 
         let image = store.find(&"registry.example.com/app:1".parse().unwrap()).unwrap().unwrap();

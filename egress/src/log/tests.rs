@@ -321,7 +321,9 @@ fn format_1_opens_whole() {
     let dir = tempdir().unwrap();
     let path = dir.path().join("flows.db");
     let database = rusqlite::Connection::open(&path).unwrap();
-    database.execute_batch(concat!(include_str!("format-1.sql"), "PRAGMA user_version = 1")).unwrap();
+    database
+        .execute_batch(concat!(include_str!("format-1.sql"), "PRAGMA user_version = 1"))
+        .unwrap();
     let row = "INSERT INTO flows VALUES (7, 1796083200000000, 'a', 'alice', 'http', 'audit', 2, ?)";
     database.execute(row, [stored.to_string()]).unwrap();
 

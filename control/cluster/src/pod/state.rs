@@ -41,7 +41,10 @@ pub(crate) fn failure(pod: &Pod) -> Option<(String, String)> {
         Some((reason.clone()?, message.clone().unwrap_or_default()))
     };
     if let Some(enforced) = unenforceable(pod) {
-        let reason = enforced.reason.clone().or_else(|| Some("NotEnforced".into()));
+        // The agent also gives up on a pod that the kubelet cannot start, and words that better.
+        let waiting = container(pod).and_then(|state| state.waiting.as_ref()?.reason.clone());
+        let reason = waiting.filter(|reason| STUCK.contains(&reason.as_str()));
+        let reason = reason.or(enforced.reason.clone()).or(Some("NotEnforced".into()));
         return told(&reason, &enforced.message);
     }
     let status = pod.status.as_ref()?;
