@@ -6,6 +6,7 @@ say too, so a seed makes a failure likely to return, and not certain.
 
 import os
 import signal
+import socket
 import subprocess
 import time
 from collections import Counter
@@ -15,6 +16,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from random import Random
 
+import httpx
 import pytest
 
 from conformance.platforms import Docker, Local
@@ -68,6 +70,15 @@ def test_sigkill_at_any_moment_opens_nothing_loses_nothing_and_leaks_nothing(
     idle, held = platform.holdings(), platform.held_by_server()
     start_time, early_kills = 1.0, 0
 
+    def total(counter):
+        return sum((getattr(client, counter).copy() for client in clients), Counter())
+
+    def await_acknowledgements(count, working):
+        def are_there():
+            return total("acknowledged").total() >= count or any(work.done() for work in working)
+
+        eventually(are_there, 120)
+
     def runs_as_recorded():
         states = {name: it.state for client in clients for name, it in client.known.items()}
         running = {name: is_frozen(pid) for name, pid in platform.first_processes().items()}
@@ -78,7 +89,9 @@ def test_sigkill_at_any_moment_opens_nothing_loses_nothing_and_leaks_nothing(
     with nothing_denied_arrives(node), knocking(resident) as knocks:
         for _ in range(kills):
             with ThreadPoolExecutor(CLIENTS) as pool:
+                enough = total("acknowledged").total() + 2 * CLIENTS
                 working = [pool.submit(client.work) for client in clients]
+                await_acknowledgements(enough, working)
                 time.sleep(random.uniform(0.1, 1.2))
                 node.stop(signal.SIGKILL)
                 for work in working:
@@ -108,15 +121,36 @@ def test_sigkill_at_any_moment_opens_nothing_loses_nothing_and_leaks_nothing(
             api.delete(f"/sandboxes/{sandbox}").raise_for_status()
     print(
         f"seed {SEED}: {kills} kills, and {early_kills} more during a start; {knocks[0]} knocks",
-        f"acknowledged: {dict(sum((client.acknowledged for client in clients), Counter()))}",
-        f"interrupted: {dict(sum((client.interrupted for client in clients), Counter()))}",
+        f"acknowledged: {dict(total('acknowledged'))}",
+        f"interrupted: {dict(total('interrupted'))}",
         sep="\n",
     )
+    assert {"create", "policy", "vault"} <= total("acknowledged").keys() and total("interrupted")
+    if node.docker:
+        # It may have made a container for a dead server after the next one had looked.
+        platform.restart()
     assert platform.holdings() == idle
     assert [path for sandbox in seen - {resident.id} for path in cgroups(sandbox)] == []
     eventually(lambda: platform.held_by_server()["descriptors"] <= held["descriptors"])
     assert platform.held_by_server() | {"descriptors": 0} == held | {"descriptors": 0}
     assert "cannot recover" not in node.log.read_text()
+
+
+def test_l3_a_temporary_volume_goes_with_a_create_that_a_crash_cut_short(own_node):
+    own_node.start()
+    volume = own_node.state / "data/volumes/scratch"
+    claim = {"claimName": "scratch", "deleteOnSandboxTermination": True}
+    with socket.create_server(("127.0.0.1", 0)) as silent_registry, own_node.api() as api:
+        body = REQUEST | {
+            "image": {"uri": f"127.0.0.1:{silent_registry.getsockname()[1]}/image"},
+            "volumes": [{"name": "data", "mountPath": "/data", "pvc": claim}],
+        }
+        with pytest.raises(httpx.ReadTimeout):
+            api.post("/sandboxes", json=body, timeout=0.5)
+        eventually(volume.exists)
+        own_node.stop(signal.SIGKILL)
+        own_node.start()
+        assert (volume.exists(), api.get("/sandboxes").json()["items"]) == (False, [])
 
 
 def test_l4_a_renewal_that_races_the_expiry_wins_whole_or_loses_whole(api):

@@ -19,6 +19,17 @@ from support import REQUEST, Sandboxes, allow, cgroups, eventually, footprint
 MIB = 1 << 20
 QUOTA = {"storage": {"sandbox_quota": "32Mi"}}
 HOG = "while :; do cat /dev/zero >> /tmp/hog; sleep 0.1; done"
+# Python's own mmap would keep a descriptor.
+MAPPER = """
+import ctypes, os, time
+for _ in range(5):
+    file = os.open("/tmp/file", os.O_RDWR | os.O_CREAT)
+    os.unlink("/tmp/file")
+    os.posix_fallocate(file, 0, 10 << 20)
+    ctypes.CDLL(None).mmap(None, 4096, 1, 1, file, 0)
+    os.close(file)
+time.sleep(50)
+"""
 
 
 @contextmanager
@@ -109,9 +120,10 @@ def listed(api):
 
 
 def test_only_the_sandbox_past_its_quota_is_ended(platform):
-    modest, *greedy = [platform.sandboxes().create() for _ in range(3)]
-    modest.output("head -c 20000000 /dev/zero > /tmp/file")
+    modest, *greedy = [platform.sandboxes().create() for _ in range(4)]
+    modest.output("head -c 20000000 /dev/zero > /tmp/file; truncate -s 1G /tmp/sparse")
     commands = [
+        "cd /tmp; seq 9000 | xargs touch",
         "head -c 40000000 /dev/zero > /tmp/file",
         "exec 3> /tmp/file; rm /tmp/file; head -c 40000000 /dev/zero >&3; sleep 600",
     ]
@@ -139,10 +151,9 @@ def test_what_was_written_while_the_server_was_down_counts(platform):
     assert ending(sandbox).reason == "DISK_QUOTA_EXCEEDED"
 
 
-def test_empty_files_count_and_a_run_has_the_quota_too(own_node):
+def test_deleted_files_that_are_mapped_count_and_a_run_has_the_quota_too(own_node):
     own_node.configure(QUOTA)
-    command = "cd /tmp; seq 9000 | xargs touch; sleep 50"
-    done = sandgate("run", "--config", own_node.config, "--", "sh", "-c", command)
+    done = sandgate("run", "--config", own_node.config, "--", "python3", "-c", MAPPER)
     assert (done.returncode, "disk quota of 32 MiB" in done.stderr) == (137, True)
 
     own_node.configure({"storage": {"sandbox_quota": "lots"}})
@@ -174,6 +185,16 @@ def test_the_database_goes_on_while_a_sandbox_keeps_the_disk_full(node):
         assert listed(api) == {other.id}
     assert len(other.sdk.get_info().metadata) == 500
     other.curl_fails(f"http://{SITE}")
+
+
+def test_the_server_starts_again_on_a_full_disk(node):
+    sandbox = Sandboxes(node).create(allow(SITE))
+    node.stop()
+    fill(node)
+    node.start()
+    sandbox.fetch(f"http://{SITE}")
+    sandbox.sdk.kill()
+    assert cgroups(sandbox.id) == []
 
 
 def test_a_create_that_runs_out_of_disk_at_any_point_leaves_nothing(node):

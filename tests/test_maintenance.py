@@ -12,6 +12,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from cryptography import x509
+from opensandbox.models.sandboxes import PVC, Volume
 
 from cli_support import sandgate
 from lab.network import sh
@@ -121,6 +122,23 @@ def test_a_restore_replaces_all_of_the_database_or_none(node, sandbox, tmp_path)
     with node.api() as api:
         assert [item["id"] for item in api.get("/sandboxes").json()["items"]] == [sandbox.id]
     assert not cgroups(later.id)
+
+
+def test_a_restored_sandbox_does_not_take_a_newer_volume_with_it(node, tmp_path):
+    def create(temporary):
+        claim = PVC(claimName="data", deleteOnSandboxTermination=temporary)
+        return Sandboxes(node).create(volumes=[Volume(name="data", pvc=claim, mountPath="/data")])
+
+    old = create(temporary=True)
+    succeeds(node, "backup", tmp_path / "backup")
+    old.sdk.kill()
+    create(temporary=False).output("echo kept >/data/file")
+    node.stop()
+    succeeds(node, "restore", "--force", tmp_path / "backup")
+    node.start()
+    with node.api() as api:
+        api.delete(f"/sandboxes/{old.id}").raise_for_status()
+    assert create(temporary=False).output("cat /data/file") == "kept"
 
 
 def test_after_a_rotation_the_old_key_opens_nothing(node, sandbox, origin):

@@ -2,9 +2,8 @@
 
 import os
 import signal
-import time
+import sqlite3
 from contextlib import closing, suppress
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -77,9 +76,10 @@ def test_after_a_reboot_sandboxes_have_ended_data_is_kept_and_nothing_leaks(plat
     running = sandboxes.create(allow(SITE), volumes=volumes, metadata={"kept": "yes"})
     paused, expired = sandboxes.create(), sandboxes.create()
     paused.sdk.pause()
-    expiry = expired.sdk.renew(timedelta(seconds=3)).expires_at
     cut_the_power(platform)
-    eventually(lambda: time.time() > expiry.timestamp())
+    with closing(sqlite3.connect(node.state / "sandgate.db")) as database, database:
+        overdue = "json_set(record, '$.expires_at', '2020-01-01T00:00:00Z')"
+        database.execute(f"UPDATE sandboxes SET record = {overdue} WHERE id = ?", [expired.id])
     node.start()
 
     assert node.key == key

@@ -28,7 +28,7 @@ use crate::upstream::POOL_SIZE;
 use crate::{Gateway, PolicyApi, http1, http2};
 
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
-const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 const MOST_CONNECTIONS: usize = 65_536;
 /// A client takes a second descriptor for its way in, and a third is left for the rest of the node.
 const DESCRIPTORS_EACH: u64 = 3;

@@ -75,6 +75,7 @@ pub(crate) async fn settle_rotation(path: &Path, store: &Store) -> anyhow::Resul
         fs::rename(&next, &path).and_then(|()| flush_parent(&path)).with_context(|| {
             format!("the new vault key is in {}; put it in {}", next.display(), path.display())
         })?;
+        store.purge().await.context("cannot remove what the old key sealed; rotate again")?;
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod arguments;
+mod ballast;
 mod client;
 mod cluster;
 mod config;

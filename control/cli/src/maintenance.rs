@@ -120,7 +120,7 @@ impl Stopped {
         let restored = async {
             Store::remove(&draft)?;
             Store::copy(file, &draft)?;
-            self.vet(&draft).await?;
+            self.prepare(&draft).await?;
             anyhow::Ok(Store::replace(&self.database, &draft)?)
         };
         (restored.await)
@@ -131,9 +131,15 @@ impl Stopped {
     }
 
     /// Fails if a server could not start with it.
-    async fn vet(&self, database: &Path) -> anyhow::Result<()> {
+    async fn prepare(&self, database: &Path) -> anyhow::Result<()> {
         let store = Store::open(database)?;
-        Ledger::all(&store).await?;
+        // Such a name may since have been given to a volume that is meant to last.
+        for mut record in Ledger::all(&store).await? {
+            if record.extras.volumes.values().any(|&is_temporary| is_temporary) {
+                record.extras.volumes.values_mut().for_each(|is_temporary| *is_temporary = false);
+                Ledger::put(&store, &record).await?;
+            }
+        }
         if store.authority().await?.is_some() {
             open_authority(&store, &keys::vault_key(&self.key_file, true)?).await?;
         }
@@ -152,6 +158,7 @@ impl Stopped {
                 if !is_sealed_with(&store, &new).await? {
                     reseal(&store, &old, &new).await?;
                 }
+                store.purge().await.context("cannot remove what the old key sealed")?;
                 eprintln!("The database now needs the key in {}.", file.display());
             }
             None => {
@@ -159,7 +166,6 @@ impl Stopped {
                 eprintln!("The new key is in {}.", self.key_file.display());
             }
         }
-        store.purge().await.context("cannot remove what the old key sealed; run this again")?;
         eprintln!("Earlier backups need the old key. Make a new backup, and one of the key.");
         Ok(())
     }

@@ -20,7 +20,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{config::Config, keys, preflight};
+use crate::{ballast, config::Config, keys, preflight};
 
 pub(crate) async fn serve(mut config: Config) -> anyhow::Result<()> {
     config.ignored_keys().inspect(|warning| tracing::warn!("{warning}"));
@@ -40,11 +40,9 @@ pub(crate) async fn serve(mut config: Config) -> anyhow::Result<()> {
 
     let (state, node) = (config.private_dir("")?, config.private_dir("node")?);
     let _lock = lock(&node)?;
+    let room = ballast::release(&state);
     let (database, key_file) = (config.database(), config.vault_key_file()?);
     let store = Store::open(&database).with_context(|| database.display().to_string())?;
-    if let Err(error) = store.reserve() {
-        tracing::warn!("no disk is set aside for the database, so a full one stops it: {error}");
-    }
     keys::settle_rotation(&key_file, &store).await?;
     let vault_key = keys::vault_key(&key_file, store.authority().await?.is_some())?;
     let authority = open_authority(&store, &vault_key).await?;
@@ -71,7 +69,7 @@ pub(crate) async fn serve(mut config: Config) -> anyhow::Result<()> {
     );
     let parts = Parts {
         ledger: Arc::new(store.clone()),
-        store,
+        store: store.clone(),
         runtime,
         key: vault_key,
         authority,
@@ -86,6 +84,10 @@ pub(crate) async fn serve(mut config: Config) -> anyhow::Result<()> {
         settings: config.sandboxes,
     };
     let lifecycle = Lifecycle::start(parts, &mut metrics).await?;
+    if let Err(error) = store.reserve() {
+        tracing::warn!("no disk is set aside for the database, so a full one stops it: {error}");
+    }
+    drop(room);
 
     let (api_scheme, gateway_scheme) =
         (scheme(config.api_tls.as_ref()), scheme(gateway_tls.as_ref()));

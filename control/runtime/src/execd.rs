@@ -18,6 +18,10 @@ static PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/execd"));
 /// Writes it into `dir`, and returns its path. Running sandboxes keep the one that they have.
 pub(crate) fn install(dir: &Path) -> io::Result<PathBuf> {
     let (draft, path) = (dir.join("execd.new"), dir.join("execd"));
+    // Left alone if it can be, so that all sandboxes share its pages.
+    if fs::read(&path).is_ok_and(|installed| installed == PROGRAM) {
+        return Ok(path);
+    }
     fs::write(&draft, PROGRAM)?;
     fs::set_permissions(&draft, Permissions::from_mode(0o555))?;
     fs::rename(draft, &path)?;

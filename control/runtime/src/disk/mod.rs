@@ -14,20 +14,22 @@ use std::{
 };
 
 use async_trait::async_trait;
-use futures_util::{StreamExt, stream};
 pub(crate) use gauge::Gauge;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use crate::{Cause, Exit};
 
 const INTERVAL: Duration = Duration::from_secs(1);
-const MEASURED_AT_ONCE: usize = 4;
+const MEASURED_AT_ONCE: usize = 16;
+/// One whose files defy this many measurements in a row counts as past its quota.
+const MAX_DEFIED: u8 = 3;
 /// One that is close to its quota is left alone until the disk has moved by this part of it.
 const SLACK: u64 = 64;
 
 #[async_trait]
 pub(crate) trait Occupant: Send + Sync + 'static {
-    /// In bytes. Counting may stop past `most`.
+    /// In bytes. Counting may stop past `most`. `InvalidData` means that its files are the cause.
     async fn usage(&self, most: u64) -> io::Result<u64>;
 
     async fn kill(&self) -> io::Result<()>;
@@ -44,6 +46,9 @@ struct Account {
     occupant: Arc<dyn Occupant>,
     /// How far free space may move before it is measured.
     credit: u64,
+    /// While it is being measured: how far free space has moved since that began.
+    unseen: Option<u64>,
+    defied: u8,
     is_exceeded: bool,
 }
 
@@ -79,18 +84,24 @@ impl Quota {
 
     fn watch(&self, id: &str, occupant: Arc<dyn Occupant>, credit: u64) {
         if self.bytes.is_some() {
-            let account = Account { occupant, credit, is_exceeded: false };
+            let account = Account { occupant, credit, unseen: None, defied: 0, is_exceeded: false };
             self.accounts.lock().insert(id.to_owned(), account);
         }
     }
 
     async fn enforce(this: Weak<Self>, bytes: u64, mut gauge: Gauge) {
+        let turns = Arc::new(Semaphore::new(MEASURED_AT_ONCE));
         loop {
             tokio::time::sleep(INTERVAL).await;
             let Some(this) = this.upgrade() else { return };
-            let due = stream::iter(this.charge(gauge.movement()));
-            let audit = |(id, occupant)| this.audit(id, occupant, bytes);
-            due.for_each_concurrent(MEASURED_AT_ONCE, audit).await;
+            // Each by itself, so that one which is slow to measure shields no other.
+            for (id, occupant) in this.charge(gauge.movement()) {
+                let (this, turns) = (this.clone(), turns.clone());
+                tokio::spawn(async move {
+                    let _turn = turns.acquire().await;
+                    this.audit(id, occupant, bytes).await;
+                });
+            }
         }
     }
 
@@ -98,33 +109,46 @@ impl Quota {
     fn charge(&self, movement: u64) -> Vec<(String, Arc<dyn Occupant>)> {
         let mut accounts = self.accounts.lock();
         let due = accounts.iter_mut().filter_map(|(id, account)| {
+            if let Some(unseen) = &mut account.unseen {
+                *unseen = unseen.saturating_add(movement);
+                return None;
+            }
             account.credit = account.credit.saturating_sub(movement);
-            (account.credit == 0).then(|| (id.clone(), account.occupant.clone()))
+            account.unseen = (account.credit == 0).then_some(0);
+            account.unseen.map(|_| (id.clone(), account.occupant.clone()))
         });
         due.collect()
     }
 
     async fn audit(&self, id: String, occupant: Arc<dyn Occupant>, bytes: u64) {
-        let used = occupant.usage(bytes).await.unwrap_or_else(|error| {
+        let used = occupant.usage(bytes).await.map_err(|error| {
             // One that is being deleted is no news.
             if error.kind() != io::ErrorKind::NotFound {
                 tracing::warn!(sandbox = id, "cannot measure its disk use: {error}");
             }
-            bytes
+            error.kind()
         });
-        match self.accounts.lock().get_mut(&id) {
-            Some(account) => {
-                account.credit = bytes.saturating_sub(used).max(bytes / SLACK);
-                account.is_exceeded |= used > bytes;
-            }
-            None => return,
-        }
-        if used > bytes {
+        let is_past = self.accounts.lock().get_mut(&id).is_some_and(|it| it.settle(used, bytes));
+        if is_past {
             tracing::warn!(sandbox = id, "killing it: past its disk quota of {} MiB", bytes >> 20);
             if let Err(error) = occupant.kill().await {
                 tracing::error!(sandbox = id, "cannot kill it: {error}");
             }
         }
+    }
+}
+
+impl Account {
+    /// Returns whether it is past the quota of `bytes`.
+    fn settle(&mut self, used: Result<u64, io::ErrorKind>, bytes: u64) -> bool {
+        self.defied = match used {
+            Ok(_) => 0,
+            Err(kind) => self.defied.saturating_add((kind == io::ErrorKind::InvalidData).into()),
+        };
+        let left = bytes.saturating_sub(used.unwrap_or(bytes)).max(bytes / SLACK);
+        self.credit = left.saturating_sub(self.unseen.take().unwrap_or(0));
+        self.is_exceeded |= self.defied >= MAX_DEFIED || used.is_ok_and(|used| used > bytes);
+        self.is_exceeded
     }
 }
 
@@ -162,6 +186,26 @@ mod tests {
         for (movement, due) in [(0, "found"), (0, ""), (399, ""), (1, "found"), (6000, "found new")]
         {
             assert_eq!(measured(movement).await, due);
+        }
+    }
+
+    #[test]
+    fn what_is_written_during_a_measurement_counts_afterwards() {
+        let quota = Quota { bytes: Some(6400), ..Quota::default() };
+        quota.watch_found("slow", Holding(0));
+        assert_eq!([0, 6400].map(|movement| quota.charge(movement).len()), [1, 0]);
+        assert!(!quota.accounts.lock().get_mut("slow").unwrap().settle(Ok(0), 6400));
+        assert_eq!(quota.charge(0).len(), 1);
+    }
+
+    #[test]
+    fn files_that_cannot_be_measured_are_fatal_and_an_absent_daemon_is_not() {
+        for (kind, is_fatal) in [(io::ErrorKind::InvalidData, true), (io::ErrorKind::Other, false)]
+        {
+            let quota = Quota { bytes: Some(6400), ..Quota::default() };
+            quota.watch_new("a", Holding(0));
+            let settle = |_| quota.accounts.lock().get_mut("a").unwrap().settle(Err(kind), 6400);
+            assert_eq!([(); 3].map(settle), [false, false, is_fatal]);
         }
     }
 }

@@ -50,8 +50,8 @@ pub(crate) fn of_tree(top: &Path, most: u64) -> io::Result<u64> {
     Ok(total)
 }
 
-/// The blocks of deleted files that are open in the sandbox whose first process is `pid`. Those of
-/// a sandbox with a kernel of its own cannot be seen.
+/// The blocks of deleted files that are open or mapped in the sandbox whose first process is `pid`.
+/// Those of a sandbox with a kernel of its own cannot be seen.
 pub(crate) fn of_deleted_files(pid: i64) -> u64 {
     let inside = PathBuf::from(format!("/proc/{pid}/root/proc"));
     let device = |path: &Path| fs::metadata(path).map(|found| found.dev()).ok();
@@ -60,7 +60,8 @@ pub(crate) fn of_deleted_files(pid: i64) -> u64 {
     }
     let children = |dir| fs::read_dir(dir).into_iter().flatten().flatten().map(|it| it.path());
     let mut seen = HashSet::new();
-    let held = children(inside).flat_map(|process| children(process.join("fd"))).map(|path| {
+    let lists = children(inside).flat_map(|process| ["fd", "map_files"].map(|it| process.join(it)));
+    let held = lists.flat_map(children).map(|path| {
         let found = fs::metadata(&path).ok().filter(|it| it.is_file() && it.nlink() == 0)?;
         let is_own = statfs(&path).ok()?.filesystem_type() == OVERLAYFS_SUPER_MAGIC;
         (is_own && seen.insert((found.dev(), found.ino()))).then(|| bytes(found.blocks()))

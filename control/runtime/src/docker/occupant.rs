@@ -1,10 +1,14 @@
-//! A container, as the disk quota sees it. Docker does the counting, since only it knows where its
-//! storage driver keeps the files, and those may be out of our sight.
+//! A container, as the disk quota sees it. If its writable layer is out of our sight, Docker does the
+//! counting, which goes by the lengths of files and not by their blocks.
 
-use std::{io, path::Path, sync::Arc};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use async_trait::async_trait;
-use bollard::query_parameters::InspectContainerOptions;
+use bollard::{models::ContainerInspectResponse, query_parameters::InspectContainerOptions};
 
 use super::{Daemon, Docker, daemon::optional};
 use crate::{
@@ -34,14 +38,25 @@ impl Docker {
     }
 }
 
+impl Occupant {
+    async fn inspect(&self, size: bool) -> io::Result<ContainerInspectResponse> {
+        let options = Some(InspectContainerOptions { size });
+        let found = optional(self.daemon.api.inspect_container(&self.container, options).await);
+        Ok(found.map_err(io::Error::other)?.ok_or(io::ErrorKind::NotFound)?)
+    }
+}
+
 #[async_trait]
 impl disk::Occupant for Occupant {
-    async fn usage(&self, _: u64) -> io::Result<u64> {
-        let options = Some(InspectContainerOptions { size: true });
-        let found = optional(self.daemon.api.inspect_container(&self.container, options).await);
-        let found = found.map_err(io::Error::other)?.ok_or(io::ErrorKind::NotFound)?;
-        let files = found.size_rw.and_then(|size| u64::try_from(size).ok());
-        let files = files.ok_or_else(|| io::Error::other("Docker gives no size"))?;
+    async fn usage(&self, most: u64) -> io::Result<u64> {
+        let found = self.inspect(false).await?;
+        let upper = found.graph_driver.and_then(|mut driver| driver.data.remove("UpperDir"));
+        let files = match upper.map(PathBuf::from).filter(|upper| upper.is_dir()) {
+            Some(upper) => unblock(move || usage::of_tree(&upper, most)).await?,
+            None => (self.inspect(true).await?.size_rw)
+                .and_then(|size| u64::try_from(size).ok())
+                .ok_or(io::Error::new(io::ErrorKind::InvalidData, "Docker gives no size"))?,
+        };
         let pid = found.state.and_then(|state| state.pid).unwrap_or(0);
         unblock(move || Ok(files.saturating_add(usage::of_deleted_files(pid)))).await
     }
