@@ -22,6 +22,8 @@ LANES = [
     ("Cached DNS", "queries/s", traffic.dns),
 ]
 IDLE_SECONDS = 5
+# By then the server has given back what its last work freed, and its spare threads have ended.
+SETTLE_SECONDS = 17
 
 
 def scale(rig: Rig, seconds: int) -> Iterator[Pair]:
@@ -35,6 +37,7 @@ def scale(rig: Rig, seconds: int) -> Iterator[Pair]:
         node.stop()
 
         subject, many = Subject(rig, node, flow_log=True), f"{rig.sandboxes:,} sandboxes"
+        time.sleep(SETTLE_SECONDS)
         before = kibibytes(subject.pid, "VmRSS"), kernel_kibibytes()
         made, times = _fill(node, rig.sandboxes - 1)
         few = max(1, min(20, len(times) // 2))
@@ -73,7 +76,7 @@ def _fill(node: Node, count: int) -> tuple[list[str], list[float]]:
 
 def _idle_cpu(node: Node) -> float:
     """Milliseconds of CPU in a second, once the work before it has died down."""
-    time.sleep(2)
+    time.sleep(SETTLE_SECONDS)
     before = own_cpu_seconds(server(node))
     time.sleep(IDLE_SECONDS)
     return (own_cpu_seconds(server(node)) - before) * 1000 / IDLE_SECONDS

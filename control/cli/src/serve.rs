@@ -112,6 +112,7 @@ pub(crate) async fn serve(mut config: Config) -> anyhow::Result<()> {
     tokio::select! {
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}
+        () = crate::workers::give_back_memory() => {}
     }
     shutdown.cancel();
     gateway.await?;

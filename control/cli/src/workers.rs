@@ -25,7 +25,7 @@ pub(crate) fn start() -> io::Result<Vec<Handle>> {
 
 /// mimalloc returns freed memory only in the course of later allocations, which an idle server does
 /// not make. The first pauses are short, since a start frees the most.
-async fn give_back_memory() {
+pub(crate) async fn give_back_memory() {
     let mut pause = Duration::from_millis(250);
     loop {
         sleep(pause).await;

@@ -9,10 +9,11 @@ use std::{
 };
 
 use nix::{
+    cmsg_space,
     libc::{in_pktinfo, in6_pktinfo},
     sys::socket::{
-        ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendmsg,
-        setsockopt, sockopt,
+        ControlMessage, ControlMessageOwned, MsgFlags, MultiHeaders, SockaddrStorage, recvmsg,
+        sendmmsg, setsockopt, sockopt,
     },
 };
 use socket2::Type;
@@ -30,6 +31,8 @@ use crate::{
 };
 
 const MAX_QUERY: usize = 4096;
+/// So many waiting queries are answered together, which wakes their client less often.
+const BATCH: usize = 32;
 const TCP_IDLE: Duration = Duration::from_secs(30);
 
 /// Where a datagram came from and went to.
@@ -39,7 +42,7 @@ struct Envelope {
     arrival: Arrival,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Arrival {
     V4(in_pktinfo),
     V6(in6_pktinfo),
@@ -59,24 +62,30 @@ pub(crate) fn datagram_socket(address: SocketAddr) -> io::Result<UdpSocket> {
 pub(crate) async fn serve_udp(socket: UdpSocket, registry: Arc<Registry>, outside: Arc<Outside>) {
     let socket = Arc::new(socket);
     let mut query = vec![0; MAX_QUERY];
-    let mut control = nix::cmsg_space!(in6_pktinfo);
-    loop {
-        let received = socket
-            .async_io(Interest::READABLE, || receive(&socket, &mut query, &mut control))
-            .await;
-        let Ok(Some((length, envelope))) = received else { continue };
-        let sandboxes = registry.load();
-        let Some(sandbox) = sandboxes.get(&envelope.ifindex()) else { continue };
-        match begin(&outside.resolver, sandbox, &query[..length], Carrier::Udp) {
-            Step::Reply(reply) => envelope.reply(&socket, &reply),
-            Step::Wait(pending) => {
-                let (socket, outside) = (socket.clone(), outside.clone());
-                tokio::spawn(async move {
-                    envelope.reply(&socket, &pending.finish(&outside.resolver).await)
-                });
+    let mut control = cmsg_space!(in6_pktinfo);
+    let mut replies = Vec::with_capacity(BATCH);
+    while socket.readable().await.is_ok() {
+        let sandboxes = registry.load_full();
+        for _ in 0..BATCH {
+            let received =
+                socket.try_io(Interest::READABLE, || receive(&socket, &mut query, &mut control));
+            let Ok(Some((length, envelope))) = received else { break };
+            let Some(sandbox) = sandboxes.get(&envelope.ifindex()) else { continue };
+            match begin(&outside.resolver, sandbox, &query[..length], Carrier::Udp) {
+                Step::Reply(reply) => replies.push((envelope, reply)),
+                Step::Wait(pending) => {
+                    let (socket, outside) = (socket.clone(), outside.clone());
+                    tokio::spawn(async move {
+                        send(&socket, &[(envelope, pending.finish(&outside.resolver).await)]);
+                    });
+                }
+                Step::Ignore => {}
             }
-            Step::Ignore => {}
         }
+        send(&socket, &replies);
+        replies.clear();
+        // A flood must not keep this thread from its connections.
+        tokio::task::yield_now().await;
     }
 }
 
@@ -148,20 +157,20 @@ impl Envelope {
             Arrival::V6(info) => info.ipi6_ifindex,
         }
     }
+}
 
-    /// Leaves by the link that the query came in on, so a late reply cannot reach the next owner of
-    /// the address. If it cannot be sent, the client asks again.
-    fn reply(&self, socket: &UdpSocket, reply: &[u8]) {
-        let source = match &self.arrival {
-            Arrival::V4(info) => ControlMessage::Ipv4PacketInfo(info),
-            Arrival::V6(info) => ControlMessage::Ipv6PacketInfo(info),
+/// Each leaves by the link that its query came in on, so a late reply cannot reach the next owner
+/// of the address. If one cannot be sent, the client asks again.
+fn send(socket: &UdpSocket, replies: &[(Envelope, Vec<u8>)]) {
+    for run in replies.chunk_by(|(one, _), (next, _)| one.arrival == next.arrival) {
+        let (source, space) = match &run[0].0.arrival {
+            Arrival::V4(info) => (ControlMessage::Ipv4PacketInfo(info), cmsg_space!(in_pktinfo)),
+            Arrival::V6(info) => (ControlMessage::Ipv6PacketInfo(info), cmsg_space!(in6_pktinfo)),
         };
-        let _ = sendmsg(
-            socket.as_raw_fd(),
-            &[IoSlice::new(reply)],
-            &[source],
-            MsgFlags::empty(),
-            Some(&self.client),
-        );
+        let (clients, bodies): (Vec<_>, Vec<_>) =
+            run.iter().map(|(to, reply)| (Some(to.client), [IoSlice::new(reply)])).unzip();
+        let mut headers = MultiHeaders::preallocate(run.len(), Some(space));
+        let descriptor = socket.as_raw_fd();
+        let _ = sendmmsg(descriptor, &mut headers, &bodies, clients, [source], MsgFlags::empty());
     }
 }

@@ -19,6 +19,7 @@ use tokio::sync::{oneshot, watch};
 use super::{Entry, Error, Loss, Losses, store::Store, webhook::Webhook, window::Windows};
 
 const WINDOW: Duration = Duration::from_millis(250);
+const BETWEEN_IDLE_TRIMS: Duration = Duration::from_secs(60);
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(60);
 
 pub(super) struct Writer {
@@ -49,17 +50,22 @@ impl Writer {
         flushes: &Receiver<oneshot::Sender<()>>,
         written: &watch::Sender<()>,
     ) {
+        let mut trimmed = Instant::now();
         loop {
             let first = flushes.recv_timeout(WINDOW);
             let is_last = matches!(first, Err(RecvTimeoutError::Disconnected));
             let waiting: Vec<_> = first.into_iter().chain(flushes.try_iter()).collect();
             let entries = windows.take();
+            let is_idle = entries.is_empty() && waiting.is_empty();
             if !entries.is_empty() {
                 self.write(entries);
                 written.send_replace(());
             }
-            if let Err(error) = self.store.trim(Timestamp::now()) {
-                self.lose(Loss::Store, &[], error);
+            if !is_idle || trimmed.elapsed() > BETWEEN_IDLE_TRIMS {
+                trimmed = Instant::now();
+                if let Err(error) = self.store.trim(Timestamp::now()) {
+                    self.lose(Loss::Store, &[], error);
+                }
             }
             for flush in waiting {
                 // Its caller may have stopped waiting.

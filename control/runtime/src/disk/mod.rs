@@ -90,6 +90,8 @@ impl Quota {
     }
 
     async fn enforce(this: Weak<Self>, bytes: u64, mut gauge: Gauge) {
+        // Every sandbox that a start finds is due, and measuring them must not slow that start.
+        tokio::time::sleep(2 * INTERVAL).await;
         let turns = Arc::new(Semaphore::new(MEASURED_AT_ONCE));
         loop {
             tokio::time::sleep(INTERVAL).await;

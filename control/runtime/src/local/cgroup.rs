@@ -66,8 +66,12 @@ impl Cgroup {
     }
 
     pub(crate) fn pids(&self) -> Vec<i32> {
-        let list = fs::read_to_string(self.file("pids.max").with_file_name("cgroup.procs"));
+        let list = fs::read_to_string(self.members());
         list.unwrap_or_default().lines().flat_map(str::parse).collect()
+    }
+
+    fn members(&self) -> PathBuf {
+        self.file("pids.max").with_file_name("cgroup.procs")
     }
 
     pub(crate) fn is_unified(&self) -> bool {
@@ -92,6 +96,20 @@ impl Cgroup {
             written => written,
         }
     }
+}
+
+/// Moving a process into a cgroup first waits for an RCU grace period, some 10 to 20 ms, unless
+/// another move has just done so. This moves us to where we already are, so that the wait passes
+/// while the OCI runtime is still starting.
+pub(super) fn pave_the_way() -> Option<()> {
+    let own = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let mut paths = own.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
+    let root = Cgroup::at("");
+    let wanted = if root.is_unified() { "" } else { "pids" };
+    let cgroup = Cgroup::at(paths.find(|(controller, _)| *controller == wanted)?.1);
+    let pid = std::process::id().cast_signed();
+    // In a cgroup namespace, the path may name some other one.
+    cgroup.pids().contains(&pid).then(|| fs::write(cgroup.members(), pid.to_string()).ok())?
 }
 
 pub(super) fn cpu_quota(limits: Limits) -> Option<u64> {

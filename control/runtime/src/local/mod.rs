@@ -196,6 +196,7 @@ impl Runtime for Local {
     async fn create(&self, spec: &Spec) -> Result<OwnedFd, Error> {
         let (image, lease) = source::fetch(&self.store, &spec.source).await?;
         let fitted = self.fittings.fit(&image.contents).await?;
+        tokio::task::spawn_blocking(cgroup::pave_the_way);
         let sources = self.mount_sources(spec)?;
         let (bundle, execd) = (bundle_in(&self.dir, &spec.id), self.execd.clone());
         let (id, mut spec) = (spec.id.clone(), spec.clone());
