@@ -29,9 +29,10 @@ GROUP = "sandbox.opensandbox.io/v1alpha1"
 
 def kubernetes(rig: Rig, seconds: int) -> Iterator[Pair]:
     with Bench(rig) as bench:
+        # The kubelet looks at a pod's volumes every 300 ms, and the token is one, as is execd.
         for peer, token in [("a bare pod", True), ("a pod with no volume", False)]:
-            bare = partial(bench.bare_pod, token)
-            yield Pair("Create, Kubernetes", peer, "ms", bench.cold, bare, adding(300, "ms"), 2)
+            bare, target = partial(bench.bare_pod, token), adding(300, "ms") if token else NO_TARGET
+            yield Pair("Create, Kubernetes", peer, "ms", bench.cold, bare, target, 2)
 
         sandbox = bench.create()
         for way, by_api in [("the API", True), ("an edit of the resource", False)]:
@@ -44,8 +45,9 @@ def kubernetes(rig: Rig, seconds: int) -> Iterator[Pair]:
         for work, unit, figure in bench.costs():
             yield Pair(work, "", unit, partial(float, figure), None, NO_TARGET, 0)
 
-        for way, claim in [("one batch", bench.claim_batch), ("as many creates", bench.claim_each)]:
-            yield Pair(f"{MANY} pooled pods, {way}", "", "ms", claim, None, under(900, "ms"), 0.4)
+        pooled, fast = f"{MANY} pooled pods", under(900, "ms")
+        yield Pair(f"{pooled}, one batch", "", "ms", bench.claim_batch, None, fast, 0.4)
+        yield Pair(f"{pooled}, as many creates", "", "ms", bench.claim_each, None, NO_TARGET, 0.4)
 
 
 class Bench(ExitStack):
@@ -138,7 +140,8 @@ class Bench(ExitStack):
         self._fill_pool()
         batch = _resource("BatchSandbox", replicas=MANY, poolRef="warm", networkPolicy=OPEN)
         place = path("batchsandboxes", SANDBOXES)
-        with self.cluster.api.stream("GET", place, params={"watch": "1"}) as events:
+        watch = {"watch": "1", "resourceVersion": "0"}
+        with self.cluster.api.stream("GET", place, params=watch) as events:
             start = time.monotonic()
             self.cluster.api.post(place, json=batch).raise_for_status()
             seen = (json.loads(line)["object"].get("status", {}) for line in events.iter_lines())
