@@ -94,7 +94,9 @@ fn a_hook_that_times_out_loses_its_whole_group() {
 
 #[test]
 fn with_no_entrypoint_it_stays_and_takes_commands() {
-    let execd = Execd::held();
+    let mut execd = Execd::held();
     assert_eq!(execd.post(START, &json!({"entrypoint": []})).status, 204);
     assert_eq!(execd.shell("echo here").stdout, ["here"]);
+    kill(execd.pid(), Signal::SIGTERM).unwrap();
+    assert_eq!(execd.exit_code(), 143);
 }
