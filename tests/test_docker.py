@@ -39,6 +39,8 @@ def platform(shared_platform):
     with shared_platform.node.namespace.entered():
         yield shared_platform
         shared_platform.reset()
+        if shared_platform.changes:
+            shared_platform.reconfigure({})
 
 
 @pytest.fixture
