@@ -22,6 +22,8 @@ use crate::{Cause, Exit};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const MEASURED_AT_ONCE: usize = 16;
+/// Every sandbox that a start finds is due. They sit out so many intervals, or would slow it.
+const REST_WHEN_FOUND: u8 = 2;
 /// One whose files defy this many measurements in a row counts as past its quota.
 const MAX_DEFIED: u8 = 3;
 /// One that is close to its quota is left alone until the disk has moved by this part of it.
@@ -48,6 +50,7 @@ struct Account {
     credit: u64,
     /// While it is being measured: how far free space has moved since that began.
     unseen: Option<u64>,
+    rest: u8,
     defied: u8,
     is_exceeded: bool,
 }
@@ -62,12 +65,12 @@ impl Quota {
 
     /// For a sandbox that has written nothing yet.
     pub(crate) fn watch_new(&self, id: &str, occupant: impl Occupant) {
-        self.watch(id, Arc::new(occupant), self.bytes.unwrap_or(0));
+        self.watch(id, Arc::new(occupant), self.bytes.unwrap_or(0), 0);
     }
 
     /// For one that ran while nobody was watching.
     pub(crate) fn watch_found(&self, id: &str, occupant: impl Occupant) {
-        self.watch(id, Arc::new(occupant), 0);
+        self.watch(id, Arc::new(occupant), 0, REST_WHEN_FOUND);
     }
 
     pub(crate) fn forget(&self, id: &str) {
@@ -82,16 +85,15 @@ impl Quota {
         }
     }
 
-    fn watch(&self, id: &str, occupant: Arc<dyn Occupant>, credit: u64) {
+    fn watch(&self, id: &str, occupant: Arc<dyn Occupant>, credit: u64, rest: u8) {
         if self.bytes.is_some() {
-            let account = Account { occupant, credit, unseen: None, defied: 0, is_exceeded: false };
+            let account =
+                Account { occupant, credit, unseen: None, rest, defied: 0, is_exceeded: false };
             self.accounts.lock().insert(id.to_owned(), account);
         }
     }
 
     async fn enforce(this: Weak<Self>, bytes: u64, mut gauge: Gauge) {
-        // Every sandbox that a start finds is due, and measuring them must not slow that start.
-        tokio::time::sleep(2 * INTERVAL).await;
         let turns = Arc::new(Semaphore::new(MEASURED_AT_ONCE));
         loop {
             tokio::time::sleep(INTERVAL).await;
@@ -116,7 +118,8 @@ impl Quota {
                 return None;
             }
             account.credit = account.credit.saturating_sub(movement);
-            account.unseen = (account.credit == 0).then_some(0);
+            account.unseen = (account.credit == 0 && account.rest == 0).then_some(0);
+            account.rest = account.rest.saturating_sub(1);
             account.unseen.map(|_| (id.clone(), account.occupant.clone()))
         });
         due.collect()
@@ -185,6 +188,7 @@ mod tests {
             ids.sort();
             ids.join(" ")
         };
+        assert_eq!([measured(6400).await, measured(0).await], ["new", ""]);
         for (movement, due) in [(0, "found"), (0, ""), (399, ""), (1, "found"), (6000, "found new")]
         {
             assert_eq!(measured(movement).await, due);
@@ -194,8 +198,8 @@ mod tests {
     #[test]
     fn what_is_written_during_a_measurement_counts_afterwards() {
         let quota = Quota { bytes: Some(6400), ..Quota::default() };
-        quota.watch_found("slow", Holding(0));
-        assert_eq!([0, 6400].map(|movement| quota.charge(movement).len()), [1, 0]);
+        quota.watch_new("slow", Holding(0));
+        assert_eq!([6400, 6400].map(|movement| quota.charge(movement).len()), [1, 0]);
         assert!(!quota.accounts.lock().get_mut("slow").unwrap().settle(Ok(0), 6400));
         assert_eq!(quota.charge(0).len(), 1);
     }
