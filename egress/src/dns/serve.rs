@@ -161,8 +161,9 @@ impl Envelope {
 
 /// Each leaves by the link that its query came in on, so a late reply cannot reach the next owner
 /// of the address. If one cannot be sent, the client asks again.
-fn send(socket: &UdpSocket, replies: &[(Envelope, Vec<u8>)]) {
-    for run in replies.chunk_by(|(one, _), (next, _)| one.arrival == next.arrival) {
+fn send(socket: &UdpSocket, mut replies: &[(Envelope, Vec<u8>)]) {
+    while let Some(run) = replies.chunk_by(|(one, _), (next, _)| one.arrival == next.arrival).next()
+    {
         let (source, space) = match &run[0].0.arrival {
             Arrival::V4(info) => (ControlMessage::Ipv4PacketInfo(info), cmsg_space!(in_pktinfo)),
             Arrival::V6(info) => (ControlMessage::Ipv6PacketInfo(info), cmsg_space!(in6_pktinfo)),
@@ -171,6 +172,9 @@ fn send(socket: &UdpSocket, replies: &[(Envelope, Vec<u8>)]) {
             run.iter().map(|(to, reply)| (Some(to.client), [IoSlice::new(reply)])).unzip();
         let mut headers = MultiHeaders::preallocate(run.len(), Some(space));
         let descriptor = socket.as_raw_fd();
-        let _ = sendmmsg(descriptor, &mut headers, &bodies, clients, [source], MsgFlags::empty());
+        let sent =
+            sendmmsg(descriptor, &mut headers, &bodies, clients, [source], MsgFlags::empty());
+        // It stops at the first that it cannot send, which then fails by itself and is passed over.
+        replies = &replies[sent.map_or(0, Iterator::count).max(1)..];
     }
 }
