@@ -66,6 +66,7 @@ mod vnc;
 
 use std::sync::{Arc, OnceLock};
 
+use futures_util::future::BoxFuture;
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
@@ -172,13 +173,15 @@ impl Gateway {
 
     /// Serves `listener` on `workers`, in turn, until `shutdown` is cancelled. Requests under
     /// way then get two seconds to finish, and every client is disconnected.
-    pub async fn serve(
+    ///
+    /// An unboxed future is compiled in the crate that polls it, and those are built for size.
+    pub fn serve(
         self: Arc<Self>,
         listener: TcpListener,
         policy: Arc<dyn PolicyApi>,
         workers: Vec<Handle>,
         shutdown: CancellationToken,
-    ) {
-        listener::serve(listener, self, policy, &workers, shutdown).await;
+    ) -> BoxFuture<'static, ()> {
+        Box::pin(async move { listener::serve(listener, self, policy, &workers, shutdown).await })
     }
 }
