@@ -66,8 +66,8 @@ def main() -> None:
         print(f"{document}\n\n{table(results)}")
         if options.json:
             options.json.write_text(document + "\n")
-    if plotted and (options.plot or not options.only):
-        (options.plot or PLOT).write_text(draw(plotted))
+        if plotted and (options.plot or not options.only):
+            (options.plot or PLOT).write_text(draw(plotted))
 
 
 main()

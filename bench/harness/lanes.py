@@ -59,6 +59,7 @@ def checked(rig: Rig, seconds: int) -> Iterator[Pair]:
         global
             nbthread {THREADS}
             maxconn 4096
+            tune.pipesize 262144
         listen sni
             bind {PEER}:443
             mode tcp
@@ -76,6 +77,8 @@ def checked(rig: Rig, seconds: int) -> Iterator[Pair]:
     small = (rig.guest, f"https://{PEER_SITE}/", haproxy)
     ours = traffic.checked(rig, rig.logged, seconds)
     yield _rates(work, peer, ours, partial(wrk, *small, 64, seconds), 1)
+    direct = partial(wrk, rig.guest, f"https://{OUR_SITE}/", None, 64, seconds)
+    yield Pair(work, "no proxy", "req/s", ours, direct, NO_TARGET, 0.6)
     ours = partial(wrk, rig.logged.sandbox, f"https://{OUR_SITE}/large", rig.logged.pid, 8, seconds)
     theirs = partial(wrk, rig.guest, f"https://{PEER_SITE}/large", haproxy, 8, seconds)
     yield _rates("Checked lane, 4 MiB replies", peer, ours, theirs, 1)

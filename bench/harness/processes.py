@@ -35,8 +35,8 @@ def kibibytes(pid: int, field: str) -> float:
 
 
 def kernel_kibibytes() -> float:
-    """Of the whole machine, less the caches that it would give back."""
-    fields = ["SUnreclaim", "KernelStack", "PageTables", "Percpu", "VmallocUsed"]
+    """Of the whole machine, less the caches that it would give back. Stacks are vmalloc's."""
+    fields = ["SUnreclaim", "PageTables", "Percpu", "VmallocUsed"]
     return sum(_field("/proc/meminfo", field) for field in fields)
 
 

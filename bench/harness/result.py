@@ -73,9 +73,7 @@ def table(results: list[Result]) -> str:
             result.peer,
             f"{_figure(result.ours)} {result.unit}",
             _figure(result.theirs) if result.peer else "",
-            "{:.2f}x ({:.2f}-{:.2f})".format(result.ratio, *result.ratio_quartiles)
-            if result.peer
-            else "",
+            _ratio(result) if result.peer else "",
             both(result.p99_ms),
             both(result.cpu_us),
             result.target and f"{result.target}: {'met' if result.met else 'MISSED'}",
@@ -85,6 +83,11 @@ def table(results: list[Result]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
+def _ratio(result: Result) -> str:
+    spread = " ({:.2f}-{:.2f})".format(*result.ratio_quartiles) if len(result.turns) > 1 else ""
+    return f"{result.ratio:.2f}x{spread}"
 
 
 def _figure(value: float) -> str:

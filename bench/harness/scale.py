@@ -21,7 +21,8 @@ LANES = [
     ("Inspected lane", "req/s", traffic.inspected),
     ("Cached DNS", "queries/s", traffic.dns),
 ]
-IDLE_SECONDS = 5
+# Long enough for the server's timers to fire.
+IDLE_SECONDS = 32
 # By then the server has given back what its last work freed, and its spare threads have ended.
 SETTLE_SECONDS = 17
 
@@ -37,6 +38,7 @@ def scale(rig: Rig, seconds: int) -> Iterator[Pair]:
         node.stop()
 
         subject, many = Subject(rig, node, flow_log=True), f"{rig.sandboxes:,} sandboxes"
+        single = Subject(rig, rig.new_node(), flow_log=True)
         time.sleep(SETTLE_SECONDS)
         before = kibibytes(subject.pid, "VmRSS"), kernel_kibibytes()
         made, times = _fill(node, rig.sandboxes - 1)
@@ -53,8 +55,9 @@ def scale(rig: Rig, seconds: int) -> Iterator[Pair]:
         yield _once("execd's private memory for each", "KiB", execd, NO_TARGET)
 
         for lane, unit, load in LANES:
-            crowded, alone = load(rig, subject, seconds), load(rig, rig.logged, seconds)
-            yield Pair(f"{lane}, {many}", "one sandbox", unit, crowded, alone, at_least(0.9), 0.6)
+            crowded, alone = load(rig, subject, 1), load(rig, single, 1)
+            work = f"{lane}, {many}"
+            yield Pair(work, "one sandbox", unit, crowded, alone, at_least(0.9), seconds)
         restart = partial(_restart, node, made[-1])
         yield Pair(f"A restart with {many}", "", "ms", restart, None, under(2000, "ms"), 0.5)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from opensandbox import SandboxSync
@@ -34,18 +34,18 @@ def create(rig: Rig, seconds: int) -> Iterator[Pair]:
     sh(BINARY, "image", "load", "--config", str(local.config), str(rig.directory / "image.tar"))
     daemon = docker.use_docker()
     daemon.load(archive)
-    peer, plain = "docker create, start", partial(_plain_docker, daemon)
+    peer, plain = "docker create, start", partial(_at_rest, partial(_plain_docker, daemon))
 
     for name, node, most, size in [("local", local, 0.2, BURST), ("docker", docker, 1.2, 4)]:
         node.start()
-        cold = partial(_timed, node, REQUEST, 1)
+        cold = partial(_at_rest, partial(_timed, node, REQUEST, 1))
         yield Pair(f"Create, {name}", peer, "ms", cold, plain, at_most(most), seconds)
         if node is local:
             yield Pair(
                 "Create, local, Python SDK",
                 peer,
                 "ms",
-                partial(_sdk, node),
+                partial(_at_rest, partial(_sdk, node)),
                 plain,
                 under(150, "ms"),
                 seconds,
@@ -62,6 +62,12 @@ def create(rig: Rig, seconds: int) -> Iterator[Pair]:
                 f"{BURST} claims at once, {name}", "", "ms", burst, None, under(500, "ms"), 0.5
             )
         node.stop()
+
+
+def _at_rest(turn: Callable[[], float]) -> float:
+    """The turn before ended with a delete, and the kernel takes a namespace down afterwards."""
+    time.sleep(0.3)
+    return turn()
 
 
 def _timed(node: Node, request: dict[str, object], count: int) -> float:
