@@ -17,7 +17,7 @@ use crate::arguments;
     or else the public internet is open."
 )]
 pub(crate) struct Options {
-    /// The server configuration, for its [egress], [images] and [quota] keys and its state_dir
+    /// The server configuration, for [egress], [images], [quota], sandbox_quota, mtu and state_dir
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// A policy file
