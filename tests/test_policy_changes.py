@@ -2,12 +2,13 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 from opensandbox.exceptions import SandboxApiException
 
 from lab.network import sh
-from lab.world import ECHO_PORT, OTHER, PRIVATE, SITE
+from lab.world import ECHO_PORT, OTHER, PRIVATE, SITE, SITE_V6
 from support import REQUEST, Sandboxes, allow, ask, client, deny, echoes, eventually
 from vault_support import BEARER, bind, received
 
@@ -65,6 +66,31 @@ def test_a_connection_survives_when_its_port_changes_lane(sandboxes):
     assert ask(in_kernel, "allowed.example")[0] == 200
     sandbox.sdk.delete_egress_rules(["denied.example"])
     assert ask(checked, "allowed.example")[0] == ask(in_kernel, "allowed.example")[0] == 200
+
+
+def test_e14_a_restart_forgets_the_flows_of_the_dead_and_keeps_those_of_the_living(own_node):
+    own_node.start()
+    sandboxes = Sandboxes(own_node)
+    living, dead = (sandboxes.create(allow(SITE), allow(SITE_V6)) for _ in range(2))
+
+    def flows():
+        return [
+            sh("conntrack", "-L", "--orig-dst", site, "-f", family).count("\n")
+            for site, family in [(SITE, "ipv4"), (SITE_V6, "ipv6")]
+        ]
+
+    for sandbox, site in product([living, dead], [SITE, SITE_V6]):
+        with sandbox.connect(site, ECHO_PORT, socket.SOCK_DGRAM) as flow:
+            assert echoes(flow)
+    address = dead.address
+    dead.sdk.kill()
+    own_node.stop()
+    own_node.start()
+    assert flows() == [2, 2]
+
+    assert sandboxes.create().address == address
+    assert flows() == [1, 1]
+    assert SITE in sh("conntrack", "-L", "--orig-src", living.address)
 
 
 def test_e14_the_next_owner_of_an_address_inherits_nothing(own_node, origin):

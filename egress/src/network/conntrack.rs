@@ -15,37 +15,27 @@ use super::netlink::Netlink;
 // From linux/netfilter/nfnetlink_conntrack.h.
 const GET: u16 = 0x0101;
 const DELETE: u16 = 0x0102;
-const NESTED: u16 = 0x8000;
-const TUPLE_ORIGINAL: u16 = 1 | NESTED;
-const TUPLE_IP: u16 = 1 | NESTED;
 const V4_SOURCE: u16 = 1;
 const V6_SOURCE: u16 = 3;
-const FILTER: u16 = 25 | NESTED;
-const FILTER_ORIGINAL_FLAGS: u16 = 1;
-const FILTER_BY_SOURCE: u32 = 1;
+/// The header of a request about both families.
+const ANY_FAMILY: [u8; 4] = [0; 4];
+/// An entry starts with its header, then those of the original tuple and of that tuple's addresses.
+const SOURCE_OFFSET: usize = 12;
 
-/// An entry from a dump is a valid request to delete it, so its attributes are never decoded.
+/// An entry from a dump is a valid request to delete it, so only its source is decoded.
 struct Opaque {
     kind: u16,
     payload: Vec<u8>,
 }
 
-pub(crate) fn forget(source: IpAddr) -> io::Result<()> {
-    let (family, address) = match source {
-        IpAddr::V4(address) => (nix::libc::AF_INET, attribute(V4_SOURCE, &address.octets())),
-        IpAddr::V6(address) => (nix::libc::AF_INET6, attribute(V6_SOURCE, &address.octets())),
-    };
-    let tuple = attribute(TUPLE_ORIGINAL, &attribute(TUPLE_IP, &address));
-    let filter =
-        attribute(FILTER, &attribute(FILTER_ORIGINAL_FLAGS, &FILTER_BY_SOURCE.to_ne_bytes()));
-    let payload = [&[family as u8, 0, 0, 0], &tuple[..], &filter].concat();
-
+/// The kernel walks its whole table for this, however few entries it has. That takes 10 ms or
+/// more, and holds up all that waits for an RCU grace period, as the start of a container does.
+pub(crate) fn forget(is_gone: impl Fn(IpAddr) -> bool) -> io::Result<()> {
     let netlink = Netlink::with_protocol(NETLINK_NETFILTER)?;
-    let entries = netlink.request(Opaque { kind: GET, payload }, NLM_F_DUMP)?;
-    // The filter only saves work. Whose flow is deleted is checked here.
-    let is_ours =
-        |entry: &Opaque| entry.payload.get(12..).is_some_and(|tuple| tuple.starts_with(&address));
-    for entry in entries.into_iter().filter(is_ours) {
+    let (all, is_stale) = (Opaque { kind: GET, payload: ANY_FAMILY.into() }, |entry: &Opaque| {
+        entry.source().is_some_and(&is_gone)
+    });
+    for entry in netlink.request_some(all, NLM_F_DUMP, is_stale)? {
         match netlink.request(Opaque { kind: DELETE, ..entry }, NLM_F_ACK) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => {}
@@ -54,9 +44,16 @@ pub(crate) fn forget(source: IpAddr) -> io::Result<()> {
     Ok(())
 }
 
-/// Every value here is a multiple of four bytes long, so none needs padding.
-fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-    [&(value.len() as u16 + 4).to_ne_bytes(), &kind.to_ne_bytes(), value].concat()
+impl Opaque {
+    fn source(&self) -> Option<IpAddr> {
+        let (&[_, _, kind @ ..], value) =
+            self.payload.get(SOURCE_OFFSET..)?.split_first_chunk::<4>()?;
+        match u16::from_ne_bytes(kind) {
+            V4_SOURCE => value.first_chunk::<4>().copied().map(IpAddr::from),
+            V6_SOURCE => value.first_chunk::<16>().copied().map(IpAddr::from),
+            _ => None,
+        }
+    }
 }
 
 impl NetlinkSerializable for Opaque {

@@ -147,7 +147,7 @@ impl Network {
         if self.uplink_ifindex.is_none() {
             return self.plug_pod(id, sandbox, links);
         }
-        let slot = self.slots.lock().take(self.subnet).ok_or(Error::SubnetFull(self.subnet.0))?;
+        let slot = self.take_slot()?;
         let (sandbox, name) = (Namespace::from(sandbox), link_name(slot));
         let created = self.in_edge(Netlink::open).and_then(|edge| {
             edge.add_veth(&name, "eth0", &sandbox, self.mtu)?;
@@ -327,6 +327,15 @@ impl Network {
         node::enable_forwarding(self.ipv6).context("turn on forwarding")
     }
 
+    /// The lock is held throughout, so no address gains an owner during a sweep.
+    fn take_slot(&self) -> Result<u32, Error> {
+        let mut slots = self.slots.lock();
+        let slot = slots.take(self.subnet).ok_or(Error::SubnetFull(self.subnet.0))?;
+        let swept = slots.sweep_for(slot, self.subnet, |is_gone| conntrack::forget(is_gone));
+        swept.inspect_err(|_| slots.release(slot)).context("forget the address's earlier flows")?;
+        Ok(slot)
+    }
+
     fn wire(&self, id: &str, port: Port, edge: &Netlink, sandbox: &Namespace) -> io::Result<()> {
         let inside = sandbox.enter(Netlink::open)?;
         let eth0 = inside.link("eth0")?.index;
@@ -336,7 +345,6 @@ impl Network {
         let [own, gateways] =
             [port.slot, Subnet::EDGE].map(|slot| hosts(self.subnet, slot, self.ipv6));
         for (address, gateway) in own.into_iter().zip(gateways) {
-            conntrack::forget(address)?;
             inside.add_address(eth0, address)?;
             inside.add_route(everywhere(address), eth0, Via::Gateway(gateway))?;
             edge.add_route(address.into(), port.interface.ifindex, Via::Link)?;

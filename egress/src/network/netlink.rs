@@ -212,6 +212,19 @@ impl Netlink {
     where
         M: NetlinkSerializable + NetlinkDeserializable,
     {
+        self.request_some(message, flags, |_| true)
+    }
+
+    /// Replies that `keep` refuses are dropped as they come, so a long dump takes no memory.
+    pub(crate) fn request_some<M>(
+        &self,
+        message: M,
+        flags: u16,
+        keep: impl Fn(&M) -> bool,
+    ) -> io::Result<Vec<M>>
+    where
+        M: NetlinkSerializable + NetlinkDeserializable,
+    {
         let mut request =
             NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(message));
         request.header.flags = NLM_F_REQUEST | flags;
@@ -230,7 +243,7 @@ impl Netlink {
                     .get((reply.header.length as usize).next_multiple_of(4)..)
                     .unwrap_or_default();
                 match reply.payload {
-                    NetlinkPayload::InnerMessage(inner) => replies.push(inner),
+                    NetlinkPayload::InnerMessage(inner) if keep(&inner) => replies.push(inner),
                     NetlinkPayload::Error(error) if error.code.is_some() => {
                         return Err(error.to_io());
                     }

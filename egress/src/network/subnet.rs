@@ -3,7 +3,7 @@
 use std::{
     collections::HashSet,
     io,
-    net::{Ipv4Addr, Ipv6Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
@@ -42,6 +42,8 @@ pub(crate) struct Subnet(pub Ipv4Net);
 pub(crate) struct Slots {
     taken: HashSet<u32>,
     last: u32,
+    /// Those freed since the last sweep. Before the first, any may have had an owner.
+    unswept: Option<HashSet<u32>>,
 }
 
 impl SubnetChoice {
@@ -100,6 +102,14 @@ impl Subnet {
         let v4 = self.0.network().to_bits() + slot;
         (Ipv4Addr::from_bits(v4), Ipv6Addr::from_bits(V6_PREFIX.to_bits() | u128::from(v4)))
     }
+
+    fn slot_of(self, address: IpAddr) -> Option<u32> {
+        let bits = match address {
+            IpAddr::V4(v4) => self.0.contains(&v4).then_some(v4.to_bits()),
+            IpAddr::V6(v6) => self.v6().contains(&v6).then_some(v6.to_bits() as u32),
+        };
+        Some(bits? - self.0.network().to_bits())
+    }
 }
 
 impl Slots {
@@ -111,6 +121,23 @@ impl Slots {
         Some(self.last)
     }
 
+    /// Sees to it that nothing is left of the last owner of `slot`, which has just been taken.
+    /// If something may be, `forget` is told of every address without a link, so one sweep lasts
+    /// for a whole round of the subnet.
+    pub(crate) fn sweep_for(
+        &mut self,
+        slot: u32,
+        subnet: Subnet,
+        forget: impl FnOnce(&dyn Fn(IpAddr) -> bool) -> io::Result<()>,
+    ) -> io::Result<()> {
+        if self.unswept.as_ref().is_none_or(|unswept| unswept.contains(&slot)) {
+            let is_gone = |it| it == slot || (it > Subnet::EDGE && !self.taken.contains(&it));
+            forget(&|address| subnet.slot_of(address).is_some_and(is_gone))?;
+            self.unswept = Some(HashSet::new());
+        }
+        Ok(())
+    }
+
     pub(crate) fn reserve(&mut self, slot: u32) {
         self.taken.insert(slot);
         self.last = self.last.max(slot);
@@ -118,6 +145,9 @@ impl Slots {
 
     pub(crate) fn release(&mut self, slot: u32) {
         self.taken.remove(&slot);
+        if let Some(unswept) = &mut self.unswept {
+            unswept.insert(slot);
+        }
     }
 }
 
@@ -133,5 +163,34 @@ mod tests {
         slots.release(2);
         let order: Vec<_> = std::iter::from_fn(|| slots.take(subnet)).collect();
         assert_eq!(order, [3, 4, 5, 6, 2]);
+    }
+
+    #[test]
+    fn one_sweep_serves_until_a_freed_address_comes_round() {
+        let subnet = Subnet("10.0.0.0/29".parse().unwrap());
+        // The slot that is taken, and the hosts that are forgotten. Those from 8 are not ours.
+        let take = |slots: &mut Slots| {
+            let (slot, mut gone) = (slots.take(subnet).unwrap(), Vec::new());
+            let swept = slots.sweep_for(slot, subnet, |is_gone| {
+                for (number, (v4, v6)) in (1..10).map(|number| (number, subnet.host(number))) {
+                    assert_eq!(is_gone(v4.into()), is_gone(v6.into()));
+                    gone.extend(is_gone(v4.into()).then_some(number));
+                }
+                Ok(())
+            });
+            swept.map(|()| (slot, gone)).unwrap()
+        };
+        let mut slots = Slots::default();
+        slots.reserve(3);
+        assert_eq!(take(&mut slots), (4, vec![2, 4, 5, 6, 7]));
+        slots.release(3);
+        slots.release(4);
+        assert_eq!([(); 3].map(|()| take(&mut slots)), [5, 6, 2].map(|slot| (slot, vec![])));
+        assert_eq!(take(&mut slots), (3, vec![3, 4, 7]));
+        assert_eq!(take(&mut slots), (4, vec![]));
+
+        slots.release(5);
+        assert!(slots.sweep_for(5, subnet, |_| Err(io::ErrorKind::Other.into())).is_err());
+        assert_eq!(take(&mut slots), (5, vec![5, 7]));
     }
 }
