@@ -4,7 +4,10 @@
 use std::{
     hash::BuildHasher,
     mem,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -25,6 +28,8 @@ pub(super) struct Windows {
     hasher: RandomState,
     admitted: RwLock<HashMap<String, Arc<Mutex<Window>>>>,
     strangers: Mutex<Window>,
+    /// Whether some window has entries or is released. It is set under that window's lock.
+    has_work: AtomicBool,
 }
 
 struct Window {
@@ -42,7 +47,8 @@ struct Window {
 impl Windows {
     pub(super) fn new(per_second: u32) -> Self {
         let strangers = Mutex::new(Window::new(per_second));
-        Self { per_second, hasher: RandomState::default(), admitted: RwLock::default(), strangers }
+        let (hasher, admitted, has_work) = Default::default();
+        Self { per_second, hasher, admitted, strangers, has_work }
     }
 
     pub(super) fn admit(&self, sandbox: &str, owner: &str) {
@@ -54,7 +60,9 @@ impl Windows {
 
     pub(super) fn release(&self, sandbox: &str) {
         if let Some(window) = self.admitted.read().get(sandbox) {
-            window.lock().released = Some(Instant::now());
+            let mut window = window.lock();
+            window.released = Some(Instant::now());
+            self.has_work.store(true, Relaxed);
         }
     }
 
@@ -64,6 +72,9 @@ impl Windows {
         let hash = self.hasher.hash_one(&key);
         let admitted = self.admitted.read();
         let mut window = admitted.get(flow.sandbox).map_or(&self.strangers, Arc::as_ref).lock();
+        if window.entries.is_empty() {
+            self.has_work.store(true, Relaxed);
+        }
         let Some(entry) = window.entry(flow, &key, hash) else { return false };
         entry.count += count;
         if let Some(traffic) = traffic {
@@ -75,11 +86,17 @@ impl Windows {
 
     /// Empties every window. The oldest entry comes first.
     pub(super) fn take(&self) -> Vec<Entry> {
+        if !self.has_work.swap(false, Relaxed) {
+            return Vec::new();
+        }
         let mut entries = self.strangers.lock().take();
         let mut gone = Vec::new();
         for (sandbox, window) in self.admitted.read().iter() {
             let mut window = window.lock();
             entries.extend(window.take());
+            if window.released.is_some() {
+                self.has_work.store(true, Relaxed);
+            }
             gone.extend(window.is_spent().then(|| sandbox.clone()));
         }
         for sandbox in gone {
