@@ -10,6 +10,7 @@ mod config;
 mod image;
 mod keys;
 mod maintenance;
+mod memory;
 mod policy;
 mod preflight;
 mod privileges;
@@ -148,7 +149,10 @@ fn block_on<T>(
         // A log that cannot be written must not take the daemon with it.
         .log_internal_errors(false)
         .init();
-    let runtime = tokio::runtime::Runtime::new()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .on_thread_park(memory::on_park)
+        .enable_all()
+        .build()?;
     let outcome = runtime.block_on(work);
     runtime.shutdown_background();
     outcome

@@ -112,7 +112,7 @@ pub(crate) async fn serve(mut config: Config) -> anyhow::Result<()> {
     tokio::select! {
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}
-        () = crate::workers::give_back_memory() => {}
+        () = crate::memory::give_back_with_workers() => {}
     }
     shutdown.cancel();
     gateway.await?;
