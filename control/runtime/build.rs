@@ -1,7 +1,12 @@
 //! Builds execd as a static binary, to be carried inside ours. It must run in any image, whatever
 //! C library that has, so it gets a cargo run of its own with `crt-static`.
 
-use std::{env, path::PathBuf, process::Command};
+use std::{
+    env,
+    fs::{self, File},
+    path::PathBuf,
+    process::Command,
+};
 
 fn main() {
     for input in ["../execd/src", "../execd/Cargo.toml", "../../Cargo.toml", "../../Cargo.lock"] {
@@ -22,6 +27,9 @@ fn main() {
         .status()
         .expect("cargo can be run");
     assert!(status.success(), "the static build of execd failed");
-    std::fs::copy(target_dir.join(target).join("execd/sandgate-execd"), out.join("execd"))
-        .expect("execd was built");
+    // Compressed, since every start reads it, and its pages then stay in the server's memory.
+    let program = File::open(target_dir.join(target).join("execd/sandgate-execd"));
+    let packed = program.and_then(|program| zstd::encode_all(program, 9));
+    fs::write(out.join("execd.zst"), packed.expect("execd was built"))
+        .expect("OUT_DIR is writable");
 }

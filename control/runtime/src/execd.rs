@@ -13,16 +13,17 @@ pub(crate) const DIR: &str = "/opt/sandgate";
 /// Where it is mounted in a sandbox.
 pub(crate) const PATH: &str = "/opt/sandgate/execd";
 
-static PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/execd"));
+static PACKED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/execd.zst"));
 
 /// Writes it into `dir`, and returns its path. Running sandboxes keep the one that they have.
 pub(crate) fn install(dir: &Path) -> io::Result<PathBuf> {
     let (draft, path) = (dir.join("execd.new"), dir.join("execd"));
+    let program = zstd::decode_all(PACKED)?;
     // Left alone if it can be, so that all sandboxes share its pages.
-    if fs::read(&path).is_ok_and(|installed| installed == PROGRAM) {
+    if fs::read(&path).is_ok_and(|installed| installed == program) {
         return Ok(path);
     }
-    fs::write(&draft, PROGRAM)?;
+    fs::write(&draft, program)?;
     fs::set_permissions(&draft, Permissions::from_mode(0o555))?;
     fs::rename(draft, &path)?;
     Ok(path)
