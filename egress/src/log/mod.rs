@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! record ─► the sandbox's window ─► writer thread ─┬─► SQLite ─► query, follow, chart
-//!           (fold, quota)           (every 250 ms) ├─► JSON Lines file
+//!           (fold, quota)           (after 250 ms) ├─► JSON Lines file
 //!                                                  └─► webhook task (denials)
 //! ```
 
@@ -38,7 +38,7 @@ use store::Store;
 use tokio::sync::{oneshot, watch};
 use webhook::Webhook;
 use window::Windows;
-use writer::Writer;
+use writer::{Call, Writer};
 
 use crate::{FlowRecord, FlowSink, Traffic, outside::Outside, unblock};
 
@@ -49,7 +49,7 @@ pub struct FlowLog {
     enabled: bool,
     windows: Arc<Windows>,
     reader: Arc<Mutex<Reader>>,
-    flushes: mpsc::Sender<oneshot::Sender<()>>,
+    writer: mpsc::Sender<Call>,
     written: watch::Receiver<()>,
     losses: Arc<Losses>,
 }
@@ -99,8 +99,9 @@ impl FlowLog {
     ) -> Result<Arc<Self>, Error> {
         let store = Store::open(path, settings)?;
         let reader = Arc::new(Mutex::new(Reader::open(path)?));
-        let (windows, losses) =
-            (Arc::new(Windows::new(settings.per_second)), Arc::<Losses>::default());
+        let ((writer, calls), (announce, written)) = (mpsc::channel(), watch::channel(()));
+        let (bell, losses) = (writer.clone(), Arc::<Losses>::default());
+        let windows = Windows::new(settings.per_second, move || drop(bell.send(Call::Work)));
         let webhook = match &settings.webhook {
             Some(url) => {
                 let outside = Outside::new(egress).map_err(Error::Start)?;
@@ -108,14 +109,14 @@ impl FlowLog {
             }
             None => None,
         };
-        let ((flushes, requests), (announce, written)) = (mpsc::channel(), watch::channel(()));
-        let writer = Writer::new(store, settings.file.clone(), webhook, losses.clone())?;
+        let sinks = Writer::new(store, settings.file.clone(), webhook, losses.clone())?;
+        let windows = Arc::new(windows);
         let source = windows.clone();
         thread::Builder::new()
             .name("flow-log".into())
-            .spawn(move || writer.run(&source, &requests, &announce))
+            .spawn(move || sinks.run(&source, &calls, &announce))
             .map_err(Error::Start)?;
-        Ok(Arc::new(Self { enabled: settings.enabled, windows, reader, flushes, written, losses }))
+        Ok(Arc::new(Self { enabled: settings.enabled, windows, reader, writer, written, losses }))
     }
 
     /// Gives a sandbox its own quota, and its entries their owner. Call it before the first flow.
@@ -133,7 +134,7 @@ impl FlowLog {
     pub async fn flush(&self) {
         let (done, flushed) = oneshot::channel();
         // Either fails only if the writer has gone, and then there is nothing to wait for.
-        let _ = self.flushes.send(done);
+        let _ = self.writer.send(Call::Flush(done));
         let _ = flushed.await;
     }
 
@@ -183,6 +184,12 @@ impl FlowLog {
     ) -> T {
         let reader = self.reader.clone();
         unblock(move || work(&mut reader.lock())).await
+    }
+}
+
+impl Drop for FlowLog {
+    fn drop(&mut self) {
+        let _ = self.writer.send(Call::Stop);
     }
 }
 

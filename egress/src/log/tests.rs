@@ -57,7 +57,7 @@ async fn all(log: &FlowLog, filter: Filter) -> Vec<Entry> {
 
 #[test]
 fn equal_flows_fold_with_their_bytes_and_without_their_queries() {
-    let (windows, long) = (Windows::new(2), "/".repeat(5000));
+    let (windows, long) = (Windows::new(2, || ()), "/".repeat(5000));
     for path in ["/x?token=1", "/x?token=2", &long, &long] {
         assert!(windows.add(&flow("a", true, path), 1, None));
         assert!(windows.add(&flow("a", true, path), 0, Some(Traffic { sent: 1, received: 20 })));
@@ -67,6 +67,22 @@ fn equal_flows_fold_with_their_bytes_and_without_their_queries() {
     for entry in entries {
         assert_eq!((entry.count, entry.bytes_sent, entry.bytes_received), (2, Some(2), Some(40)));
     }
+}
+
+#[test]
+fn the_writer_is_woken_once_for_each_batch_and_never_for_nothing() {
+    let (bell, rings) = mpsc::channel();
+    let windows = Windows::new(10, move || bell.send(()).unwrap());
+    windows.admit("a", "alice");
+    for sandboxes in [&[][..], &["a"], &["a", "a", "stranger"], &[]] {
+        sandboxes.iter().for_each(|id| assert!(windows.add(&flow(id, true, "/"), 1, None)));
+        assert_eq!(rings.try_iter().count(), sandboxes.len().min(1));
+        assert_eq!(windows.take().is_empty(), sandboxes.is_empty());
+    }
+    // A released window has to be looked at until its grace is over.
+    windows.release("a");
+    windows.take();
+    assert_eq!(rings.try_iter().count(), 2);
 }
 
 #[tokio::test]
@@ -85,7 +101,7 @@ async fn a_flood_loses_only_its_own_entries_and_never_hides_a_denial() {
 
 #[test]
 fn visitors_at_the_gateway_cannot_hide_what_a_sandbox_sends() {
-    let windows = Windows::new(10);
+    let windows = Windows::new(10, || ());
     windows.admit("a", "alice");
     let visit = |n: u32| {
         let path = format!("/{n}");

@@ -30,6 +30,7 @@ pub(super) struct Windows {
     strangers: Mutex<Window>,
     /// Whether some window has entries or is released. It is set under that window's lock.
     has_work: AtomicBool,
+    wake: Box<dyn Fn() + Send + Sync>,
 }
 
 struct Window {
@@ -45,10 +46,11 @@ struct Window {
 }
 
 impl Windows {
-    pub(super) fn new(per_second: u32) -> Self {
+    /// `wake` is called once when there is something to take, and not again until it is taken.
+    pub(super) fn new(per_second: u32, wake: impl Fn() + Send + Sync + 'static) -> Self {
         let strangers = Mutex::new(Window::new(per_second));
         let (hasher, admitted, has_work) = Default::default();
-        Self { per_second, hasher, admitted, strangers, has_work }
+        Self { per_second, hasher, admitted, strangers, has_work, wake: Box::new(wake) }
     }
 
     pub(super) fn admit(&self, sandbox: &str, owner: &str) {
@@ -62,7 +64,7 @@ impl Windows {
         if let Some(window) = self.admitted.read().get(sandbox) {
             let mut window = window.lock();
             window.released = Some(Instant::now());
-            self.has_work.store(true, Relaxed);
+            self.note_work();
         }
     }
 
@@ -73,7 +75,7 @@ impl Windows {
         let admitted = self.admitted.read();
         let mut window = admitted.get(flow.sandbox).map_or(&self.strangers, Arc::as_ref).lock();
         if window.entries.is_empty() {
-            self.has_work.store(true, Relaxed);
+            self.note_work();
         }
         let Some(entry) = window.entry(flow, &key, hash) else { return false };
         entry.count += count;
@@ -95,7 +97,7 @@ impl Windows {
             let mut window = window.lock();
             entries.extend(window.take());
             if window.released.is_some() {
-                self.has_work.store(true, Relaxed);
+                self.note_work();
             }
             gone.extend(window.is_spent().then(|| sandbox.clone()));
         }
@@ -107,6 +109,12 @@ impl Windows {
         }
         entries.sort_by_key(|entry| entry.time);
         entries
+    }
+
+    fn note_work(&self) {
+        if !self.has_work.swap(true, Relaxed) {
+            (self.wake)();
+        }
     }
 }
 

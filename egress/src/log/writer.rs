@@ -6,10 +6,7 @@ use std::{
     io::{self, Write},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        mpsc::{Receiver, RecvTimeoutError},
-    },
+    sync::{Arc, mpsc::Receiver},
     time::{Duration, Instant},
 };
 
@@ -21,6 +18,15 @@ use super::{Entry, Error, Loss, Losses, store::Store, webhook::Webhook, window::
 const WINDOW: Duration = Duration::from_millis(250);
 const BETWEEN_IDLE_TRIMS: Duration = Duration::from_secs(60);
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(60);
+
+/// What wakes the writer.
+pub(super) enum Call {
+    /// The windows hold something.
+    Work,
+    Flush(oneshot::Sender<()>),
+    /// After a last write.
+    Stop,
+}
 
 pub(super) struct Writer {
     store: Store,
@@ -43,18 +49,27 @@ impl Writer {
         Ok(Self { store, file, webhook, losses, warned: Default::default() })
     }
 
-    /// Ends, after a last write, when the log is dropped.
     pub(super) fn run(
         mut self,
         windows: &Windows,
-        flushes: &Receiver<oneshot::Sender<()>>,
+        calls: &Receiver<Call>,
         written: &watch::Sender<()>,
     ) {
         let mut trimmed = Instant::now();
         loop {
-            let first = flushes.recv_timeout(WINDOW);
-            let is_last = matches!(first, Err(RecvTimeoutError::Disconnected));
-            let waiting: Vec<_> = first.into_iter().chain(flushes.try_iter()).collect();
+            let first = match calls.recv_timeout(BETWEEN_IDLE_TRIMS) {
+                // Equal verdicts fold meanwhile.
+                Ok(Call::Work) => calls.recv_timeout(WINDOW),
+                other => other,
+            };
+            let (mut waiting, mut is_last) = (Vec::new(), false);
+            for call in first.into_iter().chain(calls.try_iter()) {
+                match call {
+                    Call::Work => {}
+                    Call::Flush(done) => waiting.push(done),
+                    Call::Stop => is_last = true,
+                }
+            }
             let entries = windows.take();
             let is_idle = entries.is_empty() && waiting.is_empty();
             if !entries.is_empty() {
