@@ -1,5 +1,6 @@
 """What a process has used, as the kernel counts it."""
 
+import os
 import re
 import time
 from contextlib import suppress
@@ -28,6 +29,14 @@ def cpu_seconds(pid: int) -> float:
 def own_cpu_seconds(pid: int) -> float:
     # The id that clock_getcpuclockid(3) returns. /proc counts only whole ticks.
     return time.clock_gettime(~pid << 3 | 2)
+
+
+def machine_cpu_seconds() -> float:
+    """Of all cores, from an arbitrary start. It is good to a tick, so take a median of many."""
+    total, *cores = re.findall(r"^cpu.*", Path("/proc/stat").read_text(), re.MULTILINE)
+    # Busy time is only sampled. Idle, waiting and stolen time are clocked.
+    spare = sum(int(total.split()[column]) for column in (4, 5, 8))
+    return time.monotonic() * len(cores) - spare / os.sysconf("SC_CLK_TCK")
 
 
 def kibibytes(pid: int, field: str) -> float:

@@ -19,7 +19,8 @@ class Result:
     """The median over turns of our figure divided by the peer's in the same turn."""
     ratio_quartiles: tuple[float, float]
     p99_ms: tuple[float | None, float | None]
-    """Ours and the peer's, each the median over turns. So is `cpu_us`."""
+    """Ours and the peer's, each the median over turns, as `cpu_us` is. Where a turn is one request,
+    it is taken over the turns."""
     cpu_us: tuple[float | None, float | None]
     target: str
     met: bool
@@ -44,6 +45,12 @@ def measure(pair: Pair, rounds: int) -> Result:
     ours, theirs = (median(side) for side in zip(*turns, strict=True))
     ratios = [a / b for a, b in turns]
     low, ratio, high = quantiles(ratios, method="inclusive") if len(turns) > 1 else ratios * 3
+    p99 = medians(lambda reading: reading.p99_ms)
+    if pair.unit == "ms" and len(turns) >= 100:
+        our_p99, their_p99 = (
+            quantiles(side, n=100, method="inclusive")[-1] for side in zip(*turns, strict=True)
+        )
+        p99 = (our_p99, their_p99 if pair.theirs else None)
     return Result(
         pair.work,
         pair.peer,
@@ -52,7 +59,7 @@ def measure(pair: Pair, rounds: int) -> Result:
         theirs,
         ratio,
         (low, high),
-        medians(lambda reading: reading.p99_ms),
+        p99,
         medians(lambda reading: reading.cpu_us),
         pair.target.text,
         pair.target.is_met(ours, theirs, ratio),

@@ -10,7 +10,8 @@ from opensandbox.config import ConnectionConfigSync
 from opensandbox.models.sandboxes import NetworkPolicy, NetworkRule
 
 from harness.calls import Caller
-from harness.pair import Pair, at_most, under
+from harness.pair import Pair, Reading, at_most, under
+from harness.processes import machine_cpu_seconds
 from harness.rig import OUR_SITE, Rig
 from lab import images
 from lab.docker import Dockerd
@@ -39,7 +40,9 @@ def create(rig: Rig, seconds: int) -> Iterator[Pair]:
     for name, node, most, size in [("local", local, 0.2, BURST), ("docker", docker, 1.2, 4)]:
         node.start()
         cold = partial(_at_rest, partial(_timed, node, REQUEST, 1))
-        yield Pair(f"Create, {name}", peer, "ms", cold, plain, at_most(most), seconds)
+        # By default, a local create gets the 100 turns that a p99 needs.
+        turns = seconds * (10 if node is local else 1)
+        yield Pair(f"Create, {name}", peer, "ms", cold, plain, at_most(most), turns)
         if node is local:
             yield Pair(
                 "Create, local, Python SDK",
@@ -64,24 +67,32 @@ def create(rig: Rig, seconds: int) -> Iterator[Pair]:
         node.stop()
 
 
-def _at_rest(turn: Callable[[], float]) -> float:
+def _stopwatch() -> Callable[[], Reading]:
+    """Reads milliseconds. The work is spread over many processes, so CPU is the machine's."""
+    cpu, start = machine_cpu_seconds(), time.monotonic()
+    return lambda: Reading(
+        (time.monotonic() - start) * 1000, cpu_us=(machine_cpu_seconds() - cpu) * 1e6
+    )
+
+
+def _at_rest(turn: Callable[[], Reading]) -> Reading:
     """The turn before ended with a delete, and the kernel takes a namespace down afterwards."""
     time.sleep(0.3)
     return turn()
 
 
-def _timed(node: Node, request: dict[str, object], count: int) -> float:
-    async def measure() -> float:
+def _timed(node: Node, request: dict[str, object], count: int) -> Reading:
+    async def measure() -> Reading:
         callers = [await Caller.connect(node.key) for _ in range(count)]
-        start = time.monotonic()
+        read = _stopwatch()
         made = await asyncio.gather(*(caller.create_and_run(request) for caller in callers))
-        elapsed = time.monotonic() - start
+        reading = read()
         await asyncio.gather(
             *(c.call(f"DELETE /sandboxes/{s}") for c, s in zip(callers, made, strict=True))
         )
         for caller in callers:
             caller.close()
-        return elapsed * 1000
+        return reading
 
     with node.namespace.entered():
         return asyncio.run(measure())
@@ -91,27 +102,27 @@ def _claim(node: Node, count: int) -> float:
     with node.namespace.entered(), node.api() as api:
         while (pool := api.get("/overview").json()["pools"][0])["ready"] < pool["size"]:
             time.sleep(0.2)
-    return _timed(node, REQUEST | {"extensions": {"poolRef": "warm"}}, count)
+    return _timed(node, REQUEST | {"extensions": {"poolRef": "warm"}}, count).value
 
 
-def _sdk(node: Node) -> float:
+def _sdk(node: Node) -> Reading:
     policy = NetworkPolicy(egress=[NetworkRule(action="allow", target=OUR_SITE)])
     with node.namespace.entered():
         config = ConnectionConfigSync(domain=API, api_key=node.key)
-        start = time.monotonic()
+        read = _stopwatch()
         with SandboxSync.create(IMAGE, connection_config=config, network_policy=policy) as sandbox:
             sandbox.commands.run("echo ready")
-            elapsed = time.monotonic() - start
+            reading = read()
             sandbox.kill()
-    return elapsed * 1000
+    return reading
 
 
-def _plain_docker(daemon: Dockerd) -> float:
+def _plain_docker(daemon: Dockerd) -> Reading:
     """It runs no command, and has no policy."""
     body = {"Image": IMAGE, "Cmd": REQUEST["entrypoint"]}
-    start = time.monotonic()
+    read = _stopwatch()
     made = daemon.api.post("/containers/create", json=body).raise_for_status().json()["Id"]
     daemon.api.post(f"/containers/{made}/start").raise_for_status()
-    elapsed = time.monotonic() - start
+    reading = read()
     daemon.api.delete(f"/containers/{made}", params={"force": "1"}).raise_for_status()
-    return elapsed * 1000
+    return reading
