@@ -52,6 +52,18 @@ def test_a_command_has_its_directory_variables_user_and_timeout(commands):
     assert commands.run(["printf", "%s", "$HOME\u2028*"]).text == "$HOME\u2028*"
     late = commands.run("sleep 600", opts=RunCommandOpts(timeout=timedelta(milliseconds=100)))
     assert (late.exit_code, late.error.traceback) == (137, ["timed out after 100 ms"])
+    assert (late.error.name, late.error.exit_code) == ("CommandTimeout", 137)
+    failed = commands.run("exit 3", opts=RunCommandOpts(timeout=timedelta(minutes=1))).error
+    assert (failed.name, failed.exit_code) == ("CommandExecError", 3)
+
+
+def test_a_move_with_an_empty_path_moves_nothing(sandbox):
+    sandbox.output("touch /tmp/stays")
+    endpoint = sandbox.sdk.get_endpoint(44772)
+    moves = [{"src": "/tmp/stays", "dest": "/tmp/moved"}, {"src": "/tmp/moved", "dest": ""}]
+    reply = httpx.post(f"http://{endpoint.endpoint}/files/mv", json=moves, headers=endpoint.headers)
+    assert (reply.status_code, reply.json()["code"]) == (400, "INVALID_REQUEST_BODY")
+    sandbox.output("test -e /tmp/stays")
 
 
 def test_a_background_command_is_followed_and_interrupted(commands):

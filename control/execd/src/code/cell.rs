@@ -177,7 +177,12 @@ impl Cell {
 
 /// A failure that the kernel did not report itself.
 pub(super) fn failure(name: &str, cause: impl Display) -> Failure {
-    Failure { ename: name.to_owned(), evalue: cause.to_string(), traceback: Vec::new() }
+    Failure {
+        ename: name.to_owned(),
+        evalue: cause.to_string(),
+        traceback: Vec::new(),
+        exit_code: None,
+    }
 }
 
 fn lost(cause: impl Display) -> Failure {

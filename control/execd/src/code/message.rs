@@ -97,6 +97,7 @@ fn failure(content: &Value) -> Failure {
         ename: name.unwrap_or("Error").to_owned(),
         evalue: string(&content["evalue"]),
         traceback: content["traceback"].as_array().into_iter().flatten().map(string).collect(),
+        exit_code: None,
     }
 }
 

@@ -157,8 +157,15 @@ impl Outcome {
         let Some(cause) = self.failure() else {
             return Event::complete(self.elapsed);
         };
-        let (ename, evalue) = ("CommandExecError".into(), self.exit.code().to_string());
-        Event::Error { error: Failure { ename, evalue, traceback: vec![cause] } }
+        let ename = if self.timed_out.is_some() { "CommandTimeout" } else { "CommandExecError" };
+        let code = self.exit.code();
+        let error = Failure {
+            ename: ename.into(),
+            evalue: code.to_string(),
+            traceback: vec![cause],
+            exit_code: Some(code),
+        };
+        Event::Error { error }
     }
 
     /// What went wrong, if anything did.

@@ -35,6 +35,9 @@ pub(crate) struct Failure {
     /// For a command, clients parse the exit code out of this.
     pub(crate) evalue: String,
     pub(crate) traceback: Vec<String>,
+    /// Of a command that ran.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) exit_code: Option<u8>,
 }
 
 /// Frames that wait to be written together.

@@ -10,6 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
+use axum::http::StatusCode;
 use rustix::fs::{
     Access, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Timespec, Timestamps, accessat,
     mknodat, openat, readlinkat, renameat_with, utimensat,
@@ -35,6 +36,11 @@ pub(super) struct Move {
 }
 
 pub(super) async fn relocate(Json(moves): Json<Vec<Move>>) -> Result<(), ApiError> {
+    let is_empty = |path: &Path| path.as_os_str().is_empty();
+    if moves.iter().any(|Move { src, dest }| is_empty(src) || is_empty(dest)) {
+        let cause = "src and dest must not be empty; nothing was moved";
+        return Err(ApiError::new(StatusCode::BAD_REQUEST, "INVALID_REQUEST_BODY", cause));
+    }
     for Move { src, dest } in moves {
         let moved = move_one(&src, &dest).await;
         moved.cannot(format_args!("move {} to {}", src.display(), dest.display()))?;

@@ -245,8 +245,10 @@ impl Output {
         if self.last["type"] == "execution_complete" {
             return 0;
         }
-        assert_eq!(self.last["error"]["ename"], "CommandExecError");
-        self.last["error"]["evalue"].as_str().unwrap().parse().unwrap()
+        let error = &self.last["error"];
+        let timed_out = error["traceback"][0].as_str().unwrap().starts_with("timed out");
+        assert_eq!(error["ename"], if timed_out { "CommandTimeout" } else { "CommandExecError" });
+        error["evalue"].as_str().unwrap().parse().unwrap()
     }
 }
 
