@@ -93,7 +93,9 @@ async fn converse(
         routes.call(request).map_ok(|response| keep_seat(response, busy))
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME).max_buf_size(MAX_HEAD);
+    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME);
+    // The buffer's limit alone lets through a longer head that arrives in few reads.
+    builder.max_header_size(MAX_HEAD).max_buf_size(MAX_HEAD);
     let mut connection =
         pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
     if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {

@@ -79,7 +79,8 @@ impl BindingSpec {
         if ports.iter().any(|port| ![80, 443].contains(port)) {
             return Err("match.ports may hold only 80 and 443".into());
         }
-        if [hosts.len(), methods.len(), paths.len()].iter().any(|length| *length > MAX_ENTRIES) {
+        let lengths = [hosts.len(), schemes.len(), ports.len(), methods.len(), paths.len()];
+        if lengths.iter().any(|length| *length > MAX_ENTRIES) {
             return Err(format!("a list in match may have {MAX_ENTRIES} entries"));
         }
         Scope::from_binding(hosts, schemes, methods, paths)
@@ -157,6 +158,9 @@ impl BindingSpec {
                 other.placeholder == swap.placeholder
                     && other.r#in.iter().any(|place| swap.r#in.contains(place))
             };
+            if swap.r#in.len() > MAX_ENTRIES {
+                return Err(format!("{field}.in may have {MAX_ENTRIES} entries"));
+            }
             if at >= MAX_ENTRIES
                 || !(1..=MAX_PLACEHOLDER).contains(&swap.placeholder.len())
                 || swap.r#in.is_empty()
