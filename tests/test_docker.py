@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
+from opensandbox import SandboxSync
 from opensandbox.models.sandboxes import PVC, Host, SandboxImageAuth, SandboxImageSpec, Volume
 
 from conformance.checks import ending, limits, refusal, serve
@@ -17,7 +18,7 @@ from lab import images
 from lab.node import BINARY, GATEWAY, Node
 from lab.registry import PASSWORD, USER
 from lab.world import ECHO_PORT, OTHER, SITE
-from support import Sandboxes, allow, client
+from support import Sandboxes, allow, client, eventually
 from vault_support import BEARER, bind, received
 
 RUNTIMES = {
@@ -79,6 +80,16 @@ def test_a_server_that_cannot_enforce_refuses_to_start_and_says_why(shared_platf
     assert "network_mode" in failure_to_start(own_node, {"docker": {"network_mode": "host"}}, host)
     unknown = {"secure_runtime": {"type": "kata", "docker_runtime": "kata"}}
     assert 'no runtime named "kata"' in failure_to_start(own_node, unknown, host)
+
+
+def test_an_apparmor_profile_is_applied_or_refused_by_name(platform, sandboxes, own_node):
+    config = {"docker": {"apparmor_profile": "docker-default"}}
+    if "name=apparmor" in platform.daemon.get("/info")["SecurityOptions"]:
+        platform.reconfigure(config)
+        with platform.node.namespace.entered():
+            assert "docker-default" in sandboxes.create().output("cat /proc/self/attr/current")
+    else:
+        assert "apparmor_profile" in failure_to_start(own_node, config, platform.daemon.host)
 
 
 def test_the_built_in_image_is_refused_by_name(sandboxes):
@@ -152,6 +163,21 @@ def test_a_container_that_is_ended_by_hand_shows_its_true_state(
     assert (status.state, status.reason) == ("Failed", reason)
     assert words in status.message
     assert platform.holdings() == before
+
+
+def test_a_container_that_is_paused_by_hand_shows_its_true_state(sandboxes, docker):
+    sandbox = sandboxes.create()
+
+    def becomes(state):
+        eventually(lambda: sandbox.sdk.get_info().status.state == state)
+
+    docker.cli("pause", name(sandbox))
+    becomes("Paused")
+    assert client().get(f"http://{GATEWAY}/{sandbox.id}/80/").json()["code"] == "SANDBOX_PAUSED"
+    SandboxSync.resume(sandbox.id, sandbox.sdk.connection_config).pause()
+    docker.cli("unpause", name(sandbox))
+    becomes("Running")
+    assert sandbox.output("echo alive") == "alive"
 
 
 def test_one_that_is_removed_while_the_server_is_down_shows_it_too(platform, sandboxes, docker):

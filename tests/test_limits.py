@@ -9,7 +9,8 @@ import pytest
 
 from lab import node as lab_node
 from lab.node import API, GATEWAY
-from support import REQUEST, Sandboxes, client
+from support import REQUEST, Sandboxes, allow, client
+from vault_support import bearer, binding, credential
 
 MIB = 1 << 20
 
@@ -51,9 +52,54 @@ def test_l8_a_head_is_limited_in_size_and_in_fields(node, address, path):
         return status_line(address, f"GET {path} HTTP/1.1\r\nHost: localhost\r\n{fields}\r\n")
 
     assert " 200 " in status(f"A: {'a' * 60_000}\r\n")
-    assert " 431 " in status(f"A: {'a' * 200_000}\r\n")
+    for size in [66_000, 100_000, 200_000]:
+        assert " 431 " in status(f"A: {'a' * size}\r\n"), size
     assert " 200 " in status("A: a\r\n" * 99)
     assert status("A: a\r\n" * 300).split()[1] == ("431" if address == API else "400")
+
+
+def test_the_api_takes_a_head_of_exactly_its_limits(node):
+    def status(fields, size=0):
+        start = "GET /health HTTP/1.1\r\n" + "A: a\r\n" * (fields - 1) + "Host: "
+        return status_line(API, start.ljust(size - 4, "a") + "\r\n\r\n").split()[1]
+
+    assert [status(1, size) for size in (64 << 10, (64 << 10) + 1)] == ["200", "431"]
+    assert [status(fields) for fields in (100, 101)] == ["200", "431"]
+
+
+def test_metadata_volumes_and_hooks_are_limited_in_number(api):
+    def create(**fields):
+        return api.post("/sandboxes", json=REQUEST | fields)
+
+    def keys(count):
+        return {f"k{number}": "" for number in range(count)}
+
+    volume = {"pvc": {"claimName": "never"}}
+    volumes = [volume | {"name": name, "mountPath": f"/{name}"} for name in keys(65)]
+    hooks = [{"name": name, "schedule": "@hourly", "command": ["true"]} for name in keys(33)]
+    made = create(metadata=keys(1024)).raise_for_status().json()["id"]
+    for reply, limit in [
+        (create(metadata=keys(1025)), "1024"),
+        (api.patch(f"/sandboxes/{made}/metadata", json={"more": ""}), "1024"),
+        (create(volumes=volumes), "64"),
+        (create(lifecycle={"periodic": hooks}), "32"),
+    ]:
+        assert (reply.status_code, f"may have {limit}" in reply.text) == (400, True), reply.text
+    api.delete(f"/sandboxes/{made}")
+
+
+def test_every_list_in_a_binding_is_limited(api, sandboxes):
+    url = f"/sandboxes/{sandboxes.create(allow('example.com')).id}/credential-vault"
+    swap = {"credential": "token", "placeholder": "HERE", "in": ["header"]}
+    entries = {"hosts": "example.com", "schemes": "https", "ports": 443, "methods": "GET"}
+    too_long = [
+        *(binding("example.com", **{name: [entry] * 65}) for name, entry in entries.items()),
+        binding("example.com", paths=["/"] * 65),
+        binding("example.com", auth=bearer() | {"substitutions": [swap | {"in": ["query"] * 65}]}),
+    ]
+    for each in too_long:
+        reply = api.post(url, json={"credentials": [credential()], "bindings": [each]})
+        assert (reply.status_code, "may have 64" in reply.text) == (400, True), each
 
 
 def test_l8_slow_clients_lose_their_seats_and_streams_keep_theirs(own_node, tmp_path, monkeypatch):

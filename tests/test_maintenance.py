@@ -17,6 +17,7 @@ from opensandbox.models.sandboxes import PVC, Volume
 from cli_support import sandgate
 from lab.network import sh
 from support import Sandboxes, allow, cgroups, eventually
+from tenant_support import create, snapshot_of
 from vault_support import BEARER, bind, received
 
 
@@ -124,15 +125,31 @@ def test_a_restore_replaces_all_of_the_database_or_none(node, sandbox, tmp_path)
     assert not cgroups(later.id)
 
 
+def test_after_a_restore_the_snapshots_that_are_ready_are_those_on_the_node(node, tmp_path):
+    with node.api() as api:
+        source = create(api)
+        kept, deleted = (snapshot_of(api, source) for _ in range(2))
+        succeeds(node, "backup", tmp_path / "backup")
+        api.delete(f"/snapshots/{deleted}").raise_for_status()
+        later = snapshot_of(api, source)
+    node.stop(signal.SIGKILL)
+    succeeds(node, "restore", "--force", tmp_path / "backup")
+    node.start()
+    with node.api() as api:
+        states = {it["id"]: it["status"]["state"] for it in api.get("/snapshots").json()["items"]}
+        assert states == {kept: "Ready", deleted: "Failed", later: "Ready"}
+        create(api, image=None, snapshotId=later)
+
+
 def test_a_restored_sandbox_does_not_take_a_newer_volume_with_it(node, tmp_path):
-    def create(temporary):
+    def mounting(temporary):
         claim = PVC(claimName="data", deleteOnSandboxTermination=temporary)
         return Sandboxes(node).create(volumes=[Volume(name="data", pvc=claim, mountPath="/data")])
 
-    old = create(temporary=True)
+    old = mounting(temporary=True)
     succeeds(node, "backup", tmp_path / "backup")
     old.sdk.kill()
-    create(temporary=False).output("echo kept >/data/file")
+    mounting(temporary=False).output("echo kept >/data/file")
     node.stop()
     succeeds(node, "restore", "--force", tmp_path / "backup")
     node.start()

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cli_support import sandgate
 from lab.node import API, Node
 from lab.world import PRIVATE
-from support import REQUEST, client, eventually
+from support import REQUEST, client
+from tenant_support import SMALL, create, holder, run, snapshot_of
 
 DEFAULT = """
 default = "allow"
@@ -17,7 +17,6 @@ source = { file = "../token" }
 hosts = ["allowed.example"]
 auth = "bearer"
 """
-SMALL = {"resourceLimits": {"cpu": "100m", "memory": "256Mi"}}
 
 
 @pytest.fixture(scope="module")
@@ -64,10 +63,6 @@ def operator(shared):
                 api.delete(f"/{kind}/{item['id']}")
 
 
-def holder(key):
-    return client(base_url=f"http://{API}/v1", headers={"OPEN-SANDBOX-API-KEY": key}, timeout=60)
-
-
 @pytest.fixture
 def acme(operator):
     return holder("acme-key")
@@ -76,21 +71,6 @@ def acme(operator):
 @pytest.fixture
 def zeta(operator):
     return holder("zeta-key")
-
-
-def create(api, **fields):
-    return api.post("/sandboxes", json=REQUEST | SMALL | fields).raise_for_status().json()["id"]
-
-
-def run(api, sandbox, script):
-    key = api.headers["OPEN-SANDBOX-API-KEY"]
-    return sandgate("exec", "--server", API, "--api-key", key, sandbox, "sh", "-c", script)
-
-
-def snapshot_of(api, sandbox):
-    made = api.post(f"/sandboxes/{sandbox}/snapshots").raise_for_status().json()["id"]
-    eventually(lambda: api.get(f"/snapshots/{made}").json()["status"]["state"] == "Ready")
-    return made
 
 
 def test_another_tenant_s_sandbox_is_a_404_on_every_route(operator, acme, zeta):

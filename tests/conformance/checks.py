@@ -1,6 +1,7 @@
 """Questions that several parts of the suite ask of a sandbox."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,11 @@ def limits(sandbox):
     read = "cd /sys/fs/cgroup; cat {} 2>/dev/null".format
     texts = [sandbox.run(read(names))[1] for names in [*files, "pids.max pids/pids.max"]]
     return [int(text.split()[0]) for text in texts]
+
+
+def default_memory():
+    """The limit of a sandbox on one machine that asks for none, in whole MiB."""
+    return min(4 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2) >> 20
 
 
 def cgroups_of(pid):

@@ -61,8 +61,8 @@ class Platform:
     def manager(self):
         return SandboxManagerSync.create(ConnectionConfigSync(domain=API, api_key=self.node.key))
 
-    def snapshot(self, sandbox):
-        made = sandbox.sdk.create_snapshot().id
+    def snapshot(self, sandbox, **options):
+        made = sandbox.sdk.create_snapshot(**options).id
         with self.manager() as manager:
             eventually(lambda: manager.get_snapshot(made).status.state != "Creating", 60)
             status = manager.get_snapshot(made).status
@@ -75,6 +75,10 @@ class Platform:
 
     def holdings(self):
         """All that sandboxes, snapshots and volumes take up."""
+        raise NotImplementedError
+
+    def lose_snapshots(self):
+        """Removes them from the runtime, unknown to the server."""
         raise NotImplementedError
 
     def held_by_server(self):
@@ -111,6 +115,10 @@ class Local(Platform):
                 pids[bundle.name] = self.node.pid(bundle.name)
         return {name: pid for name, pid in pids.items() if Path(f"/proc/{pid}/root").exists()}
 
+    def lose_snapshots(self):
+        for record in self.node.state.glob("images/snapshots/*"):
+            record.unlink()
+
     def holdings(self):
         stored = ["images/snapshots/*", "images/layers/snapshot-*", "images/leases/*"]
         kept = map(self.node.state.glob, [*stored, "data/volumes/*", "node/runtime/pins/*"])
@@ -126,6 +134,10 @@ class Docker(Platform):
         running = [item["Names"][0] for item in self.daemon.get("/containers/json")]
         ids = [name.removeprefix("/sandgate-") for name in running]
         return {sandbox: self.node.pid(sandbox) for sandbox in ids}
+
+    def lose_snapshots(self):
+        found = self.daemon.cli("images", "--quiet", "sandgate-snapshot")
+        self.daemon.cli("rmi", *found.split())
 
     def holdings(self):
         pins = sorted(self.node.state.glob("node/*/pins/*"))

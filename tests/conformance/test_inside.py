@@ -9,7 +9,7 @@ import pytest
 from opensandbox.models.execd import RunCommandOpts
 from opensandbox.models.execd_sync import ExecutionHandlersSync
 
-from conformance.checks import ending, limits
+from conformance.checks import default_memory, ending, limits
 from conformance.platforms import toolbox
 from support import eventually
 
@@ -113,6 +113,10 @@ def test_the_seccomp_filter_and_the_masked_paths_are_ours(sandbox):
     assert sandbox.output("wc -c </proc/kallsyms") == "0"
     # Docker's own profile allows this.
     assert sandbox.run("linux32 true")[0] not in (0, 127)
+
+
+def test_a_sandbox_that_asks_for_no_memory_limit_has_one(sandboxes):
+    assert default_memory() <= limits(sandboxes.create(resource={"cpu": "1"}))[1] >> 20 <= 4096
 
 
 def test_memory_cpu_and_processes_are_limited(sandboxes):

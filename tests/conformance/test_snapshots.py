@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 from opensandbox.models.sandboxes import Host, Volume
 
-from conformance.checks import refusal
+from conformance.checks import limits, refusal
 from conformance.platforms import toolbox
-from support import allow
+from lab.world import ECHO_PORT, OTHER, SITE
+from support import allow, echoes
 from vault_support import BEARER, bind, received
 
 pytestmark = pytest.mark.needs("snapshots")
@@ -34,7 +35,7 @@ def test_a_snapshot_outlives_its_source_and_a_restart(platform, sandboxes):
     assert other.output("cat note") == "before"
 
 
-def test_a_snapshot_has_files_but_no_mount_variable_policy_or_secret(platform, sandboxes, origin):
+def test_a_copy_with_its_own_policy_has_no_mount_variable_or_secret(platform, sandboxes, origin):
     (platform.shared / "mounted").write_text("outside")
     volume = Volume(name="data", host=Host(path=str(platform.shared)), mountPath="/data")
     source = sandboxes.create(allow(origin.name), env={"TOKEN": "private"}, volumes=[volume])
@@ -50,6 +51,50 @@ def test_a_snapshot_has_files_but_no_mount_variable_policy_or_secret(platform, s
     assert received(bind(copy, origin), origin).authorization == BEARER
     roots = "cat /etc/ssl/certs/ca-certificates.crt | grep -c BEGIN"
     assert copy.output(roots) == sandboxes.create().output(roots)
+
+
+def test_a_copy_that_names_no_policy_has_the_rules_that_its_source_had_then(platform, sandboxes):
+    source = sandboxes.create()
+    source.sdk.patch_egress_rules([allow(SITE)])
+    snapshot = platform.snapshot(source)
+    source.sdk.patch_egress_rules([allow(OTHER)])
+    source.sdk.kill()
+    platform.restart()
+
+    copy = sandboxes.create(snapshot_id=snapshot, default=None)
+    for each in [copy, sandboxes.create(snapshot_id=platform.snapshot(copy), default=None)]:
+        assert each.is_refused(OTHER, ECHO_PORT)
+        assert echoes(each.connect(SITE, ECHO_PORT))
+        assert each.sdk.get_egress_policy().default_action == "deny"
+
+
+@pytest.mark.parametrize("mode", ["full", "rootfsOnly"])
+def test_a_snapshot_of_either_mode_passes_on_its_source_s_limits(platform, sandboxes, mode):
+    source = sandboxes.create(resource={"cpu": "500m", "memory": "64Mi"})
+    snapshot = platform.snapshot(source, mode=mode)
+    with platform.manager() as manager:
+        assert manager.get_snapshot(snapshot).mode == mode
+
+    def limits_of_copy(**options):
+        return limits(sandboxes.create(snapshot_id=snapshot, **options))[:2]
+
+    assert limits_of_copy(inherit_snapshot_resources=True) == [50_000, 64 << 20]
+    assert limits_of_copy(resource={"memory": "128Mi"}) == [50_000, 128 << 20]
+    assert limits_of_copy() == [100_000, 2 << 30]
+
+
+def test_a_snapshot_whose_files_are_gone_is_not_ready(platform, sandboxes):
+    source = sandboxes.create()
+    lost = platform.snapshot(source)
+    platform.lose_snapshots()
+    kept = platform.snapshot(source)
+    with platform.node.api() as api:
+        status = api.get(f"/snapshots/{lost}").json()["status"]
+        assert (status["state"], status["reason"]) == ("Failed", "FILES_MISSING")
+        ready = api.get("/snapshots", params={"state": "Ready"}).json()["items"]
+        assert [item["id"] for item in ready] == [kept]
+        assert refusal(sandboxes, snapshot_id=lost)[:2] == (409, "SNAPSHOT_NOT_READY")
+        assert api.delete(f"/snapshots/{lost}").status_code == 204
 
 
 def test_snapshots_stack_and_each_can_be_deleted_while_it_is_in_use(platform, sandboxes):

@@ -143,6 +143,12 @@ impl Stopped {
         if store.authority().await?.is_some() {
             open_authority(&store, &keys::vault_key(&self.key_file, true)?).await?;
         }
+        // Their files stay on the node, and with no record nobody could use or delete them.
+        if self.database.exists()
+            && let Err(error) = store.adopt_snapshots(&self.database).await
+        {
+            eprintln!("Snapshots that are newer than the backup will not be listed: {error}");
+        }
         Ok(store.purge().await?)
     }
 

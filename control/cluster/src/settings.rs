@@ -22,6 +22,8 @@ pub struct Settings {
     pub template: PodTemplateSpec,
     /// What every sandbox gets.
     pub mounts: Vec<Mount>,
+    /// The memory limit, in bytes, of a pod whose template has none.
+    pub default_memory: Option<u64>,
     /// How long a pod may take to be scheduled, pulled and enforced.
     pub start_timeout: Duration,
 }

@@ -72,6 +72,10 @@ impl Store {
         found.ok_or_else(|| Error::Unknown(format!("there is no snapshot {name:?} on this node")))
     }
 
+    pub fn has_snapshot(&self, name: &str) -> Result<bool, Error> {
+        Ok(self.record(Shelf::Snapshots, name).try_exists()?)
+    }
+
     /// Succeeds if it is gone or half made.
     pub fn remove_snapshot(&self, name: &str) -> Result<(), Error> {
         self.forget(Shelf::Snapshots, name)?;

@@ -19,6 +19,7 @@ use std::{collections::BTreeMap, error::Error as StdError, io, os::fd::OwnedFd};
 use async_trait::async_trait;
 pub use docker::{Docker, DockerSettings};
 pub use local::{HOST_IMAGE, Local, LocalSettings};
+pub use profile::Privileges;
 pub use spec::{Command, Credentials, Init, Limits, Mount, Origin, Source, Spec, Stdio};
 use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
 
@@ -45,6 +46,17 @@ pub trait Runtime: Send + Sync + 'static {
     /// Freezes or thaws every process. Succeeds if they are that way already.
     async fn set_paused(&self, id: &str, paused: bool) -> Result<(), Error>;
 
+    /// Resolves when someone else may have frozen or thawed the sandbox. Cancel safe. Only a runtime
+    /// with a daemon that others can ask has such events.
+    async fn freezer_event(&self, _id: &str) {
+        std::future::pending().await
+    }
+
+    /// Whether the sandbox is frozen, after a [`Self::freezer_event`]. `None` if it does not run.
+    async fn is_frozen(&self, _id: &str) -> Result<Option<bool>, Error> {
+        Ok(None)
+    }
+
     /// Changes the limits of a sandbox that runs.
     async fn set_limits(&self, id: &str, limits: Limits) -> Result<(), Error>;
 
@@ -63,6 +75,11 @@ pub trait Runtime: Send + Sync + 'static {
     /// Keeps the files of a paused sandbox, without its mounts, as `snapshot`. It is on disk when
     /// this returns, and outlives the sandbox and its image.
     async fn snapshot(&self, id: &str, snapshot: &str) -> Result<(), Error>;
+
+    /// Those of `snapshots` whose files it does not have.
+    async fn missing_snapshots(&self, snapshots: Vec<String>) -> Result<Vec<String>, Error> {
+        Ok(snapshots)
+    }
 
     /// Succeeds if it is gone or half made. Sandboxes that were made from it keep working.
     async fn remove_snapshot(&self, snapshot: &str) -> Result<(), Error>;

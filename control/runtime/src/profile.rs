@@ -40,6 +40,25 @@ pub(crate) const MASKED: [&str; 12] = [
 pub(crate) const READ_ONLY: [&str; 5] =
     ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
 
+/// The operator's changes to what a sandbox's processes may do.
+#[derive(Debug, Clone)]
+pub struct Privileges {
+    /// Names without `CAP_`, in upper case, or `ALL`.
+    pub drop_capabilities: Vec<String>,
+    pub no_new_privileges: bool,
+}
+
+impl Privileges {
+    /// Those of [`CAPABILITIES`] that are not dropped.
+    pub(crate) fn capabilities(&self) -> Vec<&'static str> {
+        let is_dropped = |name: &str| {
+            let name = name.trim_start_matches("CAP_");
+            self.drop_capabilities.iter().any(|dropped| dropped == name || dropped == "ALL")
+        };
+        CAPABILITIES.into_iter().filter(|name| !is_dropped(name)).collect()
+    }
+}
+
 /// The environment of execd. `image` is laid over our defaults, and our trust settings over that.
 pub(crate) fn environment(
     spec: &Spec,

@@ -47,6 +47,8 @@ pub struct Extras {
     pub runtime: Option<String>,
     /// Absent: the operator's.
     pub tenant: Option<String>,
+    /// Set if the sandbox is the operator's, but took its policy from this tenant's snapshot.
+    pub(crate) policy_tenant: Option<String>,
     pub snapshot: Option<String>,
     pub pool: Option<String>,
     pub(crate) platform: Option<Platform>,
@@ -81,6 +83,31 @@ pub(crate) struct Snapshot {
     pub image: String,
     pub created_at: Timestamp,
     pub status: Status<SnapshotState>,
+    #[serde(default)]
+    pub mode: SnapshotMode,
+    /// Absent in one that an earlier version stored.
+    #[serde(default)]
+    pub source: Option<SnapshotSource>,
+}
+
+/// The policy and the limits that a sandbox had when its snapshot was taken.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct SnapshotSource {
+    pub network_policy: Option<NetworkPolicy>,
+    pub policy_file: Option<String>,
+    /// See [`Record::policy_tenant`].
+    pub policy_tenant: Option<String>,
+    pub cpu_millis: Option<u64>,
+    pub memory_bytes: Option<u64>,
+}
+
+/// Both hold files only: `full` is the most that the runtime can capture.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum SnapshotMode {
+    #[default]
+    Full,
+    RootfsOnly,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -115,6 +142,17 @@ impl Record {
     pub(crate) fn owner(&self) -> &str {
         self.extras.tenant.as_deref().unwrap_or("(operator)")
     }
+
+    /// The tenant whose guardrail binds it, and with whose rights its rules and file are read.
+    pub(crate) fn policy_tenant(&self) -> Option<&str> {
+        self.extras.tenant.as_deref().or(self.extras.policy_tenant.as_deref())
+    }
+
+    /// The one that its request asked for, as Kubernetes and OCI spell it.
+    pub fn architecture(&self) -> Option<&str> {
+        self.extras.platform.as_ref().map(|platform| platform.arch.as_str())
+    }
+
     pub fn wakes_on_access(&self) -> bool {
         self.extras.idle.as_ref().is_some_and(IdlePolicy::wakes)
     }
@@ -126,6 +164,13 @@ impl Record {
 
     pub(crate) fn runtime(&self) -> &str {
         self.extras.runtime.as_deref().unwrap_or("local")
+    }
+}
+
+impl Platform {
+    pub(crate) fn is_native(&self) -> bool {
+        let arch = (self.arch.as_str(), std::env::consts::ARCH);
+        self.os == "linux" && matches!(arch, ("amd64", "x86_64") | ("arm64", "aarch64"))
     }
 }
 

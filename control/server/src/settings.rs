@@ -16,6 +16,8 @@ pub struct Settings {
     pub env: BTreeMap<String, String>,
     pub mounts: Vec<Mount>,
     pub pids: u32,
+    /// The memory limit, in bytes, of a sandbox that is given none.
+    pub default_memory: Option<u64>,
     pub pools: Vec<PoolSettings>,
     pub tenants: Vec<Arc<Tenant>>,
 }

@@ -267,6 +267,7 @@ mod tests {
         let [snapshot] = store.snapshots().await.unwrap().try_into().unwrap();
         assert_eq!((snapshot.sandbox, snapshot.name.as_deref()), (id, Some("first")));
         assert_eq!(snapshot.status.state, crate::record::SnapshotState::Ready);
+        assert!(snapshot.source.is_none());
     }
 
     #[test]

@@ -36,6 +36,7 @@ pub use query::{Bucket, Filter, Order, Page};
 pub use settings::Settings;
 use store::Store;
 use tokio::sync::{oneshot, watch};
+use tokio_util::task::TaskTracker;
 use webhook::Webhook;
 use window::Windows;
 use writer::{Call, Writer};
@@ -52,6 +53,7 @@ pub struct FlowLog {
     writer: mpsc::Sender<Call>,
     written: watch::Receiver<()>,
     losses: Arc<Losses>,
+    deliveries: TaskTracker,
 }
 
 /// Gives each entry that fits a filter once, in order, as it is stored.
@@ -102,10 +104,11 @@ impl FlowLog {
         let ((writer, calls), (announce, written)) = (mpsc::channel(), watch::channel(()));
         let (bell, losses) = (writer.clone(), Arc::<Losses>::default());
         let windows = Windows::new(settings.per_second, move || drop(bell.send(Call::Work)));
+        let deliveries = TaskTracker::new();
         let webhook = match &settings.webhook {
             Some(url) => {
                 let outside = Outside::new(egress).map_err(Error::Start)?;
-                Some(Webhook::start(url.clone(), outside, losses.clone()))
+                Some(Webhook::start(url.clone(), outside, losses.clone(), &deliveries))
             }
             None => None,
         };
@@ -116,7 +119,15 @@ impl FlowLog {
             .name("flow-log".into())
             .spawn(move || sinks.run(&source, &calls, &announce))
             .map_err(Error::Start)?;
-        Ok(Arc::new(Self { enabled: settings.enabled, windows, reader, writer, written, losses }))
+        Ok(Arc::new(Self {
+            enabled: settings.enabled,
+            windows,
+            reader,
+            writer,
+            written,
+            losses,
+            deliveries,
+        }))
     }
 
     /// Gives a sandbox its own quota, and its entries their owner. Call it before the first flow.
@@ -136,6 +147,14 @@ impl FlowLog {
         // Either fails only if the writer has gone, and then there is nothing to wait for.
         let _ = self.writer.send(Call::Flush(done));
         let _ = flushed.await;
+    }
+
+    /// Records no more, and returns when every sink has all that was recorded, or has been given up.
+    pub async fn close(&self) {
+        self.flush().await;
+        let _ = self.writer.send(Call::Stop);
+        self.deliveries.close();
+        self.deliveries.wait().await;
     }
 
     /// Up to `limit` entries that come after `cursor` in `order`. It sees all earlier flows.

@@ -13,6 +13,7 @@ use tokio::{
     sync::mpsc,
     time::{sleep, timeout},
 };
+use tokio_util::task::TaskTracker;
 
 use super::{Entry, Loss, Losses, Outcome};
 use crate::outside::Outside;
@@ -37,11 +38,17 @@ pub(super) struct Webhook {
 }
 
 impl Webhook {
-    pub(super) fn start(url: Uri, outside: Outside, losses: Arc<Losses>) -> Self {
+    /// Its task ends once it has been dropped and its queue is empty.
+    pub(super) fn start(
+        url: Uri,
+        outside: Outside,
+        losses: Arc<Losses>,
+        tasks: &TaskTracker,
+    ) -> Self {
         let (queue, mut queued) = mpsc::channel::<Entry>(MAX_QUEUED);
         let shares = Shares::default();
         let webhook = Self { queue, shares: shares.clone(), losses: losses.clone() };
-        tokio::spawn(async move {
+        tasks.spawn(async move {
             let mut batch = Vec::new();
             while queued.recv_many(&mut batch, MAX_BATCH).await > 0 {
                 if let Err(error) = deliver(&url, &outside, &batch).await {

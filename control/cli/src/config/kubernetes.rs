@@ -8,14 +8,14 @@ use sandgate_server::is_label;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{File, check::Checker};
+use super::{File, check::Checker, runtime::RuntimeKind};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Table {
     namespace: Option<Spanned<String>>,
     image_pull_policy: Option<Spanned<String>>,
-    runtime_class: Option<String>,
+    runtime_class: Option<Spanned<String>>,
     sandbox_create_timeout_seconds: Option<NonZeroU32>,
     agent_service_account: Option<String>,
     pod_template: Option<Spanned<serde_json::Value>>,
@@ -32,7 +32,7 @@ pub(super) fn settings(
     file: &File,
     state_dir: &Path,
 ) -> Result<Option<Kubernetes>, SourceError> {
-    if !file.runtime.is_kubernetes() {
+    if file.runtime.kind(check)? != RuntimeKind::Kubernetes {
         return Ok(None);
     }
     let table = &file.kubernetes;
@@ -58,17 +58,25 @@ pub(super) fn settings(
         tenants.extend(own.map(|own| (tenant.name.get_ref().clone(), own)));
     }
     let seconds = table.sandbox_create_timeout_seconds.map_or(120, NonZeroU32::get);
+    let theirs = file.secure_runtime.runtime_class(check)?;
+    let ours = check.one(&table.runtime_class, |ours| match &theirs {
+        Some(theirs) if theirs != ours => {
+            Err("runtime_class and [secure_runtime] k8s_runtime_class differ; keep one".into())
+        }
+        _ => Ok(ours.clone()),
+    })?;
     let settings = Settings {
         namespace,
         tenants,
         share: state_dir.join("share"),
-        runtime_class: table.runtime_class.clone().or(file.secure_runtime.runtime_class(check)?),
+        runtime_class: ours.or(theirs),
         image_pull_policy: check.one(&table.image_pull_policy, |policy| match policy.as_str() {
             "Always" | "IfNotPresent" | "Never" => Ok(policy.clone()),
             _ => Err("image_pull_policy is \"Always\", \"IfNotPresent\" or \"Never\"".into()),
         })?,
         template: <_>::default(),
         mounts: Vec::new(),
+        default_memory: file.runtime.default_memory(check)?,
         start_timeout: Duration::from_secs(seconds.into()),
     };
     let with_template = check.one(&table.pod_template, |template| {

@@ -8,6 +8,7 @@ mod gateway;
 mod kubernetes;
 mod pools;
 mod runtime;
+mod scope;
 mod tenants;
 
 use std::{
@@ -25,6 +26,7 @@ use sandgate_gateway::Tls;
 use sandgate_policies::{Source, SourceError};
 use sandgate_runtime::{DockerSettings, LocalSettings};
 use sandgate_server::PolicyPaths;
+use scope::Scope;
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -56,6 +58,8 @@ pub(crate) struct Config {
     pub kubernetes: Option<Kubernetes>,
     /// The keys of OpenSandbox's that are in the file, and mean nothing here.
     ignored: Vec<String>,
+    /// Those that the server's runtime does not use, but a command or another runtime does.
+    unused: Vec<&'static str>,
 }
 
 #[derive(Default, Deserialize)]
@@ -108,6 +112,18 @@ struct Vault {
 
 impl Config {
     pub(crate) fn load(path: Option<&Path>) -> Result<Self, SourceError> {
+        Self::read(path, |_| Ok(()))
+    }
+
+    /// Also refuses the keys that would confine a server's sandboxes, but not that of a run.
+    pub(crate) fn load_for_run(path: Option<&Path>) -> Result<Self, SourceError> {
+        Self::read(path, |scope| scope.check_run())
+    }
+
+    fn read(
+        path: Option<&Path>,
+        check_scope: fn(&Scope) -> Result<(), SourceError>,
+    ) -> Result<Self, SourceError> {
         let bytes = path.map(|path| fs::read(path).map_err(|error| SourceError::new(path, error)));
         let path = path.unwrap_or(Path::new(""));
         let source = Source::new(path, &bytes.transpose()?.unwrap_or_default());
@@ -115,6 +131,9 @@ impl Config {
         let source = Source::new(path, text.as_bytes());
         let file: File = source.parse()?;
         let check = Checker(&source);
+        let scope = Scope::of(&source);
+        let unused = scope.check_server(file.runtime.kind(&check)?)?;
+        check_scope(&scope)?;
 
         let server = &file.server;
         let port = server.port.unwrap_or(8080);
@@ -158,6 +177,7 @@ impl Config {
             env: file.docker.sandbox_env.clone(),
             mounts: file.docker.mounts(&check)?,
             pids,
+            default_memory: file.runtime.default_memory(&check)?,
             tenants: tenants::settings(&check, &file, api_key.as_deref(), &pools)?,
             pools,
         };
@@ -178,13 +198,23 @@ impl Config {
             kubernetes: kubernetes::settings(&check, &file, &egress.dir)?,
             egress,
             ignored,
+            unused,
         })
     }
 
-    pub(crate) fn ignored_keys(&self) -> Option<String> {
+    /// A warning that names the keys of OpenSandbox's that mean nothing here.
+    pub(crate) fn foreign_keys(&self) -> Option<String> {
         let keys = self.ignored.join(", ");
         (!keys.is_empty())
             .then(|| format!("these keys of OpenSandbox's have no meaning here: {keys}"))
+    }
+
+    /// A warning that names every key that the server accepts and does not use.
+    pub(crate) fn ignored_keys(&self) -> Option<String> {
+        let keys = self.unused.join(", ");
+        let unused = (!keys.is_empty())
+            .then(|| format!("the server's runtime does not use these keys: {keys}"));
+        self.foreign_keys().into_iter().chain(unused).reduce(|both, more| format!("{both}; {more}"))
     }
 
     pub(crate) fn database(&self) -> PathBuf {

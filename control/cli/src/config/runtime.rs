@@ -1,9 +1,11 @@
 //! `[runtime]`, and OpenSandbox's `[docker]` and `[secure_runtime]`.
 
-use std::{collections::BTreeMap, fs, num::NonZeroU32, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, fmt, fs, num::NonZeroU32, path::PathBuf, time::Duration};
 
+use nix::sys::sysinfo::sysinfo;
+use rustix::thread::CapabilitySet;
 use sandgate_policies::{Source, SourceError};
-use sandgate_runtime::{DockerSettings, Limits, LocalSettings, Mount, Origin};
+use sandgate_runtime::{DockerSettings, Limits, LocalSettings, Mount, Origin, Privileges};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -13,6 +15,8 @@ use super::{
 };
 
 const DISK_QUOTA: u64 = 20 << 30;
+/// Twice what the SDKs ask for: room for a compiler or a browser.
+const DEFAULT_MEMORY: u64 = 4 << 30;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -20,6 +24,7 @@ pub(super) struct Runtime {
     r#type: Option<Spanned<String>>,
     /// For the local runtime.
     oci_runtime: Option<String>,
+    default_memory: Option<Spanned<check::Amount>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -45,11 +50,45 @@ pub(super) struct SecureRuntime {
     k8s_runtime_class: Option<String>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum RuntimeKind {
+    Local,
+    Docker,
+    Kubernetes,
+}
+
+impl fmt::Display for RuntimeKind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Local => "local",
+            Self::Docker => "docker",
+            Self::Kubernetes => "kubernetes",
+        })
+    }
+}
+
 impl Runtime {
-    pub(super) fn is_kubernetes(&self) -> bool {
-        self.r#type
-            .as_ref()
-            .is_some_and(|name| name.get_ref().trim().eq_ignore_ascii_case("kubernetes"))
+    pub(super) fn kind(&self, check: &Checker) -> Result<RuntimeKind, SourceError> {
+        let kind =
+            check.one(&self.r#type, |name| match name.trim().to_ascii_lowercase().as_str() {
+                "local" => Ok(RuntimeKind::Local),
+                "docker" => Ok(RuntimeKind::Docker),
+                "kubernetes" => Ok(RuntimeKind::Kubernetes),
+                _ => Err(format!(
+                    "{name:?} is not a runtime; use \"local\", \"docker\" or \"kubernetes\""
+                )),
+            })?;
+        Ok(kind.unwrap_or(RuntimeKind::Local))
+    }
+
+    /// In bytes. `None` if the operator wants no limit.
+    pub(super) fn default_memory(&self, check: &Checker) -> Result<Option<u64>, SourceError> {
+        let given = check.one(&self.default_memory, |amount| size_or_none(&amount.0, "4Gi"))?;
+        // A limit that the node cannot reach protects nothing. A cluster's nodes are not known here.
+        let is_one_machine = self.kind(check)? != RuntimeKind::Kubernetes;
+        let node = sysinfo().ok().filter(|_| is_one_machine);
+        let usual = node.map_or(DEFAULT_MEMORY, |node| DEFAULT_MEMORY.min(node.ram_total() / 2));
+        Ok(given.unwrap_or(Some(usual)))
     }
 }
 
@@ -68,6 +107,20 @@ impl SecureRuntime {
 impl Docker {
     pub(super) fn pids(&self) -> u32 {
         self.pids_limit.map_or(Limits::default().pids, NonZeroU32::get)
+    }
+
+    fn privileges(&self, check: &Checker) -> Result<Privileges, SourceError> {
+        let drop_capabilities = check.all(&self.drop_capabilities, |given| {
+            let name = given.trim().to_ascii_uppercase().trim_start_matches("CAP_").to_owned();
+            match name == "ALL" || CapabilitySet::from_name(&name).is_some() {
+                true => Ok(name),
+                false => Err(format!("drop_capabilities: {given:?} is not a Linux capability")),
+            }
+        })?;
+        Ok(Privileges {
+            drop_capabilities,
+            no_new_privileges: self.no_new_privileges.unwrap_or(true),
+        })
     }
 
     pub(super) fn mounts(&self, check: &Checker) -> Result<Vec<Mount>, SourceError> {
@@ -103,23 +156,19 @@ pub(super) fn local(
             ..file.images.clone()
         },
         data_dir: absolute(egress.dir.join("data")),
+        privileges: file.docker.privileges(check)?,
         disk_quota: disk_quota(check, file)?,
     })
 }
 
-/// `None` if the runtime is the local one.
+/// `None` if the runtime is another.
 pub(super) fn docker(check: &Checker, file: &File) -> Result<Option<DockerSettings>, SourceError> {
     let File { runtime, docker, secure_runtime, .. } = file;
-    let is_docker =
-        check.one(&runtime.r#type, |name| match name.trim().to_ascii_lowercase().as_str() {
-            "local" | "kubernetes" => Ok(false),
-            "docker" => Ok(true),
-            _ => Err(format!(
-                "{name:?} is not a runtime; use \"local\", \"docker\" or \"kubernetes\""
-            )),
-        })?;
     check.one(&docker.network_mode, |mode| match mode.trim().to_ascii_lowercase().as_str() {
-        "bridge" | "none" => Ok(()),
+        "bridge" => Ok(()),
+        "none" => Err("a sandbox always has a link, so network_mode = \"none\" would cut nothing \
+            off; remove it, and set [egress] guardrail to a file that allows nothing"
+            .into()),
         "host" => Err("a sandbox on the host's network has no link of its own to filter, so no \
             policy could be enforced; remove network_mode"
             .into()),
@@ -127,6 +176,9 @@ pub(super) fn docker(check: &Checker, file: &File) -> Result<Option<DockerSettin
             remove network_mode, and open what it needs with a rule"
             .into()),
     })?;
+    if runtime.kind(check)? != RuntimeKind::Docker {
+        return Ok(None);
+    }
     let set =
         |value: &Option<Spanned<String>>| value.clone().filter(|text| !text.get_ref().is_empty());
     let [apparmor, seccomp, kind, named] = [
@@ -136,21 +188,6 @@ pub(super) fn docker(check: &Checker, file: &File) -> Result<Option<DockerSettin
         &secure_runtime.docker_runtime,
     ]
     .map(set);
-    if is_docker != Some(true) {
-        // Hardening that was asked for must not be dropped in silence.
-        let (asked, cause) = match runtime.is_kubernetes() {
-            true => {
-                (vec![&apparmor, &seccomp], "this key is for Docker; use [kubernetes] pod_template")
-            }
-            false => (
-                vec![&apparmor, &seccomp, &kind, &named],
-                "this key needs [runtime] type = \"docker\"; the local runtime has oci_runtime",
-            ),
-        };
-        let asked = asked.into_iter().flatten();
-        check.all(asked.chain(&docker.drop_capabilities), |_| Err::<(), _>(cause.into()))?;
-        return Ok(None);
-    }
     let usual = check.one(&kind, |kind| match kind.to_ascii_lowercase().as_str() {
         "gvisor" => Ok("runsc".to_owned()),
         "kata" => Ok("kata-runtime".to_owned()),
@@ -159,10 +196,7 @@ pub(super) fn docker(check: &Checker, file: &File) -> Result<Option<DockerSettin
         }
     })?;
     Ok(Some(DockerSettings {
-        drop_capabilities: check.all(&docker.drop_capabilities, |name| {
-            Ok(name.trim().to_ascii_uppercase().trim_start_matches("CAP_").to_owned())
-        })?,
-        no_new_privileges: docker.no_new_privileges.unwrap_or(true),
+        privileges: docker.privileges(check)?,
         apparmor_profile: apparmor.map(Spanned::into_inner),
         seccomp_profile: check.one(&seccomp, |name| seccomp_profile(check.0, name))?,
         runtime: named.map(Spanned::into_inner).or(usual),
@@ -172,15 +206,17 @@ pub(super) fn docker(check: &Checker, file: &File) -> Result<Option<DockerSettin
 }
 
 fn disk_quota(check: &Checker, file: &File) -> Result<Option<u64>, SourceError> {
-    let given = check.one(&file.storage.sandbox_quota, |text| match text.trim() {
-        "0" => Ok(None),
-        _ => sandgate_server::memory_bytes(text).map(Some).map_err(|_| {
-            format!(
-                "{text:?} is not a size such as \"20Gi\" (at least \"16Mi\"), or \"0\" for none"
-            )
-        }),
-    })?;
+    let given = check.one(&file.storage.sandbox_quota, |text| size_or_none(text, "20Gi"))?;
     Ok(given.unwrap_or(Some(DISK_QUOTA)))
+}
+
+fn size_or_none(text: &str, example: &str) -> Result<Option<u64>, String> {
+    if text.trim() == "0" {
+        return Ok(None);
+    }
+    sandgate_server::memory_bytes(text).map(Some).map_err(|_| {
+        format!("{text:?} is not a size such as {example:?} (at least \"16Mi\"), or \"0\" for none")
+    })
 }
 
 fn seccomp_profile(source: &Source, name: &str) -> Result<String, String> {

@@ -5,10 +5,12 @@ mod console;
 mod options;
 mod report;
 mod scratch;
+mod sinks;
 
 use std::{
     collections::{BTreeMap, HashMap},
     env,
+    io::{self, Write},
     path::Path,
     sync::Arc,
     time::Duration,
@@ -21,10 +23,11 @@ pub(crate) use options::Options;
 use report::Report;
 use sandgate_egress::{Authority, Egress, Grants, Sandbox, Settings, SubnetChoice};
 use sandgate_policies::PolicyFile;
-use sandgate_runtime::{Command, Init, Limits, Local, Runtime, Source, Spec, Stdio};
+use sandgate_runtime::{Cause, Command, Init, Limits, Local, Runtime, Source, Spec, Stdio};
 use sandgate_server::{Catalog, new_id};
 use scratch::Scratch;
 pub(crate) use scratch::janitor;
+use sinks::Sinks;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -58,7 +61,8 @@ struct Job {
 
 /// Returns the command's exit code.
 pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
-    let config = Config::load(options.config.as_deref())?;
+    let config = Config::load_for_run(options.config.as_deref())?;
+    config.foreign_keys().inspect(|warning| tracing::warn!("{warning}"));
     let grants = grants(&Catalog::load(config.policies.clone())?, &options)?;
     preflight::check(Some(&config.local.program))?;
     let mut published = Vec::new();
@@ -82,6 +86,7 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
 
     let scratch = Scratch::create(&config.private_dir("runs")?, &job.id).await?;
     let outcome = async {
+        let sinks = Sinks::open(&config, &scratch.flow_log())?;
         let (settings, runtime_dir) = (
             Settings {
                 dir: scratch.network_dir(),
@@ -92,13 +97,14 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
         );
         let (runtime, egress) = tokio::join!(
             Local::new(&runtime_dir, &roots, config.local),
-            Egress::start(settings, authority, HashMap::new(), report.clone())
+            Egress::start(settings, authority, HashMap::new(), sinks.with(report.clone()))
         );
         let (runtime, (egress, _)) = (runtime?, egress?);
         let id = job.id.clone();
-        let code = job.execute(&runtime, &egress).await;
+        let code = job.execute(&runtime, &egress, &config.sandboxes).await;
         runtime.destroy(&id).await?;
         egress.stop().await?;
+        sinks.close().await;
         // If stderr has gone, the exit code still has to be passed on.
         let _ = report.print(egress.lost_events().count());
         code
@@ -109,19 +115,25 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
 }
 
 impl Job {
-    async fn execute(mut self, runtime: &Local, egress: &Arc<Egress>) -> anyhow::Result<u8> {
+    async fn execute(
+        mut self,
+        runtime: &Local,
+        egress: &Arc<Egress>,
+        settings: &sandgate_server::Settings,
+    ) -> anyhow::Result<u8> {
         let Options { mount, env: given, cpu, memory, command, .. } = self.options;
         let stdio = console::stdio();
         let term = env::var("TERM").ok().filter(|_| matches!(stdio, Stdio::Terminal { .. }));
         let term = term.map(|term| ("TERM".to_owned(), term));
-        let env =
-            BTreeMap::from_iter(term.into_iter().chain(given).chain(self.grants.placeholders()));
+        let env = term.into_iter().chain(settings.env.clone()).chain(given);
+        let env = BTreeMap::from_iter(env.chain(self.grants.placeholders()));
+        let memory = memory.or(settings.default_memory);
         let spec = Spec {
             id: self.id,
             source: self.source,
             init: Init::Command(Command { words: command, env, stdio }),
-            limits: Limits { cpu_millis: cpu, memory_bytes: memory, ..Limits::default() },
-            mounts: mount,
+            limits: Limits { cpu_millis: cpu, memory_bytes: memory, pids: settings.pids },
+            mounts: settings.mounts_with(mount),
             nameserver: egress.edge_address(),
         };
         let rules = egress.compile(self.grants).await?;
@@ -147,6 +159,13 @@ impl Job {
             }
         };
         attached.finish();
+        if let (Cause::OutOfMemory, Some(bytes)) = (exit.cause, memory) {
+            let limit = bytes >> 20;
+            let _ = writeln!(
+                io::stderr(),
+                "sandgate: killed at the memory limit of {limit} MiB; raise it with --memory"
+            );
+        }
         exit.code.context("the command's exit code was lost")
     }
 }

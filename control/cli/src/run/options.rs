@@ -17,7 +17,7 @@ use crate::arguments;
     or else the public internet is open."
 )]
 pub(crate) struct Options {
-    /// The server configuration, for [egress], [images], [quota], sandbox_quota, mtu and state_dir
+    /// The server configuration, for all that it says of sandboxes, egress and images
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// A policy file
@@ -44,7 +44,7 @@ pub(crate) struct Options {
     /// Limit CPU, as in 2 or 500m
     #[arg(long, value_name = "AMOUNT", value_parser = cpu_millis)]
     pub cpu: Option<u64>,
-    /// Limit memory, as in 512Mi
+    /// Limit memory, as in 512Mi [default: the configuration's default_memory, or 4Gi]
     #[arg(long, value_name = "AMOUNT", value_parser = memory_bytes)]
     pub memory: Option<u64>,
     /// The command and its arguments

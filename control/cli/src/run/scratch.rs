@@ -15,6 +15,7 @@ use sandgate_runtime::Local;
 
 const RUNTIME: &str = "runtime";
 const NETWORK: &str = "network";
+const FLOW_LOG: &str = "flows.db";
 
 pub(super) struct Scratch {
     dir: PathBuf,
@@ -67,6 +68,10 @@ impl Scratch {
         self.dir.join(NETWORK)
     }
 
+    pub(super) fn flow_log(&self) -> PathBuf {
+        self.dir.join(FLOW_LOG)
+    }
+
     pub(super) async fn remove(mut self) -> anyhow::Result<()> {
         sweep(&self.dir).await?;
         self.janitor.kill()?;
@@ -84,6 +89,7 @@ pub(crate) async fn janitor(dir: PathBuf) -> anyhow::Result<()> {
 async fn sweep(dir: &Path) -> anyhow::Result<()> {
     Local::dismantle(&dir.join(RUNTIME)).await?;
     sandgate_egress::dismantle(&dir.join(NETWORK))?;
+    sandgate_server::Store::remove(&dir.join(FLOW_LOG))?;
     if dir.exists() {
         fs::remove_dir(dir)?;
     }

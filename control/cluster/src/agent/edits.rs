@@ -135,7 +135,10 @@ impl Agent {
                 Ok(()) | Err(Error::NotFound(_)) => None,
                 Err(Error::Refused { message, .. }) => Some(message),
                 Err(
-                    error @ (Error::UnknownPolicy(_) | Error::Policy(_) | Error::Unenforceable(_)),
+                    error @ (Error::TooMuchMetadata(_)
+                    | Error::UnknownPolicy(_)
+                    | Error::Policy(_)
+                    | Error::Unenforceable(_)),
                 ) => Some(chain(&error)),
                 Err(error) => return Err(error),
             };

@@ -1,6 +1,7 @@
 //! A sandbox's pod: one container that runs a held execd, so that no code of the image runs before
 //! the node's agent filters the pod.
 
+mod memory;
 mod state;
 mod strict;
 #[cfg(test)]
@@ -79,6 +80,9 @@ pub(crate) fn build(
     let entrypoint: Vec<String> = entrypoint.into_iter().flatten().flatten().collect();
     hold(container, settings);
     gate(&mut spec, settings);
+    if let Some(bytes) = settings.default_memory {
+        memory::limit_by_default(&mut spec, bytes);
+    }
 
     let metadata = ObjectMeta {
         name: Some(name.to_owned()),

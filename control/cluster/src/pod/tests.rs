@@ -13,6 +13,7 @@ pub(crate) fn settings() -> Settings {
         image_pull_policy: Some("Never".into()),
         template: PodTemplateSpec::default(),
         mounts: Vec::new(),
+        default_memory: Some(4 << 30),
         start_timeout: Duration::from_secs(60),
     }
 }

@@ -134,6 +134,10 @@ impl Replica {
         // A template may name no path of the node, but these the operator has allowed.
         pod::mount(&mut pod, &mounts);
         pod::conceal(&mut pod);
+        if let Some(arch) = record.architecture() {
+            let selector = pod.spec.get_or_insert_default().node_selector.get_or_insert_default();
+            selector.entry("kubernetes.io/arch".into()).or_insert_with(|| arch.into());
+        }
         let sandbox = self.register(&mut record, &pod).await?.ok_or(Error::Taken)?;
         pod.owner_references_mut().extend(sandbox.controller_owner_ref(&()));
 

@@ -17,7 +17,7 @@ use serde_json::json;
 use super::{Daemon, DockerSettings, OWNER, fitting, image::Image};
 use crate::{
     Error, Limits, Spec, execd,
-    profile::{self, CAPABILITIES, CPU_PERIOD_MICROS, MASKED, READ_ONLY},
+    profile::{self, CPU_PERIOD_MICROS, MASKED, READ_ONLY},
     seccomp,
 };
 
@@ -77,20 +77,30 @@ impl Template {
             )));
         }
 
-        let dropped =
-            |name: &str| settings.drop_capabilities.iter().any(|it| it == name || it == "ALL");
-        let capabilities = CAPABILITIES.iter().map(|name| name.trim_start_matches("CAP_"));
+        // Without AppArmor, Docker takes a profile's name and confines nothing.
+        let has_apparmor =
+            info.security_options.iter().flatten().any(|option| option.contains("name=apparmor"));
+        if !has_apparmor && settings.apparmor_profile.as_ref().is_some_and(|it| it != "unconfined")
+        {
+            return Err(Error::Unavailable(
+                "[docker] apparmor_profile would have no effect, because Docker does not use \
+                 AppArmor on this node. Enable AppArmor, or remove the key"
+                    .into(),
+            ));
+        }
+
+        let capabilities = settings.privileges.capabilities().into_iter();
         let seccomp = settings.seccomp_profile.unwrap_or_else(default_seccomp);
         let mut security = vec![
             format!("seccomp={seccomp}"),
-            format!("no-new-privileges={}", settings.no_new_privileges),
+            format!("no-new-privileges={}", settings.privileges.no_new_privileges),
         ];
         security.extend(settings.apparmor_profile.map(|name| format!("apparmor={name}")));
         Ok(Self {
             owner: owner.to_owned(),
             execd,
             named_runtime: runtime.filter(|name| name != RUNC),
-            capabilities: capabilities.filter(|name| !dropped(name)).map(String::from).collect(),
+            capabilities: capabilities.map(|name| name.trim_start_matches("CAP_").into()).collect(),
             security,
             // The kernel's default for a tmpfs. Its pages count against the memory limit.
             shm_bytes: info.mem_total.map(|bytes| bytes / 2),

@@ -38,7 +38,7 @@ use survey::Landings;
 use tokio_util::task::AbortOnDropHandle;
 use watch::Watch;
 
-use crate::{Console, Error, Exit, Found, Limits, Runtime, Spec, disk::Quota, execd};
+use crate::{Console, Error, Exit, Found, Limits, Privileges, Runtime, Spec, disk::Quota, execd};
 
 /// The label on our containers and volumes. Its value is the state directory's identity.
 const OWNER: &str = "sandgate.owner";
@@ -58,11 +58,9 @@ pub struct Docker {
 }
 
 /// OpenSandbox's `[docker]` hardening keys, and its `[secure_runtime]`.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 pub struct DockerSettings {
-    /// Names without `CAP_`, in upper case. They go besides those that no sandbox ever has.
-    pub drop_capabilities: Vec<String>,
-    pub no_new_privileges: bool,
+    pub privileges: Privileges,
     pub apparmor_profile: Option<String>,
     /// The profile's JSON, or `unconfined`. Absent: the one that the local runtime uses.
     pub seccomp_profile: Option<String>,
@@ -143,6 +141,16 @@ impl Runtime for Docker {
         }
     }
 
+    async fn freezer_event(&self, id: &str) {
+        self.watch.freezer_event(id).await;
+    }
+
+    async fn is_frozen(&self, id: &str) -> Result<Option<bool>, Error> {
+        let Some(container) = self.watch.container(id) else { return Ok(None) };
+        let state = self.daemon.state(&container).await?;
+        Ok(state.filter(|state| state.running == Some(true)).and_then(|state| state.paused))
+    }
+
     async fn set_limits(&self, id: &str, limits: Limits) -> Result<(), Error> {
         const DOING: &str = "change the sandbox's limits";
         let container = self.container(id, DOING)?;
@@ -189,6 +197,10 @@ impl Runtime for Docker {
 
     async fn snapshot(&self, id: &str, snapshot: &str) -> Result<(), Error> {
         self.snapshots.take(&self.container(id, "take the snapshot")?, snapshot).await
+    }
+
+    async fn missing_snapshots(&self, snapshots: Vec<String>) -> Result<Vec<String>, Error> {
+        self.snapshots.missing(snapshots).await
     }
 
     async fn remove_snapshot(&self, snapshot: &str) -> Result<(), Error> {

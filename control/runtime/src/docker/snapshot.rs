@@ -1,6 +1,11 @@
 //! Snapshots, as images that Docker commits. Its commit leaves out every mount.
 
-use std::{collections::HashMap, fs::File, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    fs::File,
+    sync::Arc,
+    time::Duration,
+};
 
 use bollard::{
     models::{ContainerConfig, ImageInspect},
@@ -41,6 +46,21 @@ impl Snapshots {
         found.map(Image::from).ok_or_else(|| {
             Error::UnknownImage(format!("the image of snapshot {snapshot} is no longer in Docker"))
         })
+    }
+
+    pub(super) async fn missing(&self, mut snapshots: Vec<String>) -> Result<Vec<String>, Error> {
+        let pattern = match &snapshots[..] {
+            [] => return Ok(snapshots),
+            [only] => self.reference(only),
+            _ => self.reference("*"),
+        };
+        let filters = Some(HashMap::from([("reference".to_owned(), vec![pattern])]));
+        let options = ListImagesOptions { filters, ..Default::default() };
+        let images = self.daemon.api.list_images(Some(options)).await;
+        let images = images.map_err(self.daemon.failed("list the snapshots"))?;
+        let present: HashSet<_> = images.into_iter().flat_map(|image| image.repo_tags).collect();
+        snapshots.retain(|snapshot| !present.contains(&self.reference(snapshot)));
+        Ok(snapshots)
     }
 
     pub(super) async fn take(&self, container: &str, snapshot: &str) -> Result<(), Error> {

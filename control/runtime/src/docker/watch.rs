@@ -1,4 +1,4 @@
-//! Which container each sandbox has, and how it ended. Docker's events say when to look.
+//! Which container each sandbox has, and what became of it. Docker's events say when to look.
 
 use std::{
     collections::HashMap,
@@ -12,7 +12,10 @@ use bollard::{
 };
 use futures_util::StreamExt;
 use parking_lot::Mutex;
-use tokio::{sync::watch::Sender, time::sleep};
+use tokio::{
+    sync::{Notify, watch::Sender},
+    time::sleep,
+};
 
 use super::{Daemon, OWNER, container::SANDBOX};
 use crate::{Cause, Error, Exit};
@@ -29,6 +32,8 @@ pub(super) struct Watch {
 struct Tracked {
     container: String,
     exit: Sender<Option<Exit>>,
+    /// It may have been paused or unpaused.
+    freezer: Notify,
 }
 
 impl Watch {
@@ -38,7 +43,11 @@ impl Watch {
 
     /// Call it before the container starts, so that no event is missed.
     pub(super) fn track(&self, id: &str, container: &str) {
-        let tracked = Tracked { container: container.to_owned(), exit: Sender::new(None) };
+        let tracked = Tracked {
+            container: container.to_owned(),
+            exit: Sender::new(None),
+            freezer: Notify::new(),
+        };
         self.sandboxes.lock().insert(id.to_owned(), Arc::new(tracked));
     }
 
@@ -70,6 +79,14 @@ impl Watch {
         exit.wait_for(Option::is_some).await.ok().and_then(|exit| *exit).unwrap_or(REMOVED)
     }
 
+    /// An event that nobody waits for is kept for the next call.
+    pub(super) async fn freezer_event(&self, id: &str) {
+        match self.get(id) {
+            Some(tracked) => tracked.freezer.notified().await,
+            None => std::future::pending().await,
+        }
+    }
+
     /// Never returns. While Docker is away its containers may well run on, so nothing is concluded.
     pub(super) async fn follow(self: Arc<Self>, owner: String) {
         let mut was_there = true;
@@ -94,11 +111,12 @@ impl Watch {
         let all: Vec<_> = self.sandboxes.lock().values().cloned().collect();
         for tracked in all {
             tracked.end(exit_of(self.daemon.state(&tracked.container).await?));
+            tracked.freezer.notify_one();
         }
 
         let filters = HashMap::from([
             ("type".into(), vec!["container".into()]),
-            ("event".into(), vec!["die".into(), "destroy".into()]),
+            ("event".into(), ["die", "destroy", "pause", "unpause"].map(String::from).into()),
             ("label".into(), vec![format!("{OWNER}={owner}")]),
         ]);
         let options =
@@ -119,6 +137,10 @@ impl Watch {
         }) else {
             return Ok(());
         };
+        if matches!(event.action.as_deref(), Some("pause" | "unpause")) {
+            tracked.freezer.notify_one();
+            return Ok(());
+        }
         // One that runs again was restarted by hand. It has lost its network and its entrypoint.
         let code = attributes.get("exitCode").and_then(|code| code.parse().ok());
         let restarted = Exit { code, cause: Cause::Ended };

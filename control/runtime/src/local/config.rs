@@ -10,8 +10,8 @@ use super::{
     overlay::ROOT,
 };
 use crate::{
-    Command, Init, Limits, Spec, Stdio, directories, execd,
-    profile::{self, CAPABILITIES, CPU_PERIOD_MICROS, MASKED, READ_ONLY},
+    Command, Init, Limits, Privileges, Spec, Stdio, directories, execd,
+    profile::{self, CPU_PERIOD_MICROS, MASKED, READ_ONLY},
     seccomp,
 };
 
@@ -19,6 +19,7 @@ use crate::{
 pub(super) fn of(
     spec: &Spec,
     fitting: &Fitting,
+    privileges: &Privileges,
     execd: &Path,
     network: &str,
     sources: &[PathBuf],
@@ -40,7 +41,7 @@ pub(super) fn of(
         "ociVersion": "1.0.2",
         "hostname": spec.id,
         "root": {"path": ROOT},
-        "process": process(spec, fitting),
+        "process": process(spec, fitting, privileges),
         "mounts": mounts,
         "linux": {
             "namespaces": namespaces,
@@ -58,20 +59,21 @@ pub(super) fn of(
     })
 }
 
-fn process(spec: &Spec, fitting: &Fitting) -> Value {
+fn process(spec: &Spec, fitting: &Fitting, privileges: &Privileges) -> Value {
     let (account, open_files) = (&fitting.account, profile::open_files());
     let mut env = fitting.env.clone();
     if account.uid != 0 && matches!(spec.init, Init::Held { .. }) {
         env.push(directories::env_file());
     }
-    let held: &[&str] = if account.uid == 0 { &CAPABILITIES } else { &[] };
+    let bounding = privileges.capabilities();
+    let held: &[&str] = if account.uid == 0 { &bounding } else { &[] };
     let mut process = json!({
         "args": execd::command_line(&spec.init),
         "env": profile::environment(spec, env),
         "cwd": fitting.working_dir,
         "user": {"uid": account.uid, "gid": account.gid, "additionalGids": account.groups},
-        "capabilities": {"bounding": CAPABILITIES, "effective": held, "permitted": held},
-        "noNewPrivileges": true,
+        "capabilities": {"bounding": bounding, "effective": held, "permitted": held},
+        "noNewPrivileges": privileges.no_new_privileges,
         "rlimits": [{"type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files}],
     });
     if let Init::Command(Command { stdio: Stdio::Terminal { rows, columns }, .. }) = spec.init {

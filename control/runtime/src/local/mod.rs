@@ -44,7 +44,7 @@ use sandgate_images::{Store, remove_tree};
 use volumes::Volumes;
 
 use crate::{
-    Console, Error, Exit, Found, Limits, Origin, Runtime, Spec,
+    Console, Error, Exit, Found, Limits, Origin, Privileges, Runtime, Spec,
     disk::{Gauge, Quota},
     execd, pin, unblock,
 };
@@ -64,12 +64,14 @@ pub struct LocalSettings {
     pub data_dir: PathBuf,
     /// The bytes that each sandbox's own files may take up.
     pub disk_quota: Option<u64>,
+    pub privileges: Privileges,
 }
 
 pub struct Local {
     dir: PathBuf,
     execd: PathBuf,
     runc: Runc,
+    privileges: Privileges,
     store: Store,
     fittings: Fittings,
     volumes: Volumes,
@@ -110,6 +112,7 @@ impl Local {
             Ok(Self {
                 execd: execd::install(&dir)?,
                 runc: Runc::choose(&dir, &settings.program)?,
+                privileges: settings.privileges,
                 fittings: Fittings::new(&dir, roots, store.clone(), &in_use)?,
                 volumes: Volumes(settings.data_dir.join("volumes")),
                 quota: Quota::start(settings.disk_quota, Gauge::new(dir.clone())),
@@ -207,10 +210,11 @@ impl Runtime for Local {
             let survey = survey.map_err(Error::during("follow the mounts' targets"))?;
             spec.mounts = survey.settle(&spec.mounts, &sources)?;
         }
+        let privileges = self.privileges.clone();
         let created = unblock(move || {
             let network = namespace::new_network()?;
             let path = format!("/proc/{}/fd/{}", std::process::id(), network.as_raw_fd());
-            let config = config::of(&spec, &fitted, &execd, &path, &sources);
+            let config = config::of(&spec, &fitted, &privileges, &execd, &path, &sources);
             let stack = bundle.write(&spec, &image, &fitted, &config)?;
             lease.map_or(Ok(()), |lease| lease.hand_over(&spec.id, &bundle.dir))?;
             let (theirs, unstarted) = (network.try_clone()?, Some((network, stack)));
@@ -325,6 +329,20 @@ impl Runtime for Local {
         let (bundle, store, name) =
             (bundle_in(&self.dir, id), self.store.clone(), snapshot.to_owned());
         source::with_store(move || bundle.commit(&store, &name)).await
+    }
+
+    async fn missing_snapshots(&self, snapshots: Vec<String>) -> Result<Vec<String>, Error> {
+        let store = self.store.clone();
+        source::with_store(move || {
+            let mut missing = Vec::new();
+            for name in snapshots {
+                if !store.has_snapshot(&name)? {
+                    missing.push(name);
+                }
+            }
+            Ok(missing)
+        })
+        .await
     }
 
     async fn remove_snapshot(&self, snapshot: &str) -> Result<(), Error> {

@@ -10,7 +10,7 @@ use axum::{
 use http::{StatusCode, header};
 use jiff::{SignedDuration, Timestamp};
 use sandgate_policies::NetworkPolicy;
-use sandgate_runtime::Credentials;
+use sandgate_runtime::{Credentials, HOST_IMAGE};
 use serde::{Deserialize, de::IgnoredAny};
 use utoipa::ToSchema;
 use zeroize::Zeroizing;
@@ -47,8 +47,8 @@ const MAX_ARGUMENT: usize = (128 << 10) - 1;
 
 type Map = BTreeMap<String, String>;
 
-/// Give one of `image`, `snapshotId` and `extensions.poolRef`. An image needs `entrypoint`, and all
-/// but a pool need `resourceLimits`.
+/// Give one of `image`, `snapshotId` and `extensions.poolRef`. An image needs `entrypoint` and
+/// `resourceLimits`. With `snapshotId` and no policy, the sandbox gets that of the snapshot's source.
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[schema(examples(json!({"image": {"uri": "host"}, "entrypoint": ["sleep", "infinity"],
@@ -60,7 +60,8 @@ pub(super) struct CreateRequest {
     /// Seconds until it expires. Null: it never does.
     #[schema(minimum = 60)]
     timeout: Option<i64>,
-    /// `cpu`, as in `500m`, and `memory`, as in `512Mi`.
+    /// `cpu`, as in `500m`, and `memory`, as in `512Mi`. One that is left out comes from the pool or
+    /// the snapshot's source. Failing that, `memory` is the server's default.
     resource_limits: Option<BTreeMap<String, String>>,
     env: Option<BTreeMap<String, Option<String>>>,
     metadata: Option<BTreeMap<String, String>>,
@@ -140,7 +141,7 @@ impl CreateRequest {
         };
         let sidecar = (self.env.iter().flat_map(BTreeMap::keys))
             .find(|name| name.starts_with(SIDECAR_VARIABLES) && *name != HARMLESS_SIDECAR_VARIABLE);
-        let foreign = self.platform.as_ref().filter(|platform| !is_native(platform));
+        let foreign = self.platform.as_ref().filter(|platform| !platform.is_native());
         let mut all = (fields.chain(volumes).map(str::to_owned))
             .chain(sidecar.map(|name| format!("env.{name}, a setting of OpenSandbox's sidecar")))
             .chain(unknown("extensions", &self.extensions, |key| {
@@ -172,15 +173,17 @@ impl CreateRequest {
         };
         entrypoint.iter().try_for_each(|word| check_argument("entrypoint", word))?;
 
-        let is_pooled = matches!(basis, Basis::Pool { .. });
-        let resources = (self.resource_limits.or(is_pooled.then(Map::new)))
-            .ok_or_else(|| required("resourceLimits"))?;
+        let has_limits = self.resource_limits.is_some();
+        if !has_limits && matches!(basis, Basis::Image(..)) {
+            return Err(required("resourceLimits"));
+        }
+        let resources = self.resource_limits.unwrap_or_default();
         let limit = |key: &str, parse: fn(&str) -> Result<u64, String>| {
             let parsed = resources.get(key).map(|text| parse(text)).transpose();
             parsed.map_err(|cause| ApiError::invalid(format!("resourceLimits.{key}: {cause}")))
         };
         let volumes = self.volumes.unwrap_or_default();
-        if is_pooled && !volumes.is_empty() {
+        if matches!(basis, Basis::Pool { .. }) && !volumes.is_empty() {
             return Err(ApiError::invalid("volumes cannot be added to a sandbox from a pool"));
         }
         let allowed = caller.0.as_ref().map_or(&settings.host_paths, |tenant| &tenant.host_paths);
@@ -201,6 +204,7 @@ impl CreateRequest {
             network_policy: self.network_policy,
             policy_file,
             secure_access: self.secure_access.unwrap_or_default(),
+            has_limits,
             extras: Extras {
                 tenant: caller.tenant().map(str::to_owned),
                 platform: self.platform,
@@ -222,6 +226,9 @@ fn basis(
     pool: Option<String>,
 ) -> Result<Basis, ApiError> {
     match (image, snapshot, pool) {
+        (Some(Image { uri, auth: Some(_) }), None, None) if uri == HOST_IMAGE => {
+            Err(ApiError::invalid("image.auth has no use with the built-in image"))
+        }
         (Some(Image { uri, auth }), None, None) => {
             let credentials =
                 |RegistryAuth { username, password }| Credentials { username, password };
@@ -250,11 +257,6 @@ fn environment(given: BTreeMap<String, Option<String>>) -> Result<Map, ApiError>
         check_argument(&format!("env.{name}"), &format!("{name}={value}")).map(|()| (name, value))
     });
     checked.collect()
-}
-
-fn is_native(platform: &Platform) -> bool {
-    let arch = (platform.arch.as_str(), std::env::consts::ARCH);
-    platform.os == "linux" && matches!(arch, ("amd64", "x86_64") | ("arm64", "aarch64"))
 }
 
 fn expiry(seconds: i64, settings: &Settings) -> Result<Timestamp, ApiError> {

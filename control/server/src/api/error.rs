@@ -73,6 +73,9 @@ impl From<lifecycle::Error> for ApiError {
             E::NoExpiry => (S::CONFLICT, "INVALID_EXPIRATION"),
             E::UnknownSnapshot(_) => (S::NOT_FOUND, "SNAPSHOT_NOT_FOUND"),
             E::SnapshotUnusable(_) => (S::CONFLICT, "SNAPSHOT_NOT_READY"),
+            E::SnapshotPolicy(_) => (S::BAD_REQUEST, "INVALID_POLICY"),
+            E::SnapshotWithoutLimits => (S::UNPROCESSABLE_ENTITY, "INVALID_REQUEST"),
+            E::OtherArchitecture(_) => (S::SERVICE_UNAVAILABLE, "NO_CAPACITY"),
             E::UnknownPool(_) => (S::BAD_REQUEST, "POOL_NOT_FOUND"),
             E::OtherImage { .. } | E::TooMuchMetadata(_) => (S::BAD_REQUEST, "INVALID_PARAMETER"),
             E::UnknownVolume(_) | E::Runtime(Runtime::BadMount(_)) => {

@@ -1,6 +1,6 @@
 //! Snapshots of a sandbox's files.
 
-use std::sync::Arc;
+use std::{slice, sync::Arc};
 
 use axum::{
     Json,
@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     Lifecycle,
-    record::{self, SnapshotState, Status},
+    record::{self, SnapshotMode, SnapshotState, Status},
 };
 
 #[derive(Serialize, ToSchema)]
@@ -33,22 +33,30 @@ struct Snapshot {
     sandbox_id: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<String>,
+    mode: SnapshotMode,
     status: Status<SnapshotState>,
     #[schema(value_type = String, format = DateTime)]
     created_at: Timestamp,
 }
 
-#[derive(Deserialize, ToSchema)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct SnapshotRequest {
     #[schema(min_length = 1, max_length = 256)]
     name: Option<String>,
+    mode: Option<SnapshotMode>,
 }
 
 impl Snapshot {
     fn of(snapshot: &record::Snapshot) -> Self {
-        let record::Snapshot { id, sandbox, name, status, created_at, .. } = snapshot.clone();
-        Self { id, sandbox_id: sandbox, name, status, created_at }
+        Self {
+            id: snapshot.id.clone(),
+            sandbox_id: snapshot.sandbox.clone(),
+            name: snapshot.name.clone(),
+            mode: snapshot.mode,
+            status: snapshot.status.clone(),
+            created_at: snapshot.created_at,
+        }
     }
 }
 
@@ -67,11 +75,11 @@ async fn create_snapshot(
     Subject(id): Subject,
     request: Request,
 ) -> Result<impl IntoResponse, ApiError> {
-    let name = optional_body::<SnapshotRequest>(request).await?.and_then(|request| request.name);
+    let SnapshotRequest { name, mode } = optional_body(request).await?.unwrap_or_default();
     if name.as_ref().is_some_and(|name| !(1..=256).contains(&name.chars().count())) {
         return Err(ApiError::invalid("name must have 1 to 256 characters"));
     }
-    let snapshot = lifecycle.take_snapshot(&id, name).await?;
+    let snapshot = lifecycle.take_snapshot(&id, name, mode.unwrap_or_default()).await?;
     let location = [(header::LOCATION, format!("/v1/snapshots/{}", snapshot.id))];
     Ok((StatusCode::ACCEPTED, location, Json(Snapshot::of(&snapshot))))
 }
@@ -96,10 +104,11 @@ async fn list_snapshots(
     let mut all = lifecycle.snapshots();
     all.retain(|snapshot| {
         caller.sees(snapshot.tenant.as_deref())
-            && selection.admits(&format!("{:?}", snapshot.status.state))
             && sandbox.as_ref().is_none_or(|sandbox| *sandbox == snapshot.sandbox)
             && (name.is_none() || name == snapshot.name)
     });
+    lifecycle.verify_snapshots(&mut all).await;
+    all.retain(|snapshot| selection.admits(&format!("{:?}", snapshot.status.state)));
     all.sort_by(|a, b| (b.created_at, &b.id).cmp(&(a.created_at, &a.id)));
     Ok(selection.page(&all, Snapshot::of))
 }
@@ -111,7 +120,9 @@ async fn get_snapshot(
     caller: Caller,
     Path(id): Path<String>,
 ) -> Reply<Snapshot> {
-    Ok(Json(Snapshot::of(&*lifecycle.snapshot(&id, caller.tenant())?)))
+    let mut snapshot = lifecycle.snapshot(&id, caller.tenant())?;
+    lifecycle.verify_snapshots(slice::from_mut(&mut snapshot)).await;
+    Ok(Json(Snapshot::of(&snapshot)))
 }
 
 /// Delete a snapshot. Sandboxes that were made from it keep working

@@ -40,7 +40,7 @@ impl Lifecycle {
     /// Returns once the policy is in force and the entrypoint, or a slow `preStart` hook, runs.
     pub(crate) async fn create(self: &Arc<Self>, order: Order) -> Result<Arc<Record>, Error> {
         let (this, started) = (self.clone(), Instant::now());
-        let Plan { mut record, mut spec, start, claims, pool } = self.plan(order)?;
+        let Plan { mut record, mut spec, start, claims, pool } = self.plan(order).await?;
         // Asked again as it is admitted. This keeps a refusal from using up a warm sandbox.
         self.check_room(&self.sandboxes.read(), &record)?;
         let task = self.tasks.spawn(async move {
@@ -120,20 +120,31 @@ impl Lifecycle {
         attached
     }
 
-    fn plan(&self, order: Order) -> Result<Plan, Error> {
+    async fn plan(&self, order: Order) -> Result<Plan, Error> {
+        let has_policy = order.network_policy.is_some() || order.policy_file.is_some();
+        let has_limits = order.has_limits;
         let Placement { mut record, basis, start, mounts, claims } =
             order.into_placement(&self.settings, &self.catalog(), self.runtime.name())?;
-        let extras = &mut record.extras;
         let (source, pool) = match basis {
             Basis::Image(reference, credentials) => {
                 (Source::Image { reference, credentials }, None)
             }
             Basis::Snapshot(id) => {
-                record.image = self.restorable(&id, extras.tenant.as_deref())?.image.clone();
-                extras.snapshot = Some(id.clone());
+                let snapshot = self.restorable(&id, record.extras.tenant.as_deref()).await?;
+                if let Some(source) = &snapshot.source {
+                    source.pass_on_limits(&mut record);
+                    if !has_policy {
+                        self.inherit_policy(&mut record, source)?;
+                    }
+                } else if !has_limits {
+                    return Err(Error::SnapshotWithoutLimits);
+                }
+                record.image.clone_from(&snapshot.image);
+                record.extras.snapshot = Some(id.clone());
                 (Source::Snapshot(id), None)
             }
             Basis::Pool { name, image } => {
+                let extras = &mut record.extras;
                 let tenant = extras.tenant.as_deref().and_then(|name| self.settings.tenant(name));
                 let pool = self.pool(&name, image.as_deref(), tenant)?;
                 extras.pool = Some(name);
@@ -143,6 +154,7 @@ impl Lifecycle {
                 (pool.source(), Some(pool))
             }
         };
+        record.extras.memory_bytes = record.extras.memory_bytes.or(self.settings.default_memory);
         let Extras { cpu_millis, memory_bytes, .. } = record.extras;
         let limits = Limits { cpu_millis, memory_bytes, pids: self.settings.pids };
         let spec = Spec { id: record.id.clone(), ..self.spec(source, limits, mounts) };

@@ -21,6 +21,15 @@ pub enum Error {
     UnknownSnapshot(String),
     #[error("the snapshot {0}")]
     SnapshotUnusable(String),
+    #[error(
+        "the snapshot's policy cannot be applied, because {0}; give networkPolicy or \
+         extensions[\"sandgate.policy\"]"
+    )]
+    SnapshotPolicy(String),
+    #[error("resourceLimits is required: this snapshot is older than the recording of limits")]
+    SnapshotWithoutLimits,
+    #[error("platform.arch: the sandbox's node is not {0}")]
+    OtherArchitecture(String),
     #[error("there is no pool named {0:?}")]
     UnknownPool(String),
     #[error("image.uri: the pool {pool:?} runs {image:?}; name that image, or none")]

@@ -34,7 +34,7 @@ pub(crate) fn own_policy(record: &Record) -> NetworkPolicy {
 }
 
 pub(super) fn files(catalog: &Catalog, record: &Record) -> Vec<(Role, Option<Arc<Loaded>>)> {
-    catalog.applying(record.extras.tenant.as_deref(), record.policy_file.as_deref())
+    catalog.applying(record.policy_tenant(), record.policy_file.as_deref())
 }
 
 pub(super) fn grants(
@@ -44,7 +44,7 @@ pub(super) fn grants(
     record: &Record,
 ) -> Result<Grants, Error> {
     let mut own = record.network_policy.as_ref().map(NetworkPolicy::compile).transpose()?;
-    if let Some(name) = &record.extras.tenant {
+    if let Some(name) = record.policy_tenant() {
         if settings.tenant(name).is_none() {
             return Ok(Grants::closed("the tenant is no longer configured"));
         }
@@ -63,7 +63,7 @@ fn files_for(
     record: &Record,
 ) -> Vec<(Role, Option<Arc<Loaded>>)> {
     let mut files = files(catalog, record);
-    let Some(name) = &record.extras.tenant else { return files };
+    let Some(name) = record.policy_tenant() else { return files };
     let listed = settings.tenant(name).map_or(&[][..], |tenant| &tenant.policies);
     for (role, loaded) in &mut files {
         if matches!(role, Role::Named(file) if !listed.contains(file)) {

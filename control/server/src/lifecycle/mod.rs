@@ -10,6 +10,7 @@ mod error;
 mod events;
 mod execd;
 mod grants;
+mod inherit;
 mod order;
 mod pause;
 mod periodic;
@@ -37,6 +38,7 @@ pub(crate) use grants::own_policy;
 use jiff::Timestamp;
 pub use order::Basis;
 pub(crate) use order::Order;
+use order::check_metadata_size;
 use parking_lot::RwLock;
 use placed::Berth;
 pub use placed::Terms;
@@ -57,9 +59,6 @@ use crate::{
     Catalog, Ledger, Settings, Store, VaultKey,
     record::{Record, Snapshot, Status},
 };
-
-/// Patches could otherwise grow a record without end.
-const MAX_METADATA: usize = 1024;
 
 pub struct Lifecycle {
     pub(crate) settings: Settings,
@@ -163,9 +162,7 @@ impl Lifecycle {
                     None => record.metadata.remove(&key),
                 };
             }
-            if record.metadata.len() > MAX_METADATA.max(held.entry.record().metadata.len()) {
-                return Err(Error::TooMuchMetadata(MAX_METADATA));
-            }
+            check_metadata_size(&record.metadata, held.entry.record().metadata.len())?;
             this.commit(&held, record).await.map(|()| held.entry.record())
         })
         .await

@@ -15,6 +15,8 @@ use crate::{
     record::{self, Extras, Record, Status},
 };
 
+const MAX_METADATA: usize = 1024;
+
 pub(crate) struct Order {
     pub basis: Basis,
     pub entrypoint: Vec<String>,
@@ -27,6 +29,8 @@ pub(crate) struct Order {
     pub network_policy: Option<NetworkPolicy>,
     pub policy_file: Option<String>,
     pub secure_access: bool,
+    /// Whether the request had `resourceLimits`, even an empty one.
+    pub has_limits: bool,
     pub extras: Extras,
 }
 
@@ -43,6 +47,7 @@ impl Order {
         catalog: &Catalog,
         runtime: &str,
     ) -> Result<Placement, Error> {
+        check_metadata_size(&self.metadata, 0)?;
         let mut record = Record {
             id: new_id(),
             image: match &self.basis {
@@ -88,10 +93,22 @@ impl Catalog {
 
     /// Whether its tenant may pick its policy file, which need not exist.
     pub fn may_use(&self, settings: &Settings, record: &Record) -> bool {
-        let tenant = record.extras.tenant.as_deref().and_then(|name| settings.tenant(name));
+        let tenant = record.policy_tenant().and_then(|name| settings.tenant(name));
         record.policy_file.as_ref().is_none_or(|name| {
             self.default_name() == Some(name)
                 || tenant.is_none_or(|tenant| tenant.policies.contains(name))
         })
     }
+}
+
+/// `present` is the number of keys before the change. A sandbox that an earlier version let past
+/// the limit can still be edited, but cannot grow.
+pub(super) fn check_metadata_size(
+    metadata: &BTreeMap<String, String>,
+    present: usize,
+) -> Result<(), Error> {
+    if metadata.len() > MAX_METADATA.max(present) {
+        return Err(Error::TooMuchMetadata(MAX_METADATA));
+    }
+    Ok(())
 }

@@ -22,6 +22,20 @@ impl Lifecycle {
         .await
     }
 
+    /// Records a pause or a resume that someone made with the runtime's own tools. Our own changes
+    /// hold the lock until the record agrees, so they show no difference here.
+    pub(super) async fn follow_freezer(self: &Arc<Self>, held: &Held) -> Result<(), Error> {
+        let record = held.entry.record();
+        let status = match (record.status.state, self.runtime.is_frozen(&record.id).await?) {
+            (State::Running, Some(true)) => status(true),
+            (State::Paused, Some(false)) => status(false),
+            _ => return Ok(()),
+        };
+        self.set_status(held, status).await?;
+        self.publish(held);
+        Ok(())
+    }
+
     pub(super) async fn freeze_or_thaw(&self, held: &Held, status: Status) -> Result<(), Error> {
         let (id, paused) = (&held.entry.record().id, status.state == State::Paused);
         self.runtime.set_paused(id, paused).await?;

@@ -11,7 +11,7 @@ use sandgate_policies::NetworkPolicy;
 use sandgate_runtime::{Limits, Source, Spec};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::{Entry, Error, Held, Lifecycle, Start, pool::UNCLAIMED};
+use super::{Entry, Error, Held, Lifecycle, Start, check_metadata_size, pool::UNCLAIMED};
 use crate::{
     chain,
     record::{Record, State},
@@ -81,6 +81,9 @@ impl Lifecycle {
     ) -> Result<Arc<Record>, Error> {
         let (this, started) = (self.clone(), Instant::now());
         self.catalog().permit(&self.settings, &record)?;
+        if let Some(platform) = record.extras.platform.as_ref().filter(|it| !it.is_native()) {
+            return Err(Error::OtherArchitecture(platform.arch.clone()));
+        }
         let task = self.tasks.spawn(async move {
             let link = match mem::replace(&mut *this.berth(&record.id).await, Berth::Taken) {
                 Berth::Prepared(link) => link,
@@ -121,6 +124,7 @@ impl Lifecycle {
     }
 
     async fn meet(&self, held: &Held, present: Terms, wanted: Terms) -> Result<(), Error> {
+        check_metadata_size(&wanted.metadata, present.metadata.len())?;
         let is_paused = present.paused;
         let changes_rules = (&present.network_policy, &present.policy_file)
             != (&wanted.network_policy, &wanted.policy_file);

@@ -1,14 +1,14 @@
 //! Snapshots of a sandbox's files. The record is written first and removed last, so the next start
 //! knows of whatever a crash left half made.
 
-use std::sync::Arc;
+use std::{collections::HashSet, slice, sync::Arc};
 
 use tokio::sync::oneshot;
 
 use super::{Error, Held, Lifecycle, recover::tolerate};
 use crate::{
     chain, new_id,
-    record::{self, Snapshot, SnapshotState, State, Status},
+    record::{self, Snapshot, SnapshotMode, SnapshotSource, SnapshotState, State, Status},
 };
 
 impl Lifecycle {
@@ -17,11 +17,12 @@ impl Lifecycle {
         self: &Arc<Self>,
         id: &str,
         name: Option<String>,
+        mode: SnapshotMode,
     ) -> Result<Snapshot, Error> {
         let held = self.entry(id)?.hold().await.ok_or_else(|| Error::NotFound(id.to_owned()))?;
         let (this, (answer, answered)) = (self.clone(), oneshot::channel());
         self.tasks.spawn(async move {
-            let begun = this.begin_snapshot(&held, name).await;
+            let begun = this.begin_snapshot(&held, name, mode).await;
             let snapshot = begun.as_ref().ok().cloned();
             let _ = answer.send(begun);
             if let Some(snapshot) = snapshot {
@@ -42,6 +43,28 @@ impl Lifecycle {
         self.snapshots.read().values().cloned().collect()
     }
 
+    /// Shows as `Failed` each that is stored as `Ready` but cannot be used now. That is never stored,
+    /// since the files, or the other runtime, may come back.
+    pub(crate) async fn verify_snapshots(&self, snapshots: &mut [Arc<Snapshot>]) {
+        let is_ready = |snapshot: &Snapshot| snapshot.status.state == SnapshotState::Ready;
+        let ids = snapshots.iter().filter(|it| is_ready(it)).map(|it| it.id.clone()).collect();
+        // A runtime that does not answer has lost nothing, as far as is known.
+        let missing = self.runtime.missing_snapshots(ids).await.unwrap_or_default();
+        let missing: HashSet<String> = missing.into_iter().collect();
+        for snapshot in snapshots.iter_mut().filter(|it| is_ready(it)) {
+            let (reason, message) = if snapshot.runtime != self.runtime.name() {
+                ("OTHER_RUNTIME", format!("It belongs to the {} runtime.", snapshot.runtime))
+            } else if missing.contains(&snapshot.id) {
+                ("FILES_MISSING", "Its files are no longer on the node.".to_owned())
+            } else {
+                continue;
+            };
+            let status = &mut Arc::make_mut(snapshot).status;
+            (status.state, status.reason) = (SnapshotState::Failed, reason.to_owned());
+            status.message = message;
+        }
+    }
+
     pub(crate) async fn delete_snapshot(
         self: &Arc<Self>,
         found: Arc<Snapshot>,
@@ -55,17 +78,18 @@ impl Lifecycle {
         task.await.unwrap_or(Err(Error::Interrupted))
     }
 
-    pub(super) fn restorable(
+    pub(super) async fn restorable(
         &self,
         id: &str,
         tenant: Option<&str>,
     ) -> Result<Arc<Snapshot>, Error> {
-        let snapshot = self.snapshot(id, tenant)?;
-        self.check_runtime(&snapshot)?;
-        match snapshot.status.state {
-            SnapshotState::Ready => Ok(snapshot),
-            state => Err(Error::SnapshotUnusable(format!("is {state:?}, and not Ready"))),
+        let mut snapshot = self.snapshot(id, tenant)?;
+        self.verify_snapshots(slice::from_mut(&mut snapshot)).await;
+        let Status { state, message, .. } = &snapshot.status;
+        if *state != SnapshotState::Ready {
+            return Err(Error::SnapshotUnusable(format!("is {state:?}, and not Ready. {message}")));
         }
+        Ok(snapshot)
     }
 
     pub(super) async fn recover_snapshots(&self) -> Result<(), Error> {
@@ -82,7 +106,12 @@ impl Lifecycle {
         Ok(())
     }
 
-    async fn begin_snapshot(&self, held: &Held, name: Option<String>) -> Result<Snapshot, Error> {
+    async fn begin_snapshot(
+        &self,
+        held: &Held,
+        name: Option<String>,
+        mode: SnapshotMode,
+    ) -> Result<Snapshot, Error> {
         let record = held.entry.record();
         if !record.status.state.is_alive() {
             return Err(Error::NotRunning);
@@ -100,6 +129,8 @@ impl Lifecycle {
                 "CREATING",
                 "The snapshot is being taken.",
             ),
+            mode,
+            source: Some(SnapshotSource::of(&record)),
         };
         self.admit_snapshot(&snapshot)?;
         if let Err(error) = self.store.put_snapshot(&snapshot).await {

@@ -1,4 +1,5 @@
-//! Watches each sandbox for the things that happen unasked: its exit, its expiry and its hooks.
+//! Watches each sandbox for the things that happen unasked: its exit, its expiry, its hooks, and
+//! a pause through the runtime's own tools.
 
 use std::{future::pending, sync::Arc, time::Duration};
 
@@ -20,6 +21,13 @@ const RETRY: Duration = Duration::from_secs(5);
 /// Timers stand still while the node is suspended, and do not follow a change of its clock.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
+/// Why the supervisor woke.
+enum Wakeup {
+    Expiry,
+    Exit(Exit),
+    Freezer,
+}
+
 impl Lifecycle {
     pub(super) fn supervise(self: &Arc<Self>, entry: Arc<Entry>) {
         self.start_companions(&entry);
@@ -28,15 +36,17 @@ impl Lifecycle {
             let mut changes = entry.record.subscribe();
             loop {
                 let record = changes.borrow_and_update().clone();
-                let exit = tokio::select! {
+                let is_alive = record.status.state.is_alive();
+                let wakeup = tokio::select! {
                     () = this.stopping.cancelled() => return,
                     () = entry.deleted.cancelled() => return,
                     _ = changes.changed() => continue,
-                    () = reach(record.expires_at) => None,
-                    exit = this.runtime.wait(&record.id), if record.status.state.is_alive() => Some(exit),
+                    () = reach(record.expires_at) => Wakeup::Expiry,
+                    exit = this.runtime.wait(&record.id), if is_alive => Wakeup::Exit(exit),
+                    () = this.runtime.freezer_event(&record.id), if is_alive => Wakeup::Freezer,
                 };
                 let Some(held) = entry.clone().hold().await else { return };
-                if let Err(error) = this.settle(held, exit).await {
+                if let Err(error) = this.settle(held, wakeup).await {
                     tracing::error!(sandbox = record.id, "will try again: {}", chain(&error));
                     this.stopping.run_until_cancelled(sleep(RETRY)).await;
                 }
@@ -90,13 +100,17 @@ impl Lifecycle {
     }
 
     /// Reads the record again under the lock, since a renewal may have won the race.
-    async fn settle(self: &Arc<Self>, mut held: Held, exit: Option<Exit>) -> Result<(), Error> {
+    async fn settle(self: &Arc<Self>, mut held: Held, wakeup: Wakeup) -> Result<(), Error> {
         let record = held.entry.record();
         if record.expires_at.is_some_and(|time| time <= Timestamp::now()) {
             tracing::info!(sandbox = record.id, "expired");
             return self.remove(&mut held).await;
         }
-        let Some(exit) = exit else { return Ok(()) };
+        let exit = match wakeup {
+            Wakeup::Expiry => return Ok(()),
+            Wakeup::Freezer => return self.follow_freezer(&held).await,
+            Wakeup::Exit(exit) => exit,
+        };
         tracing::info!(sandbox = record.id, code = exit.code, "exited");
         self.end(&mut held, |output| exit_status(exit, output)).await?;
         self.publish(&held);

@@ -59,13 +59,12 @@ fn check(allowance: &Allowance, others: &[Arc<Record>], new: &Record) -> Result<
     let within = |most: Option<u64>, unit: &str, amount: fn(&Record) -> Option<u64>| {
         let Some(most) = most else { return Ok(()) };
         let used: u64 = others.iter().filter_map(|other| amount(other)).sum();
-        match amount(new) {
-            Some(wanted) if used + wanted <= most => Ok(()),
-            Some(_) => Err(Error::Quota(format!("is {most} {unit}, and {used} are in use"))),
-            None => {
-                Err(Error::Quota(format!("is {most} {unit}, so resourceLimits must set a limit")))
-            }
-        }
+        let cure = match most.saturating_sub(used) {
+            left if amount(new).is_some_and(|wanted| wanted <= left) => return Ok(()),
+            0 => "delete a sandbox".to_owned(),
+            left => format!("resourceLimits must set a limit of at most {left}"),
+        };
+        Err(Error::Quota(format!("is {most} {unit}, and {used} are in use; {cure}")))
     };
     within(allowance.sandboxes, "sandboxes", |_| Some(1))?;
     within(allowance.cpu_millis, "millicores of CPU", |record| record.extras.cpu_millis)?;

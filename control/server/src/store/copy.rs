@@ -5,6 +5,7 @@ use std::{
     io,
     os::unix::fs::OpenOptionsExt,
     path::Path,
+    sync::Arc,
 };
 
 use rusqlite::{Connection, OpenFlags};
@@ -25,6 +26,19 @@ impl Store {
         let name = copy.to_str().ok_or(io::Error::from(io::ErrorKind::InvalidFilename))?;
         source.execute("VACUUM INTO ?", [name])?;
         Ok(file.sync_all()?)
+    }
+
+    /// Adds the snapshots that the database at `other` lists. Its record of one replaces ours.
+    pub async fn adopt_snapshots(&self, other: &Path) -> Result<(), StoreError> {
+        let other = Connection::open_with_flags(other, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        if !other.table_exists(None, "snapshots")? {
+            return Ok(());
+        }
+        let other = Self { connection: Arc::new(other.into()), waiting: Arc::default() };
+        for snapshot in other.snapshots().await? {
+            self.put_snapshot(&snapshot).await?;
+        }
+        Ok(())
     }
 
     /// Puts the database at `new` in the place of that at `path`. Neither may be open. A crash
