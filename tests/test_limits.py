@@ -100,6 +100,9 @@ def test_every_list_in_a_binding_is_limited(api, sandboxes):
     for each in too_long:
         reply = api.post(url, json={"credentials": [credential()], "bindings": [each]})
         assert (reply.status_code, "may have 64" in reply.text) == (400, True), each
+    other_port = [binding("example.com", ports=[8443])]
+    reply = api.post(url, json={"credentials": [credential()], "bindings": other_port})
+    assert (reply.status_code, "match.ports" in reply.text) == (400, True)
 
 
 def test_l8_slow_clients_lose_their_seats_and_streams_keep_theirs(own_node, tmp_path, monkeypatch):

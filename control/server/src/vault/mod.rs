@@ -132,6 +132,8 @@ impl Vault {
         }
         if let Some(changes) = patch.bindings {
             changes.apply("binding", &mut self.bindings, self.revision, |spec| {
+                // `match.ports` is not stored, so this is the only time that it can be judged.
+                spec.scope().map_err(|cause| invalid("binding", &spec.name, &cause))?;
                 Ok((spec.name.clone(), spec))
             })?;
         }
