@@ -1,9 +1,12 @@
 """What a real browser lets one sandbox's page do to another, and what it tells them."""
 
+from urllib.parse import urlsplit
+
 import pytest
 
 from browser_support import chromium
 from gateway_support import Route, seen_by, serve_website, told
+from lab.node import API
 from lab.world import SITE
 from support import Sandboxes
 
@@ -12,6 +15,13 @@ OPENS = """url => new Promise(settle => {
     socket.onopen = () => settle(true);
     socket.onerror = () => settle(false);
 })"""
+FLOODS_EVERY_PARENT = """() => {
+    const labels = location.hostname.split(".");
+    for (let first = 1; first < labels.length; first++) {
+        const scope = `Domain=${labels.slice(first).join(".")}; Path=/`;
+        for (let n = 0; n < 30; n++) document.cookie = `planted${n}=${"x".repeat(4000)}; ${scope}`;
+    }
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -53,26 +63,40 @@ def test_i5_redirects_and_cookies_stay_inside_a_path_route(page, pair):
 
 
 def test_i9_a_cookie_for_the_parent_domain_reaches_no_other_sandbox(page, pair):
-    setter = visit(page, pair[0], Set_Cookie="planted=1; Domain=sandbox.localhost; Path=/")
+    setter = visit(page, pair[0], Set_Cookie="planted=1; Domain=localhost; Path=/")
     assert cookies_sent(page, setter) == "planted=1"
     assert cookies_sent(page, visit(page, pair[1])) == ""
 
 
-def test_i9_a_scripts_cookie_crosses_over_unless_the_domain_is_a_public_suffix(own_node):
-    """The gateway never sees this cookie being set. The manual says so, and gives the remedy."""
-    own_node.start()
-    pair = [serve_website(Sandboxes(own_node).create(secure_access=True)) for _ in range(2)]
-    with chromium(own_node) as browser:
-        for domain, crossed in [("sandbox.localhost", "planted=1"), ("localhost", "")]:
-            own_node.stop()
-            own_node.configure({"gateway": {"domain": domain}})
-            own_node.start()
-            page = browser.new_page()
-            setter = visit(page, pair[0])
-            page.evaluate(f"document.cookie = 'planted=1; Domain={domain}'")
-            page.evaluate("document.cookie = 'own=1'")
-            assert "own=1" in cookies_sent(page, setter)
-            assert cookies_sent(page, visit(page, pair[1])) == crossed
+def test_a_scripts_cookies_reach_no_other_sandbox_and_not_the_console(page, pair):
+    victim = visit(page, pair[1])
+    setter = visit(page, pair[0])
+    page.evaluate(FLOODS_EVERY_PARENT)
+    page.evaluate("document.cookie = 'own=1'")
+    assert cookies_sent(page, setter) == "own=1"
+    assert cookies_sent(page, victim) == ""
+
+    console = page.goto(f"http://{API}/".replace("127.0.0.1", "localhost"))
+    assert console.ok and "cookie" not in console.request.all_headers()
+
+
+def test_programs_may_use_sandbox_localhost_but_a_browser_is_led_away_from_it(page, pair):
+    links = [Route.signed(it, "host").replace(".localhost", ".sandbox.localhost") for it in pair]
+    assert links[0].get("a?b").json()["path"] == "/a?b"
+
+    path_link = Route.signed(pair[0], "path").url
+    for url in [links[0].url, path_link.replace("127.0.0.1", "any.sandbox.localhost")]:
+        assert page.goto(url + told()).ok
+        assert "sandbox.localhost" not in page.url
+        page.evaluate(FLOODS_EVERY_PARENT)
+    assert cookies_sent(page, links[1].url) == ""
+
+
+def test_a_name_below_one_sandboxs_host_serves_no_other_sandboxs_page(page, pair):
+    """From there a page could set cookies for that host."""
+    victim = urlsplit(Route.of(pair[1], "host").url).hostname
+    link = Route.signed(pair[0], "path").url
+    assert page.goto(link.replace("127.0.0.1", f"below.{victim}")).status == 404
 
 
 def test_a_link_does_not_leak_through_referer(page, pair):

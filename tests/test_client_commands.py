@@ -130,7 +130,7 @@ def test_open_hands_the_browser_a_link_that_needs_no_token(sandboxes, monkeypatc
     done = sandgate("open", sandbox.id, 8000)
     assert (done.returncode, "Open it yourself" in done.stderr) == (0, True)
     host = done.stdout.split("/")[2]
-    assert host.startswith(f"{sandbox.id}-8000-") and host.endswith(".sandbox.localhost:28888")
+    assert host.startswith(f"{sandbox.id}-8000-") and host.partition(".")[2] == "localhost:28888"
     assert client().get("http://127.0.0.1:28888/", headers={"Host": host}).status_code == 200
 
     browser = sandbox.node.directory / "browser"

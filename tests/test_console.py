@@ -363,7 +363,7 @@ def test_a_link_opens_a_guarded_port_in_a_tab_of_its_own(page, visit, node, sand
     visit(f"sandboxes/{sandbox.id}")
     tab = open_link(page, "Desktop", 6080)
     expect(tab.locator("body")).to_contain_text("headers")
-    assert urlsplit(tab.url).hostname == f"{sandbox.id}-6080.sandbox.localhost"
+    assert urlsplit(tab.url).hostname == f"{sandbox.id}-6080.localhost"
     assert tab.evaluate("[opener, document.referrer]") == [None, ""]
     assert node.key not in tab.content()
 

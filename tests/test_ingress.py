@@ -20,7 +20,7 @@ def route(form, sandbox, port=8000):
     label = f"{sandbox.id}-{port}"
     return {
         "path": (f"{GATEWAY}/{sandbox.id}/{port}", {}),
-        "host": (GATEWAY, {"Host": f"{label}.sandbox.localhost:28888"}),
+        "host": (GATEWAY, {"Host": f"{label}.localhost:28888"}),
         "header": (GATEWAY, {"OpenSandbox-Ingress-To": label}),
     }[form]
 

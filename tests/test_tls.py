@@ -41,7 +41,8 @@ class Secured:
 
         self.install(self.issue())
         files = {"tls_certificate": str(self.chain), "tls_key": str(self.key)}
-        node.configure(dict.fromkeys(PORTS, files))
+        # Clients accept no wildcard certificate directly under a top-level name.
+        node.configure({"server": files, "gateway": files | {"domain": "sandbox.localhost"}})
         node.start()
         headers = {"OPEN-SANDBOX-API-KEY": node.key}
         base = f"https://{API}/v1/sandboxes"

@@ -93,13 +93,14 @@ pub(crate) fn check(
         check_open(target, request, outside, host_is_ours)?;
         Authority::Open
     } else {
+        // Before the cookie is looked for, since a browser keeps it from another site's requests.
+        if target.form == Form::Host && browser::is_cross_origin(request, outside) {
+            return Err(Refusal::ForeignOrigin);
+        }
         let missing = Err(Refusal::MissingToken(credential.field.spelling));
         // Path routes share an origin, so there any sandbox's page could use a cookie.
         let links = cookie::links(headers, outside.secure).filter(|_| target.form == Form::Host);
         links.fold(missing, |verdict, link| verdict.or_else(|_| entry.keys.verify(port, link)))?;
-        if browser::is_cross_origin(request, outside) {
-            return Err(Refusal::ForeignOrigin);
-        }
         Authority::Cookie
     };
     // Last, so that a stranger does not learn which ports are open.

@@ -30,6 +30,13 @@ pub(crate) fn decide(
     let (host, host_port) = authority.and_then(Host::parse).unzip();
 
     let path = request.raw_path();
+    if let Some(front) = host.and_then(|host| gateway.names.before_alias(host))
+        && browser::is_browser(request)
+    {
+        let port = host_port.flatten().map(|port| format!(":{port}")).unwrap_or_default();
+        let (domain, path) = (gateway.names.domain(), String::from_utf8_lossy(path));
+        return reply::redirect(format!("//{front}{domain}{port}{path}")).map(Decision::Answer);
+    }
     let Some(target) = Target::parse(&gateway.names, host, &request.headers, path)? else {
         return match request.uri.path() {
             "/status.ok" => Ok(Decision::Answer(reply::text(StatusCode::OK, "OK"))),

@@ -13,6 +13,11 @@ pub(crate) fn accepts_html(request: &RequestHeader) -> bool {
         .any(|item| item.trim().eq_ignore_ascii_case("text/html"))
 }
 
+/// Whether a browser sent the request. Old ones send no `Sec-Fetch-Site`, but ask for pages as HTML.
+pub(crate) fn is_browser(request: &RequestHeader) -> bool {
+    request.headers.contains_key("sec-fetch-site") || accepts_html(request)
+}
+
 /// Whether a browser is loading a page. Other clients may not follow a redirect.
 pub(crate) fn is_navigation(request: &RequestHeader) -> bool {
     static MODE: HeaderName = HeaderName::from_static("sec-fetch-mode");
@@ -37,7 +42,7 @@ pub(crate) fn is_websocket(request: &RequestHeader) -> bool {
 
 /// Whether a page of another origin sent the request, other than by leading its visitor there.
 ///
-/// `SameSite` cannot tell: every sandbox under the domain is the same site.
+/// `SameSite` cannot tell: under most domains, every sandbox is the same site.
 pub(crate) fn is_cross_origin(request: &RequestHeader, outside: &Outside) -> bool {
     let headers = &request.headers;
     let site = headers.get("sec-fetch-site");

@@ -61,9 +61,26 @@ impl Names {
         &self.domain
     }
 
-    /// What stands before `.{domain}` in `host`. The public name is the gateway's own, even if it
-    /// is under the domain and looks like a route, as `gate-1.example.com` does.
+    /// What stands before `.{domain}` in `host`, or before the domain's alias.
     pub(crate) fn subdomain<'a>(&self, host: Host<'a>) -> Option<&'a str> {
+        match self.before_alias(host) {
+            Some(front) => Some(front.trim_end_matches('.')),
+            None => self.before_domain(host),
+        }
+    }
+
+    /// What stands before `sandbox.localhost` in `host`, with its dot, if the domain is
+    /// `localhost`. Programs may use that alias. Browsers must not, because a page under it could
+    /// set a cookie for every other.
+    pub(crate) fn before_alias<'a>(&self, host: Host<'a>) -> Option<&'a str> {
+        let labels = self.before_domain(host).filter(|_| self.domain == "localhost")?;
+        let (front, last) = labels.split_at(labels.rfind('.').map_or(0, |dot| dot + 1));
+        last.eq_ignore_ascii_case("sandbox").then_some(front)
+    }
+
+    /// The public name is the gateway's own, even if it is under the domain and looks like a route,
+    /// as `gate-1.example.com` does.
+    fn before_domain<'a>(&self, host: Host<'a>) -> Option<&'a str> {
         let Host::Name(name) = host else { return None };
         let (front, domain) = name.split_at_checked(name.len().checked_sub(self.domain.len())?)?;
         if !domain.eq_ignore_ascii_case(&self.domain) || self.is_public(name) {

@@ -13,6 +13,8 @@ use super::{
 };
 
 const PORT: u16 = 28888;
+/// Browsers refuse a cookie for a top-level name, so sandboxes under this one share none.
+const DOMAIN: &str = "localhost";
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -107,8 +109,7 @@ pub(super) fn settings(
     })?;
     let public_address = check.one(&gateway.public_address, |text| check::public_address(text))?;
 
-    let domain =
-        domain.or(their_domain).map_or("sandbox.localhost".into(), |domain| domain.to_string());
+    let domain = domain.or(their_domain).map_or(DOMAIN.into(), |domain| domain.to_string());
     let is_https = (gateway.public_address.iter().chain(&gateway.domain))
         .any(|text| text.get_ref().trim().to_ascii_lowercase().starts_with("https://"));
     let usual = Settings::new(listen, domain);
