@@ -67,6 +67,21 @@ def test_pages_and_the_stream_miss_nothing(sandboxes, api):
         assert next(events)["host"] == "live.example"
 
 
+def test_a_search_pages_through_the_flows_that_have_all_its_words(sandboxes, api):
+    sandbox = sandboxes.create()
+    sandbox.output("dig +short a.one.example b.two.example c.one.example d.two.example")
+    assert sandbox.is_refused(OTHER, ECHO_PORT)
+    path, query = f"/sandboxes/{sandbox.id}/flows", {"search": "ONE.ex  default", "limit": 1}
+    first = api.get(path, params=query).json()
+    second = api.get(path, params=query | {"cursor": first["next"]}).json()
+    hosts = {flow["host"] for flow in first["items"] + second["items"]}
+    assert (hosts, "next" in second) == ({"a.one.example", "c.one.example"}, False)
+    eventually(lambda: flows(api, sandbox, search=f"{OTHER}:{ECHO_PORT}"))
+    # Neither a field's name nor a wildcard of SQL matches.
+    assert [flows(api, sandbox, search=text) for text in ["verdict", "%", "_ne.ex"]] == [[]] * 3
+    assert api.get(path, params={"search": "x" * 501}).status_code == 400
+
+
 def test_flows_survive_a_restart_reach_both_sinks_and_teach_a_policy(own_node, world, tmp_path):
     with Recorder(world) as hook:
         sinks = {"file": "flows.jsonl", "webhook": f"{hook.url}/hook"}

@@ -62,6 +62,11 @@ def test_the_flows_of_all_nodes_are_paged_and_followed_as_one(node, routed_node,
     own = api.get(f"/sandboxes/{near.id}/flows", params={"kind": "dns"}).json()["items"]
     assert sorted(flow["host"] for flow in own) == ["0.example", "2.example"]
 
+    found = api.get("/flows", params=query | {"search": "3.EXAMPLE"}).json()
+    assert ([it["sandbox"] for it in found["items"]], "next" in found) == ([far.id], False)
+    listed = api.get("/sandboxes", params={"search": far.id[-8:]}).json()["items"]
+    assert [it["id"] for it in listed] == [far.id]
+
     with api.stream(
         "GET", "/flows", params=query | {"follow": True, "cursor": pages()[1]}
     ) as reply:

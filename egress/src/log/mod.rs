@@ -8,6 +8,7 @@
 
 mod entry;
 mod query;
+mod search;
 mod settings;
 mod store;
 #[cfg(test)]
@@ -33,6 +34,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use query::Reader;
 pub use query::{Bucket, Filter, Order, Page};
+pub use search::{Search, SearchTooLong};
 pub use settings::Settings;
 use store::Store;
 use tokio::sync::{oneshot, watch};
@@ -166,7 +168,17 @@ impl FlowLog {
         limit: usize,
     ) -> Result<Page, Error> {
         self.flush().await;
-        self.read(move |reader| reader.page(&filter, order, cursor, limit)).await
+        let limit = limit.clamp(1, MAX_PAGE);
+        let mut page = self.page(&filter, order, cursor, limit).await?;
+        while page.items.len() < limit && page.next.is_some() {
+            let rest = self.page(&filter, order, page.next, limit - page.items.len()).await?;
+            page.items.extend(rest.items);
+            page.next = rest.next;
+            if order == Order::Oldest {
+                page.head = rest.head;
+            }
+        }
+        Ok(page)
     }
 
     /// Follows from `after`, which is an entry's id, a page's `head`, or 0 for all that is stored.
@@ -195,6 +207,17 @@ impl FlowLog {
     /// How many verdicts have been lost for this reason since the start.
     pub fn lost(&self, loss: Loss) -> u64 {
         self.losses.0[loss as usize].load(Relaxed)
+    }
+
+    async fn page(
+        &self,
+        filter: &Filter,
+        order: Order,
+        cursor: Option<u64>,
+        limit: usize,
+    ) -> Result<Page, Error> {
+        let filter = filter.clone();
+        self.read(move |reader| reader.page(&filter, order, cursor, limit)).await
     }
 
     async fn read<T: Send + 'static>(
@@ -231,16 +254,18 @@ impl Follower {
     pub async fn next(&mut self) -> Result<Vec<Entry>, Error> {
         loop {
             self.written.mark_unchanged();
-            let (filter, after) = (self.filter.clone(), Some(self.after));
-            let page = self
-                .log
-                .read(move |reader| reader.page(&filter, Order::Oldest, after, MAX_PAGE))
-                .await?;
+            let page =
+                self.log.page(&self.filter, Order::Oldest, Some(self.after), MAX_PAGE).await?;
             self.after = page.next.unwrap_or(page.head);
             if !page.items.is_empty() {
                 return Ok(page.items);
             }
-            self.written.changed().await.map_err(|gone| Error::Start(io::Error::other(gone)))?;
+            if page.next.is_none() {
+                self.written
+                    .changed()
+                    .await
+                    .map_err(|gone| Error::Start(io::Error::other(gone)))?;
+            }
         }
     }
 }

@@ -6,8 +6,11 @@ use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, params_from_iter, types::Value};
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Error, MAX_PAGE, Outcome};
+use super::{Entry, Error, MAX_PAGE, Outcome, Search};
 use crate::Kind;
+
+/// The most entries that one read searches. All readers share the connection, and wait that long.
+const MAX_SEARCHED: usize = 2 * MAX_PAGE;
 
 /// An entry must fit every part that is given.
 #[derive(Debug, Clone, Default)]
@@ -17,6 +20,8 @@ pub struct Filter {
     pub verdict: Option<Outcome>,
     pub kind: Option<Kind>,
     pub since: Option<Timestamp>,
+    /// Charts do not use it.
+    pub search: Search,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
@@ -54,6 +59,7 @@ impl Reader {
         Ok(Self(connection))
     }
 
+    /// With a search, a page may be short or empty, and still have a next one.
     pub(super) fn page(
         &mut self,
         filter: &Filter,
@@ -61,28 +67,32 @@ impl Reader {
         cursor: Option<u64>,
         limit: usize,
     ) -> Result<Page, Error> {
-        let limit = limit.clamp(1, MAX_PAGE);
         let (beyond, direction, start) = match order {
             Order::Oldest => (">", "ASC", 0),
             Order::Newest => ("<", "DESC", i64::MAX),
         };
         let (fits, mut values) = filter.to_sql();
         values.push(cursor.map_or(start, |id| id.try_into().unwrap_or(i64::MAX)).into());
-        values.push((limit as i64 + 1).into());
         // One snapshot for the rows and the head.
         let snapshot = self.0.transaction()?;
         let head: i64 =
             snapshot.query_row("SELECT coalesce(max(id), 0) FROM flows", [], |row| row.get(0))?;
         let mut select = snapshot.prepare_cached(&format!(
-            "SELECT id, entry FROM flows WHERE {fits} AND id {beyond} ? ORDER BY id {direction} LIMIT ?"
+            "SELECT id, entry FROM flows WHERE {fits} AND id {beyond} ? ORDER BY id {direction}"
         ))?;
-        let mut items = Vec::new();
-        for row in select.query_map(params_from_iter(values), |row| row.try_into())? {
+        let (mut items, mut last_read, mut next) = (Vec::<Entry>::new(), None, None);
+        let rows = select.query_map(params_from_iter(values), |row| row.try_into())?;
+        for (count, row) in rows.enumerate() {
             let (id, entry): (i64, String) = row?;
-            items.push(Entry { id: Some(id.cast_unsigned()), ..serde_json::from_str(&entry)? });
+            let entry = Entry { id: Some(id.cast_unsigned()), ..serde_json::from_str(&entry)? };
+            let is_found = filter.search.finds(&entry);
+            if count == MAX_SEARCHED || is_found && items.len() == limit {
+                next = last_read;
+                break;
+            }
+            last_read = entry.id;
+            items.extend(is_found.then_some(entry));
         }
-        let next = items.get(limit).and_then(|_| items[limit - 1].id);
-        items.truncate(limit);
         Ok(Page { items, next, head: head.cast_unsigned() })
     }
 

@@ -55,6 +55,9 @@ struct Parameters {
     kind: Option<String>,
     /// A time in RFC 3339 or Unix seconds, or an age such as `10m`.
     since: Option<String>,
+    /// Words that must all occur in an entry's text fields or destination, in any case.
+    #[param(max_length = 500)]
+    search: Option<String>,
     #[param(pattern = "^(oldest|newest)$")]
     order: Option<String>,
     cursor: Option<u64>,
@@ -137,16 +140,18 @@ fn filter(caller: &Caller, sandbox: Option<String>, query: &mut Query) -> Result
         verdict: query.word("verdict")?,
         kind: query.word("kind")?,
         since: query.parsed("since")?.map(|Since(time)| time),
+        ..Filter::default()
     })
 }
 
 async fn answer(
     lifecycle: &Lifecycle,
-    filter: Filter,
+    mut filter: Filter,
     mut query: Query,
     headers: &HeaderMap,
     shutdown: CancellationToken,
 ) -> Result<Response, ApiError> {
+    filter.search = query.parsed("search")?.unwrap_or_default();
     let (order, cursor) = (query.word("order")?.unwrap_or_default(), query.parsed("cursor")?);
     let (limit, follows) = (query.count("limit", 200, MAX_PAGE)?, query.flag("follow")?);
     query.finish()?;

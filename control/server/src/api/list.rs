@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::{Json, extract::State};
+use sandgate_egress::log::Search;
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -10,6 +11,8 @@ use super::{Reply, caller::Caller, error::ApiError, extract::Query, sandboxes::S
 use crate::{Lifecycle, Record};
 
 const MAX_PAGE_SIZE: usize = 200;
+/// A shorter word occurs inside many random ids, so it is looked for only at their start.
+const MIN_ID_PART: usize = 4;
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Page<T> {
@@ -68,6 +71,8 @@ impl Selection {
     params(
         ("state" = Option<Vec<String>>, Query, description = "Any of these, in any case"),
         ("metadata" = Option<String>, Query, description = "All of these, as an encoded `k=v&k=v`"),
+        ("search" = Option<String>, Query, max_length = 500,
+            description = "Words that must all occur in the id, image, tenant or a metadata value"),
         ("page" = Option<u32>, Query, minimum = 1),
         ("pageSize" = Option<u32>, Query, minimum = 1, maximum = 200),
     ),
@@ -90,13 +95,23 @@ pub(super) fn select(
         .iter()
         .flat_map(|filter| form_urlencoded::parse(filter.as_bytes()).into_owned())
         .collect();
+    let search: Search = query.parsed("search")?.unwrap_or_default();
     let selection = Selection::from(query)?;
 
     records.retain(|record| {
         caller.sees(record.extras.tenant.as_deref())
             && selection.admits(record.status.state.as_str())
             && labels.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
+            && search.words().all(|word| mentions(record, word))
     });
     records.sort_by(|a, b| (b.created_at, &b.id).cmp(&(a.created_at, &a.id)));
     Ok(selection.page(&records, Sandbox::of))
+}
+
+/// `word` is in lower case.
+fn mentions(record: &Record, word: &str) -> bool {
+    let mut texts = record.metadata.values().chain([&record.image]).chain(&record.extras.tenant);
+    record.id.starts_with(word)
+        || word.len() >= MIN_ID_PART && record.id.contains(word)
+        || texts.any(|text| text.to_lowercase().contains(word))
 }
