@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -155,6 +156,17 @@ def test_a_denial_with_another_rule_behind_it_names_that_one(page, visit, sandbo
     expect(flow(page, LINK_LOCAL)).to_contain_text(re.compile("In the way: .*allow_internal"))
 
 
+def test_a_double_click_on_pause_does_not_resume(page, visit, sandboxes, api):
+    sandbox = sandboxes.create()
+    visit("sandboxes")
+    page.get_by_role("button", name="Pause").click()
+    expect(page.get_by_role("button", name="Resume")).to_be_visible()
+    click_here(page, count=2)
+    page.reload()
+    expect(page.locator("tbody tr")).to_be_visible()
+    assert api.get(f"/sandboxes/{sandbox.id}").json()["status"]["state"] == "Paused"
+
+
 def test_rows_hold_still_under_the_pointer(page, visit, sandboxes):
     sandbox = sandboxes.create()
     sandbox.resolve("first.example")
@@ -188,6 +200,67 @@ def test_flows_are_filtered_and_paged(page, visit, sandboxes):
     expect(rows).to_have_text([re.compile("n7.example")])
     page.get_by_label("Kind").select_option("udp")
     expect(page.get_by_text("No flow fits these filters")).to_be_visible()
+
+
+def test_a_search_finds_a_flow_behind_thousands_of_newer_ones(page, visit, sandboxes):
+    sandbox = sandboxes.create()
+    sandbox.resolve("needle.example")
+    # Several sandboxes, since each may log only 500 denials a second.
+    for _ in range(6):
+        sandboxes.create().output("dig +short $(seq -f 'n%g.example' 400)")
+    visit()
+    page.get_by_label("Search flows").fill("Needle default")
+    rows = page.locator("tbody tr")
+    expect(rows).to_have_text([re.compile("needle.example")])
+    expect(page.get_by_role("button", name="Show older flows")).to_be_hidden()
+    sandbox.resolve("hay.example")
+    sandbox.resolve("needle2.example")
+    expect(rows).to_have_text([re.compile("needle2.example"), re.compile("needle.example")])
+
+
+def test_a_sandbox_is_found_by_part_of_its_name_or_id(page, visit, sandboxes):
+    builder = sandboxes.create(metadata={"name": "Nightly-Builder", "team": "red"})
+    tester = sandboxes.create(metadata={"name": "nightly-tester", "team": "redwood"})
+    visit("sandboxes")
+    for text, found in [
+        ("build", [builder]),
+        (tester.id[:3], [tester]),
+        (builder.id, [builder]),
+        ("NIGHTLY", [tester, builder]),
+        (tester.id[-8:], [tester]),
+        ("night team=red", [builder]),
+        ("night nothing", []),
+    ]:
+        page.get_by_role("searchbox").fill(text)
+        expect(page.locator("tbody tr")).to_have_text([re.compile(it.id[:8]) for it in found])
+
+
+def test_back_and_reload_keep_the_filters(page, visit, sandboxes):
+    sandbox = sandboxes.create(metadata={"name": "kept"})
+    sandboxes.create()
+    sandbox.output("dig +short first.example second.example")
+    visit("sandboxes")
+    search, rows = page.get_by_role("searchbox"), page.locator("tbody tr")
+    search.fill("kept")
+    page.get_by_role("radio", name="Running").check()
+    page.get_by_role("link", name="kept").click()
+
+    only_lookups(page)
+    for name in ["Denied", "24 h"]:
+        page.get_by_role("radio", name=name).check()
+    search.fill("first deny")
+    page.get_by_role("link", name="Policy").click()
+    for come_back in [page.go_back, page.reload]:
+        come_back()
+        expect(search).to_have_value("first deny")
+        expect(page.get_by_label("Kind")).to_have_value("dns")
+        expect(page.locator("label:has(:checked)")).to_have_text(["24 h", "Denied"])
+        expect(rows).to_have_text([re.compile("first.example")])
+    for come_back in [page.go_back, page.reload]:
+        come_back()
+        expect(search).to_have_value("kept")
+        expect(page.get_by_role("radio", name="Running")).to_be_checked()
+        expect(rows).to_have_text([re.compile("kept")])
 
 
 def test_hostile_text_stays_text(page, visit, sandboxes):
@@ -250,6 +323,53 @@ def test_a_sandbox_is_paused_resumed_renewed_and_deleted(page, visit, sandboxes,
         assert api.get(f"/sandboxes/{sandbox.id}").status_code == status
 
 
+@pytest.mark.parametrize("skew", [timedelta(hours=-3), timedelta(hours=3)], ids=["slow", "fast"])
+def test_renewing_adds_time_by_default_whatever_the_browsers_clock(
+    page, visit, sandboxes, api, skew
+):
+    def expiry():
+        return datetime.fromisoformat(api.get(f"/sandboxes/{sandbox.id}").json()["expiresAt"])
+
+    sandbox = sandboxes.create(timeout=timedelta(hours=24))
+    before = expiry()
+    page.clock.set_system_time(datetime.now(UTC) + skew)
+    visit(f"sandboxes/{sandbox.id}")
+    dialog = page.get_by_role("dialog")
+    page.get_by_role("button", name="Renew").click()
+    dialog.get_by_role("button", name="Renew").click()
+    expect(page.locator(".facts")).to_contain_text("in 1 d")
+    eventually(lambda: abs(expiry() - before - timedelta(hours=1)) < timedelta(seconds=1))
+
+    page.get_by_role("button", name="Renew").click()
+    page.get_by_label("From now").select_option(label="8 hours (shortens it)")
+    dialog.get_by_role("button", name="Renew").click()
+    expect(page.locator(".facts")).to_contain_text("in 8 h")
+    assert abs(expiry() - datetime.now(UTC) - timedelta(hours=8)) < timedelta(minutes=5)
+
+
+def test_pause_hits_the_sandbox_that_the_pointer_was_on(page, visit, node, sandboxes, api):
+    aimed, doomed = (sandboxes.create(metadata={"name": name}) for name in ["aimed", "doomed"])
+    visit("sandboxes")
+    rows, pause = page.locator("tbody tr"), page.get_by_role("button", name="Pause aimed")
+    pause.hover()
+    place = pause.bounding_box()
+
+    # Each of these would move the row: two new sandboxes, a deletion and a banner.
+    others = [sandboxes.create(), sandboxes.create()]
+    doomed.sdk.kill()
+    with policy_file(node, "broken", "[[allow"):
+        expect(page.locator(".banner")).to_be_visible()
+        expect(rows.first).to_contain_text(re.compile("doomed.*Gone"))
+        assert pause.bounding_box() == place
+        click_here(page)
+    expect(rows.nth(1)).to_contain_text(re.compile("aimed.*Paused"))
+    states = [api.get(f"/sandboxes/{it.id}").json()["status"]["state"] for it in [aimed, *others]]
+    assert states == ["Paused", "Running", "Running"]
+
+    page.mouse.move(0, 0)
+    expect(rows).to_have_text([re.compile(it.id[:8]) for it in [*reversed(others), aimed]])
+
+
 def test_a_long_list_has_pages(page, visit, api):
     request = {**REQUEST, "entrypoint": ["true"]}
     made = [api.post("/sandboxes", json=request).json()["id"] for _ in range(51)]
@@ -258,6 +378,8 @@ def test_a_long_list_has_pages(page, visit, api):
         expect(page.locator("tbody tr")).to_have_count(50)
         page.get_by_role("button", name="Older").click()
         expect(page.locator("tbody tr")).to_have_text([re.compile(made[0][:8])])
+        page.reload()
+        expect(page.locator("tbody tr")).to_have_count(1)
         api.delete(f"/sandboxes/{made[0]}")
         expect(page.locator("tbody tr")).to_have_count(50)
     finally:
@@ -328,6 +450,13 @@ def test_nothing_overflows_a_narrow_screen(page, visit, sandboxes):
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, route
 
 
+def test_the_terminal_opens_when_the_browsers_clock_is_slow(page, visit, sandboxes):
+    sandbox = sandboxes.create()
+    page.clock.set_system_time(datetime.now(UTC) - timedelta(minutes=3))
+    visit(f"sandboxes/{sandbox.id}/terminal")
+    expect(page.get_by_text("Connected")).to_be_visible()
+
+
 def test_the_terminal_runs_a_command_in_a_frame_that_cannot_reach_the_key(page, visit, sandboxes):
     sandbox = sandboxes.create()
     visit(f"sandboxes/{sandbox.id}/terminal")
@@ -366,6 +495,23 @@ def test_a_link_opens_a_guarded_port_in_a_tab_of_its_own(page, visit, node, sand
     assert urlsplit(tab.url).hostname == f"{sandbox.id}-6080.localhost"
     assert tab.evaluate("[opener, document.referrer]") == [None, ""]
     assert node.key not in tab.content()
+
+
+def test_only_the_link_to_a_guarded_port_is_said_to_expire(page, visit, sandboxes):
+    guarded, public = sandboxes.create(secure_access=True), sandboxes.create()
+    dialog = page.get_by_role("dialog")
+    visit(f"sandboxes/{public.id}")
+    page.get_by_role("button", name="Port").click()
+    expect(dialog).to_contain_text("open to anyone")
+    expect(dialog).not_to_contain_text("an hour")
+    dialog.get_by_role("spinbutton").fill("44772")
+    expect(dialog).to_contain_text("The link lasts an hour")
+    page.keyboard.press("Escape")
+
+    page.goto(f"{CONSOLE}#/sandboxes/{guarded.id}")
+    expect(page.get_by_text(guarded.id)).to_be_visible()
+    page.get_by_role("button", name="Port").click()
+    expect(dialog).to_contain_text("The link lasts an hour")
 
 
 def test_a_port_that_poses_as_devtools_never_sees_the_key(page, visit, node, sandboxes):
@@ -428,6 +574,22 @@ def test_the_dashboard_names_only_metrics_and_labels_that_exist(node, api):
 
 def flow(page, text):
     return page.locator("table.flows tbody tr").filter(has_text=text).first
+
+
+def click_here(page, count=1):
+    """On whatever is under the pointer. With `count=2`, it is the second click of a double one."""
+    page.mouse.down(click_count=count)
+    page.mouse.up(click_count=count)
+
+
+@contextmanager
+def policy_file(node, name, text):
+    file = node.directory / f"policies/{name}.toml"
+    file.write_text(text)
+    try:
+        yield file
+    finally:
+        file.unlink(missing_ok=True)
 
 
 def only_lookups(page):

@@ -6,13 +6,7 @@ import { isAlive } from "./facts.js";
 import { icon } from "./icons.js";
 import { nameOf } from "./names.js";
 import { ask, attempt, toast } from "./notices.js";
-
-const LIFETIMES = [
-  [600, "10 minutes"],
-  [3600, "1 hour"],
-  [28_800, "8 hours"],
-  [86_400, "1 day"],
-];
+import { renew } from "./renew.js";
 
 export function actions(sandbox, { isCompact = false } = {}) {
   const { id, status, expiresAt } = sandbox;
@@ -31,20 +25,6 @@ export function actions(sandbox, { isCompact = false } = {}) {
     status.state === "Paused" && button("play", "Resume", post("/resume"), "Pause"),
     button("trash", "Delete", remove),
   ];
-}
-
-async function renew(sandbox) {
-  const options = LIFETIMES.map(([value, text]) =>
-    h("option", { value, selected: value === 3600 }, text),
-  );
-  const fields = await ask({
-    title: `Renew ${nameOf(sandbox)}`,
-    content: h("label", "From now, it expires in", h("select", { name: "seconds" }, options)),
-    verb: "Renew",
-  });
-  if (!fields) return;
-  const body = { expiresAt: new Date(Date.now() + fields.seconds * 1000) };
-  await call("POST", sandboxPath(sandbox.id, "/renew-expiration"), { body });
 }
 
 async function remove(sandbox) {

@@ -1,5 +1,7 @@
 // Calls to the server. The key lives in this tab's sessionStorage, and leaves only as a header.
 
+import { synchronise } from "./clock.js";
+
 const STORED_KEY = "sandgate.key";
 const PATIENCE = 30_000;
 /** Three of the server's keep-alive periods. */
@@ -73,6 +75,7 @@ async function send(method, path, options) {
   const response = await request(method, path, options).catch((error) => {
     throw error.name === "AbortError" ? error : lost();
   });
+  synchronise(response.headers.get("Date"));
   const failure = response.ok ? null : await response.json().catch(() => ({}));
   // An error in another shape is a load balancer's.
   if (failure && !failure.code && response.status >= 500) throw lost();

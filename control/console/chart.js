@@ -2,6 +2,7 @@
 //
 // Each side has its own scale, so that one denial still shows among thousands of allowed flows.
 
+import { oneOf, remember } from "./address.js";
 import { get } from "./api.js";
 import { choice, empty, fill, h } from "./dom.js";
 import { clock, number } from "./format.js";
@@ -36,13 +37,18 @@ export function chart(sandbox, signal) {
     const failed = (error) => error.status && fill(plot, empty("No chart", error.message));
     poll(period, signal, load, failed);
   };
-  watch("short");
+  const first = oneOf("range", Object.keys(RANGES));
+  watch(first);
+  const onchange = (range) => {
+    remember({ range });
+    watch(range);
+  };
   const labels = Object.fromEntries(
     Object.entries(RANGES).map(([name, { label }]) => [name, label]),
   );
   return h(
     sandbox ? "section.card.chart.low" : "section.card.chart",
-    h("header", h("h2", "Verdicts"), choice("Time range", labels, watch)),
+    h("header", h("h2", "Verdicts"), choice("Time range", labels, first, onchange)),
     totals,
     plot,
   );

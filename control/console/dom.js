@@ -1,5 +1,8 @@
 // Building elements. A string only ever becomes a text node, so no data can become markup.
 
+/** The most characters that the server takes in a search. */
+const MAX_SEARCH = 500;
+
 /** `h("td.wide.mono", {title, onclick}, ...children)`. The attributes may be left out. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
@@ -38,13 +41,21 @@ export function redrawn(element, draw) {
 }
 
 /** Radio buttons that look like one control. `options` maps each value to its label. */
-export function choice(label, options, onchange) {
-  const button = ([value, text], index) => {
-    const input = { type: "radio", name: label, checked: index === 0 };
+export function choice(label, options, chosen, onchange) {
+  const button = ([value, text]) => {
+    const input = { type: "radio", name: label, checked: value === chosen };
     return h("label", h("input", { ...input, onchange: () => onchange(value) }), h("span", text));
   };
   const group = { role: "radiogroup", "aria-label": label };
   return h("div.choice", group, Object.entries(options).map(button));
+}
+
+/** `onchange` gets its text at each keystroke. */
+export function searchField(label, placeholder, text, onchange) {
+  const attributes = { type: "search", maxlength: MAX_SEARCH, placeholder, "aria-label": label };
+  const field = h("input", { ...attributes, oninput: () => onchange(field.value.trim()) });
+  field.value = text;
+  return field;
 }
 
 export function empty(title, ...advice) {

@@ -4,15 +4,10 @@ import { follow, get, sandboxPath } from "./api.js";
 import { poll } from "./poll.js";
 
 export const PAGE = 100;
-/** The server cannot search text, so a search reads its largest pages. */
-const SEARCHED = 1000;
 
 /** The entries before `cursor` that fit `filter`, newest first. */
-export async function page(filter, cursor, signal) {
-  const { verdict, kind, text } = filter;
-  const query = { verdict, kind, cursor, order: "newest", limit: text ? SEARCHED : PAGE };
-  const found = await get(path(filter), query, signal);
-  return { ...found, items: found.items.filter((entry) => mentions(entry, text)) };
+export function page({ sandbox, ...filter }, cursor, signal) {
+  return get(path(sandbox), { ...filter, cursor, order: "newest", limit: PAGE }, signal);
 }
 
 /** Each connection starts with `onpage`, so that a long absence brings no backlog. */
@@ -25,15 +20,10 @@ export function watch(filter, signal, { onpage, onentries, onlive, onerror }) {
     try {
       const newest = await page(filter, null, connection);
       onpage(newest);
-      const query = {
-        verdict: filter.verdict,
-        kind: filter.kind,
-        follow: true,
-        cursor: newest.head,
-      };
-      for await (const entries of follow(path(filter), query, connection)) {
+      const { sandbox, ...query } = { ...filter, follow: true, cursor: newest.head };
+      for await (const entries of follow(path(sandbox), query, connection)) {
         onlive(true);
-        onentries(entries.filter((entry) => mentions(entry, filter.text)).reverse());
+        onentries(entries.reverse());
       }
     } finally {
       hidden.abort();
@@ -43,16 +33,6 @@ export function watch(filter, signal, { onpage, onentries, onlive, onerror }) {
   poll(1500, signal, connect, (error) => error.status && onerror(error));
 }
 
-function path({ sandbox }) {
+function path(sandbox) {
   return sandbox ? sandboxPath(sandbox, "/flows") : "flows";
-}
-
-function mentions({ sandbox, host, address, port, method, path, rule, secret }, text) {
-  if (!text) return true;
-  const fields = [sandbox, `${host ?? ""}:${port ?? ""}`, address, method, path, rule, secret];
-  const all = fields.join(" ").toLowerCase();
-  return text
-    .toLowerCase()
-    .split(/\s+/)
-    .every((word) => all.includes(word));
 }

@@ -15,12 +15,12 @@ export const COLUMNS = {
 const VERDICTS = { allow: "Allowed", deny: "Denied", audit: "Would deny" };
 
 export function flowRow(entry, { name, offer }) {
-  const { id, time, verdict, kind, rule, secret } = entry;
-  const note = h("div.line.muted.small", secret && [icon("key"), `with secret ${secret}`]);
+  const { id, time, verdict, kind, rule } = entry;
+  const note = remark(entry);
   const action = h("td.action", traffic(entry));
   if (verdict === "deny") offer(entry, action, note);
   return h(
-    entry.count === 0 ? "tr.muted" : `tr.${verdict}`,
+    entry.count === 0 && !entry.error ? "tr.muted" : `tr.${verdict}`,
     { "data-id": id },
     h("td.time.muted", { title: time }, h("div", clock(time)), h("div.small", day(time))),
     h("td.verdict", badge(entry)),
@@ -39,10 +39,20 @@ function target(text) {
   return h("div.line.mono.tail", { title: text }, h("bdi", { dir: "ltr" }, text));
 }
 
-function badge({ verdict, count = 1 }) {
+function remark({ secret, error }) {
+  const withSecret = secret && `with secret ${secret}`;
+  if (error) return line([error, withSecret].filter(Boolean).join(", "), "failure.small");
+  return h("div.line.muted.small", secret && [icon("key"), withSecret]);
+}
+
+function badge({ verdict, error, count = 1 }) {
+  const times = count > 1 && h("span.muted.small", ` ×${number(count)}`);
+  if (error && verdict !== "deny") {
+    const title = "The policy let it through, but it did not work";
+    return [h("span.badge.failure", { title }, "Failed"), times];
+  }
   // Such an entry is no verdict: it gives the bytes of an earlier flow.
   if (count === 0) return h("span.badge", "Ended");
-  const times = count > 1 && h("span.muted.small", ` ×${number(count)}`);
   return [h(`span.badge.${verdict}`, VERDICTS[verdict]), times];
 }
 

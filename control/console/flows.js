@@ -1,9 +1,11 @@
 // The live table of flows, with its filters.
 
+import { oneOf, parameter, remember } from "./address.js";
 import { remedies } from "./allow.js";
-import { choice, empty, fill, h, table } from "./dom.js";
+import { choice, empty, fill, h, searchField, table } from "./dom.js";
 import { PAGE, page, watch } from "./feed.js";
 import { COLUMNS, flowRow } from "./flow-row.js";
+import { holdToggle, isPointedAt } from "./hold.js";
 import { names } from "./names.js";
 import { attempt } from "./notices.js";
 import { restartable } from "./poll.js";
@@ -11,53 +13,46 @@ import { restartable } from "./poll.js";
 const VERDICTS = { "": "All", deny: "Denied", allow: "Allowed", audit: "Would deny" };
 const KINDS = ["dns", "tcp", "udp", "tls", "http", "packet", "ingress"];
 const DRAW_PERIOD = 250;
+const TYPING_PAUSE = 200;
 
 /** Of one sandbox, or with `null` of all. */
 export function flows(sandbox, signal) {
-  const filter = { sandbox, verdict: "", kind: "", text: "" };
-  const [status, body] = [h("span.status"), h("div")];
+  const filter = {
+    search: parameter("search"),
+    kind: oneOf("kind", ["", ...KINDS]),
+    verdict: oneOf("verdict", Object.keys(VERDICTS)),
+  };
+  const [status, body, [hold, toggle]] = [h("span.status"), h("div"), holdToggle()];
   const restart = restartable(signal);
-  const apply = (change) =>
-    fill(body, list({ ...Object.assign(filter, change) }, status, hold, restart()));
+  const show = () => fill(body, list({ ...filter, sandbox }, status, hold, restart()));
+  let timer;
+  const apply = (change, delay) => {
+    remember(Object.assign(filter, change));
+    clearTimeout(timer);
+    if (delay) timer = setTimeout(show, delay);
+    else show();
+  };
+  show();
 
-  let typing;
-  const oninput = ({ target }) => {
-    clearTimeout(typing);
-    typing = setTimeout(() => apply({ text: target.value.trim() }), 200);
-  };
-  const search = {
-    type: "search",
-    placeholder: "Host, path or rule",
-    "aria-label": "Search flows",
-  };
-  const onchange = ({ target }) => apply({ kind: target.value });
-  const hold = h("input", { type: "checkbox" });
-  apply({});
-  return h(
-    "section.card",
+  const onsearch = (search) => apply({ search }, TYPING_PAUSE);
+  const option = (kind, text) => h("option", { value: kind, selected: kind === filter.kind }, text);
+  const tools = h(
+    "div.tools",
+    searchField("Search flows", "Host, path or rule", filter.search, onsearch),
     h(
-      "header",
-      h("h2", "Flows"),
-      status,
-      h(
-        "div.tools",
-        h("input", { ...search, oninput }),
-        h(
-          "select",
-          { "aria-label": "Kind", onchange },
-          h("option", { value: "" }, "Any kind"),
-          KINDS.map((kind) => h("option", { value: kind }, kind.toUpperCase())),
-        ),
-        choice("Verdict", VERDICTS, (verdict) => apply({ verdict })),
-        h("label.toggle", hold, "Hold"),
-      ),
+      "select",
+      { "aria-label": "Kind", onchange: ({ target }) => apply({ kind: target.value }) },
+      option("", "Any kind"),
+      KINDS.map((kind) => option(kind, kind.toUpperCase())),
     ),
-    body,
+    choice("Verdict", VERDICTS, filter.verdict, (verdict) => apply({ verdict })),
+    toggle,
   );
+  return h("section.card", h("header", h("h2", "Flows"), status, tools), body);
 }
 
 function list(filter, status, hold, signal) {
-  const [rows, note] = [h("tbody"), h("div", empty("Loading…"))];
+  const [rows, note, gap] = [h("tbody"), h("div", empty("Loading…")), h("div")];
   const { sandbox: _, ...ownColumns } = COLUMNS;
   const context = { offer: remedies(signal), name: filter.sandbox ? null : names(signal) };
   const row = (entry) => flowRow(entry, context);
@@ -66,9 +61,7 @@ function list(filter, status, hold, signal) {
 
   // A row that moved under the pointer would turn a click into allowing something else.
   const isHeld = () =>
-    hold.checked ||
-    (rows.matches(":hover") && matchMedia("(hover: hover)").matches) ||
-    rows.querySelector(":focus-visible") !== null;
+    hold.checked || isPointedAt(rows) || rows.querySelector(":focus-visible") !== null;
 
   const draw = () => {
     const held = isHeld();
@@ -88,7 +81,7 @@ function list(filter, status, hold, signal) {
   };
   const showEnd = () => {
     more.hidden = !older;
-    fill(note, rows.rows.length === 0 && nothing(filter, older));
+    fill(note, rows.rows.length === 0 && nothing(filter));
   };
   const loadOlder = async () => {
     const cursor = older;
@@ -106,6 +99,7 @@ function list(filter, status, hold, signal) {
   watch(filter, signal, {
     onpage: (newest) => {
       [waiting, fresh] = [[], newest];
+      fill(gap, newest.missingNodes && missing(newest.missingNodes));
       draw();
     },
     onentries: (entries) => (waiting = [...entries, ...waiting].slice(0, room + 1)),
@@ -113,7 +107,7 @@ function list(filter, status, hold, signal) {
     onerror: (error) => fill(note, empty("The flows cannot be read", error.message)),
   });
   const timer = setInterval(() => (signal.aborted ? clearInterval(timer) : draw()), DRAW_PERIOD);
-  return [table("flows", filter.sandbox ? ownColumns : COLUMNS, rows), note, more];
+  return [table("flows", filter.sandbox ? ownColumns : COLUMNS, rows), note, gap, more];
 }
 
 function showStatus(status, isLive, isHeld, waiting) {
@@ -124,9 +118,12 @@ function showStatus(status, isLive, isHeld, waiting) {
   if (status.textContent !== text) fill(status, h(`span.dot.${style}`, text));
 }
 
-function nothing({ verdict, kind, text }, hasOlder) {
-  if (hasOlder) return empty("No recent flow fits", "Older ones might.");
-  if (verdict || kind || text)
+function missing(nodes) {
+  return empty("Some flows are missing", `These nodes do not answer: ${nodes.join(", ")}`);
+}
+
+function nothing({ verdict, kind, search }) {
+  if (verdict || kind || search)
     return empty("No flow fits these filters", "New ones will show here.");
   return empty("No flows yet", "Each lookup, connection and request shows here, with its rule.");
 }

@@ -1,5 +1,6 @@
 // Numbers, times and addresses as a person reads them.
 
+import { now } from "./clock.js";
 import { h } from "./dom.js";
 
 const SPANS = [
@@ -10,6 +11,7 @@ const SPANS = [
 ];
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
+const LIST = new Intl.ListFormat("en");
 
 export const number = (value) => value.toLocaleString();
 export const clock = (time) => CLOCK.format(new Date(time));
@@ -17,7 +19,7 @@ export const clock = (time) => CLOCK.format(new Date(time));
 /** Nothing for today. */
 export function day(time) {
   const date = new Date(time);
-  return date.toDateString() === new Date().toDateString() ? null : DAY.format(date);
+  return date.toDateString() === new Date(now()).toDateString() ? null : DAY.format(date);
 }
 
 export function bytes(count) {
@@ -33,6 +35,12 @@ export function destination({ host, address, port }) {
   return name.includes(":") ? `[${name}]:${port}` : `${name}:${port}`;
 }
 
+/** What one of a sandbox's own rules is about. */
+export function coverage({ target = "any address", ports }) {
+  if (!ports) return `${target} on any port`;
+  return `${target} on ${ports.length > 1 ? "ports" : "port"} ${LIST.format(ports.map(String))}`;
+}
+
 /** "in 5 min" or "3 h ago", which keeps itself up to date. */
 export function relative(time) {
   const title = new Date(time).toLocaleString();
@@ -40,7 +48,7 @@ export function relative(time) {
 }
 
 function distance(time) {
-  const seconds = (new Date(time) - Date.now()) / 1000;
+  const seconds = (new Date(time) - now()) / 1000;
   const [size, unit] = SPANS.find(([size]) => Math.abs(seconds) >= size) ?? [];
   if (!size) return "now";
   const amount = `${Math.round(Math.abs(seconds) / size)} ${unit}`;

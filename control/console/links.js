@@ -1,7 +1,8 @@
 // Signed links into a sandbox: its desktop, its browser's DevTools, or any other port.
 
 import { get, getFromPort, sandboxPath } from "./api.js";
-import { h } from "./dom.js";
+import { now } from "./clock.js";
+import { fill, h } from "./dom.js";
 import { icon } from "./icons.js";
 import { ask, attempt } from "./notices.js";
 
@@ -32,19 +33,24 @@ export function links(id) {
 
 /** A URL that ends in a slash, and opens `port` for the next `seconds`. */
 export async function signedLink(id, port, style, seconds) {
-  const expires = Math.floor(Date.now() / 1000) + seconds;
+  const expires = Math.floor(now() / 1000) + seconds;
   const { url } = await get(sandboxPath(id, `/endpoints/${port}`), { expires, style });
   return url.replace(/\/?$/, "/");
 }
 
 async function visit(id, { label, port, landing = () => "", advice }) {
-  const input = { name: "port", type: "number", min: 1, max: 65_535, value: port, required: true };
+  const access = h("p.small", { role: "status" });
+  const explain = async () => {
+    const asked = input.value;
+    const text = input.validity.valid ? await whoCanOpen(id, Number(asked)) : null;
+    if (input.value === asked) fill(access, text);
+  };
+  const limits = { type: "number", min: 1, max: 65_535, required: true };
+  const input = h("input", { ...limits, name: "port", value: port, oninput: explain });
+  await explain();
   const fields = await ask({
     title: `Open ${label === "Port" ? "a port" : label}`,
-    content: [
-      h("label", "Port", h("input", input)),
-      h("p.muted.small", advice, " The link lasts an hour."),
-    ],
+    content: [h("label", "Port", input), h("p.muted.small", advice), access],
     verb: "Open in a new tab",
   });
   if (!fields) return;
@@ -53,6 +59,20 @@ async function visit(id, { label, port, landing = () => "", advice }) {
   // A host link is an origin of its own, and its page gets no handle on this one.
   const link = await signedLink(id, Number(fields.port), "host", LINK_LIFE);
   open(link + path, "_blank", "noopener,noreferrer");
+}
+
+/** An endpoint comes with a token only if its port asks for one. */
+async function whoCanOpen(id, port) {
+  try {
+    const { headers } = await get(sandboxPath(id, `/endpoints/${port}`), { style: "host" });
+    if (headers) return "This port needs a token or a link. The link lasts an hour.";
+    return [
+      h("strong", "This port is open to anyone"),
+      " who can reach the gateway and knows its address, with no link and no time limit.",
+    ];
+  } catch (error) {
+    return h("span.problem", `It cannot be opened: ${error.message}.`);
+  }
 }
 
 /** Where Chromium serves DevTools for one of its pages. Null if the person chooses none. */

@@ -1,7 +1,9 @@
 // Signing in and out, and choosing the view that the address names.
 
+import { route } from "./address.js";
 import { get, key, server } from "./api.js";
 import { empty, fill, h } from "./dom.js";
+import { ignoreDoubleClicks } from "./hold.js";
 import { overview } from "./overview.js";
 import { restartable } from "./poll.js";
 import { sandbox } from "./sandbox.js";
@@ -13,6 +15,7 @@ const app = document.getElementById("app");
 const newSession = restartable();
 
 addEventListener("hashchange", () => takeKeyFromAddress() && start());
+ignoreDoubleClicks();
 takeKeyFromAddress();
 start();
 
@@ -54,7 +57,7 @@ function open(about, signal) {
   const newView = restartable(signal);
   let shown;
   const show = () => {
-    const [, section = "", id, tab] = location.hash.split("/");
+    const [section = "", id, tab] = route();
     // A sandbox's page changes its own tabs, so that its terminal stays open.
     if (shown?.showTab && section === "sandboxes" && id === shown.id) return shown.showTab(tab);
     shown = view(section, id, tab, newView());

@@ -35,7 +35,7 @@ export function shell(about, main, signOut, signal) {
       link.ariaCurrent = name === section ? "page" : null;
     }
   };
-  return { content: [bar, h("div.banners", outage, problems), main], mark };
+  return { content: [bar, main, h("div.banners", outage, problems)], mark };
 }
 
 function outageBanner() {
@@ -52,8 +52,9 @@ function policyBanner(problems) {
     icon("warning"),
     h(
       "div",
-      h("strong", "A policy change was not applied."),
-      " The previous rules stay in force until this is fixed.",
+      h("strong", "A policy change was not applied, or a file has gone."),
+      " A broken file keeps its last good rules. If it has none, or has gone, the sandboxes that",
+      " use it are denied everything.",
       h("pre", { tabindex: 0 }, problems.join("\n")),
     ),
   );

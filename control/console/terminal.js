@@ -8,7 +8,7 @@ import { signedLink } from "./links.js";
 import { restartable } from "./poll.js";
 
 const EXECD_PORT = 44_772;
-/** An open socket outlasts its link. This leaves room for a browser whose clock is slow. */
+/** An open socket outlasts its link. */
 const LINK_LIFE = 120;
 
 export function terminal(id, signal) {

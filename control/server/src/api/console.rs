@@ -41,9 +41,11 @@ macro_rules! embed {
 const PAGE: &str = include_str!("../../../console/index.html");
 const FILES: &[(&str, &str)] = embed![
     "actions.js",
+    "address.js",
     "allow.js",
     "api.js",
     "chart.js",
+    "clock.js",
     "controls.css",
     "diagnostics.js",
     "dom.js",
@@ -56,6 +58,7 @@ const FILES: &[(&str, &str)] = embed![
     "flow-row.js",
     "flows.js",
     "format.js",
+    "hold.js",
     "icons.js",
     "layout.css",
     "links.js",
@@ -67,6 +70,7 @@ const FILES: &[(&str, &str)] = embed![
     "overview.js",
     "policy.js",
     "poll.js",
+    "renew.js",
     "sandbox.js",
     "sandboxes.js",
     "shell.js",
