@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-OWN = """chown dac_override fowner fsetid net_admin net_bind_service net_raw
+OWN = """chown dac_override fowner fsetid lease net_admin net_bind_service net_raw
     sys_admin sys_chroot sys_ptrace"""
 LOCAL_RUNTIME = "dac_read_search kill mknod setfcap setgid setpcap setuid"
 NUMBERS = {

@@ -1,10 +1,12 @@
 """Policy files that change while sandboxes run."""
 
+import os
+
 import pytest
 
 from cli_support import sandgate
 from lab.world import ECHO_PORT, SITE
-from support import Sandboxes, client, eventually
+from support import REQUEST, Sandboxes, client, eventually
 
 
 def allowing(*hosts):
@@ -135,3 +137,97 @@ def test_rules_that_do_not_fit_a_new_guardrail_do_not_keep_the_old_one(operated)
     assert not reaches(sandbox, "other.example")
     operated.api.put(policy, json={"defaultAction": "allow"}).raise_for_status()
     assert reaches(sandbox, "allowed.example") and operated.problems() == []
+
+
+def test_a_start_on_broken_files_uses_their_last_good_rules(operated):
+    agent, base = operated.policies / "agent.toml", operated.node.directory / "base.toml"
+    agent.write_text('include = ["../base.toml"]')
+    base.write_text(allowing("other.example"))
+    operated.start()
+    sandbox = operated.create("agent")
+    base.write_text(allowing("allowed.example"))
+    operated.guardrail.write_text('default = "allow"\n[[deny]]\nhosts = ["denied.example"]')
+    eventually(lambda: "guardrail.toml" in sandbox.output("dig denied.example"))
+    eventually(lambda: reaches(sandbox, "allowed.example"))
+
+    operated.node.stop()
+    base.write_text("")
+    for broken in [operated.guardrail, operated.policies / "unused.toml"]:
+        broken.write_text("[[allow")
+    operated.start()
+    for each in [sandbox, operated.create("agent")]:
+        assert reaches(each, "allowed.example") and not reaches(each, "other.example")
+    assert not reaches(Sandboxes(operated.node).create(default="allow"), "denied.example")
+    assert len(operated.problems()) == 3
+
+
+def test_a_file_that_never_had_good_rules_closes_only_its_own_sandboxes(own_node):
+    (own_node.directory / "policies").mkdir()
+    for name in ["policies/agent.toml", "acme.toml"]:
+        (own_node.directory / name).write_text("[[allow")
+    acme = {"name": "acme", "api_keys": ["acme-key"]}
+    config = {"egress": {"policy_dir": "policies"}, "tenant": [acme]}
+    own_node.configure(config)
+    own_node.start()
+    key, own_node.key = own_node.key, "acme-key"
+    of_acme = Sandboxes(own_node).create(default="allow")
+    own_node.stop()
+
+    acme["guardrail"] = "acme.toml"
+    own_node.configure(config)
+    own_node.start()
+    assert not reaches(of_acme, "allowed.example")
+    assert reaches(Sandboxes(own_node).create(default="allow"), "allowed.example")
+    for caller, fields, file in [
+        (key, {"extensions": {"sandgate.policy": "agent"}}, "agent.toml"),
+        ("acme-key", {}, "acme.toml"),
+    ]:
+        headers = {"OPEN-SANDBOX-API-KEY": caller}
+        reply = own_node.api().post("/sandboxes", json=REQUEST | fields, headers=headers)
+        assert reply.status_code == 400 and f"{file} has an error" in reply.text
+
+    (own_node.directory / "acme.toml").write_text('default = "allow"')
+    eventually(lambda: reaches(of_acme, "allowed.example"))
+
+
+def test_a_deleted_file_is_reported_and_its_old_rules_never_come_back(operated):
+    agent = operated.policies / "agent.toml"
+    agent.write_text(allowing("allowed.example"))
+    operated.start()
+    sandbox = operated.create("agent")
+    agent.unlink()
+    eventually(lambda: "agent.toml is missing" in str(operated.problems()))
+    operated.node.stop()
+    agent.write_text("[[allow")
+    operated.start()
+    assert not reaches(sandbox, "allowed.example")
+
+
+@pytest.mark.parametrize("owner", [0, 1234])
+def test_a_file_is_not_loaded_until_its_writer_has_closed_it(operated, owner):
+    agent = operated.policies / "agent.toml"
+    agent.write_text(allowing("allowed.example"))
+    os.chown(agent, owner, owner)
+    operated.start()
+    sandbox = operated.create("agent")
+    with agent.open("w") as slowly:
+        print('default = "allow"', file=slowly, flush=True)
+        eventually(lambda: "its writer has not closed it" in str(operated.problems()))
+        assert not reaches(sandbox, "denied.example")
+        print('[[deny]]\nhosts = ["denied.example"]', file=slowly, flush=True)
+        operated.node.stop()
+        operated.start()
+        assert reaches(sandbox, "allowed.example") and not reaches(sandbox, "other.example")
+    eventually(lambda: reaches(sandbox, "other.example"))
+    assert not reaches(sandbox, "denied.example") and operated.problems() == []
+
+
+def test_a_file_whose_own_test_fails_is_not_loaded(operated):
+    test = '[[test]]\nrequest = "GET https://denied.example/"\nexpect = "deny"\n'
+    agent = operated.policies / "agent.toml"
+    agent.write_text(allowing("allowed.example") + test)
+    operated.start()
+    sandbox = operated.create("agent")
+    agent.write_text(allowing("*.example") + test)
+    eventually(lambda: "agent.toml:3: GET https://denied.example/" in str(operated.problems()))
+    assert reaches(sandbox, "allowed.example") and not reaches(sandbox, "denied.example")

@@ -10,7 +10,7 @@ services:
     entrypoint: [sh, -c, umount /proc/sys && exec sandgate serve --config /etc/sandgate.toml]
     restart: unless-stopped
     # It loads eBPF programs, makes links and mounts, and enters the namespaces of sandboxes.
-    cap_add: [NET_ADMIN, SYS_ADMIN, SYS_PTRACE]
+    cap_add: [LEASE, NET_ADMIN, SYS_ADMIN, SYS_PTRACE]
     security_opt: ["apparmor:unconfined", "label:disable", "seccomp:unconfined"]
     # The edge's uplink and firewall rules belong on the node.
     network_mode: host

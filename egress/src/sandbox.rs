@@ -61,6 +61,11 @@ impl Sandbox {
         self.port.interface.v4
     }
 
+    /// The policy that is in force.
+    pub fn policy(&self) -> Arc<Policy> {
+        self.policy.load_full()
+    }
+
     /// Nothing is allowed until the first [`Self::enforce`].
     pub(crate) fn new(
         id: &str,

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde::Deserialize;
 
-use crate::Host;
+use crate::{Action, Host};
 
 /// What is known of a connection or a request.
 #[derive(Debug, Clone, Copy)]
@@ -78,6 +78,11 @@ impl From<Transport> for Protocol {
 impl<'a> Verdict<'a> {
     pub fn allow(rule: &'a str) -> Self {
         Self { allowed: true, audited: false, rule }
+    }
+
+    /// What the rules say, whether or not audit mode softens it.
+    pub fn action(self) -> Action {
+        if self.allowed && !self.audited { Action::Allow } else { Action::Deny }
     }
 
     pub fn deny(rule: &'a str) -> Self {

@@ -1,17 +1,18 @@
 //! OpenSandbox's `networkPolicy`: ordered rules, where a target with no ports covers them all.
 
-use std::{fmt, net::IpAddr, num::NonZeroU16, str::FromStr};
+use std::{collections::BTreeSet, fmt, net::IpAddr, num::NonZeroU16, str::FromStr};
 
 use foldhash::HashSet;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::{
-    Action, Cidr, HostPattern, Invalid, Layer, PortSet, Protocol,
+    Action, Cidr, Host, HostPattern, Invalid, Layer, PortSet, Protocol,
     rule::{Rule, Targets},
 };
 
-const ORIGIN: &str = "networkPolicy";
-const MAX_PORTS: usize = 256;
+pub(crate) const ORIGIN: &str = "networkPolicy";
+pub(crate) const MAX_PORTS: usize = 256;
 
 /// The empty policy denies everything.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -28,7 +29,7 @@ pub struct NetworkPolicy {
 pub struct NetworkRule {
     pub action: Action,
     /// Absent: every address.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "blank_as_none", skip_serializing_if = "Option::is_none")]
     pub target: Option<Target>,
     /// TCP ports. Absent: every port, TCP and UDP.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -48,29 +49,64 @@ impl NetworkPolicy {
         Layer::compile(ORIGIN, self.default_action, rules)
     }
 
-    /// Puts `rules` first, in place of the older rules for their targets. A rule that an earlier
-    /// one hides whole is dropped.
+    /// Puts `rules` first. Of several rules with the same target and ports, only the first stays.
     pub fn patch(&mut self, rules: Vec<NetworkRule>) {
-        self.remove(&rules.iter().filter_map(|rule| rule.target.clone()).collect::<Vec<_>>());
         let mut seen = HashSet::default();
         self.egress.splice(..0, rules);
         self.egress.retain(|rule| {
-            let mut ports = rule.ports.clone();
-            ports.iter_mut().for_each(|ports| ports.sort_unstable());
-            !seen.contains(&(rule.target.clone(), None))
-                && seen.insert((rule.target.clone(), ports))
+            let ports = rule.ports.clone().map(BTreeSet::from_iter);
+            seen.insert((rule.target.clone(), ports))
         });
     }
 
-    /// Drops every rule for these targets.
-    pub fn remove(&mut self, targets: &[Target]) {
+    /// Drops every rule for these targets. `None` stands for the rules that have only ports.
+    pub fn remove(&mut self, targets: &[Option<Target>]) {
         let targets: HashSet<_> = targets.iter().collect();
-        self.egress
-            .retain(|rule| rule.target.as_ref().is_none_or(|target| !targets.contains(target)));
+        self.egress.retain(|rule| !targets.contains(&rule.target));
+    }
+}
+
+impl Target {
+    /// OpenSandbox writes the target of a rule that has only ports as `""`.
+    pub fn unless_blank(text: &str) -> Result<Option<Self>, Invalid> {
+        (!text.trim().is_empty()).then(|| text.parse()).transpose()
+    }
+
+    /// A name or a range that only the rules which cover the whole target apply to.
+    pub(crate) fn example(&self) -> (Option<Host>, Option<IpNet>) {
+        match self {
+            Self::Host(pattern) => (pattern.example(), None),
+            Self::Cidr(cidr) => (None, Some(cidr.net())),
+        }
+    }
+
+    pub(crate) fn contains(&self, other: &Self) -> bool {
+        match (self, other.example()) {
+            (Self::Host(pattern), (Some(host), _)) => pattern.matches(&host),
+            (Self::Cidr(cidr), (_, Some(net))) => cidr.net().contains(&net),
+            _ => false,
+        }
+    }
+
+    /// Whether a program in a sandbox that dials this target reaches the sandbox itself.
+    pub fn is_loopback(&self) -> bool {
+        match self {
+            Self::Host(HostPattern::Exact(name) | HostPattern::Subdomains(name)) => {
+                name.as_str().rsplit('.').next() == Some("localhost")
+            }
+            Self::Cidr(cidr) => cidr.net().addr().is_loopback(),
+        }
     }
 }
 
 impl NetworkRule {
+    pub fn port_set(&self) -> PortSet {
+        match &self.ports {
+            Some(ports) => ports.iter().map(|port| port.get()..=port.get()).collect(),
+            None => PortSet::all(),
+        }
+    }
+
     fn compile(&self) -> Result<Rule, Invalid> {
         let action = self.action.as_str();
         let (targets, name) = match (&self.target, &self.ports) {
@@ -87,8 +123,8 @@ impl NetworkRule {
             let count = ports.len();
             return Err(Invalid(format!("a rule may list 1 to {MAX_PORTS} ports, not {count}")));
         }
-        let ports = ports.iter().map(|port| port.get()..=port.get()).collect();
-        Ok(Rule { protocol: Some(Protocol::Tcp), ..Rule::new(name, self.action, targets, ports) })
+        let rule = Rule::new(name, self.action, targets, self.port_set());
+        Ok(Rule { protocol: Some(Protocol::Tcp), ..rule })
     }
 }
 
@@ -125,6 +161,11 @@ impl Serialize for Target {
     fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
         output.collect_str(self)
     }
+}
+
+fn blank_as_none<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Target>, D::Error> {
+    let text = Option::<String>::deserialize(input)?.unwrap_or_default();
+    Target::unless_blank(&text).map_err(serde::de::Error::custom)
 }
 
 fn null_as_default<'de, D, T>(input: D) -> Result<T, D::Error>

@@ -79,7 +79,11 @@ impl Policy {
                         .iter()
                         .any(|layer| layer.is_audit() || layer.screens.contains(port));
             }
-            self.layers.iter().any(|layer| layer.admits.contains(port)) && self.could_open(net)
+            // Only the proxy can tell a client that the name which it resolved is private.
+            let needs_explaining = !names.is_empty() && self.node.reach(net) == Reach::Private;
+            needs_explaining
+                || self.layers.iter().any(|layer| layer.admits.contains(port))
+                    && self.could_open(net)
         };
         Lane {
             forward: allowed(names),

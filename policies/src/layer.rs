@@ -21,6 +21,8 @@ type Positions = SmallVec<[usize; 2]>;
 /// A compiled policy file, guardrail or `networkPolicy`.
 #[derive(Debug, Clone)]
 pub struct Layer {
+    /// The file's name, or what else the rules come from.
+    origin: String,
     rules: Vec<Rule>,
     default: Action,
     default_name: String,
@@ -97,6 +99,14 @@ impl Layer {
         Self { audit, ..self }
     }
 
+    pub fn origin(&self) -> &str {
+        &self.origin
+    }
+
+    pub(crate) fn may_open_private(&self) -> bool {
+        self.may_open_private
+    }
+
     pub(crate) fn is_audit(&self) -> bool {
         self.audit
     }
@@ -107,11 +117,7 @@ impl Layer {
 
     /// The positions of the rules whose target covers all of `target`, or every address.
     pub(crate) fn positions_over(&self, target: Option<&Target>) -> Vec<usize> {
-        let (host, net) = match target {
-            Some(Target::Host(pattern)) => (pattern.example(), None),
-            Some(Target::Cidr(cidr)) => (None, Some(cidr.net())),
-            None => (None, None),
-        };
+        let (host, net) = target.map(Target::example).unwrap_or_default();
         self.lists(host.as_ref(), net).flatten().copied().collect()
     }
 
@@ -151,10 +157,9 @@ impl Layer {
                 Action::Allow | Action::Deny => {}
             }
         }
-        let every_port = PortSet::from_iter([1..=u16::MAX]);
         let otherwise = fallback.unwrap_or(self.verdict(None));
         self.soften(match denier {
-            Some(rule) if !otherwise.allowed || denied.covers(&every_port) => {
+            Some(rule) if !otherwise.allowed || denied.covers(&PortSet::usable()) => {
                 self.verdict(Some(rule))
             }
             _ => otherwise,
@@ -189,6 +194,7 @@ impl Layer {
 
     fn empty(origin: &str, default: Action) -> Self {
         Self {
+            origin: origin.to_owned(),
             rules: Vec::new(),
             default,
             default_name: format!("default {} ({origin})", default.as_str()),

@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod effective;
 mod file;
 mod flow;
 mod host;
@@ -26,6 +27,7 @@ mod scope;
 mod source;
 
 pub use address::{Cidr, Node};
+pub use effective::{Effective, Obstacle};
 pub use file::{
     Auth, AwsSigV4, Ingress, IngressAccess, OAuth2, PolicyFile, SecretRule, SecretSource, Test,
     is_injectable_header,

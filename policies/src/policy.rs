@@ -8,11 +8,13 @@ use std::{
 use ipnet::IpNet;
 
 use crate::{
-    Flow, Host, Layer, Node, PortSet, Transport, Verdict, address::Reach, host::Patterns,
+    Flow, Host, Layer, Node, PortSet, Protocol, Transport, Verdict, address::Reach, host::Patterns,
     rule::Rule,
 };
 
 const PRIVATE: &str = "private address: name its CIDR in a rule, or set private = true";
+const PRIVATE_FOR_TENANT: &str =
+    "private address: a tenant's rules cannot open it; use a policy file with private = true";
 const INTERNAL: &str = "internal address: only allow_internal opens it";
 const NO_LAYER: &str = "no policy";
 
@@ -101,16 +103,32 @@ impl Policy {
 
     pub(crate) fn decide_range(&self, flow: &Flow, net: Option<IpNet>) -> Verdict<'_> {
         let verdict = self.all(|layer| layer.decide(flow, net));
-        let Some(net) = net.filter(|_| verdict.allowed) else {
+        let Some(net) = net else { return verdict };
+        if verdict.allowed {
+            return self.closed(flow, net).unwrap_or(verdict);
+        }
+        // The kernel refuses a closed address before the client can prove its name by SNI or Host.
+        // If the rules would have allowed that name, the address is the cause, and they are not.
+        if flow.protocol != Protocol::Tcp || flow.host.is_none() || !self.web.contains(flow.port) {
             return verdict;
-        };
+        }
+        let proven = [Protocol::Tls, Protocol::Http].map(|protocol| Flow { protocol, ..*flow });
+        (proven.iter().filter(|flow| self.all(|layer| layer.decide(flow, Some(net))).allowed))
+            .find_map(|flow| self.closed(flow, net))
+            .unwrap_or(verdict)
+    }
+
+    /// The denial of a flow that the rules allow, if its address is closed.
+    fn closed(&self, flow: &Flow, net: IpNet) -> Option<Verdict<'static>> {
+        let layers = || self.layers.iter();
         match self.node.reach(net) {
-            Reach::Public => verdict,
-            Reach::Private if self.layers.iter().any(|layer| layer.opens_private(flow, net)) => {
-                verdict
+            Reach::Public => None,
+            Reach::Private if layers().any(|layer| layer.opens_private(flow, net)) => None,
+            Reach::Private if layers().any(|layer| layer.may_open_private()) => {
+                Some(Verdict::deny(PRIVATE))
             }
-            Reach::Private => Verdict::deny(PRIVATE),
-            Reach::Internal => Verdict::deny(INTERNAL),
+            Reach::Private => Some(Verdict::deny(PRIVATE_FOR_TENANT)),
+            Reach::Internal => Some(Verdict::deny(INTERNAL)),
         }
     }
 

@@ -17,6 +17,11 @@ impl PortSet {
         Self(smallvec![0..=u16::MAX])
     }
 
+    /// All but port 0.
+    pub(crate) fn usable() -> Self {
+        Self(smallvec![1..=u16::MAX])
+    }
+
     /// The ports where a name rule is checked by SNI or Host.
     pub(crate) fn web() -> Self {
         Self(smallvec![80..=80, 443..=443])

@@ -17,8 +17,19 @@ pub struct Probe {
     pub(crate) request: Option<(Method, String)>,
 }
 
+impl Probe {
+    pub fn host(&self) -> Option<&Host> {
+        self.host.as_ref()
+    }
+
+    /// The same request, where its name has resolved to `address`.
+    pub fn at(&self, address: IpAddr) -> Self {
+        Self { address: Some(address), ..self.clone() }
+    }
+}
+
 impl Policy {
-    /// Decides without resolving: a name is taken to have a public address.
+    /// Decides without resolving: a name with no address is taken to have a public one.
     pub fn explain(&self, probe: &Probe) -> Verdict<'_> {
         if probe.port == 53 {
             return Verdict::deny("port 53 never leaves: Sandgate's resolver answers it");

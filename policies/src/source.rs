@@ -23,10 +23,11 @@ pub struct Source {
 }
 
 /// `file:line:column: cause`. It never quotes the line, which may hold a key.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub struct SourceError {
     path: PathBuf,
-    position: Option<(usize, usize)>,
+    line: Option<usize>,
+    column: Option<usize>,
     cause: String,
 }
 
@@ -81,8 +82,8 @@ impl Source {
     pub fn error(&self, span: Range<usize>, cause: impl fmt::Display) -> SourceError {
         let line = self.line(&span);
         let before = self.text.get(self.line_starts[line - 1]..span.start).unwrap_or_default();
-        let position = Some((line, before.chars().count() + 1));
-        SourceError { position, ..SourceError::new(&self.path, cause) }
+        let column = Some(before.chars().count() + 1);
+        SourceError { column, ..SourceError::on_line(&self.path, line, cause) }
     }
 
     /// Resolves a path that this file names, against the file's own directory.
@@ -102,15 +103,19 @@ impl Source {
 impl SourceError {
     /// An error about the file as a whole.
     pub fn new(path: &Path, cause: impl fmt::Display) -> Self {
-        Self { path: path.to_owned(), position: None, cause: cause.to_string() }
+        Self { path: path.to_owned(), line: None, column: None, cause: cause.to_string() }
+    }
+
+    pub(crate) fn on_line(path: &Path, line: usize, cause: impl fmt::Display) -> Self {
+        Self { line: Some(line), ..Self::new(path, cause) }
     }
 }
 
 impl fmt::Display for SourceError {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}", self.path.display())?;
-        if let Some((line, column)) = self.position {
-            write!(f, ":{line}:{column}")?;
+        for number in [self.line, self.column].into_iter().flatten() {
+            write!(f, ":{number}")?;
         }
         write!(f, ": {}", self.cause)
     }

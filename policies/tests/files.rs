@@ -211,7 +211,7 @@ fn an_empty_network_policy_denies_everything() {
 }
 
 #[test]
-fn a_patch_goes_first_and_replaces_equal_targets() {
+fn a_patch_goes_first_and_replaces_rules_with_equal_targets_and_ports() {
     let rule = |action, target| json!({"action": action, "target": target});
     let mut policy = network_policy(
         json!({"egress": [rule("allow", "a.example"), rule("allow", "203.0.113.1/32")]}),
@@ -228,14 +228,17 @@ fn a_patch_goes_first_and_replaces_equal_targets() {
         ])
     );
 
-    policy.patch(
-        serde_json::from_value(
-            json!([{"action": "allow", "target": "203.0.113.1", "ports": [443]}]),
-        )
-        .unwrap(),
-    );
-    assert!(!explain(&policy.compile().unwrap(), "tcp://203.0.113.1:22").0);
+    let on = |action, ports| json!({"action": action, "target": "203.0.113.1", "ports": ports});
+    for patch in [on("allow", [22, 23]), on("deny", [25, 26]), on("deny", [23, 22])] {
+        policy.patch(vec![serde_json::from_value(patch).unwrap()]);
+    }
+    assert_eq!(json!(policy.egress[..2]), json!([on("deny", [23, 22]), on("deny", [25, 26])]));
+    assert_eq!(policy.egress.len(), 5);
+    for (port, is_allowed) in [(22, false), (25, false), (27, true)] {
+        let probe = format!("tcp://203.0.113.1:{port}");
+        assert_eq!(explain(&policy.compile().unwrap(), &probe).0, is_allowed);
+    }
 
-    policy.remove(&["::ffff:203.0.113.1".parse().unwrap(), "a.example".parse().unwrap()]);
+    policy.remove(&["::ffff:203.0.113.1", "a.example"].map(|text| text.parse().ok()));
     assert_eq!(json!(policy.egress), json!([rule("allow", "b.example")]));
 }

@@ -148,6 +148,10 @@ fn question() -> impl Strategy<Value = Question> {
         })
 }
 
+fn action(allow: bool) -> &'static str {
+    if allow { "allow" } else { "deny" }
+}
+
 fn is_web(protocol: &str) -> bool {
     protocol == "tls" || protocol == "http"
 }
@@ -272,17 +276,19 @@ impl Layer {
         !self.guardrail && self.rules.iter().any(opens)
     }
 
+    fn as_json(&self) -> serde_json::Value {
+        let rule = |rule: &Rule| {
+            let (target, ports) =
+                (rule.hosts.first().or(rule.cidrs.first()), rule.ports.map(|(port, _)| [port]));
+            json!({"action": action(rule.allow), "target": target, "ports": ports})
+        };
+        let rules: Vec<_> = self.rules.iter().map(rule).collect();
+        json!({"defaultAction": action(self.default_allow), "egress": rules})
+    }
+
     fn compile(&self) -> Arc<sandgate_policies::Layer> {
-        let action = |allow| if allow { "allow" } else { "deny" };
         let layer = if self.is_json {
-            let rule = |rule: &Rule| {
-                let (target, ports) =
-                    (rule.hosts.first().or(rule.cidrs.first()), rule.ports.map(|(port, _)| [port]));
-                json!({"action": action(rule.allow), "target": target, "ports": ports})
-            };
-            let rules: Vec<_> = self.rules.iter().map(rule).collect();
-            let policy = json!({"defaultAction": action(self.default_allow), "egress": rules});
-            serde_json::from_value::<NetworkPolicy>(policy).unwrap().compile()
+            serde_json::from_value::<NetworkPolicy>(self.as_json()).unwrap().compile()
         } else {
             let mode = if self.audit { "audit" } else { "enforce" };
             let head = format!("default = {:?}\nmode = {mode:?}\n", action(self.default_allow));
@@ -341,5 +347,24 @@ proptest! {
         };
         let expected = layer.audit || [1, 22, 23, 80, 81, 82, 443, 444, 445, 8443, 8444].iter().any(open);
         prop_assert_eq!(build(std::slice::from_ref(&layer), None).resolve(&host.parse().unwrap()).allowed, expected);
+    }
+
+    #[test]
+    fn the_effective_policy_opens_what_the_layers_open(layers in vec(layer(), 1..4)) {
+        let (own, mut layers): (Vec<_>, Vec<_>) = layers.into_iter().partition(|layer| layer.is_json);
+        let own = own.into_iter().next();
+        let written = own.as_ref().map_or(json!({"defaultAction": "allow"}), Layer::as_json);
+        layers.extend(own);
+        let real = build(&layers, None);
+        let effective = real.effective(&serde_json::from_value(written).unwrap());
+        let shown = Policy::new(vec![Arc::new(effective.policy.compile().unwrap())], Arc::default());
+        for target in HOSTS.iter().chain(&["203.0.113.1", "203.0.113.200", "192.0.2.1"]) {
+            for port in PORTS {
+                let probe = format!("tcp://{target}:{port}").parse().unwrap();
+                let (is_open, seems_open) = (real.explain(&probe).allowed, shown.explain(&probe).allowed);
+                let is_exact = effective.conditions.is_empty();
+                prop_assert!(is_open == seems_open || seems_open && !is_exact, "{probe}: {effective:?}");
+            }
+        }
     }
 }

@@ -72,10 +72,10 @@ async fn gateway((config, kubernetes): (Config, Kubernetes)) -> anyhow::Result<(
 
 async fn agent((config, kubernetes): (Config, Kubernetes)) -> anyhow::Result<()> {
     let node = env::var("NODE_NAME").context("set NODE_NAME to the name of this node")?;
-    let catalog = Catalog::load(config.policies.clone())?;
     preflight::check(None)?;
     let (state, dir) = (config.private_dir("")?, config.private_dir("agent")?);
     let _lock = lock(&dir)?;
+    let catalog = Catalog::open(config.policies.clone(), Some(dir.join("last-good-policies")))?;
     let database = dir.join("authority.db");
     let store = Store::open(&database).with_context(|| database.display().to_string())?;
     let key = keys::vault_key(&dir.join("authority.key"), store.authority().await?.is_some())?;
@@ -113,7 +113,7 @@ fn replica(config: Config, kubernetes: Kubernetes) -> anyhow::Result<ReplicaPart
     Ok(ReplicaParts {
         cluster: kubernetes.settings,
         sandboxes: config.sandboxes,
-        catalog: Catalog::load(config.policies)?,
+        catalog: Catalog::open(config.policies, None)?,
         gateway: Gateway::new(config.gateway, &mut metrics),
         listener: listen(config.api).context("cannot listen; set [server] port")?,
         metrics,

@@ -11,8 +11,10 @@ use rustix::{
 
 use crate::config::Config;
 
-/// Links, eBPF programs, resets, mounts, and the namespaces and files of sandboxes.
+/// Links, eBPF programs, resets, mounts, the namespaces and files of sandboxes, and the lease that
+/// shows whether a policy file is still being written.
 const OWN: Set = Set::NET_ADMIN
+    .union(Set::LEASE)
     .union(Set::NET_RAW)
     .union(Set::SYS_ADMIN)
     .union(Set::SYS_CHROOT)

@@ -27,7 +27,6 @@ pub(crate) async fn serve(mut config: Config) -> anyhow::Result<()> {
     if let Some(kubernetes) = config.kubernetes.take() {
         return crate::cluster::api(config, kubernetes).await;
     }
-    let catalog = Catalog::load(config.policies.clone())?;
     preflight::check(config.docker.is_none().then_some(&config.local.program))?;
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
@@ -41,6 +40,7 @@ pub(crate) async fn serve(mut config: Config) -> anyhow::Result<()> {
     let (state, node) = (config.private_dir("")?, config.private_dir("node")?);
     let _lock = lock(&node)?;
     let room = ballast::release(&state);
+    let catalog = Catalog::open(config.policies.clone(), Some(state.join("last-good-policies")))?;
     let (database, key_file) = (config.database(), config.vault_key_file()?);
     let store = Store::open(&database).with_context(|| database.display().to_string())?;
     keys::settle_rotation(&key_file, &store).await?;

@@ -1,16 +1,30 @@
 //! The operator's policy files: the guardrails, and those that a sandbox may pick by name.
 
+mod last_good;
+mod lease;
+mod loaded;
+mod stamps;
+
 use std::{
-    cell::RefCell,
     collections::{BTreeMap, BTreeSet},
-    fs,
-    os::unix::fs::MetadataExt,
+    fs, io,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
-use sandgate_egress::{Binding, Grants};
-use sandgate_policies::{Ingress, Layer, PolicyFile, SourceError};
+use last_good::LastGood;
+pub(crate) use loaded::Loaded;
+use sandgate_egress::Grants;
+use sandgate_policies::{Layer, PolicyFile, SourceError};
+use serde::{Deserialize, Serialize};
+use stamps::Stamps;
+use tokio::{task::spawn_blocking, time::sleep};
+
+use crate::Record;
+
+/// The files are polled this often, and a change is taken once two polls agree.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Default)]
 pub struct PolicyPaths {
@@ -27,45 +41,73 @@ pub struct PolicyPaths {
 #[derive(Default)]
 pub struct Catalog {
     paths: PolicyPaths,
+    run_file: Option<PathBuf>,
+    last_good: Option<LastGood>,
     loaded: BTreeMap<Role, Arc<Loaded>>,
+    /// The files that have an error and no earlier rules. Each denies everything.
+    unloaded: BTreeMap<Role, Arc<Loaded>>,
     /// Why files could not be read. Each keeps the rules that it had before, if any.
     pub(crate) problems: Vec<SourceError>,
-    pub(crate) stamps: Stamps,
+    stamps: Stamps,
 }
 
-/// Every path whose change could change the catalog, as it was just before it was read. Links are
-/// followed, so the swap of one, which is how a ConfigMap is updated, shows as another inode.
-#[derive(Clone, Default, PartialEq)]
-pub(crate) struct Stamps(BTreeMap<PathBuf, Option<[i64; 5]>>);
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Role {
     Guardrail,
     TenantGuardrail(String),
     Named(String),
 }
 
-pub(crate) struct Loaded {
-    pub grants: Grants,
-    pub ingress: Option<Ingress>,
-    pub secret_names: Vec<String>,
-    /// The file and its includes.
-    pub texts: Vec<(PathBuf, Vec<u8>)>,
-}
-
 impl Catalog {
     /// One bad file fails the whole load.
     pub fn load(paths: PolicyPaths) -> Result<Self, SourceError> {
-        let mut catalog = Self { paths, ..Self::default() }.reloaded();
-        if catalog.problems.is_empty() { Ok(catalog) } else { Err(catalog.problems.remove(0)) }
+        Self { paths, ..Self::default() }.reloaded().unless_flawed()
+    }
+
+    /// For a server, which must start whatever one tenant's file holds. A bad file has the last
+    /// good rules that `store` has for it, or else denies everything.
+    pub fn open(paths: PolicyPaths, store: Option<PathBuf>) -> Result<Self, SourceError> {
+        let last_good = store.map(LastGood::new);
+        let loaded = last_good.iter().flat_map(LastGood::recall).collect();
+        let earlier = Self { paths, last_good, loaded, ..Self::default() };
+        // At the first start, a directory or default that is not there is a slip in the configuration.
+        if earlier.last_good.as_ref().is_some_and(LastGood::is_new) {
+            let mut problems = Vec::new();
+            earlier.named_files(&mut problems);
+            problems.into_iter().next().map_or(Ok(()), Err)?;
+        }
+        let mut catalog = earlier.reloaded();
+        if catalog.unloaded.contains_key(&Role::Guardrail) {
+            // No sandbox at all could be served. The guardrail is read first.
+            return Err(catalog.problems.remove(0));
+        }
+        catalog.accept(&earlier);
+        Ok(catalog)
+    }
+
+    /// For `sandgate run`: the guardrail and `file`, and no other.
+    pub fn for_run(paths: &PolicyPaths, file: Option<PathBuf>) -> Result<Self, SourceError> {
+        let paths = PolicyPaths { guardrail: paths.guardrail.clone(), ..PolicyPaths::default() };
+        Self { paths, run_file: file, ..Self::default() }.reloaded().unless_flawed()
     }
 
     pub fn read(path: &Path) -> Result<PolicyFile, SourceError> {
         PolicyFile::load(path, &|path| fs::read(path))
     }
 
-    pub fn compile(path: &Path, file: &PolicyFile) -> Result<Grants, SourceError> {
-        Ok(with_secrets(file.compile().map_err(|error| SourceError::new(path, error))?, file))
+    /// The file of [`Self::for_run`], as it was last loaded.
+    pub fn run_file(&self) -> Option<Result<PolicyFile, SourceError>> {
+        let path = self.run_file.as_ref()?;
+        Some(match self.loaded.get(&Role::of_run()) {
+            Some(loaded) => loaded.parse_again(),
+            None => Ok(PolicyFile::empty(&format!("{} is missing", path.display()))),
+        })
+    }
+
+    /// Every file that has a say in the rules.
+    pub fn sources(&self) -> impl Iterator<Item = &Path> {
+        self.loaded.values().flat_map(|loaded| &loaded.texts).map(|(path, _)| path.as_path())
     }
 
     /// The file for sandboxes that are created with no policy at all.
@@ -73,9 +115,36 @@ impl Catalog {
         self.paths.default.as_deref()
     }
 
-    /// The guardrail, the file and the sandbox's own rules, all of which must allow a flow.
-    pub fn grants(&self, file: Option<&str>, own: Option<Grants>) -> Grants {
-        combine(self.applying(None, file), own)
+    /// The guardrail and `own`, both of which must allow a flow.
+    pub fn grants(&self, own: Option<Grants>) -> Grants {
+        combine(self.applying(None, None), own)
+    }
+
+    /// Waits until the files have changed, and have settled. Polling with `stat`, unlike inotify,
+    /// sees through any chain of links, and works on network and shared file systems.
+    pub async fn successor(self: Arc<Self>) -> Arc<Self> {
+        if self.stamps.is_empty() {
+            return std::future::pending().await;
+        }
+        let mut seen = self.stamps.clone();
+        loop {
+            sleep(POLL_INTERVAL).await;
+            let (current, before) = (self.clone(), seen.clone());
+            let poll = move || {
+                let now = current.stamps.again();
+                let has_settled = now != current.stamps && now == before;
+                let reloaded = has_settled.then(|| current.reloaded());
+                // A file that changed while the others were read must settle again.
+                let next = reloaded.filter(|next| next.stamps.again() == next.stamps);
+                next.iter().for_each(|next| next.accept(&current));
+                (now, next)
+            };
+            match spawn_blocking(poll).await {
+                Ok((_, Some(next))) => return Arc::new(next),
+                Ok((now, None)) => seen = now,
+                Err(_) => {}
+            }
+        }
     }
 
     /// The files that bind a sandbox, the most specific last. Its own may have gone.
@@ -84,18 +153,50 @@ impl Catalog {
         tenant: Option<&str>,
         file: Option<&str>,
     ) -> Vec<(Role, Option<Arc<Loaded>>)> {
+        let get = |role: &Role| self.loaded.get(role).or(self.unloaded.get(role)).cloned();
         let tenant = tenant.map(|name| Role::TenantGuardrail(name.to_owned()));
         let guardrails = [Role::Guardrail].into_iter().chain(tenant);
-        (guardrails.filter(|role| self.loaded.contains_key(role)))
+        (guardrails.filter(|role| get(role).is_some()))
             .chain(file.map(|name| Role::Named(name.to_owned())))
-            .map(|role| (role.clone(), self.loaded.get(&role).cloned()))
+            .map(|role| (role.clone(), get(&role)))
             .collect()
     }
 
-    pub(crate) fn has(&self, name: &str) -> bool {
-        self.loaded.contains_key(&Role::Named(name.to_owned()))
+    /// Why a sandbox under these files would be denied everything.
+    pub(crate) fn closure(&self, tenant: Option<&str>, file: Option<&str>) -> Option<String> {
+        self.applying(tenant, file).into_iter().find_map(|(role, loaded)| match loaded {
+            None => Some(role.missing()),
+            Some(loaded) => self.unloaded.contains_key(&role).then(|| loaded.origin().to_owned()),
+        })
     }
 
+    /// Why some files keep older rules, and which of `records` are closed because their file has
+    /// gone. A problem that concerns a tenant comes with one of its sandboxes.
+    pub(crate) fn problems_for(
+        &self,
+        records: Vec<Arc<Record>>,
+    ) -> Vec<(Option<Arc<Record>>, String)> {
+        let mut orphans = BTreeMap::new();
+        for record in records.into_iter().filter(|record| !record.status.state.has_ended()) {
+            if let Some(name) = record.policy_file.clone().filter(|name| !self.has(name)) {
+                orphans.insert((Role::Named(name), record.extras.tenant.clone()), record);
+            }
+        }
+        let missing = orphans.into_iter().map(|((role, tenant), record)| {
+            let whose = tenant.map_or("its".into(), |tenant| format!("{tenant}'s"));
+            let problem = format!("{}, so {whose} sandboxes are denied everything", role.missing());
+            (Some(record), problem)
+        });
+        self.problems.iter().map(|problem| (None, problem.to_string())).chain(missing).collect()
+    }
+
+    /// Whether the file is there, even if it has an error.
+    pub(crate) fn has(&self, name: &str) -> bool {
+        let role = Role::Named(name.to_owned());
+        self.loaded.contains_key(&role) || self.unloaded.contains_key(&role)
+    }
+
+    /// Of the files that have rules.
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.loaded.keys().filter_map(|role| match role {
             Role::Named(name) => Some(name.as_str()),
@@ -104,104 +205,122 @@ impl Catalog {
     }
 
     /// Reads every file again. One that has not changed stays the very same [`Loaded`].
-    pub(crate) fn reloaded(&self) -> Self {
-        let mut next = Self { paths: self.paths.clone(), ..Self::default() };
-        let PolicyPaths { dir, default, guardrail, tenant_guardrails } = &self.paths;
-        let mut wanted = Vec::from_iter(guardrail.clone().map(|path| (Role::Guardrail, path)));
-        for (tenant, path) in tenant_guardrails {
-            wanted.push((Role::TenantGuardrail(tenant.clone()), path.clone()));
+    fn reloaded(&self) -> Self {
+        let mut next = Self {
+            paths: self.paths.clone(),
+            run_file: self.run_file.clone(),
+            last_good: self.last_good.clone(),
+            ..Self::default()
+        };
+        if let Some(path) = &self.paths.guardrail {
+            next.add(self, Role::Guardrail, path);
         }
-        if let Some(dir) = dir {
+        for (tenant, path) in &self.paths.tenant_guardrails {
+            next.add(self, Role::TenantGuardrail(tenant.clone()), path);
+        }
+        if let Some(dir) = &self.paths.dir {
             next.stamps.add(dir);
-            let names = list(dir).unwrap_or_else(|error| {
-                next.problems.push(SourceError::new(dir, error));
-                self.names().map(str::to_owned).collect()
-            });
-            if let Some(name) = default.as_ref().filter(|name| !names.contains(*name)) {
-                let cause = format!("default_policy needs a file {name}.toml here");
-                next.problems.push(SourceError::new(dir, cause));
+            for name in self.named_files(&mut next.problems) {
+                let path = dir.join(format!("{name}.toml"));
+                next.add(self, Role::Named(name), &path);
             }
-            let path = |name: &str| dir.join(format!("{name}.toml"));
-            wanted.extend(names.iter().map(|name| (Role::Named(name.clone()), path(name))));
         }
-        for (role, path) in wanted {
-            let old = self.loaded.get(&role).cloned();
-            let read = Loaded::read(&role, &path, &mut next.stamps);
-            let new = match read.and_then(|new| new.unless_truncated(old.as_deref())) {
-                Ok(new) => old.filter(|old| old.texts == new.texts).or(Some(Arc::new(new))),
-                Err(problem) => {
-                    next.problems.push(problem);
-                    old
-                }
-            };
-            next.loaded.extend(new.map(|new| (role, new)));
+        if let Some(path) = &self.run_file {
+            next.add_run_file(self, path);
         }
         next
     }
-}
 
-impl Stamps {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    fn add(&mut self, earlier: &Self, role: Role, path: &Path) {
+        let old = earlier.loaded.get(&role).filter(|old| old.path == path);
+        let read = Loaded::read(&role, path, |path| self.stamps.read_finished(path));
+        match read.and_then(|new| new.unless_truncated(old.map(|old| &**old))) {
+            Ok(new) => {
+                let unchanged = old.filter(|old| old.texts == new.texts).cloned();
+                self.loaded.insert(role, unchanged.unwrap_or_else(|| Arc::new(new)));
+            }
+            Err(problem) => {
+                self.problems.push(problem);
+                if let Some(old) = old {
+                    self.loaded.insert(role, old.clone());
+                } else {
+                    let closed = earlier.unloaded.get(&role).cloned();
+                    let closed = closed.unwrap_or_else(|| Arc::new(Loaded::closed(path)));
+                    self.unloaded.insert(role, closed);
+                }
+            }
+        }
     }
 
-    /// The same paths, as they are now.
-    pub(crate) fn again(&self) -> Self {
-        let mut now = Self::default();
-        self.0.keys().for_each(|path| now.add(path));
-        now
+    fn add_run_file(&mut self, earlier: &Self, path: &Path) {
+        let role = Role::of_run();
+        let is_first_load = earlier.stamps.is_empty();
+        if is_first_load {
+            // Whoever names a file has finished it, though they may hold it open as a temporary file.
+            match Loaded::read(&role, path, |path| self.stamps.read(path)) {
+                Ok(loaded) => drop(self.loaded.insert(role, Arc::new(loaded))),
+                Err(problem) => self.problems.push(problem),
+            }
+        } else if !earlier.stamps.follows(path) {
+            // A preset or a pipe.
+            self.loaded.extend(earlier.loaded.get(&role).map(|old| (role.clone(), old.clone())));
+        } else {
+            self.stamps.add(path);
+            if path.exists() {
+                self.add(earlier, role, path);
+            }
+        }
     }
 
-    fn add(&mut self, path: &Path) {
-        self.0.entry(path.to_owned()).or_insert_with(|| {
-            let found = fs::metadata(path).ok()?;
-            let [device, inode, size] =
-                [found.dev(), found.ino(), found.size()].map(u64::cast_signed);
-            Some([device, inode, size, found.ctime(), found.ctime_nsec()])
+    /// The names in `policy_dir`, or those that it had if it cannot be listed.
+    fn named_files(&self, problems: &mut Vec<SourceError>) -> BTreeSet<String> {
+        let Some(dir) = &self.paths.dir else { return BTreeSet::new() };
+        let names = list(dir).unwrap_or_else(|error| {
+            problems.push(SourceError::new(dir, error));
+            self.names().map(str::to_owned).collect()
         });
+        if let Some(name) = self.paths.default.as_ref().filter(|name| !names.contains(*name)) {
+            let cause = format!("default_policy needs a file {name}.toml here");
+            problems.push(SourceError::new(dir, cause));
+        }
+        names
+    }
+
+    fn unless_flawed(mut self) -> Result<Self, SourceError> {
+        if self.problems.is_empty() { Ok(self) } else { Err(self.problems.remove(0)) }
+    }
+
+    /// Stores and logs what has changed since `earlier`, before this catalog takes its place.
+    fn accept(&self, earlier: &Self) {
+        if let Some(last_good) = &self.last_good {
+            last_good.update(&earlier.loaded, &self.loaded);
+        }
+        for problem in &self.problems {
+            tracing::error!("keeping the old rules: {problem}");
+        }
+        for closed in self.unloaded.values() {
+            tracing::error!("denying its sandboxes everything: {}", closed.origin());
+        }
     }
 }
 
-impl Loaded {
-    pub(crate) fn without_secrets(&self) -> Self {
-        Self {
-            grants: Grants { layers: self.grants.layers.clone(), bindings: Vec::new() },
-            ingress: self.ingress.clone(),
-            secret_names: Vec::new(),
-            texts: self.texts.clone(),
-        }
+impl PolicyPaths {
+    pub fn default_file(&self) -> Option<PathBuf> {
+        Some(self.dir.as_ref()?.join(format!("{}.toml", self.default.as_ref()?)))
     }
-    /// A shell's `>` empties a file long before a slow command fills it, and an empty include is
-    /// valid, without its denials.
-    fn unless_truncated(self, old: Option<&Self>) -> Result<Self, SourceError> {
-        let had_text = |path| {
-            old.iter().flat_map(|old| &old.texts).any(|(it, text)| it == path && !text.is_empty())
-        };
-        match self.texts.iter().find(|(path, text)| text.is_empty() && had_text(path)) {
-            Some((path, _)) => Err(SourceError::new(
-                path,
-                "it has become empty; if that is meant, put a comment in it",
-            )),
-            None => Ok(self),
-        }
+}
+
+impl Role {
+    /// A run has no `policy_dir`, so its one file needs no name.
+    fn of_run() -> Self {
+        Self::Named(String::new())
     }
 
-    fn read(role: &Role, path: &Path, stamps: &mut Stamps) -> Result<Self, SourceError> {
-        let (stamps, texts) = (RefCell::new(stamps), RefCell::new(Vec::new()));
-        let file = PolicyFile::load(path, &|path| {
-            stamps.borrow_mut().add(path);
-            fs::read(path).inspect(|text| texts.borrow_mut().push((path.to_owned(), text.clone())))
-        })?;
-        let layer = match role {
-            Role::Named(_) => file.compile(),
-            _ => file.compile().and_then(Layer::into_guardrail),
-        };
-        Ok(Self {
-            grants: with_secrets(layer.map_err(|error| SourceError::new(path, error))?, &file),
-            secret_names: file.secrets.iter().map(|secret| secret.name.clone()).collect(),
-            ingress: file.ingress,
-            texts: texts.into_inner(),
-        })
+    fn missing(&self) -> String {
+        match self {
+            Self::Named(name) => format!("{name}.toml is missing"),
+            Self::Guardrail | Self::TenantGuardrail(_) => "the guardrail is missing".into(),
+        }
     }
 }
 
@@ -212,17 +331,14 @@ pub(crate) fn combine(files: Vec<(Role, Option<Arc<Loaded>>)>, own: Option<Grant
     let own = own.or_else(|| (!is_named).then(|| Layer::public_internet().into()));
     let mut grants = Grants::default();
     for (role, loaded) in files {
-        grants.extend(match (loaded, role) {
-            (Some(loaded), _) => loaded.grants.clone(),
-            (None, Role::Named(name)) => Grants::closed(&format!("{name}.toml is missing")),
-            (None, _) => Grants::closed("the guardrail is missing"),
-        });
+        let closed = || Grants::closed(&role.missing());
+        grants.extend(loaded.map_or_else(closed, |loaded| loaded.grants.clone()));
     }
     grants.extend(own.unwrap_or_default());
     grants
 }
 
-fn list(dir: &Path) -> std::io::Result<BTreeSet<String>> {
+fn list(dir: &Path) -> io::Result<BTreeSet<String>> {
     let mut names = BTreeSet::new();
     for entry in fs::read_dir(dir)? {
         let name = entry?.file_name();
@@ -231,8 +347,4 @@ fn list(dir: &Path) -> std::io::Result<BTreeSet<String>> {
         names.extend(name.filter(|name| !name.starts_with('.')).map(str::to_owned));
     }
     Ok(names)
-}
-
-fn with_secrets(layer: Layer, file: &PolicyFile) -> Grants {
-    Grants { bindings: file.secrets.iter().map(Binding::from_file).collect(), ..layer.into() }
 }

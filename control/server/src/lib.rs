@@ -1,8 +1,6 @@
 //! The control plane: it stores what each sandbox should be, makes the runtime, the gateway and
 //! egress agree, and only then answers.
 
-#![forbid(unsafe_code)]
-
 mod api;
 mod authority;
 mod catalog;

@@ -8,6 +8,7 @@ use std::{
     cell::Cell,
     io,
     path::{Component, Path, PathBuf},
+    sync::Arc,
 };
 
 use foldhash::HashSet;
@@ -17,9 +18,11 @@ use syntax::{Document, Mode};
 pub use syntax::{Ingress, IngressAccess, Test};
 
 use crate::{
-    Action, Invalid, Layer, PortSet, Preset, Source, SourceError, Target,
-    rule::{Rule, Targets},
+    Action, Invalid, Layer, Policy, PortSet, Preset, Source, SourceError, Target, rule::Rule,
 };
+
+pub(crate) const LOOPBACK: &str = "is the sandbox's own loopback, which needs no rule, and no rule \
+    opens the node's; have the service listen on another address, and list that in allow_internal";
 
 const MAX_INCLUDE_DEPTH: usize = 16;
 const MAX_INCLUDES: usize = 1024;
@@ -90,8 +93,21 @@ impl PolicyFile {
         Ok(loader.file)
     }
 
-    /// Adds an allow rule written as `TARGET` or `TARGET:PORTS`, as on a command line.
-    pub fn allow(&mut self, text: &str) -> Result<(), Invalid> {
+    /// Runs the file's tests against `layer`, which is the file compiled, and returns the failures.
+    pub fn failed_tests(&self, path: &Path, layer: &Arc<Layer>) -> Vec<SourceError> {
+        let policy = Policy::new(vec![layer.clone()], Arc::default());
+        let failures = self.tests.iter().filter_map(|(line, Test { request, expect })| {
+            let verdict = policy.explain(request);
+            let (expected, got) = (expect.as_str(), verdict.action().as_str());
+            let cause = format!("{request}: expected {expected}, got {got}: {}", verdict.rule);
+            (got != expected).then(|| SourceError::on_line(path, *line, cause))
+        });
+        failures.collect()
+    }
+
+    /// Adds an allow rule written as `TARGET` or `TARGET:PORTS`, as on a command line, and returns
+    /// those two parts.
+    pub fn allow(&mut self, text: &str) -> Result<(Target, PortSet), Invalid> {
         let (target, ports) = match (text.parse::<Target>(), text.rsplit_once(':')) {
             (Ok(target), _) => (target, PortSet::web()),
             (Err(_), Some((target, ports))) if !text.contains("://") => {
@@ -99,10 +115,13 @@ impl PolicyFile {
             }
             (Err(error), _) => return Err(error),
         };
-        let targets = Targets::from(target);
+        if target.is_loopback() {
+            return Err(Invalid(format!("{text:?} {LOOPBACK}")));
+        }
         let name = format!("--allow {text}");
-        self.rules.push((name.clone(), Rule::new(name, Action::Allow, targets, ports)));
-        Ok(())
+        let rule = Rule::new(name.clone(), Action::Allow, target.clone().into(), ports.clone());
+        self.rules.push((name, rule));
+        Ok((target, ports))
     }
 
     /// Whether the file allows by default and yet denies a name, which a client can get round.

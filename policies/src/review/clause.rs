@@ -10,7 +10,7 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub(super) struct Clause<'a> {
+pub(crate) struct Clause<'a> {
     pub rule: &'a Rule,
     /// Absent: every address.
     pub target: Option<Target>,
@@ -20,7 +20,7 @@ pub(super) struct Clause<'a> {
 }
 
 impl<'a> Clause<'a> {
-    pub(super) fn all_of(rule: &'a Rule) -> impl Iterator<Item = Self> {
+    pub(crate) fn all_of(rule: &'a Rule) -> impl Iterator<Item = Self> {
         let targets: Vec<_> = match &rule.targets {
             Targets::Hosts(hosts) => hosts.iter().cloned().map(Target::Host).map(Some).collect(),
             Targets::Cidrs(cidrs) => cidrs.iter().copied().map(Target::Cidr).map(Some).collect(),

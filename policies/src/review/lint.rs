@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::clause::Clause;
-use crate::{Action, HostPattern, Layer, PolicyFile, Target, preset};
+use crate::{Action, HostPattern, Layer, PolicyFile, Target, file::LOOPBACK, preset};
 
 /// Each holds public suffixes, without being one.
 const CLOUDS: [&str; 4] = ["amazonaws.com", "azure.com", "core.windows.net", "windows.net"];
@@ -41,7 +41,11 @@ impl PolicyFile {
                 )
             }));
             for clause in Clause::all_of(rule) {
-                messages.extend(breadth(&clause).filter(|_| rule.action == Action::Allow));
+                if rule.action == Action::Allow {
+                    let loopback = clause.target.as_ref().filter(|target| target.is_loopback());
+                    messages.extend(loopback.map(|target| format!("{target} {LOOPBACK}")));
+                    messages.extend(breadth(&clause));
+                }
                 let subject = clause.target.as_ref().map_or("the rule".into(), Target::to_string);
                 messages.extend(shadower(&clause, at, layer).map(
                     |by| match layer.rules()[by].action {

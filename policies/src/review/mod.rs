@@ -8,6 +8,7 @@ mod observed;
 mod paths;
 mod render;
 
+pub(crate) use clause::Clause;
 pub use diff::Difference;
 pub use learn::{Learned, learn};
 pub use lint::Warning;

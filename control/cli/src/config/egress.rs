@@ -62,7 +62,11 @@ pub(super) fn settings(
 
 pub(super) fn policy_paths(check: &Checker, file: &File) -> Result<PolicyPaths, SourceError> {
     let egress = &file.egress;
-    let resolve = |path: &Option<String>| path.as_ref().map(|path| check.0.resolve(path));
+    // Absolute, so that a start from another directory finds each file's last good rules.
+    let resolve = |path: &Option<String>| {
+        let path = check.0.resolve(path.as_ref()?);
+        Some(std::path::absolute(&path).unwrap_or(path))
+    };
     Ok(PolicyPaths {
         dir: resolve(&egress.policy_dir),
         default: check.one(&egress.default_policy, |name| match egress.policy_dir {

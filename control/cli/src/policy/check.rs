@@ -3,11 +3,12 @@
 use std::{
     io::{self, Write},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use sandgate_policies::Warning;
 
-use super::{action, alone, load};
+use super::load;
 
 /// Returns the exit code.
 pub(super) fn all(files: &[PathBuf]) -> io::Result<u8> {
@@ -38,19 +39,7 @@ fn check(path: &Path) -> Result<usize, Vec<String>> {
     for Warning { place, message } in file.warnings(&layer) {
         eprintln!("{place}: warning: {message}");
     }
-    let policy = alone(layer);
-    let failures: Vec<String> = (file.tests.iter())
-        .filter_map(|(line, test)| {
-            let verdict = policy.explain(&test.request);
-            let (request, expected, got) =
-                (&test.request, test.expect.as_str(), action(verdict).as_str());
-            (got != expected).then(|| {
-                format!(
-                    "{name}:{line}: {request}: expected {expected}, got {got}: {}",
-                    verdict.rule
-                )
-            })
-        })
-        .collect();
+    let failures: Vec<String> =
+        file.failed_tests(path, &Arc::new(layer)).iter().map(ToString::to_string).collect();
     if failures.is_empty() { Ok(file.tests.len()) } else { Err(failures) }
 }

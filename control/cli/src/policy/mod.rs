@@ -1,7 +1,8 @@
-//! `sandgate policy`: what a file says, without root and without a network.
+//! `sandgate policy`: what a file says, without root and without a sandbox.
 
 mod check;
 mod diff;
+mod explain;
 mod log;
 
 use std::{
@@ -11,9 +12,7 @@ use std::{
 };
 
 use clap::Subcommand;
-use sandgate_policies::{
-    Action, Layer, Policy, PolicyFile, Preset, Probe, SCHEMA, SourceError, Verdict,
-};
+use sandgate_policies::{Layer, Policy, PolicyFile, Preset, SCHEMA, SourceError};
 use sandgate_server::Catalog;
 use serde_json::{Value, json};
 
@@ -25,13 +24,7 @@ pub(crate) enum Command {
         files: Vec<PathBuf>,
     },
     /// Print the verdict on a request, and the rule behind it
-    Explain {
-        file: PathBuf,
-        /// "METHOD URL", tcp://HOST:PORT or udp://HOST:PORT
-        request: String,
-        #[arg(long)]
-        json: bool,
-    },
+    Explain(explain::Options),
     /// Print the narrowest policy that allows what a flow log let through
     Learn {
         /// From `sandgate run --log` or from the server; - is standard input
@@ -62,7 +55,7 @@ pub(crate) enum Command {
 pub(crate) fn execute(command: Command) -> anyhow::Result<u8> {
     let text = match command {
         Command::Check { files } => return Ok(check::all(&files)?),
-        Command::Explain { file, request, json } => explain(&file, &request.parse()?, json)?,
+        Command::Explain(options) => explain::describe(&options)?,
         Command::Learn { logs } => learn(&logs)?,
         Command::Diff { old, new, log, json } => diff::describe(&old, &new, log, json)?,
         Command::Presets { name, json } => {
@@ -74,17 +67,6 @@ pub(crate) fn execute(command: Command) -> anyhow::Result<u8> {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(0),
     }
-}
-
-fn explain(file: &Path, probe: &Probe, json: bool) -> anyhow::Result<String> {
-    let policy = alone(load(file)?.1);
-    let verdict = policy.explain(probe);
-    let (action, rule) = (action(verdict).as_str(), verdict.rule);
-    Ok(match (json, verdict.audited) {
-        (true, audit) => format!("{}\n", json!({"verdict": action, "rule": rule, "audit": audit})),
-        (false, true) => format!("{action}: {rule} (audit mode lets it through)\n"),
-        (false, false) => format!("{action}: {rule}\n"),
-    })
 }
 
 fn learn(logs: &[PathBuf]) -> anyhow::Result<String> {
@@ -123,9 +105,4 @@ fn load(path: &Path) -> Result<(PolicyFile, Layer), SourceError> {
 
 fn alone(layer: Layer) -> Policy {
     Policy::new(vec![Arc::new(layer)], Arc::default())
-}
-
-/// What the rules say, whether or not audit mode softens it.
-fn action(verdict: Verdict) -> Action {
-    if verdict.allowed && !verdict.audited { Action::Allow } else { Action::Deny }
 }

@@ -3,6 +3,7 @@
 
 mod console;
 mod options;
+mod policy;
 mod report;
 mod scratch;
 mod sinks;
@@ -11,7 +12,6 @@ use std::{
     collections::{BTreeMap, HashMap},
     env,
     io::{self, Write},
-    path::Path,
     sync::Arc,
     time::Duration,
 };
@@ -20,11 +20,11 @@ use anyhow::Context;
 use console::Attached;
 use nix::sys::signal::Signal;
 pub(crate) use options::Options;
+use policy::RunPolicy;
 use report::Report;
-use sandgate_egress::{Authority, Egress, Grants, Sandbox, Settings, SubnetChoice};
-use sandgate_policies::PolicyFile;
+use sandgate_egress::{Authority, Egress, Sandbox, Settings, SubnetChoice};
 use sandgate_runtime::{Cause, Command, Init, Limits, Local, Runtime, Source, Spec, Stdio};
-use sandgate_server::{Catalog, new_id};
+use sandgate_server::new_id;
 use scratch::Scratch;
 pub(crate) use scratch::janitor;
 use sinks::Sinks;
@@ -54,7 +54,7 @@ struct Job {
     id: String,
     options: Options,
     source: Source,
-    grants: Grants,
+    policy: RunPolicy,
     published: Vec<(TcpListener, u16)>,
     signals: mpsc::Receiver<Signal>,
 }
@@ -63,7 +63,7 @@ struct Job {
 pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
     let config = Config::load_for_run(options.config.as_deref())?;
     config.foreign_keys().inspect(|warning| tracing::warn!("{warning}"));
-    let grants = grants(&Catalog::load(config.policies.clone())?, &options)?;
+    let policy = RunPolicy::load(&config, &options)?;
     preflight::check(Some(&config.local.program))?;
     let mut published = Vec::new();
     for &(address, port) in &options.publish {
@@ -78,7 +78,7 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
     // Before signals are caught, so that Ctrl-C ends a long pull.
     let credentials = image::fetch(&config.local.images, &options.image).await?;
     let source = Source::Image { reference: options.image.clone(), credentials };
-    let job = Job { id: new_id(), options, source, grants, published, signals: catch_signals()? };
+    let job = Job { id: new_id(), options, source, policy, published, signals: catch_signals()? };
 
     let (certificate, key) = Authority::generate()?;
     let authority = Authority::new(certificate, &key)?;
@@ -126,7 +126,7 @@ impl Job {
         let term = env::var("TERM").ok().filter(|_| matches!(stdio, Stdio::Terminal { .. }));
         let term = term.map(|term| ("TERM".to_owned(), term));
         let env = term.into_iter().chain(settings.env.clone()).chain(given);
-        let env = BTreeMap::from_iter(env.chain(self.grants.placeholders()));
+        let env = BTreeMap::from_iter(env.chain(self.policy.placeholders()));
         let memory = memory.or(settings.default_memory);
         let spec = Spec {
             id: self.id,
@@ -136,8 +136,9 @@ impl Job {
             mounts: settings.mounts_with(mount),
             nameserver: egress.edge_address(),
         };
-        let rules = egress.compile(self.grants).await?;
+        let rules = self.policy.first_rules(egress).await?;
         let sandbox = egress.attach(&spec.id, runtime.create(&spec).await?, rules).await?;
+        let _following = self.policy.follow(egress.clone(), sandbox.clone());
         for (listener, port) in self.published {
             tokio::spawn(publish(listener, egress.clone(), sandbox.clone(), port));
         }
@@ -168,17 +169,6 @@ impl Job {
         }
         exit.code.context("the command's exit code was lost")
     }
-}
-
-fn grants(catalog: &Catalog, options: &Options) -> anyhow::Result<Grants> {
-    let mut file = match &options.policy {
-        Some(path) => Catalog::read(path)?,
-        None if options.allow.is_empty() => return Ok(catalog.grants(catalog.default_name(), None)),
-        None => PolicyFile::empty("not in --allow"),
-    };
-    options.allow.iter().try_for_each(|target| file.allow(target)).context("--allow")?;
-    let own = Catalog::compile(options.policy.as_deref().unwrap_or(Path::new("--allow")), &file)?;
-    Ok(catalog.grants(None, Some(own)))
 }
 
 fn catch_signals() -> anyhow::Result<mpsc::Receiver<Signal>> {

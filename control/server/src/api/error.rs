@@ -82,6 +82,7 @@ impl From<lifecycle::Error> for ApiError {
                 (S::BAD_REQUEST, "INVALID_VOLUME")
             }
             E::StillDenied(_) => (S::CONFLICT, "STILL_DENIED"),
+            E::NoEffect(_) => (S::CONFLICT, "NO_EFFECT"),
             E::Quota(_) => (S::FORBIDDEN, "QUOTA_EXCEEDED"),
             E::Vault(VaultError::Absent) => (S::NOT_FOUND, "VAULT_NOT_FOUND"),
             E::Vault(VaultError::Exists | VaultError::Stale { .. }) => {
@@ -89,7 +90,7 @@ impl From<lifecycle::Error> for ApiError {
             }
             E::Vault(VaultError::Exchange(_)) => (S::NOT_IMPLEMENTED, "NOT_IMPLEMENTED"),
             E::Vault(VaultError::Invalid(_)) => (S::BAD_REQUEST, "INVALID_VAULT"),
-            E::UnknownPolicy(_) | E::Policy(_) | E::Unenforceable(_) => {
+            E::UnknownPolicy(_) | E::UnusablePolicy(_) | E::Policy(_) | E::Unenforceable(_) => {
                 (S::BAD_REQUEST, "INVALID_POLICY")
             }
             E::Entrypoint(_) => (S::BAD_REQUEST, "INVALID_ENTRYPOINT"),

@@ -9,14 +9,14 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{MethodRouter, get},
 };
-use sandgate_policies::{Action, NetworkPolicy, NetworkRule, Target};
+use sandgate_policies::{Action, Effective, NetworkPolicy, NetworkRule, Target};
 use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::{Reply, Routes, error::ApiError, extract::Body, subject::Subject};
-use crate::{Lifecycle, lifecycle::own_policy};
+use crate::{Lifecycle, lifecycle::RuleEdit};
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -25,8 +25,13 @@ struct PolicyStatus {
     /// `enforcing`, `allow_all` or `deny_all`.
     mode: &'static str,
     enforcement_mode: &'static str,
+    /// What the sandbox's own rules and the operator's files open together.
     #[schema(value_type = PolicyShape)]
     policy: NetworkPolicy,
+    /// The files' rules that `policy` cannot express: methods, paths, protocols and wide port ranges.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    conditions: Vec<String>,
 }
 
 /// Ordered rules, of which the first that matches wins. The empty policy denies everything.
@@ -63,16 +68,16 @@ pub(super) fn methods() -> MethodRouter<Arc<Lifecycle>> {
     methods.delete(delete_rules).layer(map_response(for_sdks))
 }
 
-/// The sandbox's own rules
+/// What is open to the sandbox
 #[utoipa::path(get, path = "/sandboxes/{id}/networkpolicy", responses((status = 200, body = PolicyStatus)))]
 async fn get_policy(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
 ) -> Reply<PolicyStatus> {
-    Ok(status(own_policy(&*lifecycle.get(&id)?)))
+    Ok(status(lifecycle.effective_policy(&id).await?))
 }
 
-/// Replace them. They are in force before the answer
+/// Replace the sandbox's own rules. They are in force before the answer
 #[utoipa::path(put, path = "/sandboxes/{id}/networkpolicy", request_body = PolicyShape,
     responses((status = 200, body = PolicyStatus)))]
 async fn put_policy(
@@ -80,10 +85,10 @@ async fn put_policy(
     Subject(id): Subject,
     Body(new): Body<NetworkPolicy>,
 ) -> Reply<PolicyStatus> {
-    Ok(status(lifecycle.edit_policy(&id, |policy| *policy = new).await?))
+    Ok(status(lifecycle.edit_policy(&id, RuleEdit::Replace(new)).await?))
 }
 
-/// Put rules first, in place of those for their targets
+/// Put rules first, in place of those with the same target and ports. 409 if an allow opens nothing
 #[utoipa::path(patch, path = "/sandboxes/{id}/networkpolicy", request_body = Vec<RuleShape>,
     responses((status = 200, body = PolicyStatus)))]
 async fn patch_policy(
@@ -94,33 +99,38 @@ async fn patch_policy(
     if rules.is_empty() {
         return Err(ApiError::invalid("send at least one rule"));
     }
-    Ok(status(lifecycle.edit_policy(&id, |policy| policy.patch(rules)).await?))
+    Ok(status(lifecycle.edit_policy(&id, RuleEdit::Patch(rules)).await?))
 }
 
-/// Remove the rules for these targets
+/// Remove the rules for these targets, or with "" those that have only ports. 409 if a file keeps one open
 #[utoipa::path(delete, path = "/sandboxes/{id}/networkpolicy", request_body = Vec<String>,
     responses((status = 200, body = PolicyStatus)))]
 async fn delete_rules(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
-    Body(targets): Body<Vec<Target>>,
+    Body(targets): Body<Vec<String>>,
 ) -> Reply<PolicyStatus> {
     if targets.is_empty() {
         return Err(ApiError::invalid("send at least one target"));
     }
-    Ok(status(lifecycle.edit_policy(&id, move |policy| policy.remove(&targets)).await?))
+    let targets = targets.iter().map(|text| Target::unless_blank(text)).collect::<Result<_, _>>();
+    let targets = targets.map_err(|cause| ApiError::invalid(cause.to_string()))?;
+    Ok(status(lifecycle.edit_policy(&id, RuleEdit::Delete(targets)).await?))
 }
 
 /// The SDKs read the policy at the sandbox's own endpoint, and fail on all of it if a name has
-/// `ports`. They pass over a field that they do not know.
+/// `ports`. They pass over a field that they do not know, so they see such an allow as one for the
+/// name. Such a denial is listed apart, or they would take a name that is partly open for closed.
 async fn for_sdks(response: Response) -> Response {
     let (head, body) = response.into_parts();
     let body = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
     let Ok(mut reply) = serde_json::from_slice::<Value>(&body) else {
         return (head, body).into_response();
     };
-    let rules = reply.pointer_mut("/policy/egress").and_then(Value::as_array_mut);
-    for rule in rules.into_iter().flatten().filter_map(Value::as_object_mut) {
+    let Some(rules) = reply.pointer_mut("/policy/egress").and_then(Value::as_array_mut) else {
+        return (head, body).into_response();
+    };
+    for rule in rules.iter_mut().filter_map(Value::as_object_mut) {
         let target = rule.get("target").and_then(Value::as_str).map(str::parse);
         if let Some(Ok(Target::Host(_))) = target
             && let Some(ports) = rule.remove("ports")
@@ -128,14 +138,20 @@ async fn for_sdks(response: Response) -> Response {
             rule.insert("onlyPorts".into(), ports);
         }
     }
+    let is_partial = |rule: &mut Value| rule["action"] == "deny" && rule.get("onlyPorts").is_some();
+    let partial: Vec<Value> = rules.extract_if(.., is_partial).collect();
+    if !partial.is_empty() {
+        reply["partialDenials"] = partial.into();
+    }
     (head.status, Json(reply)).into_response()
 }
 
-fn status(policy: NetworkPolicy) -> Json<PolicyStatus> {
+fn status(Effective { policy, conditions }: Effective) -> Json<PolicyStatus> {
     let mode = match (policy.default_action, policy.egress.is_empty()) {
         (_, false) => "enforcing",
+        (Action::Allow, true) if !conditions.is_empty() => "enforcing",
         (Action::Allow, true) => "allow_all",
         (Action::Deny, true) => "deny_all",
     };
-    Json(PolicyStatus { status: "ok", mode, enforcement_mode: "dns+ebpf", policy })
+    Json(PolicyStatus { status: "ok", mode, enforcement_mode: "dns+ebpf", policy, conditions })
 }

@@ -3,31 +3,49 @@
 use std::sync::Arc;
 
 use sandgate_egress::Rules;
-use sandgate_policies::{NetworkPolicy, NetworkRule, Policy, Verdict};
+use sandgate_policies::{Effective, NetworkPolicy, NetworkRule, Policy, Verdict};
 use serde_json::Value;
+use tokio::task::spawn_blocking;
 
-use super::{Error, Held, Lifecycle, own_policy};
+use super::{Error, Held, Lifecycle, RuleEdit, own_policy};
 use crate::{
     record::Record,
     vault::{Vault, VaultError},
 };
 
 impl Lifecycle {
-    /// Edits the sandbox's own rules, and returns them once they are on disk and in force.
+    /// What the sandbox's own rules and the operator's files open together.
+    pub(crate) async fn effective_policy(&self, id: &str) -> Result<Effective, Error> {
+        let entry = self.entry(id)?;
+        let (record, link) = (entry.record(), entry.reachable.lock().upgrade());
+        let policy = match link {
+            Some(link) => link.policy(),
+            None => Arc::new(self.rules(&record).await?.policy().clone()),
+        };
+        summarise(policy, own_policy(&record)).await
+    }
+
+    /// Edits the sandbox's own rules, and returns the outcome once it is on disk and in force.
     pub(crate) async fn edit_policy(
         self: &Arc<Self>,
         id: &str,
-        edit: impl FnOnce(&mut NetworkPolicy) + Send + 'static,
-    ) -> Result<NetworkPolicy, Error> {
-        self.change(id, async move |this, held| {
+        edit: RuleEdit,
+    ) -> Result<Effective, Error> {
+        let change = self.change(id, async move |this, held| {
+            let link = held.link.clone().ok_or(Error::NotRunning)?;
             let old = held.entry.record();
-            let mut policy = own_policy(&old);
-            edit(&mut policy);
-            let new = Record { network_policy: Some(policy.clone()), ..Record::clone(&old) };
+            let own = edit.applied_to(&own_policy(&old));
+            let new = Record { network_policy: Some(own.clone()), ..Record::clone(&old) };
             let rules = this.rules(&new).await?;
-            this.enforce(&held, new, rules).await.map(|()| policy)
-        })
-        .await
+            let check = move || {
+                let file = old.policy_file.as_deref();
+                edit.check(&own_policy(&old), rules.policy(), file).map(|()| rules)
+            };
+            let rules = spawn_blocking(check).await.map_err(|_| Error::Interrupted)??;
+            this.enforce(&held, new, rules).await.map(|()| (link.policy(), own))
+        });
+        let (policy, own) = change.await?;
+        summarise(policy, own).await
     }
 
     /// Puts `rule` first among the sandbox's own, but only if `verdict` then allows: the operator's
@@ -101,4 +119,9 @@ impl Lifecycle {
         *held.entry.stale.lock() = None;
         Ok(())
     }
+}
+
+/// Off the async threads, since the files may list 100,000 targets.
+async fn summarise(policy: Arc<Policy>, own: NetworkPolicy) -> Result<Effective, Error> {
+    spawn_blocking(move || policy.effective(&own)).await.map_err(|_| Error::Interrupted)
 }

@@ -40,6 +40,12 @@ pub enum Error {
     Quota(String),
     #[error("there is no policy file named {0:?}")]
     UnknownPolicy(String),
+    #[error(
+        "{0}, so the sandbox would be denied everything; the operator sees why in GET /overview"
+    )]
+    UnusablePolicy(String),
+    #[error(transparent)]
+    NoEffect(#[from] super::rule_edit::NoEffect),
     #[error("no rule of the sandbox's own can allow this; it is denied by: {0}")]
     StillDenied(String),
     #[error(transparent)]

@@ -77,6 +77,10 @@ impl Order {
         if record.network_policy.is_none() && record.policy_file.is_none() {
             record.policy_file = catalog.default_name().map(str::to_owned);
         }
+        let (tenant, file) = (record.extras.tenant.as_deref(), record.policy_file.as_deref());
+        if let Some(cause) = catalog.closure(tenant, file) {
+            return Err(Error::UnusablePolicy(cause));
+        }
         let env = settings.env.clone().into_iter().chain(self.env).collect();
         let start = Start { entrypoint: self.entrypoint, env, pre_start: self.pre_start };
         Ok(Placement { record, basis: self.basis, start, mounts: self.mounts, claims: self.claims })

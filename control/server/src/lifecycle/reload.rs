@@ -1,18 +1,11 @@
 //! Bringing changed policy files into running sandboxes.
-//!
-//! The files are polled, with one `stat` each. Unlike inotify that sees through any chain of links,
-//! and works on network and shared file systems.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use sandgate_egress::Grants;
-use tokio::{task::spawn_blocking, time::sleep};
 
 use super::{Entry, Error, Lifecycle, grants::files};
 use crate::{Catalog, chain, record::Record};
-
-/// A change is taken once it has stood for this long, so that no half-written file is.
-const SETTLED: Duration = Duration::from_millis(200);
 
 impl Lifecycle {
     /// Why some files keep older rules, and why some sandboxes are denied everything.
@@ -22,7 +15,7 @@ impl Lifecycle {
         let stale = entries
             .iter()
             .filter_map(|entry| Some((Some(entry.record()), entry.stale.lock().clone()?)));
-        catalog.problems.iter().map(|problem| (None, problem.to_string())).chain(stale).collect()
+        catalog.problems_for(self.list()).into_iter().chain(stale).collect()
     }
 
     pub(super) async fn follow_policy_files(self: Arc<Self>) {
@@ -73,34 +66,5 @@ impl Lifecycle {
         *held.entry.stale.lock() = None;
         held.entry.events.add("POLICY_RELOADED", "Its policy files changed, and are in force.");
         Ok(())
-    }
-}
-
-impl Catalog {
-    /// Waits until the files have changed, and have settled.
-    pub(crate) async fn successor(self: Arc<Self>) -> Arc<Self> {
-        if self.stamps.is_empty() {
-            return std::future::pending().await;
-        }
-        let mut seen = self.stamps.clone();
-        loop {
-            sleep(SETTLED).await;
-            let (current, before) = (self.clone(), seen.clone());
-            let look = move || {
-                let now = current.stamps.again();
-                let has_settled = now != current.stamps && now == before;
-                // One that changed while it was read must settle again.
-                let reloaded = has_settled.then(|| current.reloaded());
-                (now, reloaded.filter(|next| next.stamps.again() == next.stamps))
-            };
-            let Ok((now, reloaded)) = spawn_blocking(look).await else { continue };
-            seen = now;
-            if let Some(next) = reloaded {
-                for problem in &next.problems {
-                    tracing::error!("keeping the old rules: {problem}");
-                }
-                return Arc::new(next);
-            }
-        }
     }
 }

@@ -1,0 +1,110 @@
+//! A copy of each policy file as it was last loaded, for a start at which the file has an error.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use data_encoding::{BASE64, HEXLOWER};
+use ring::digest::{SHA256, digest};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Role,
+    loaded::{Loaded, text_of},
+};
+
+type Files = BTreeMap<Role, Arc<Loaded>>;
+
+/// A directory with one JSON file for each role.
+#[derive(Clone)]
+pub(super) struct LastGood(PathBuf);
+
+#[derive(Deserialize, Serialize)]
+struct Stored {
+    role: Role,
+    path: PathBuf,
+    /// The file and its includes, in base64.
+    texts: Vec<(PathBuf, String)>,
+}
+
+impl LastGood {
+    pub(super) fn new(dir: PathBuf) -> Self {
+        Self(dir)
+    }
+
+    pub(super) fn is_new(&self) -> bool {
+        !self.0.exists()
+    }
+
+    /// A copy that cannot be used is removed, so that it never comes back in place of later rules.
+    pub(super) fn recall(&self) -> Files {
+        let paths = fs::read_dir(&self.0).into_iter().flatten().flatten().map(|entry| entry.path());
+        let recall = |path: PathBuf| {
+            let copy = read(&path).inspect_err(|error| {
+                tracing::warn!("discarding {}: {error}", path.display());
+                let _ = fs::remove_file(&path);
+            });
+            copy.ok()
+        };
+        paths.filter_map(recall).collect()
+    }
+
+    pub(super) fn update(&self, old: &Files, new: &Files) {
+        // If this fails, so does each write, which says why.
+        let _ = fs::create_dir_all(&self.0);
+        for role in old.keys().filter(|role| !new.contains_key(role)) {
+            self.forget(role);
+        }
+        let has_changed = |role, loaded| old.get(role).is_none_or(|old| !Arc::ptr_eq(old, loaded));
+        for (role, loaded) in new.iter().filter(|(role, loaded)| has_changed(*role, *loaded)) {
+            if let Err(error) = self.write(role, loaded) {
+                tracing::error!("cannot keep a copy of {}: {error}", loaded.path.display());
+                // The older copy may allow more than the rules that are now in force.
+                self.forget(role);
+            }
+        }
+    }
+
+    fn write(&self, role: &Role, loaded: &Loaded) -> io::Result<()> {
+        let texts = loaded.texts.iter().map(|(path, text)| (path.clone(), BASE64.encode(text)));
+        let stored =
+            Stored { role: role.clone(), path: loaded.path.clone(), texts: texts.collect() };
+        let mut draft = tempfile::Builder::new().prefix(".").tempfile_in(&self.0)?;
+        draft.write_all(&serde_json::to_vec(&stored)?)?;
+        draft.as_file().sync_all()?;
+        draft.persist(self.path_of(role))?;
+        File::open(&self.0)?.sync_all()
+    }
+
+    fn forget(&self, role: &Role) {
+        let path = self.path_of(role);
+        match fs::remove_file(&path).and_then(|()| File::open(&self.0)?.sync_all()) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                tracing::error!("cannot remove {}: {error}", path.display());
+            }
+            _ => {}
+        }
+    }
+
+    /// A digest, since a tenant's name may be anything.
+    fn path_of(&self, role: &Role) -> PathBuf {
+        let role = serde_json::json!(role).to_string();
+        self.0.join(HEXLOWER.encode(digest(&SHA256, role.as_bytes()).as_ref()) + ".json")
+    }
+}
+
+fn read(copy: &Path) -> io::Result<(Role, Arc<Loaded>)> {
+    if copy.extension().is_none() {
+        return Err(io::Error::other("a crash left it unfinished"));
+    }
+    let Stored { role, path, texts } = serde_json::from_slice(&fs::read(copy)?)?;
+    let texts = texts.into_iter().map(|(path, text)| Ok((path, BASE64.decode(text.as_bytes())?)));
+    let texts: Vec<_> =
+        texts.collect::<Result<_, data_encoding::DecodeError>>().map_err(io::Error::other)?;
+    let loaded = Loaded::read(&role, &path, |path| text_of(&texts, path));
+    Ok((role, Arc::new(loaded.map_err(io::Error::other)?)))
+}
