@@ -92,6 +92,10 @@ impl<'i> de::Deserializer<'i> for Lenient<'i> {
     fn deserialize_any<V: Visitor<'i>>(self, visitor: V) -> Result<V::Value, Fault> {
         let span = self.0.span();
         match self.0.into_inner() {
+            // A denial of a garbled path would deny nothing.
+            DeValue::String(text) if text.contains(char::REPLACEMENT_CHARACTER) => {
+                Err(Fault { message: "this text cannot be decoded".into(), span: Some(span) })
+            }
             DeValue::String(text) => visitor.visit_string(text.into_owned()),
             DeValue::Array(items) => visitor.visit_seq(Items::new(items)),
             DeValue::Table(table) => visitor.visit_map(Entries::new(table, &[])),

@@ -32,23 +32,10 @@ pub struct SourceError {
 }
 
 impl Source {
-    /// Accepts UTF-8 and UTF-16, with or without a byte order mark, Latin-1, and any line ending.
+    /// Accepts UTF-8, UTF-16 with a byte order mark, and any line ending.
     pub fn new(path: &Path, bytes: &[u8]) -> Self {
-        let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-            let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-            String::from_utf16_lossy(&units)
-        };
-        let text = match bytes {
-            [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(bytes, u16::from_le_bytes),
-            [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(bytes, u16::from_be_bytes),
-            // One Latin-1 letter in a comment must not garble the names that are in UTF-8.
-            _ => bytes.utf8_chunks().fold(String::new(), |mut text, chunk| {
-                text.push_str(chunk.valid());
-                text.extend(chunk.invalid().iter().copied().map(char::from));
-                text
-            }),
-        };
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1));
         Self { path: path.to_owned(), line_starts: line_starts.collect(), text }
     }
@@ -67,13 +54,8 @@ impl Source {
         });
         parsed.map_err(|Fault { message, span }| match span {
             Some(span) => {
-                // Text that is pasted from a page or a chat brings these, and they look right.
                 let line = self.text.lines().nth(self.line(&span) - 1).unwrap_or_default();
-                let pasted =
-                    line.contains(['\u{a0}', '\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']);
-                let hint =
-                    if pasted { "; the line has a no-break space or a curly quote" } else { "" };
-                self.error(span, format_args!("{message}{hint}"))
+                self.error(span, format_args!("{message}{}", invisible_cause(line)))
             }
             None => SourceError::new(&self.path, message),
         })
@@ -97,6 +79,18 @@ impl Source {
 
     pub(crate) fn line(&self, span: &Range<usize>) -> usize {
         self.line_starts.partition_point(|start| *start <= span.start)
+    }
+}
+
+/// What is wrong with a line that looks right in an editor.
+fn invisible_cause(line: &str) -> &'static str {
+    if line.contains(['\0', char::REPLACEMENT_CHARACTER]) {
+        "; save the file as UTF-8, or as UTF-16 with a byte order mark"
+    } else if line.contains(['\u{a0}', '\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']) {
+        // Text that is pasted from a page or a chat brings these.
+        "; the line has a no-break space or a curly quote"
+    } else {
+        ""
     }
 }
 

@@ -148,8 +148,8 @@ fn a_file_reads_the_same_however_it_was_saved() {
         marked.clone().into(),
         text.replace('\n', "\r").into(),
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        text.chars().map(|c| c as u8).collect(),
+        marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        [b"# f\xfcr uns", &text.as_bytes()["# für uns".len()..]].concat(),
     ];
     for bytes in saved {
         let layer = load(&[("p.toml", &bytes)]).unwrap().compile().unwrap();
@@ -157,6 +157,17 @@ fn a_file_reads_the_same_however_it_was_saved() {
             explain(&layer, "GET https://xn--bcher-kva.example/"),
             (true, "allow at p.toml:2".into())
         );
+    }
+}
+
+#[test]
+fn text_in_another_encoding_is_refused_with_its_line_and_the_cure() {
+    let text = "[[deny]]\nhosts = 'a.example'\npaths = '/café'";
+    let latin_1: Vec<u8> = text.chars().map(|c| c as u8).collect();
+    let unmarked: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for (bytes, place) in [(latin_1, "p.toml:3:"), (unmarked, "p.toml:1:")] {
+        let error = load(&[("p.toml", &bytes)]).unwrap_err().to_string();
+        assert!(error.starts_with(place) && error.contains("save the file as UTF-8"), "{error}");
     }
 }
 

@@ -73,7 +73,7 @@ fn a_port_after_one_host_is_that_hosts_alone() {
 fn a_latin_1_comment_does_not_garble_a_name_in_utf_8() {
     let bytes = [b"# J\xfcrgen\n", "hosts = 'caf\u{e9}.example'".as_bytes()].concat();
     let source = Source::new(Path::new("p.toml"), &bytes);
-    assert_eq!(source.text(), "# J\u{fc}rgen\nhosts = 'caf\u{e9}.example'");
+    assert_eq!(source.text(), "# J\u{fffd}rgen\nhosts = 'caf\u{e9}.example'");
 }
 
 #[test]

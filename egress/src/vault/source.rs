@@ -73,10 +73,11 @@ fn buffer() -> Zeroizing<Vec<u8>> {
 }
 
 fn decode(bytes: &[u8]) -> Result<Secret, String> {
-    let text = str::from_utf8(bytes).map_err(|_| "its value is not UTF-8")?;
-    match text.trim_start_matches('\u{feff}').trim() {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    match Zeroizing::new(text.into_owned()).trim() {
         "" => Err("its value is empty".into()),
         _ if bytes.len() > MAX_BYTES => Err("its value is over 64 KiB".into()),
+        _ if is_malformed => Err("its value is not UTF-8".into()),
         value => Ok(value.to_owned().into()),
     }
 }

@@ -158,9 +158,11 @@ fn parse_json<T: DeserializeOwned>(
 ) -> Result<T, ApiError> {
     let not_json =
         |error: &serde_json::Error| ApiError::malformed(format!("the body is not JSON: {error}"));
-    let mut json = serde_json::Deserializer::from_slice(
-        bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes),
-    );
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed {
+        return Err(ApiError::malformed("the body is not JSON: it is not valid UTF-8"));
+    }
+    let mut json = serde_json::Deserializer::from_str(&text);
     let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
         if !error.inner().is_data() {
             return not_json(error.inner());
