@@ -19,6 +19,11 @@ hosts = ["{HOST}"]
 ports = [80, 443, 8443]
 paths = ["/repo/**"]
 
+[[allow]]
+hosts = ["{HOST}"]
+methods = ["POST", "PUT"]
+paths = ["/forms/**"]
+
 [[deny]]
 name = "never push"
 hosts = ["{HOST}"]
@@ -123,3 +128,47 @@ def test_other_bytes_cannot_pass_a_request_rule(sandbox, origin, port):
 def test_a_host_with_no_such_rule_keeps_its_own_certificate(sandbox, world):
     with Recorder(world, "bystander") as site, sandbox.tls(site.name, site.address) as connection:
         assert ("DNS", "*.sites.example") in connection.getpeercert()["subjectAltName"]
+
+
+@pytest.mark.parametrize("site", WAYS)
+def test_an_override_is_judged_beside_the_request_line_and_arrives(sandbox, origin, site):
+    for options, target, rule in [
+        ("-H 'X-HTTP-Method-Override: POST'", "/repo/push", "never push"),
+        ("-H 'x_http_method_override: post'", "/repo/push", "never push"),
+        ("-H 'X.HTTP.Method: GET, POST'", "/repo/push", "never push"),
+        ("-H 'X-Method-Override: GET' -H 'X-Method-Override: POST'", "/repo/push", "never push"),
+        ("-H 'X-HTTP-Method: po\u017ft'", "/repo/push", "never push"),
+        ("-H 'X-HTTP-Method: GET POST'", "/repo/push", "never push"),
+        ("-d data -H 'X-HTTP-Method-Override: GET'", "/public/a", "default deny"),
+        ("", "/public/a?x=1&_method=DELETE", "default deny"),
+        ("", "/public/a?%5Fmethod=%50UT", "default deny"),
+        ("-H 'X-Original-URL: /public/drafts/a'", "/public/a", "no drafts"),
+        ("-H 'X-Rewrite-URL: /private?x'", "/public/a", "default deny"),
+        ("-H 'X-Forwarded-Uri: /public/../private'", "/public/a", "no drafts"),
+        ("-H 'X-Original-URL: /repo/push' -H 'X-HTTP-Method: POST'", "/repo/a", "never push"),
+    ]:
+        status, body = curl(sandbox, f"{options} {site}'{target}'")
+        assert (status, body.startswith(f"sandgate: denied by: {rule}")) == (403, True), options
+    assert origin.requests == []
+
+    kept = {"X-HTTP-Method-Override": "GET", "X-Original-URL": "/repo/b?c"}
+    options = " ".join(f"-H '{name}: {value}'" for name, value in kept.items())
+    assert curl(sandbox, f"-d data {options} {site}/repo/a") == (200, "ok")
+    assert {name: origin.last.headers[name] for name in kept} == kept
+
+
+def test_a_form_s_method_is_judged_too(sandbox, origin):
+    url = f"https://{HOST}/forms/a"
+    for form in ["-d 'a=1&_method=delete'", "-F a=1 -F _method=DELETE", "-d +.method=DELETE"]:
+        status, body = curl(sandbox, f"{form} {url}")
+        assert (status, "taken for DELETE" in body) == (403, True), form
+    assert origin.requests == []
+    for form in ["-d 'a=_method&_method=PUT'", "-F 'a=b name=\"_method\"' -F b=DELETE"]:
+        assert curl(sandbox, f"{form} {url}") == (200, "ok")
+
+    # One that is too long to hold is broken off before its override.
+    sandbox.output("head -c 2000000 /dev/zero | tr '\\0' a > /tmp/long")
+    for form in ["-d @/tmp/long -d _method=", "-F a=@/tmp/long -F _method="]:
+        assert curl(sandbox, f"{form}PUT {url}") == (200, "ok")
+        assert curl(sandbox, f"{form}DELETE {url}")[0] == 403
+    assert not any(b"DELETE" in request.body[1000:] for request in origin.requests)

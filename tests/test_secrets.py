@@ -155,6 +155,18 @@ def test_s4_a_path_cannot_step_outside_a_binding(sandboxes, origin):
     assert (request.target, request.authorization) == ("/v1/@scope%2fpkg", BEARER)
 
 
+def test_a_secret_must_be_the_one_for_every_method_and_path_that_is_named(sandboxes, origin):
+    scope = {"methods": ["GET", "POST"], "paths": ["/v1/*"]}
+    sandbox = bind(sandboxes.create(allow(origin.name)), origin, **scope)
+    request = received(sandbox, origin, "/v1/a", "-d q=1 -H 'X-HTTP-Method-Override: GET'")
+    assert (request.authorization, request.headers["X-HTTP-Method-Override"]) == (BEARER, "GET")
+    for options in ["-H 'X-HTTP-Method: PUT'", "-H 'X-Original-URL: /admin'", "-d _method=PUT"]:
+        assert received(sandbox, origin, "/v1/a", options).authorization == "", options
+    assert received(sandbox, origin, "/v1/a?_method=DELETE").authorization == ""
+    streamed = f"-H 'Transfer-Encoding: chunked' -d _method=PUT {origin.url}/v1/a"
+    assert curl(sandbox, streamed)[0] == 403
+
+
 @pytest.mark.parametrize("version", VERSIONS)
 def test_s5_the_client_s_own_header_is_replaced_once(sandbox, origin, version):
     own = f"{version} -H 'Authorization: Bearer one' -H 'authorization: two'"

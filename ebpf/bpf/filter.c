@@ -21,6 +21,8 @@
 #define DNS_PORT 53
 /* In the mark of a pod's SYN that is to be steered, once it is in the edge. */
 #define TO_PROXY (1u << 31)
+/* In the ifindex of a UDP flow that was reported when it reached a neighbour. */
+#define AT_NEIGHBOUR (1u << 31)
 /* How long a UDP flow stays reported, and a first fragment vouches for the rest. */
 #define MEMORY_SECONDS 10
 
@@ -111,15 +113,15 @@ struct {
 } lost_events SEC(".maps");
 
 /* The budget keeps one sandbox from filling the ring. */
-static __always_inline void report(__u32 ifindex, struct sandbox *sandbox, const struct packet *p,
-				   enum outcome outcome)
+static __always_inline void report_flow(struct sandbox *sandbox, const struct flow_key *key,
+					enum outcome outcome)
 {
 	struct event event = {
-		.ifindex = ifindex,
+		.ifindex = key->ifindex,
 		.outcome = outcome,
-		.protocol = p->protocol,
-		.port = bpf_ntohs(p->destination_port),
-		.address = p->destination,
+		.protocol = key->protocol,
+		.port = bpf_ntohs(key->destination_port),
+		.address = key->destination,
 	};
 	__u32 zero = 0;
 	__u64 *lost;
@@ -129,6 +131,14 @@ static __always_inline void report(__u32 ifindex, struct sandbox *sandbox, const
 	lost = bpf_map_lookup_elem(&lost_events, &zero);
 	if (lost)
 		__sync_fetch_and_add(lost, 1);
+}
+
+static __always_inline void report(__u32 ifindex, struct sandbox *sandbox, const struct packet *p,
+				   enum outcome outcome)
+{
+	struct flow_key key = outbound_key(ifindex, p);
+
+	report_flow(sandbox, &key, outcome);
 }
 
 static __always_inline bool starts_flow(__u32 ifindex, const struct packet *p)
@@ -252,6 +262,7 @@ static __always_inline int forward(struct __sk_buff *skb, __u32 ifindex, struct 
 {
 	struct flow_key key = outbound_key(ifindex, p);
 	struct flow *flow = bpf_map_lookup_elem(&flows, &key);
+	bool is_retry = p->opens && is_unanswered(flow) && flow->sent == p->sequence_end;
 
 	if (flow) {
 		follow(&key, flow, p);
@@ -269,7 +280,7 @@ static __always_inline int forward(struct __sk_buff *skb, __u32 ifindex, struct 
 		}
 	}
 	if (starts_flow(ifindex, p))
-		report(ifindex, sandbox, p, FORWARDED);
+		report(ifindex, sandbox, p, is_retry ? UNANSWERED : FORWARDED);
 	return TC_ACT_REDIRECT;
 }
 
@@ -371,6 +382,55 @@ static __always_inline int leave(struct __sk_buff *skb, __u32 ifindex, struct sa
 	return judge_fragment(skb, ifindex, sandbox, p);
 }
 
+/* Reports a reset or an ICMP error that turns away a flow of the sandbox's before it has begun. */
+static __always_inline void report_failure(struct __sk_buff *skb, __u32 ifindex, struct sandbox *sandbox,
+					   const struct packet *p)
+{
+	struct flow_key key = { .ifindex = ifindex };
+	enum outcome outcome = PEER_REFUSED;
+	__u8 code = 0;
+
+	if (p->rst) {
+		key = inbound_key(ifindex, p);
+	} else {
+		bool is_unreachable = p->icmp_type == (p->is_v6 ? 1 : 3);
+		bool is_expired = p->icmp_type == (p->is_v6 ? 3 : 11);
+
+		if (!(is_unreachable || is_expired) || bpf_skb_load_bytes(skb, p->payload_offset + 1, &code, 1) ||
+		    !quoted_key(skb, p, &key))
+			return;
+		/* "Fragmentation needed" only asks for smaller packets. */
+		if (!p->is_v6 && code == 4)
+			return;
+		/* "Port unreachable" is how UDP refuses. */
+		if (is_expired || code != (p->is_v6 ? 4 : 3))
+			outcome = UNREACHABLE;
+	}
+	if (is_unanswered(bpf_map_lookup_elem(&flows, &key)))
+		report_flow(sandbox, &key, outcome);
+}
+
+/* If the policy of `receiver` has dropped a packet that begins a neighbour's flow, tells that one. */
+static __always_inline void report_to_neighbour(const struct sandbox *receiver, const struct packet *p)
+{
+	__u32 *ifindex = bpf_map_lookup_elem(&owners, &p->source);
+	struct sandbox *sender;
+	struct flow_key key;
+	int lane;
+
+	if (!ifindex || !(p->opens || (p->protocol == IPPROTO_UDP && p->fragment != LATER_FRAGMENT)))
+		return;
+	key = outbound_key(*ifindex, p);
+	sender = bpf_map_lookup_elem(&sandboxes, ifindex);
+	lane = find_lane(receiver, &p->source, p->protocol, p->source_port);
+	if (!sender || lane == NO_LANE || lane & LANE_FORWARD)
+		return;
+	/* The next SYN then counts as a new attempt, and not as a time-out. */
+	forget(&key);
+	if (starts_flow(key.ifindex | AT_NEIGHBOUR, p))
+		report_flow(sender, &key, DENIED_BY_NEIGHBOUR);
+}
+
 /* Whether a packet could answer a flow that the sandbox may forward now. */
 static __always_inline bool may_enter(struct __sk_buff *skb, __u32 ifindex, struct sandbox *sandbox,
 				      const struct packet *p)
@@ -387,6 +447,8 @@ static __always_inline bool may_enter(struct __sk_buff *skb, __u32 ifindex, stru
 	}
 	if (!may_receive(skb, sandbox, p))
 		return false;
+	if (p->rst || is_icmp(p))
+		report_failure(skb, ifindex, sandbox, p);
 	follow_reply(ifindex, p);
 	return true;
 }
@@ -429,7 +491,10 @@ int from_node(struct __sk_buff *skb)
 	if (p.opens && !bpf_map_lookup_elem(&owners, &p.source))
 		return DROP;
 
-	return may_enter(skb, *ifindex, sandbox, &p) ? bpf_redirect_peer(*ifindex, 0) : DROP;
+	if (may_enter(skb, *ifindex, sandbox, &p))
+		return bpf_redirect_peer(*ifindex, 0);
+	report_to_neighbour(sandbox, &p);
+	return DROP;
 }
 
 #include "pod.h"

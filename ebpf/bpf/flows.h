@@ -34,6 +34,40 @@ static __always_inline struct flow_key outbound_key(__u32 ifindex, const struct 
 	return (struct flow_key){ ifindex, p->protocol, p->source_port, p->destination_port, p->destination };
 }
 
+/* The flow that a packet to the sandbox answers. */
+static __always_inline struct flow_key inbound_key(__u32 ifindex, const struct packet *p)
+{
+	return (struct flow_key){ ifindex, p->protocol, p->destination_port, p->source_port, p->source };
+}
+
+/* The flow of the packet that an ICMP error quotes. False if the quote is too short to say. */
+static __always_inline bool quoted_key(struct __sk_buff *skb, const struct packet *p, struct flow_key *key)
+{
+	/* The sandbox's packets have no IP options. */
+	__u32 quote = p->payload_offset + 8;
+	__u8 protocol = 0;
+	long failed;
+
+	if (p->is_v6) {
+		failed = bpf_skb_load_bytes(skb, quote + __builtin_offsetof(struct ipv6hdr, nexthdr), &protocol, 1) ||
+			 bpf_skb_load_bytes(skb, quote + sizeof(struct ipv6hdr) - 16, &key->destination, 16) ||
+			 bpf_skb_load_bytes(skb, quote + sizeof(struct ipv6hdr), &key->source_port, 4);
+	} else {
+		key->destination.words[2] = bpf_htonl(0xffff);
+		failed = bpf_skb_load_bytes(skb, quote + __builtin_offsetof(struct iphdr, protocol), &protocol, 1) ||
+			 bpf_skb_load_bytes(skb, quote + sizeof(struct iphdr) - 4, &key->destination.words[3], 4) ||
+			 bpf_skb_load_bytes(skb, quote + sizeof(struct iphdr), &key->source_port, 4);
+	}
+	key->protocol = protocol;
+	return !failed;
+}
+
+/* Whether the sandbox has acknowledged nothing on the flow, as is always so for UDP. */
+static __always_inline bool is_unanswered(const struct flow *flow)
+{
+	return flow && !flow->received;
+}
+
 static __always_inline void forget(const struct flow_key *key)
 {
 	__u32 ifindex = key->ifindex;
@@ -110,7 +144,7 @@ static __always_inline void follow(const struct flow_key *key, struct flow *flow
 /* Follows a packet to the sandbox. Only one that ends a connection costs a lookup. */
 static __always_inline void follow_reply(__u32 ifindex, const struct packet *p)
 {
-	struct flow_key key = { ifindex, IPPROTO_TCP, p->destination_port, p->source_port, p->source };
+	struct flow_key key = inbound_key(ifindex, p);
 	struct flow *flow;
 
 	if (!p->fin && !p->rst)

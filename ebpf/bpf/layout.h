@@ -97,6 +97,11 @@ enum outcome {
 	OVER_CONNECTIONS_PER_SECOND,
 	OVER_HANDSHAKES,
 	OVER_QUERIES,
+	/* What became of a flow that was forwarded. */
+	PEER_REFUSED,
+	UNREACHABLE,
+	UNANSWERED,
+	DENIED_BY_NEIGHBOUR,
 };
 
 struct event {

@@ -1,4 +1,5 @@
-//! What the kernel reports: the first packet of each flow, and each packet that it cannot accept.
+//! What the kernel reports: the first packet of each flow, each flow that fails to begin, and each
+//! packet that it cannot accept.
 
 use std::{io, net::IpAddr, sync::Arc};
 
@@ -26,6 +27,10 @@ pub enum Outcome {
     Refused,
     /// The packet is turned away whatever the policy, for this reason.
     Dropped(&'static str),
+    /// A flow that was forwarded did not reach its peer, for this reason.
+    Failed(&'static str),
+    /// A flow that was forwarded to another sandbox was dropped by that one's policy.
+    DeniedByNeighbour,
 }
 
 pub struct Events {
@@ -38,7 +43,7 @@ pub struct Events {
 pub struct LostEvents(Arc<Array<MapData, u64>>);
 
 /// In the order of `enum outcome` in bpf/layout.h.
-const OUTCOMES: [Outcome; 11] = [
+const OUTCOMES: [Outcome; 15] = [
     Outcome::Forwarded,
     Outcome::Refused,
     Outcome::Dropped("wrong source address"),
@@ -50,6 +55,10 @@ const OUTCOMES: [Outcome; 11] = [
     Outcome::Dropped("quota: connections_per_second"),
     Outcome::Dropped("quota: unfinished handshakes"),
     Outcome::Dropped("quota: dns_per_second"),
+    Outcome::Failed("cannot connect: connection refused"),
+    Outcome::Failed("cannot connect: the destination is unreachable"),
+    Outcome::Failed("the handshake timed out, and the client is trying again"),
+    Outcome::DeniedByNeighbour,
 ];
 
 impl Events {

@@ -3,6 +3,7 @@
 //! A claim is recorded under a lock, and only if the policy that allowed it is still in force. A
 //! policy change takes that lock after it has published the policy. So either the new policy
 //! judges the claim, or the change finds the claim and judges it. None slips between the two.
+//! The vault is published just before the policy, so the same holds for a request's secrets.
 
 use std::{
     net::SocketAddr,
@@ -11,8 +12,13 @@ use std::{
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use sandgate_policies::{Host, Protocol, Request};
+use sandgate_policies::{Host, Protocol, RequestHead};
 use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Credential,
+    abortable::{AbortHandle, AbortableStream},
+};
 
 /// Where a connection leads, and under what name.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -25,27 +31,33 @@ pub(crate) struct Claim {
 }
 
 /// A request that was allowed. It is under way, and can be revoked, for as long as this is held.
-#[derive(Debug)]
 pub(crate) struct Underway {
     pub claim: Claim,
-    method: String,
-    path: String,
+    pub head: Arc<RequestHead>,
+    /// Those that it may be given. It is revoked when one of them is no longer bound to it.
+    pub credentials: Vec<Arc<Credential>>,
+    progress: Mutex<Progress>,
 }
 
-#[derive(Debug)]
+enum Progress {
+    Unsent,
+    /// On this connection to its origin.
+    Sent(AbortHandle),
+    Revoked,
+}
+
 pub(crate) struct Connections {
     limit: usize,
     state: Mutex<State>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 struct State {
     open: HashMap<u64, Entry>,
     last_id: u64,
     sealed: bool,
 }
 
-#[derive(Debug)]
 struct Entry {
     claim: Option<Claim>,
     requests: Vec<Weak<Underway>>,
@@ -68,7 +80,11 @@ pub(crate) struct Pass {
 
 /// Connections that have been told to close.
 #[must_use]
-pub(crate) struct Closing(Vec<CancellationToken>);
+pub(crate) struct Closing {
+    clients: Vec<CancellationToken>,
+    /// Those that carry their requests. Other tasks drive them, and may have more queued to send.
+    origins: Vec<AbortableStream>,
+}
 
 impl Connections {
     /// Zero means no limit.
@@ -95,11 +111,14 @@ impl Connections {
     }
 
     /// Closes each connection that is denied, or that has a denied request under way.
-    pub(crate) fn revoke(&self, denied: impl Fn(&Claim, Option<Request>) -> bool) -> Closing {
+    pub(crate) fn revoke(
+        &self,
+        denies_claim: impl Fn(&Claim) -> bool,
+        denies_request: impl Fn(&Underway) -> bool,
+    ) -> Closing {
         let is_denied = |entry: &&Entry| {
-            entry.claim.as_ref().is_some_and(|claim| denied(claim, None))
-                || (entry.requests.iter().filter_map(Weak::upgrade))
-                    .any(|request| denied(&request.claim, Some(request.line())))
+            entry.claim.as_ref().is_some_and(&denies_claim)
+                || entry.requests().any(|request| denies_request(&request))
         };
         Closing::of(self.state.lock().open.values().filter(is_denied))
     }
@@ -112,13 +131,49 @@ impl Connections {
     }
 }
 
+impl Entry {
+    fn requests(&self) -> impl Iterator<Item = Arc<Underway>> {
+        self.requests.iter().filter_map(Weak::upgrade)
+    }
+}
+
 impl Underway {
-    pub(crate) fn new(claim: Claim, line: Request) -> Arc<Self> {
-        Arc::new(Self { claim, method: line.method.to_owned(), path: line.path.to_owned() })
+    pub(crate) fn new(
+        claim: Claim,
+        head: Arc<RequestHead>,
+        credentials: Vec<Arc<Credential>>,
+    ) -> Arc<Self> {
+        Arc::new(Self { claim, head, credentials, progress: Mutex::new(Progress::Unsent) })
     }
 
-    pub(crate) fn line(&self) -> Request<'_> {
-        Request { method: &self.method, path: &self.path }
+    pub(crate) fn carries(&self, credential: &Credential) -> bool {
+        self.credentials.iter().any(|carried| carried.is_version_of(credential))
+    }
+
+    /// Call it before a byte is written to `origin`. False if the request has been revoked.
+    pub(crate) fn send_on(&self, origin: &AbortHandle) -> bool {
+        let mut progress = self.progress.lock();
+        if matches!(*progress, Progress::Revoked) {
+            return false;
+        }
+        *progress = Progress::Sent(origin.clone());
+        true
+    }
+
+    pub(crate) fn is_unsent(&self) -> bool {
+        matches!(*self.progress.lock(), Progress::Unsent)
+    }
+
+    pub(crate) fn is_revoked(&self) -> bool {
+        matches!(*self.progress.lock(), Progress::Revoked)
+    }
+
+    /// Returns the connection that it was sent on.
+    fn revoke(&self) -> Option<AbortableStream> {
+        match std::mem::replace(&mut *self.progress.lock(), Progress::Revoked) {
+            Progress::Sent(origin) => origin.upgrade(),
+            Progress::Unsent | Progress::Revoked => None,
+        }
     }
 }
 
@@ -134,12 +189,15 @@ impl Pass {
         if !is_current() {
             return false;
         }
-        if let Some(entry) = state.open.get_mut(&self.id) {
+        if let Some(entry) = state.open.get_mut(&self.id).filter(|_| !self.is_revoked()) {
             if entry.claim.as_ref() != Some(claim) {
                 entry.claim = Some(claim.clone());
             }
             entry.requests.retain(|request| request.strong_count() > 0);
             entry.requests.extend(request.map(Arc::downgrade));
+        } else if let Some(request) = request {
+            // An HTTP/2 request's task can outlive its connection, where no change would find it.
+            request.revoke();
         }
         true
     }
@@ -166,17 +224,25 @@ impl Drop for Ticket {
 
 impl Closing {
     pub(crate) async fn wait(self) {
-        for closed in self.0 {
+        for closed in &self.clients {
             closed.cancelled().await;
         }
     }
 
     fn of<'a>(entries: impl Iterator<Item = &'a Entry>) -> Self {
-        Self(
-            entries
-                .inspect(|entry| entry.revoked.cancel())
-                .map(|entry| entry.closed.clone())
-                .collect(),
-        )
+        let mut closing = Self { clients: Vec::new(), origins: Vec::new() };
+        for entry in entries {
+            closing.origins.extend(entry.requests().filter_map(|request| request.revoke()));
+            closing.clients.push(entry.closed.clone());
+            entry.revoked.cancel();
+        }
+        closing
+    }
+}
+
+/// Origins go last, so that a client gets a reset and not a 502 that blames its origin.
+impl Drop for Closing {
+    fn drop(&mut self) {
+        self.origins.iter().for_each(AbortableStream::abort);
     }
 }

@@ -1,13 +1,13 @@
 //! Decides where a steered connection may go, and connects there from the node.
 
-use std::{net::SocketAddr, sync::Arc, time::Instant};
+use std::{fmt::Display, net::SocketAddr, sync::Arc, time::Instant};
 
 use hickory_proto::rr::RecordType;
-use sandgate_policies::{Host, Policy, Protocol, Request, Verdict};
+use sandgate_policies::{Host, Policy, Protocol, Request, RequestHead, Verdict};
 use tokio::net::TcpStream;
 
 use crate::{
-    FlowRecord, Sandbox, Stage,
+    Binding, FlowRecord, Sandbox, Stage,
     connections::{Claim, Pass, Underway},
     dns,
     meter::Meter,
@@ -34,10 +34,13 @@ pub(crate) struct Dialer<'a> {
     protocol: Protocol,
     /// We end the TLS ourselves.
     pub inspected: bool,
-    pub request: Option<Request<'a>>,
-    /// The name of the secret that the request will carry.
-    pub secret: Option<&'a str>,
+    pub request: Option<&'a Arc<RequestHead>>,
+    /// Those whose secrets the request is to carry, with the best match last.
+    pub bindings: &'a [&'a Binding],
 }
+
+/// Calls its function if it is dropped while it still has it.
+struct OnDrop<F: FnOnce()>(Option<F>);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Refusal {
@@ -52,7 +55,7 @@ pub(crate) enum Refusal {
 
 impl Steered {
     pub(crate) fn dialer<'a>(&'a self, host: Option<&'a Host>, protocol: Protocol) -> Dialer<'a> {
-        Dialer { steered: self, host, protocol, inspected: false, request: None, secret: None }
+        Dialer { steered: self, host, protocol, inspected: false, request: None, bindings: &[] }
     }
 }
 
@@ -68,12 +71,14 @@ impl Dialer<'_> {
         let allowed = self.destinations(by_name).await?;
         let (stream, destination) = match early {
             Some(stream) if !by_name => (stream, self.steered.original),
-            _ => self
-                .steered
-                .outside
-                .connect(self.host.filter(|_| by_name), &allowed)
-                .await
-                .map_err(|error| self.failed(error))?,
+            _ => {
+                let first = allowed.first().copied().unwrap_or(self.steered.original);
+                let connect = self.steered.outside.connect(self.host.filter(|_| by_name), &allowed);
+                let connected = noting_abandonment(connect, |cause| self.failed_at(first, cause));
+                connected.await.map_err(|error| {
+                    self.failed_at(first, format_args!("cannot connect: {error}"))
+                })?
+            }
         };
         let ends_tls = self.inspected && self.protocol == Protocol::Tls;
         let stage = if ends_tls { Stage::InspectedConnect } else { Stage::CheckedConnect };
@@ -96,33 +101,48 @@ impl Dialer<'_> {
     pub(crate) fn authorise(&self, destination: SocketAddr) -> Result<Meter, Refusal> {
         let Steered { sandbox, pass, .. } = self.steered;
         let claim = self.claim(destination);
-        let request = self.request.map(|line| Underway::new(claim.clone(), line));
         loop {
             let policy = sandbox.policy.load();
-            let verdict = sandbox.judge(&policy, &claim, self.request);
-            let is_current = || Arc::ptr_eq(&policy, &sandbox.policy.load());
-            if !verdict.allowed || pass.claim(&claim, request.as_ref(), is_current) {
-                return self.publish(destination, verdict, |flow| {
-                    Meter::new(sandbox.clone(), flow, destination, request)
-                });
+            let verdict = sandbox.judge(&policy, &claim, self.request.map(|head| head.line()));
+            if !verdict.allowed || self.has_overrides() {
+                self.deny_unless_allowed(&policy, destination)?;
             }
+            let (request, secret) = self.request.map(|head| self.underway(&claim, head)).unzip();
+            let is_current = || Arc::ptr_eq(&policy, &sandbox.policy.load());
+            if !verdict.allowed || !pass.claim(&claim, request.as_ref(), is_current) {
+                continue;
+            }
+            let meter = self.describe(destination, verdict, |flow| {
+                let flow = FlowRecord { secret: secret.flatten(), ..flow };
+                sandbox.sink.record(&flow);
+                Meter::new(sandbox.clone(), &flow, destination, request)
+            });
+            for reading in self.request.iter().flat_map(|head| head.readings().skip(1)) {
+                meter.record_override(reading, sandbox.judge(&policy, &claim, Some(reading)));
+            }
+            return Ok(meter);
         }
     }
 
-    /// Records `verdict`, and fails if it is a denial.
-    pub(crate) fn report(&self, destination: SocketAddr, verdict: Verdict) -> Result<(), Refusal> {
-        self.publish(destination, verdict, |_| ())
+    /// Records a denial.
+    pub(crate) fn deny(&self, destination: SocketAddr, verdict: Verdict) -> Refusal {
+        self.describe(destination, verdict, |flow| self.steered.sandbox.sink.record(&flow));
+        Refusal::Denied(verdict.rule.to_owned())
     }
 
-    /// Logs why an allowed flow did not work.
-    pub(crate) fn failed(&self, cause: impl std::fmt::Display) -> Refusal {
-        let flow = self.record(self.steered.original, Verdict::allow(""));
-        self.steered.sandbox.trouble(format_args!("{flow} failed: {cause}"));
-        Refusal::Failed(cause.to_string())
+    /// Records why a flow did not work, before it was authorised. After that, use its [`Meter`].
+    pub(crate) fn failed(&self, cause: impl Display) -> Refusal {
+        self.failed_at(self.steered.original, cause)
     }
 
     pub(crate) fn judge<'p>(&self, policy: &'p Policy, destination: SocketAddr) -> Verdict<'p> {
-        self.steered.sandbox.judge(policy, &self.claim(destination), self.request)
+        let claim = self.claim(destination);
+        match self.request {
+            Some(head) => {
+                head.decide(|line| self.steered.sandbox.judge(policy, &claim, Some(line))).1
+            }
+            None => self.steered.sandbox.judge(policy, &claim, None),
+        }
     }
 
     /// The allowed addresses, of which there is at least one.
@@ -132,7 +152,7 @@ impl Dialer<'_> {
             Some(host) => {
                 let lookup = policy.resolve(host);
                 if !lookup.allowed {
-                    self.report(original, lookup)?;
+                    return Err(self.deny(original, lookup));
                 }
                 self.resolve(host).await?
             }
@@ -142,7 +162,7 @@ impl Dialer<'_> {
         let allowed: Vec<_> =
             candidates.iter().copied().filter(is_allowed).take(MAX_ATTEMPTS).collect();
         if let (true, Some(first)) = (allowed.is_empty(), candidates.first()) {
-            self.report(*first, self.judge(&policy, *first))?;
+            self.deny_unless_allowed(&policy, *first)?;
         }
         Ok(allowed)
     }
@@ -176,28 +196,59 @@ impl Dialer<'_> {
         if found.is_empty() { Err(self.failed("the name has no address")) } else { Ok(found) }
     }
 
-    fn publish<T>(
-        &self,
-        destination: SocketAddr,
-        verdict: Verdict,
-        if_allowed: impl FnOnce(&FlowRecord) -> T,
-    ) -> Result<T, Refusal> {
-        let sandbox = &self.steered.sandbox;
-        let resolved =
-            (self.protocol == Protocol::Tcp).then(|| sandbox.name_behind(destination)).flatten();
-        let flow = FlowRecord {
-            host: self.host.or(resolved.as_ref()),
-            ..self.record(destination, verdict)
-        };
-        sandbox.sink.record(&flow);
-        if verdict.allowed {
-            Ok(if_allowed(&flow))
-        } else {
-            Err(Refusal::Denied(verdict.rule.to_owned()))
-        }
+    fn has_overrides(&self) -> bool {
+        self.request.is_some_and(|head| head.readings().nth(1).is_some())
     }
 
-    fn claim(&self, destination: SocketAddr) -> Claim {
+    /// A request is recorded under the method and path for which it is denied.
+    fn deny_unless_allowed(&self, policy: &Policy, to: SocketAddr) -> Result<(), Refusal> {
+        let (sandbox, claim) = (&self.steered.sandbox, self.claim(to));
+        let Some(head) = self.request else {
+            let verdict = sandbox.judge(policy, &claim, None);
+            return if verdict.allowed { Ok(()) } else { Err(self.deny(to, verdict)) };
+        };
+        let (reading, verdict) = head.decide(|line| sandbox.judge(policy, &claim, Some(line)));
+        if verdict.allowed {
+            return Ok(());
+        }
+        self.describe(to, verdict, |flow| {
+            sandbox.sink.record(&FlowRecord { request: Some(reading), ..flow });
+        });
+        let (Request { method, path }, rule) = (reading, verdict.rule);
+        let is_override = method != head.line().method || path != head.line().path;
+        Err(Refusal::Denied(if is_override {
+            format!("{rule}, since the request asks to be taken for {method} {path}")
+        } else {
+            rule.to_owned()
+        }))
+    }
+
+    /// The request, and the name of its secret. A secret that has been removed since the bindings
+    /// were picked, as it may during a slow dial, is left out.
+    fn underway(&self, claim: &Claim, head: &Arc<RequestHead>) -> (Arc<Underway>, Option<&str>) {
+        let vault = self.steered.sandbox.vault.load();
+        let is_bound = |binding: &&&Binding| {
+            binding.credentials().all(|credential| vault.binds_credential(credential, claim, head))
+        };
+        let (mut credentials, mut secret) = (Vec::new(), None);
+        for binding in self.bindings.iter().filter(is_bound) {
+            credentials.extend(binding.credentials().cloned());
+            secret = Some(binding.name());
+        }
+        (Underway::new(claim.clone(), head.clone(), credentials), secret)
+    }
+
+    fn failed_at(&self, destination: SocketAddr, cause: impl Display) -> Refusal {
+        let (sandbox, cause) = (&self.steered.sandbox, cause.to_string());
+        let policy = sandbox.policy.load();
+        self.describe(destination, self.judge(&policy, destination), |flow| {
+            sandbox.trouble(format_args!("{flow} failed: {cause}"));
+            sandbox.sink.record(&FlowRecord { error: Some(&cause), ..flow });
+        });
+        Refusal::Failed(cause)
+    }
+
+    pub(crate) fn claim(&self, destination: SocketAddr) -> Claim {
         Claim {
             host: self.host.cloned(),
             destination,
@@ -206,15 +257,44 @@ impl Dialer<'_> {
         }
     }
 
-    fn record<'r>(&'r self, destination: SocketAddr, verdict: Verdict<'r>) -> FlowRecord<'r> {
+    /// Gives `then` the flow's record.
+    fn describe<T>(
+        &self,
+        destination: SocketAddr,
+        verdict: Verdict,
+        then: impl FnOnce(FlowRecord) -> T,
+    ) -> T {
+        let sandbox = &self.steered.sandbox;
+        let resolved =
+            (self.protocol == Protocol::Tcp).then(|| sandbox.name_behind(destination)).flatten();
         let kind = if self.request.is_some() { Protocol::Http } else { self.protocol };
-        FlowRecord {
-            host: self.host,
+        then(FlowRecord {
+            host: self.host.or(resolved.as_ref()),
             address: Some(destination.ip()),
             port: Some(destination.port()),
-            request: self.request,
-            secret: self.secret.filter(|_| verdict.allowed),
-            ..FlowRecord::new(&self.steered.sandbox.id, kind.into(), verdict)
+            request: self.request.map(|head| head.line()),
+            ..FlowRecord::new(&sandbox.id, kind.into(), verdict)
+        })
+    }
+}
+
+/// Waits for an origin. If the wait is cancelled, as it is when the client gives up, `failed` is told.
+pub(crate) async fn noting_abandonment<T>(
+    wait: impl Future<Output = T>,
+    failed: impl FnOnce(&str) -> Refusal,
+) -> T {
+    let mut guard = OnDrop(Some(|| {
+        failed("the connection was closed before the origin answered");
+    }));
+    let output = wait.await;
+    guard.0 = None;
+    output
+}
+
+impl<F: FnOnce()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        if let Some(function) = self.0.take() {
+            function();
         }
     }
 }

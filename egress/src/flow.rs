@@ -9,6 +9,11 @@ use serde::{Deserialize, Serialize};
 pub trait FlowSink: Send + Sync + 'static {
     fn record(&self, flow: &FlowRecord);
 
+    /// A flow that was recorded as `earlier` has since failed, or been denied further on.
+    fn amend(&self, _earlier: &FlowRecord, flow: &FlowRecord) {
+        self.record(flow);
+    }
+
     /// An allowed flow, which was recorded when it began, has ended.
     fn carried(&self, _flow: &FlowRecord, _traffic: Traffic) {}
 
@@ -50,6 +55,8 @@ pub struct FlowRecord<'a> {
     pub request: Option<Request<'a>>,
     /// The name of the secret that the request is given.
     pub secret: Option<&'a str>,
+    /// Why the flow did not work, whatever its verdict.
+    pub error: Option<&'a str>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Deserialize, Serialize)]
@@ -71,6 +78,11 @@ impl<A: FlowSink, B: FlowSink> FlowSink for (Arc<A>, Arc<B>) {
     fn record(&self, flow: &FlowRecord) {
         self.0.record(flow);
         self.1.record(flow);
+    }
+
+    fn amend(&self, earlier: &FlowRecord, flow: &FlowRecord) {
+        self.0.amend(earlier, flow);
+        self.1.amend(earlier, flow);
     }
 
     fn carried(&self, flow: &FlowRecord, traffic: Traffic) {
@@ -119,6 +131,7 @@ impl<'a> FlowRecord<'a> {
             port: None,
             request: None,
             secret: None,
+            error: None,
         }
     }
 }

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod abortable;
 mod authority;
 mod checked;
 mod connections;

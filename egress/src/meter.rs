@@ -1,16 +1,18 @@
-//! Counts the bytes of an allowed flow, and reports them when the flow ends in any way.
+//! Counts the bytes of an allowed flow, and reports them when the flow ends in any way. If it
+//! fails, that is recorded here too.
 
 use std::{
+    fmt::Display,
     net::SocketAddr,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
-use sandgate_policies::{Host, Verdict};
+use sandgate_policies::{Host, Request, Verdict};
 
-use crate::{FlowRecord, Kind, Sandbox, Traffic, connections::Underway};
+use crate::{FlowRecord, Kind, Sandbox, Traffic, connections::Underway, dial::Refusal};
 
 pub(crate) struct Meter {
     pub destination: SocketAddr,
@@ -23,6 +25,8 @@ pub(crate) struct Meter {
     audited: bool,
     host: Option<Host>,
     secret: Option<String>,
+    /// The first failure. Any other follows from it.
+    error: OnceLock<String>,
 }
 
 #[derive(Default)]
@@ -46,6 +50,42 @@ impl Meter {
             host: flow.host.cloned(),
             request,
             secret: flow.secret.map(str::to_owned),
+            error: OnceLock::new(),
+        }
+    }
+
+    /// Records why the flow did not work.
+    pub(crate) fn failed(&self, cause: impl Display) -> Refusal {
+        let cause = cause.to_string();
+        let is_revoked = self.request.as_deref().is_some_and(Underway::is_revoked);
+        if !is_revoked && self.error.set(cause.clone()).is_ok() {
+            let earlier = self.flow();
+            let is_unsent = self.request.as_deref().is_some_and(Underway::is_unsent);
+            let secret = earlier.secret.filter(|_| !is_unsent);
+            let flow = FlowRecord { secret, error: Some(&cause), ..earlier };
+            self.sandbox.trouble(format_args!("{flow} failed: {cause}"));
+            self.sandbox.sink.amend(&earlier, &flow);
+        }
+        Refusal::Failed(cause)
+    }
+
+    /// Records the verdict on another method or path that the request names.
+    pub(crate) fn record_override(&self, reading: Request, verdict: Verdict) {
+        let flow = self.flow();
+        let secret = flow.secret.filter(|_| verdict.allowed);
+        self.sandbox.sink.record(&FlowRecord { request: Some(reading), verdict, secret, ..flow });
+    }
+
+    /// As it was first recorded.
+    fn flow(&self) -> FlowRecord<'_> {
+        let verdict = Verdict { audited: self.audited, ..Verdict::allow(&self.rule) };
+        FlowRecord {
+            host: self.host.as_ref(),
+            address: Some(self.destination.ip()),
+            port: Some(self.destination.port()),
+            request: self.request.as_deref().map(|request| request.head.line()),
+            secret: self.secret.as_deref(),
+            ..FlowRecord::new(&self.sandbox.id, self.kind, verdict)
         }
     }
 }
@@ -54,24 +94,18 @@ impl Count {
     pub(crate) fn add(&self, bytes: usize) {
         self.0.fetch_add(bytes as u64, Relaxed);
     }
+
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
 }
 
 impl Drop for Meter {
     fn drop(&mut self) {
-        let traffic =
-            Traffic { sent: *self.sent.0.get_mut(), received: *self.received.0.get_mut() };
-        if traffic == Traffic::default() {
-            return;
+        let traffic = Traffic { sent: self.sent.get(), received: self.received.get() };
+        if traffic != Traffic::default() {
+            let flow = FlowRecord { error: self.error.get().map(String::as_str), ..self.flow() };
+            self.sandbox.sink.carried(&flow, traffic);
         }
-        let verdict = Verdict { audited: self.audited, ..Verdict::allow(&self.rule) };
-        let flow = FlowRecord {
-            host: self.host.as_ref(),
-            address: Some(self.destination.ip()),
-            port: Some(self.destination.port()),
-            request: self.request.as_deref().map(Underway::line),
-            secret: self.secret.as_deref(),
-            ..FlowRecord::new(&self.sandbox.id, self.kind, verdict)
-        };
-        self.sandbox.sink.carried(&flow, traffic);
     }
 }

@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 
 use crate::{
     Error, FlowRecord, FlowSink, Quota, RateLimit,
-    connections::{Claim, Closing, Connections},
+    connections::{Claim, Closing, Connections, Underway},
     names::{Evicted, Journal, Names},
     network::{Port, Resets},
     quota::most,
@@ -27,6 +27,8 @@ use crate::{
 /// The most queries that one sandbox may have waiting on the upstream resolver.
 const MAX_PENDING_QUERIES: usize = 256;
 const MAX_BUFFERED_BYTES: usize = 32 << 20;
+/// It names no rule, since the neighbour may be another tenant's.
+const NEIGHBOUR_DENIES: &str = "the policy of the sandbox at this address";
 
 pub struct Sandbox {
     pub(crate) id: String,
@@ -124,8 +126,15 @@ impl Sandbox {
         }
         self.policy.store(policy.clone());
         self.pool.clear();
-        let closing =
-            self.connections.revoke(|claim, request| !self.judge(&policy, claim, request).allowed);
+        let vault = self.vault.load();
+        let closing = self.connections.revoke(
+            |claim| !self.judge(&policy, claim, None).allowed,
+            |Underway { claim, head, credentials, .. }| {
+                let (_, verdict) = head.decide(|line| self.judge(&policy, claim, Some(line)));
+                let is_bound = |credential| vault.binds_credential(credential, claim, head);
+                !verdict.allowed || !credentials.iter().all(is_bound)
+            },
+        );
         self.reset_denied();
         Ok(closing)
     }
@@ -286,7 +295,7 @@ impl Sandbox {
                     event.port,
                     transport,
                 );
-                let (host, allowed) = (host.cloned(), outcome == Outcome::Forwarded);
+                let (host, allowed) = (host.cloned(), outcome != Outcome::Refused);
                 if let Some(host) = host.clone().filter(|_| allowed) {
                     names.mark_carried(event.address, host);
                 }
@@ -298,11 +307,21 @@ impl Sandbox {
         let kind = event
             .transport
             .map_or(crate::Kind::Packet, |transport| Protocol::from(transport).into());
-        self.sink.record(&FlowRecord {
+        let flow = FlowRecord {
             host: host.as_ref(),
             address: Some(event.address).filter(|address| !address.is_unspecified()),
             port: Some(event.port).filter(|port| *port != 0),
             ..FlowRecord::new(&self.id, kind, verdict)
-        });
+        };
+        let (verdict, error) = match event.outcome {
+            Outcome::Failed(cause) => (verdict, cause),
+            Outcome::DeniedByNeighbour => {
+                (Verdict::deny(NEIGHBOUR_DENIES), "dropped by the neighbour's policy")
+            }
+            Outcome::Forwarded | Outcome::Refused | Outcome::Dropped(_) => {
+                return self.sink.record(&flow);
+            }
+        };
+        self.sink.amend(&flow, &FlowRecord { verdict, error: Some(error), ..flow });
     }
 }

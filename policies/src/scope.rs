@@ -92,6 +92,10 @@ impl Scope {
         Ok(Self::new(hosts, schemes, None, methods, each("paths", paths, path)?))
     }
 
+    pub fn hosts(&self) -> &[HostPattern] {
+        &self.hosts
+    }
+
     pub fn ports(&self) -> PortSet {
         PortSet::union([&self.https, &self.http])
     }

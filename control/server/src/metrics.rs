@@ -113,6 +113,13 @@ impl FlowSink for FlowMetrics {
         tracing::info!(sandbox, rule = verdict.rule, "{verb} {flow}");
     }
 
+    /// A failure is no new verdict, but a denial further on is.
+    fn amend(&self, _earlier: &FlowRecord, flow: &FlowRecord) {
+        if !flow.verdict.allowed {
+            self.record(flow);
+        }
+    }
+
     fn carried(&self, flow: &FlowRecord, traffic: Traffic) {
         let [sent, received] = &self.bytes[flow.kind as usize];
         sent.inc_by(traffic.sent);

@@ -104,10 +104,9 @@ async fn carry(steered: &Steered, authority: &Authority, client: &mut TcpStream)
         Opening::Tls(host) => (host, Protocol::Tls),
         Opening::Other => (None, Protocol::Tcp),
         Opening::BrokenTls => {
-            let refusal = steered
-                .dialer(None, Protocol::Tls)
-                .report(*original, Verdict::deny("malformed ClientHello"));
-            return refusal.map_err(io::Error::other);
+            let malformed = Verdict::deny("malformed ClientHello");
+            let refusal = steered.dialer(None, Protocol::Tls).deny(*original, malformed);
+            return Err(io::Error::other(refusal));
         }
     };
     let mut dialer = steered.dialer(host.as_ref(), protocol);
@@ -141,7 +140,12 @@ async fn carry(steered: &Steered, authority: &Authority, client: &mut TcpStream)
     origin.stream.write_all(&seen).await?;
     meter.sent.add(seen.len());
     drop(seen);
-    splice::relay(client, &mut origin.stream, &meter).await?;
+    splice::relay(client, &mut origin.stream, &meter).await.inspect_err(|error| {
+        // Many servers end a finished exchange with a reset, and that is no failure.
+        if meter.received.get() == 0 && origin.stream.peer_addr().is_err() {
+            meter.failed(format_args!("the origin did not answer: {error}"));
+        }
+    })?;
     origin.is_finished = true;
     Ok(())
 }

@@ -50,6 +50,9 @@ struct Pending {
     kind: RecordType,
     /// The names that the answer's addresses will count for.
     credit: Vec<Host>,
+    /// The verdict that was recorded, to which a failure is added.
+    rule: String,
+    audited: bool,
     _permit: OwnedSemaphorePermit,
 }
 
@@ -98,14 +101,15 @@ fn decide(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Ca
     };
     let (host, kind, class) =
         (Host::from_labels(question.name.iter()), question.query_type, question.query_class);
-    let record = |verdict: Verdict| {
+    let record = |verdict: Verdict, error: Option<&str>| {
         sandbox.sink.record(&FlowRecord {
             host: host.as_ref(),
+            error,
             ..FlowRecord::new(&sandbox.id, Kind::Dns, verdict)
         });
     };
     let deny = |reply: Reply, code, verdict: Verdict| {
-        record(verdict);
+        record(verdict, None);
         Step::Reply(reply.denial(code, verdict.rule))
     };
     if !sandbox.dns_rate.admit() {
@@ -139,34 +143,50 @@ fn decide(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Ca
             .cached(name, kind)
             .filter(|answer| sandbox.knows(&credit, &answer.addresses, &answer.aliases))),
     };
+    let error = if let Ok(Some(answer)) = &ready { answer.error } else { None };
     let step = match ready {
         Err(code) => Step::Reply(reply.encode(code)),
         Ok(Some(answer)) => Step::Reply(reply.answer(&answer)),
         Ok(None) => match sandbox.dns_pending.clone().try_acquire_owned() {
             Ok(_permit) => {
                 let (sandbox, host) = (sandbox.clone(), name.clone());
-                Step::Wait(Box::new(Pending { reply, sandbox, host, kind, credit, _permit }))
+                let (rule, audited) = (verdict.rule.to_owned(), verdict.audited);
+                let pending =
+                    Pending { reply, sandbox, host, kind, credit, rule, audited, _permit };
+                Step::Wait(Box::new(pending))
             }
             Err(_) => {
                 return deny(reply, ResponseCode::ServFail, Verdict::deny(TOO_MANY_PENDING));
             }
         },
     };
-    record(verdict);
+    record(verdict, error);
     step
 }
 
 impl Pending {
     async fn finish(self, resolver: &Resolver) -> Vec<u8> {
-        let Self { reply, sandbox, host, kind, credit, _permit } = self;
+        let Self { reply, sandbox, host, kind, credit, rule, audited, _permit } = self;
+        let failed = |error: &str| {
+            let verdict = Verdict { audited, ..Verdict::allow(&rule) };
+            let flow = FlowRecord {
+                host: Some(&host),
+                ..FlowRecord::new(&sandbox.id, Kind::Dns, verdict)
+            };
+            sandbox.sink.amend(&flow, &FlowRecord { error: Some(error), ..flow });
+        };
         let start = Instant::now();
         let answer = match resolver.lookup(&host, kind).await {
             Ok(answer) => answer,
             Err(error) => {
                 sandbox.trouble(format_args!("cannot resolve {host}: {error}"));
+                failed(&format!("cannot resolve the name: {error}"));
                 return reply.encode(ResponseCode::ServFail);
             }
         };
+        if let Some(error) = answer.error {
+            failed(error);
+        }
         // The addresses open before the client hears of them, or its first packet would be refused.
         if !sandbox.knows(&credit, &answer.addresses, &answer.aliases) {
             let _turn = sandbox.learning.lock().await;
@@ -174,6 +194,7 @@ impl Pending {
             let learn = move || learner.learn(&credit, &learned.addresses, &learned.aliases);
             if let Err(error) = crate::unblock(learn).await {
                 sandbox.trouble(format_args!("cannot open the addresses of {host}: {error}"));
+                failed(&format!("cannot open the name's addresses: {error}"));
                 return reply.encode(ResponseCode::ServFail);
             }
         }

@@ -39,6 +39,8 @@ pub(crate) struct Answer {
     /// The names in the chain, after the first.
     pub aliases: Vec<Host>,
     pub addresses: Vec<IpAddr>,
+    /// Why the name does not resolve.
+    pub error: Option<&'static str>,
     expires: Instant,
 }
 
@@ -156,6 +158,11 @@ impl Answer {
         Ok(Self {
             aliases: records.iter().filter_map(alias).collect(),
             addresses: addresses.map(|address| address.to_canonical()).collect(),
+            error: match code {
+                ResponseCode::NoError => None,
+                ResponseCode::NXDomain => Some("the name does not exist"),
+                _ => Some(code.to_str()),
+            },
             expires: Instant::now() + Duration::from_secs(ttl.into()),
             wire: Template::new(question, code, records, soa)?,
         })

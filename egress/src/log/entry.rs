@@ -11,6 +11,8 @@ use crate::{FlowRecord, Kind};
 const MAX_PATH: usize = 1024;
 /// For the method, and for a sandbox's id, which on the gateway is a stranger's text.
 const MAX_WORD: usize = 128;
+/// An error may quote the names in an origin's certificate.
+const MAX_ERROR: usize = 512;
 
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Entry {
@@ -38,6 +40,9 @@ pub struct Entry {
     pub path: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,
+    /// Why the flow did not work.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
     /// How many equal verdicts it stands for. Zero if it only gives the bytes of an earlier flow.
     #[serde(default = "one", skip_serializing_if = "is_one")]
     pub count: u64,
@@ -69,6 +74,7 @@ pub(super) struct Key<'a> {
     method: Option<&'a str>,
     path: Option<&'a str>,
     secret: Option<&'a str>,
+    error: Option<&'a str>,
 }
 
 impl Entry {
@@ -91,6 +97,7 @@ impl Entry {
             method: key.method.map(str::to_owned),
             path: key.path.map(|path| if is_cut { format!("{path}…") } else { path.to_owned() }),
             secret: key.secret.map(str::to_owned),
+            error: key.error.map(str::to_owned),
             count: 1,
             bytes_sent: None,
             bytes_received: None,
@@ -109,6 +116,7 @@ impl Entry {
             method: self.method.as_deref(),
             path: self.path.as_deref().map(|path| cut(path, MAX_PATH)),
             secret: self.secret.as_deref(),
+            error: self.error.as_deref(),
         }
     }
 }
@@ -126,6 +134,7 @@ impl<'a> Key<'a> {
             method: flow.request.map(|request| cut(request.method, MAX_WORD)),
             path: flow.request.map(|request| cut(without_query(request.path), MAX_PATH)),
             secret: flow.secret,
+            error: flow.error.map(|error| cut(error, MAX_ERROR)),
         }
     }
 }

@@ -242,6 +242,11 @@ impl FlowSink for FlowLog {
         }
     }
 
+    fn amend(&self, earlier: &FlowRecord, flow: &FlowRecord) {
+        self.windows.withdraw(earlier);
+        self.record(flow);
+    }
+
     fn carried(&self, flow: &FlowRecord, traffic: Traffic) {
         if self.enabled {
             self.windows.add(flow, 0, Some(traffic));

@@ -70,6 +70,19 @@ fn equal_flows_fold_with_their_bytes_and_without_their_queries() {
 }
 
 #[test]
+fn a_failure_takes_the_place_of_a_verdict_that_is_still_waiting() {
+    let (windows, allowed) = (Windows::new(10, || ()), flow("a", true, "/"));
+    for (earlier, expected) in [(1, &[Some("refused")][..]), (2, &[None, Some("refused")])] {
+        assert!(windows.add(&allowed, earlier, None));
+        windows.withdraw(&allowed);
+        assert!(windows.add(&FlowRecord { error: Some("refused"), ..allowed }, 1, None));
+        let entries = windows.take();
+        assert_eq!(Vec::from_iter(entries.iter().map(|entry| entry.error.as_deref())), expected);
+        assert!(entries.iter().all(|entry| entry.count == 1));
+    }
+}
+
+#[test]
 fn the_writer_is_woken_once_for_each_batch_and_never_for_nothing() {
     let (bell, rings) = mpsc::channel();
     let windows = Windows::new(10, move || bell.send(()).unwrap());

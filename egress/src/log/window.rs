@@ -86,6 +86,16 @@ impl Windows {
         true
     }
 
+    /// Takes back one count of `flow`, unless its entry has gone to the writer.
+    pub(super) fn withdraw(&self, flow: &FlowRecord) {
+        let key = Key::of(flow);
+        let admitted = self.admitted.read();
+        let mut window = admitted.get(flow.sandbox).map_or(&self.strangers, Arc::as_ref).lock();
+        if let Some(at) = window.position(&key, self.hasher.hash_one(&key)) {
+            window.entries[at].count = window.entries[at].count.saturating_sub(1);
+        }
+    }
+
     /// Empties every window. The oldest entry comes first.
     pub(super) fn take(&self) -> Vec<Entry> {
         if !self.has_work.swap(false, Relaxed) {
@@ -131,10 +141,12 @@ impl Window {
         }
     }
 
+    fn position(&self, key: &Key, hash: u64) -> Option<usize> {
+        self.index.get(&hash).copied().filter(|at| self.entries[*at].key() == *key)
+    }
+
     fn entry(&mut self, flow: &FlowRecord, key: &Key, hash: u64) -> Option<&mut Entry> {
-        if let Some(&at) = self.index.get(&hash)
-            && self.entries[at].key() == *key
-        {
+        if let Some(at) = self.position(key, hash) {
             return self.entries.get_mut(at);
         }
         let quota = key.verdict as usize + if flow.kind == Kind::Ingress { VERDICTS } else { 0 };
@@ -149,6 +161,7 @@ impl Window {
 
     fn take(&mut self) -> Vec<Entry> {
         (self.index, self.waiting) = Default::default();
+        self.entries.retain(|entry| entry.count > 0 || entry.bytes_sent.is_some());
         mem::take(&mut self.entries)
     }
 

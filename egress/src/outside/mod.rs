@@ -20,7 +20,11 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, pem::PemObject},
 };
 use sandgate_policies::Host;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    time::timeout,
+};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use crate::{Settings, dns::Resolver};
@@ -68,12 +72,12 @@ impl Outside {
     }
 
     /// Starts TLS, and verifies that the far end is `name`.
-    pub(crate) async fn secure(
+    pub(crate) async fn secure<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
-        stream: TcpStream,
+        stream: S,
         name: &str,
         offer_http2: bool,
-    ) -> io::Result<TlsStream<TcpStream>> {
+    ) -> io::Result<TlsStream<S>> {
         let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
         let connector = &self.connectors.get_or_init(|| connectors(&self.extra_roots))
             [usize::from(offer_http2)];

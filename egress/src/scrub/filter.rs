@@ -68,10 +68,9 @@ impl Filter {
         Self { decoder, stream: Stream::new(replacer), input, output, ended: false, failure: None }
     }
 
-    /// Masks the rest of the body with `masks`. Only a filter that already masks can change.
-    pub(crate) fn follow(&mut self, masks: Arc<Replacer>) {
-        debug_assert!(masks.masks() && self.stream.replacer.masks());
-        self.stream.replacer = masks;
+    /// Treats the rest of the body with `replacer`, which must mask if and only if the last one did.
+    pub(crate) fn follow(&mut self, replacer: Arc<Replacer>) {
+        self.stream.follow(replacer);
     }
 
     /// Call only when `pull` has returned `None`.

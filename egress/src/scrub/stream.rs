@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::{Replacer, search::Search, tail::Tail};
 
 pub(super) struct Stream {
-    pub replacer: Arc<Replacer>,
+    replacer: Arc<Replacer>,
     search: Search,
     held: Vec<u8>,
     tail: Tail,
@@ -17,6 +17,14 @@ pub(super) struct Stream {
 impl Stream {
     pub(super) fn new(replacer: Arc<Replacer>) -> Self {
         Self { replacer, search: Search::default(), held: Vec::new(), tail: Tail::default() }
+    }
+
+    pub(super) fn follow(&mut self, replacer: Arc<Replacer>) {
+        debug_assert_eq!(replacer.masks(), self.replacer.masks());
+        if !Arc::ptr_eq(&replacer, &self.replacer) {
+            // What is held back is searched again from its start.
+            (self.replacer, self.search) = (replacer, Search::default());
+        }
     }
 
     /// The output that `chunk` settles, which may be empty. After the `last` chunk of a text,

@@ -79,6 +79,13 @@ impl Credential {
         &self.name
     }
 
+    /// Whether the two are one credential, perhaps before and after a rotation. The vault API and
+    /// the policy files each have their own names.
+    pub(crate) fn is_version_of(&self, other: &Self) -> bool {
+        let is_from_api = |credential: &Self| matches!(credential.origin, Origin::Fixed(_));
+        self.name == other.name && is_from_api(self) == is_from_api(other)
+    }
+
     pub(super) fn version(&self) -> u64 {
         self.version.load(Ordering::Acquire)
     }

@@ -1,7 +1,5 @@
 //! Putting secrets into a request: first the swaps, then the headers, and last a signature.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use data_encoding::BASE64;
 use http::{HeaderMap, HeaderValue, Request, Uri, header, header::InvalidHeaderValue};
@@ -10,10 +8,9 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sandgate_policies::Place;
 use zeroize::Zeroizing;
 
-use super::{Binding, Form, Secret, Substitution, credential::Unavailable, sigv4};
+use super::{Binding, Form, Recipient, Secret, Substitution, Unavailable, sigv4, upload};
 use crate::{
-    outside::Outside,
-    scrub::{Framing, Replacer},
+    scrub::Replacer,
     web::body::{self, Body},
 };
 
@@ -30,7 +27,7 @@ pub(crate) enum InjectError {
 }
 
 #[derive(Clone, Copy)]
-enum Escape {
+pub(super) enum Escape {
     None,
     Url,
     Json,
@@ -40,14 +37,15 @@ enum Escape {
 pub(crate) async fn inject(
     request: &mut Request<Body>,
     bindings: &[&Binding],
-    outside: &Arc<Outside>,
+    recipient: &Recipient,
 ) -> Result<(), InjectError> {
+    let outside = &recipient.outside;
     let mut swaps = Vec::new();
     for substitution in bindings.iter().flat_map(|binding| &binding.substitutions) {
         swaps.push((substitution, substitution.credential.value(outside).await?.secret.clone()));
     }
     if let Some((first, _)) = swaps.first() {
-        swap(request, &swaps)
+        swap(request, &swaps, recipient)
             .await
             .map_err(|cause| InjectError::Unfit(first.credential.name().to_owned(), cause))?;
     }
@@ -91,27 +89,33 @@ fn basic(pair: &[u8]) -> Result<HeaderValue, InvalidHeaderValue> {
     header_value(&[b"Basic ", Zeroizing::new(BASE64.encode(pair)).as_bytes()])
 }
 
+/// Swaps each placeholder for its value.
+pub(super) fn replacer(values: &[(String, Secret)], escape: Escape) -> Replacer {
+    // A client may have escaped the placeholder, or not.
+    Replacer::swapping(values.iter().flat_map(|(placeholder, secret)| {
+        [Escape::None, escape]
+            .map(|spelling| (spelling.apply(placeholder).to_vec(), escape.apply(secret.expose())))
+    }))
+}
+
 async fn swap(
     request: &mut Request<Body>,
     swaps: &[(&Substitution, Secret)],
+    recipient: &Recipient,
 ) -> Result<(), String> {
-    let replacer = |place, escape: Escape| {
-        let mut here = swaps.iter().filter(|(swap, _)| swap.places.contains(&place)).peekable();
-        here.peek()?;
-        // A client may have escaped the placeholder, or not.
-        let pairs = here.flat_map(|(swap, secret)| {
-            [Escape::None, escape].map(|spelling| {
-                (spelling.apply(&swap.placeholder).to_vec(), escape.apply(secret.expose()))
-            })
-        });
-        Some(Replacer::swapping(pairs))
+    let values_in = |place| {
+        let here = swaps.iter().filter(|(swap, _)| swap.places.contains(&place));
+        let values: Vec<_> =
+            here.map(|(swap, secret)| (swap.placeholder.clone(), secret.clone())).collect();
+        (!values.is_empty()).then_some(values)
     };
-    if let Some(replacer) = replacer(Place::Header, Escape::None) {
+    let replacer_for = |place, escape| Some(replacer(&values_in(place)?, escape));
+    if let Some(replacer) = replacer_for(Place::Header, Escape::None) {
         swap_headers(request.headers_mut(), &replacer).map_err(|error| error.to_string())?;
     }
 
     let in_target = |place, text: &str| {
-        replacer(place, Escape::Url)?.replace(text.as_bytes()).map(Zeroizing::new)
+        replacer_for(place, Escape::Url)?.replace(text.as_bytes()).map(Zeroizing::new)
     };
     let (path, query) = (request.uri().path(), request.uri().query());
     let (new_path, new_query) =
@@ -134,12 +138,18 @@ async fn swap(
     // A swap would break the lengths inside these.
     let is_opaque = request.headers().contains_key(header::CONTENT_ENCODING)
         || kind.starts_with("application/grpc");
-    match replacer(Place::Body, escape) {
-        Some(replacer) if !is_opaque && !request.body().is_end_stream() => {
-            swap_body(request, replacer).await
-        }
-        _ => Ok(()),
+    let Some(values) =
+        values_in(Place::Body).filter(|_| !is_opaque && !request.body().is_end_stream())
+    else {
+        return Ok(());
+    };
+    if buffered_length(request).is_some() {
+        return swap_whole_body(request, &replacer(&values, escape)).await;
     }
+    request.headers_mut().remove(header::CONTENT_LENGTH);
+    let body = std::mem::take(request.body_mut());
+    *request.body_mut() = upload::swapping(body, recipient.clone(), values, escape);
+    Ok(())
 }
 
 fn swap_headers(headers: &mut HeaderMap, replacer: &Replacer) -> Result<(), InvalidHeaderValue> {
@@ -162,27 +172,18 @@ fn swap_headers(headers: &mut HeaderMap, replacer: &Replacer) -> Result<(), Inva
     Ok(())
 }
 
-pub(super) fn buffered_length(request: &Request<Body>) -> Option<usize> {
+/// The body's length, if it is known and short enough to be read whole.
+pub(crate) fn buffered_length(request: &Request<Body>) -> Option<usize> {
     let length = request.body().size_hint().exact()?;
     usize::try_from(length).ok().filter(|length| *length <= MAX_BUFFERED_BODY)
 }
 
-async fn swap_body(request: &mut Request<Body>, replacer: Replacer) -> Result<(), String> {
-    if buffered_length(request).is_some() {
-        let whole =
-            body::buffer(request, MAX_BUFFERED_BODY).await.map_err(|error| error.to_string())?;
-        if let Some(swapped) = replacer.replace(&whole) {
-            body::set(request, Bytes::from_owner(Zeroizing::new(swapped)));
-        }
-        return Ok(());
+async fn swap_whole_body(request: &mut Request<Body>, replacer: &Replacer) -> Result<(), String> {
+    let whole =
+        body::buffer(request, MAX_BUFFERED_BODY).await.map_err(|error| error.to_string())?;
+    if let Some(swapped) = replacer.replace(&whole) {
+        body::set(request, Bytes::from_owner(Zeroizing::new(swapped)));
     }
-    request.headers_mut().remove(header::CONTENT_LENGTH);
-    *request.body_mut() = body::filtered(
-        std::mem::take(request.body_mut()),
-        Arc::new(replacer),
-        Framing::Plain,
-        None,
-    );
     Ok(())
 }
 

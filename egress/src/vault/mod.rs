@@ -6,25 +6,30 @@ mod oauth;
 mod secret;
 mod sigv4;
 mod source;
+mod upload;
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use arc_swap::ArcSwapOption;
 pub use credential::Credential;
 use credential::Origin;
+pub(crate) use credential::Unavailable;
 use http::{HeaderName, header::AUTHORIZATION};
 use hyper::body::Body as _;
-pub(crate) use inject::inject;
+pub(crate) use inject::{buffered_length, inject};
 use sandgate_policies::{
-    Auth, AwsSigV4, Host, Place, PortSet, Protocol, Request, Scope, SecretRule,
+    Auth, AwsSigV4, Host, HostPattern, Place, PortSet, Protocol, Rank, Request, RequestHead, Scope,
+    SecretRule,
 };
 pub use secret::Secret;
+pub(crate) use upload::Recipient;
 
-use crate::{Unenforceable, scrub::Replacer, web::body::Body};
+use crate::{Unenforceable, connections::Claim, scrub::Replacer, web::body::Body};
 
 /// Holds the key that secrets are stored under. No source command inherits it.
 pub const KEY_VARIABLE: &str = "SANDGATE_VAULT_KEY";
 const RETIRED_BYTES: usize = 16 << 10;
+const MAX_RETIRED_HOSTS: usize = 256;
 
 /// What to add to which requests.
 pub struct Binding {
@@ -63,6 +68,8 @@ pub(crate) struct Vault {
     bindings: Vec<Arc<Binding>>,
     /// Values that were rotated or deleted, newest first. An origin may still echo them.
     retired: Vec<Secret>,
+    /// The hosts that they may have gone to, and that have no binding now. Newest first.
+    retired_hosts: Vec<HostPattern>,
     masks: ArcSwapOption<(u64, Arc<Replacer>)>,
 }
 
@@ -140,7 +147,15 @@ impl Binding {
         self.variable.clone()
     }
 
-    fn credentials(&self) -> impl Iterator<Item = &Arc<Credential>> {
+    pub(crate) fn uses(&self, credential: &Arc<Credential>) -> bool {
+        self.credentials().any(|own| own.is_version_of(credential))
+    }
+
+    fn rank(&self, claim: &Claim, line: Request) -> Option<Rank> {
+        self.scope.rank(claim.host.as_ref()?, claim.protocol, claim.destination.port(), line)
+    }
+
+    pub(crate) fn credentials(&self) -> impl Iterator<Item = &Arc<Credential>> {
         let in_headers = self.headers.iter().map(|rule| &rule.credential);
         in_headers
             .chain(self.substitutions.iter().map(|swap| &swap.credential))
@@ -169,7 +184,12 @@ impl Vault {
                 retired.push(secret);
             }
         }
-        Self { retired, ..self }
+        let mut seen: HashSet<_> = self.hosts().collect();
+        let hosts = previous.hosts().chain(&previous.retired_hosts);
+        let retired_hosts =
+            hosts.filter(|host| seen.insert(host)).take(MAX_RETIRED_HOSTS).cloned().collect();
+        drop(seen);
+        Self { retired, retired_hosts, ..self }
     }
 
     /// The ports that must come through the proxy for a secret to be added.
@@ -185,20 +205,39 @@ impl Vault {
 
     /// Whether `host` may have been sent a secret, on whatever port or path.
     pub(crate) fn trusts(&self, host: Option<&Host>) -> bool {
-        host.is_some_and(|host| self.bindings.iter().any(|binding| binding.scope.covers_host(host)))
+        let mut patterns = self.hosts().chain(&self.retired_hosts);
+        host.is_some_and(|host| patterns.any(|pattern| pattern.matches(host)))
     }
 
-    /// The bindings for a request, with the best match last.
-    pub(crate) fn select(
+    /// Whether a request that was given `credential` may go on. It need not be the best match still.
+    pub(crate) fn binds_credential(
         &self,
-        host: Option<&Host>,
-        protocol: Protocol,
-        port: u16,
-        request: Request,
-    ) -> Vec<&Binding> {
-        let ranked = self.bindings.iter().filter_map(|binding| {
-            Some((binding.scope.rank(host?, protocol, port, request)?, &**binding))
-        });
+        credential: &Arc<Credential>,
+        claim: &Claim,
+        head: &RequestHead,
+    ) -> bool {
+        self.in_scope(claim, head).any(|binding| binding.uses(credential))
+    }
+
+    /// The bindings for a request, with the best match last. Each is one that the request would get
+    /// under every method and path that it names.
+    pub(crate) fn select(&self, claim: &Claim, head: &RequestHead) -> Vec<&Binding> {
+        let mut chosen = self.select_for(claim, head.line());
+        for reading in head.readings().skip(1) {
+            let others = self.select_for(claim, reading);
+            chosen.retain(|binding| others.iter().any(|other| std::ptr::eq(*binding, *other)));
+        }
+        chosen
+    }
+
+    fn in_scope(&self, claim: &Claim, head: &RequestHead) -> impl Iterator<Item = &Binding> {
+        let bindings = self.bindings.iter().map(Arc::as_ref);
+        bindings.filter(|binding| head.readings().all(|line| binding.rank(claim, line).is_some()))
+    }
+
+    fn select_for(&self, claim: &Claim, line: Request) -> Vec<&Binding> {
+        let ranked = (self.bindings.iter())
+            .filter_map(|binding| Some((binding.rank(claim, line)?, &**binding)));
         let (mut chosen, mut best) = (Vec::new(), None);
         for (rank, binding) in ranked {
             if binding.additive {
@@ -226,6 +265,10 @@ impl Vault {
 
     fn credentials(&self) -> impl Iterator<Item = &Arc<Credential>> {
         self.bindings.iter().flat_map(|binding| binding.credentials())
+    }
+
+    fn hosts(&self) -> impl Iterator<Item = &HostPattern> {
+        self.bindings.iter().flat_map(|binding| binding.scope.hosts())
     }
 
     fn secrets(&self) -> Vec<Secret> {

@@ -8,6 +8,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use arc_swap::ArcSwap;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use http::{HeaderMap, HeaderValue, Request, header};
@@ -16,8 +17,9 @@ use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 
 use crate::{
     Sandbox,
-    meter::{Count, Meter},
+    meter::Meter,
     scrub::{Filter, Framing, Replacer, Unreadable},
+    vault::Unavailable,
 };
 
 pub(crate) type Body = BoxBody<Bytes, BodyError>;
@@ -30,13 +32,24 @@ pub(crate) enum BodyError {
     Unreadable(#[from] Unreadable),
     #[error("it is over {0} bytes")]
     TooLong(usize),
+    #[error(transparent)]
+    Secret(#[from] Unavailable),
+    #[error("denied by: {0}")]
+    Denied(String),
+}
+
+/// What a filter replaces. It may change while the body streams.
+pub(crate) enum Patterns {
+    /// In a reply: this sandbox's secrets.
+    Masks(Arc<Sandbox>),
+    /// In a request: placeholders.
+    Swaps(Arc<ArcSwap<Replacer>>),
 }
 
 struct Filtered {
     inner: Body,
     filter: Filter,
-    /// For a reply: whose secrets to mask. They may change while it streams.
-    owner: Option<Arc<Sandbox>>,
+    patterns: Patterns,
     ended: bool,
     trailers: Option<HeaderMap>,
 }
@@ -44,10 +57,16 @@ struct Filtered {
 struct Counted {
     inner: Body,
     meter: Arc<Meter>,
-    direction: fn(&Meter) -> &Count,
+    direction: Direction,
 }
 
-pub(super) fn counted(inner: Body, meter: &Arc<Meter>, direction: fn(&Meter) -> &Count) -> Body {
+#[derive(Clone, Copy)]
+pub(super) enum Direction {
+    Request,
+    Reply,
+}
+
+pub(super) fn counted(inner: Body, meter: &Arc<Meter>, direction: Direction) -> Body {
     if inner.is_end_stream() {
         inner
     } else {
@@ -75,14 +94,9 @@ pub(super) fn until_closed(body: Incoming) -> Body {
     BodyExt::boxed(StreamBody::new(frames).map_err(Into::into))
 }
 
-pub(crate) fn filtered(
-    inner: Body,
-    replacer: Arc<Replacer>,
-    framing: Framing,
-    owner: Option<Arc<Sandbox>>,
-) -> Body {
-    Filtered { inner, filter: Filter::new(replacer, framing), owner, ended: false, trailers: None }
-        .boxed()
+pub(crate) fn filtered(inner: Body, patterns: Patterns, framing: Framing) -> Body {
+    let filter = Filter::new(patterns.current(), framing);
+    Filtered { inner, filter, patterns, ended: false, trailers: None }.boxed()
 }
 
 /// Reads the request's body, and leaves it in place to be sent.
@@ -124,6 +138,20 @@ pub(super) fn mask_values(headers: &mut HeaderMap, masks: &Replacer) {
     }
 }
 
+/// hyper's own errors say only at which step they happened.
+pub(super) fn root_cause<'e>(error: &'e (dyn Error + 'static)) -> &'e (dyn Error + 'static) {
+    error.source().map_or(error, root_cause)
+}
+
+impl Patterns {
+    fn current(&self) -> Arc<Replacer> {
+        match self {
+            Self::Masks(owner) => owner.masks(),
+            Self::Swaps(replacer) => replacer.load_full(),
+        }
+    }
+}
+
 impl hyper::body::Body for Counted {
     type Data = Bytes;
     type Error = BodyError;
@@ -133,8 +161,14 @@ impl hyper::body::Body for Counted {
         context: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         let frame = ready!(Pin::new(&mut self.inner).poll_frame(context));
-        if let Some(data) = frame.iter().flatten().find_map(Frame::data_ref) {
-            (self.direction)(&self.meter).add(data.len());
+        let data = frame.iter().flatten().find_map(Frame::data_ref);
+        let length = data.map_or(0, Bytes::len);
+        match (self.direction, &frame) {
+            (Direction::Request, _) => self.meter.sent.add(length),
+            (Direction::Reply, Some(Err(error))) => {
+                self.meter.failed(format_args!("the reply broke off: {}", root_cause(error)));
+            }
+            (Direction::Reply, _) => self.meter.received.add(length),
         }
         Poll::Ready(frame)
     }
@@ -158,25 +192,18 @@ impl hyper::body::Body for Filtered {
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         let this = &mut *self;
         loop {
-            let pulled = this.filter.pull().inspect_err(|cause| {
-                this.owner
-                    .iter()
-                    .for_each(|owner| owner.trouble(format_args!("a reply was cut: {cause}")));
-            });
-            if let Some(piece) = pulled? {
+            if let Some(piece) = this.filter.pull()? {
                 return Poll::Ready(Some(Ok(Frame::data(piece))));
             }
             if this.ended {
                 let mut trailers = this.trailers.take();
-                if let Some((trailers, owner)) = trailers.as_mut().zip(this.owner.as_ref()) {
+                if let (Some(trailers), Patterns::Masks(owner)) = (&mut trailers, &this.patterns) {
                     mask_values(trailers, &owner.masks());
                 }
                 return Poll::Ready(trailers.map(|trailers| Ok(Frame::trailers(trailers))));
             }
             let frame = ready!(Pin::new(&mut this.inner).poll_frame(context)).transpose()?;
-            if let Some(owner) = &this.owner {
-                this.filter.follow(owner.masks());
-            }
+            this.filter.follow(this.patterns.current());
             match frame.map(Frame::into_data) {
                 Some(Ok(chunk)) => {
                     this.filter.push(chunk);

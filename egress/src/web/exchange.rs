@@ -1,7 +1,7 @@
 //! The requests of one client connection.
 //!
 //! ```text
-//! host ─ pick secrets ─ reuse or dial ─ decide ─ inject ─ send ─ mask
+//! host ─ read overrides ─ pick secrets ─ reuse or dial ─ decide ─ inject ─ send ─ mask
 //! ```
 
 use std::{
@@ -18,22 +18,23 @@ use hyper::{
     upgrade::OnUpgrade,
 };
 use parking_lot::Mutex;
-use sandgate_policies::{Host, Protocol};
+use sandgate_policies::{Host, Protocol, RequestHead};
 use tokio::{net::TcpStream, sync::SemaphorePermit, time::timeout};
 
 use super::{
     LINGER_TIME,
     body::{self, Body},
+    form::{Form, with_usual_overrides},
     masking,
     origin::Purpose,
-    request::{host_of, is_websocket, remove_overrides, to_http1},
+    request::{head_of, host_of, is_websocket, strip_proxy_headers, to_http1},
     upstreams::Upstreams,
 };
 use crate::{
     Sandbox, Stage,
-    connections::Underway,
-    dial::{Refusal, Steered},
-    vault::inject,
+    connections::{Claim, Underway},
+    dial::{Dialer, Refusal, Steered},
+    vault::{Recipient, buffered_length, inject},
 };
 
 const BODY_TIME: Duration = Duration::from_secs(120);
@@ -132,30 +133,28 @@ impl Exchanges {
             if self.opened_as.is_some() { Protocol::Tls } else { Protocol::Http },
             original.port(),
         );
-        let (method, uri, wants_http2) =
-            (request.method().clone(), request.uri().clone(), request.version() == Version::HTTP_2);
-        let line = sandgate_policies::Request { method: method.as_str(), path: uri.path() };
+        let wants_http2 = request.version() == Version::HTTP_2;
         let mut dialer = self.steered.dialer(host, protocol);
-        let mut vault = sandbox.vault.load_full();
-        let needs_body = vault
-            .select(host, protocol, port, line)
-            .iter()
-            .filter_map(|binding| {
-                Some((binding.whole_body_limit(request)?, binding.name().to_owned()))
-            })
-            .max();
+        dialer.inspected = true;
+        let (claim, mut head) = (dialer.claim(*original), Arc::new(head_of(request)));
+        let mut form = Form::of(request);
         let mut _room = None;
-        if let Some((limit, name)) = needs_body {
+        if let Some((limit, reader)) = self.whole_body_limit(&claim, &head, request, form.is_some())
+        {
             let read = Box::pin(read_whole(sandbox, request, limit)).await;
-            _room = Some(read.map_err(|cause| {
-                dialer.failed(format_args!("secret {name:?} needs the whole body, but {cause}"))
-            })?);
-            // The sandbox chose how long that took, and must not get a secret that has gone meanwhile.
-            vault = sandbox.vault.load_full();
+            let (room, body) = read.map_err(|cause| {
+                let mut dialer: Dialer = dialer;
+                dialer.request = Some(&head);
+                dialer.failed(format_args!("{reader} needs the whole body, but {cause}"))
+            })?;
+            _room = Some(room);
+            if let Some(mut form) = form.take() {
+                form.scan(&body, true, Arc::make_mut(&mut head));
+            }
         }
-        let bindings = vault.select(host, protocol, port, line);
-        (dialer.inspected, dialer.request, dialer.secret) =
-            (true, Some(line), bindings.last().map(|binding| binding.name()));
+        let picked_from = sandbox.vault.load_full();
+        let bindings = picked_from.select(&claim, &head);
+        (dialer.request, dialer.bindings) = (Some(&head), &bindings);
         let by_name = !bindings.is_empty() || dialer.goes_by_name();
         let purpose = Purpose {
             host: host.cloned(),
@@ -166,31 +165,49 @@ impl Exchanges {
         };
 
         let lease = self.upstreams.lease(&dialer, &purpose).await?;
-        to_http1(request).map_err(|error| dialer.failed(error))?;
+        let meter = lease.meter.clone();
+        to_http1(request).map_err(|error| meter.failed(error))?;
         // After any other upgrade, such as h2c, the stream would carry requests that we cannot see.
         let upgrading = is_websocket(request.headers());
         if !upgrading {
             request.headers_mut().remove(header::UPGRADE);
         }
+        // The vault may have changed during the dial. From here on, a removal revokes the request.
+        let vault = sandbox.vault.load_full();
         let masked = vault.trusts(host);
-        if masked || sandbox.policy.load().inspects(host, lease.origin.address) {
-            remove_overrides(request.headers_mut(), upgrading);
-        }
-        if masked {
-            masking::ask_for_readable(request.headers_mut());
-            inject(request, &bindings, outside).await.map_err(|error| dialer.failed(error))?;
+        let is_governed = masked || sandbox.policy.load().inspects(host, lease.origin.address);
+        if let Some(underway) = meter.request.as_ref().filter(|_| is_governed) {
+            strip_proxy_headers(request.headers_mut(), upgrading);
+            if let Some(form) = form {
+                let body = std::mem::take(request.body_mut());
+                *request.body_mut() =
+                    form.watch(body, sandbox.clone(), underway.clone(), meter.clone());
+            }
+            if masked {
+                masking::ask_for_readable(request.headers_mut());
+                let mut bindings = if Arc::ptr_eq(&vault, &picked_from) {
+                    bindings.clone()
+                } else {
+                    vault.select(&claim, &head)
+                };
+                bindings.retain(|binding| binding.credentials().all(|it| underway.carries(it)));
+                let (sandbox, outside) = (sandbox.clone(), outside.clone());
+                let recipient = Recipient { sandbox, outside, request: underway.clone() };
+                inject(request, &bindings, &recipient)
+                    .await
+                    .map_err(|error| meter.failed(error))?;
+            }
         }
 
-        let underway = upgrading.then(|| lease.meter.request.clone()).flatten();
         let mut response = self.upstreams.send(&dialer, lease, std::mem::take(request)).await?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             if !upgrading || !is_websocket(response.headers()) {
-                return Err(dialer.failed("the origin switched to a protocol other than WebSocket"));
+                return Err(meter.failed("the origin switched to a protocol other than WebSocket"));
             }
             *self.upgrade.lock() = Some(Upgrade {
                 origin: hyper::upgrade::on(&mut response),
                 masked_for: masked.then(|| sandbox.clone()),
-                request: underway,
+                request: meter.request.clone(),
             });
         }
         if self.opened_as.is_some() {
@@ -198,9 +215,41 @@ impl Exchanges {
             response.headers_mut().remove(header::ALT_SVC);
         }
         if masked {
-            masking::mask(&mut response, sandbox).map_err(|cause| dialer.failed(cause))?;
+            masking::mask(&mut response, sandbox, &meter).map_err(|cause| meter.failed(cause))?;
         }
         Ok(response)
+    }
+
+    /// How much of the body must be read before the request is judged, if any, and who needs it.
+    fn whole_body_limit(
+        &self,
+        claim: &Claim,
+        head: &RequestHead,
+        request: &Request<Body>,
+        is_form: bool,
+    ) -> Option<(usize, String)> {
+        if request.body().is_end_stream() {
+            return None;
+        }
+        let sandbox = &self.steered.sandbox;
+        let (policy, vault) = (sandbox.policy.load(), sandbox.vault.load());
+        let bindings = vault.select(claim, head);
+        let for_secrets = bindings.iter().filter_map(|binding| {
+            Some((binding.whole_body_limit(request)?, format!("secret {:?}", binding.name())))
+        });
+        let override_matters = |_: &usize| {
+            let allows = |head: &RequestHead| {
+                head.decide(|line| sandbox.judge(&policy, claim, Some(line))).1.allowed
+            };
+            if bindings.is_empty() && !policy.inspects(claim.host.as_ref(), claim.destination) {
+                return false;
+            }
+            let overridden = with_usual_overrides(head);
+            allows(head)
+                && (!allows(&overridden) || vault.select(claim, &overridden).len() < bindings.len())
+        };
+        let form_length = buffered_length(request).filter(|_| is_form).filter(override_matters);
+        for_secrets.chain(form_length.map(|length| (length, "a rule on methods".to_owned()))).max()
     }
 }
 
@@ -209,7 +258,7 @@ async fn read_whole<'a>(
     sandbox: &'a Sandbox,
     request: &mut Request<Body>,
     limit: usize,
-) -> Result<SemaphorePermit<'a>, String> {
+) -> Result<(SemaphorePermit<'a>, Bytes), String> {
     let expected =
         request.body().size_hint().exact().map_or(limit, |length| limit.min(length as usize));
     let read = async {
@@ -218,7 +267,10 @@ async fn read_whole<'a>(
             .acquire_many(expected as u32)
             .await
             .map_err(|error| error.to_string())?;
-        body::buffer(request, limit).await.map(|_| room).map_err(|error| error.to_string())
+        body::buffer(request, limit)
+            .await
+            .map(|body| (room, body))
+            .map_err(|error| error.to_string())
     };
     timeout(BODY_TIME, read).await.unwrap_or(Err("it took too long".into()))
 }

@@ -4,12 +4,14 @@ use std::{io, sync::Arc};
 
 use bytes::BytesMut;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
+use http_body_util::BodyExt;
 use hyper::{body::Body as _, ext::ReasonPhrase};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::body::{self, Body};
+use super::body::{self, Body, BodyError, Patterns};
 use crate::{
     Sandbox,
+    meter::Meter,
     scrub::{Filter, Framing},
 };
 
@@ -32,6 +34,7 @@ pub(super) fn ask_for_readable(request: &mut HeaderMap) {
 pub(super) fn mask(
     response: &mut Response<Body>,
     owner: &Arc<Sandbox>,
+    meter: &Arc<Meter>,
 ) -> Result<(), &'static str> {
     response.extensions_mut().remove::<ReasonPhrase>();
     let (masks, is_partial) = (owner.masks(), response.status() == StatusCode::PARTIAL_CONTENT);
@@ -78,8 +81,15 @@ pub(super) fn mask(
         }
         _ => return Err("the reply is in an encoding that cannot be scrubbed of secrets"),
     };
-    *response.body_mut() =
-        body::filtered(std::mem::take(response.body_mut()), masks, framing, Some(owner.clone()));
+    let (plain, meter) = (std::mem::take(response.body_mut()), meter.clone());
+    let masked = body::filtered(plain, Patterns::Masks(owner.clone()), framing);
+    let note_cut = move |error| {
+        if let BodyError::Unreadable(cause) = &error {
+            meter.failed(format_args!("a reply was cut: {cause}"));
+        }
+        error
+    };
+    *response.body_mut() = masked.map_err(note_cut).boxed();
     Ok(())
 }
 

@@ -5,6 +5,7 @@
 
 pub(crate) mod body;
 mod exchange;
+mod form;
 mod http2;
 mod masking;
 mod origin;
@@ -63,17 +64,16 @@ pub(crate) async fn serve_inspected(
         }
         None => {
             let over = Verdict::deny("quota: certificates_per_second");
-            let _denied =
-                steered.dialer(host.as_ref(), Protocol::Tls).report(steered.original, over);
+            steered.dialer(host.as_ref(), Protocol::Tls).deny(steered.original, over);
             return client.write_all(&ACCESS_DENIED).await;
         }
     });
     let stream = timeout(HANDSHAKE_TIME, acceptor.accept(replay(seen, client)))
         .await?
         .inspect_err(|error| {
-            steered.sandbox.trouble(format_args!(
-                "a client did not accept our certificate for {name}: {error}"
-            ));
+            let mut dialer = steered.dialer(host.as_ref(), Protocol::Tls);
+            dialer.inspected = true;
+            dialer.failed(format_args!("the client did not accept our certificate: {error}"));
         })?;
     let exchanges = Exchanges::new(steered.clone(), Some(host), None);
     if stream.get_ref().1.alpn_protocol() == Some(b"h2") {

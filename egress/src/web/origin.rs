@@ -23,6 +23,7 @@ use tokio::{
 };
 
 use super::{MAX_HEAD, WINDOW, body::Body};
+use crate::abortable::AbortHandle;
 
 pub(super) const MAX_IDLE: usize = 32;
 const IDLE_TIME: Duration = Duration::from_secs(30);
@@ -41,6 +42,7 @@ pub(super) struct Purpose {
 pub(super) struct Origin {
     pub purpose: Purpose,
     pub address: SocketAddr,
+    pub socket: AbortHandle,
     sender: Sender,
 }
 
@@ -65,6 +67,7 @@ impl Origin {
         is_http2: bool,
         purpose: Purpose,
         address: SocketAddr,
+        socket: AbortHandle,
         permit: OwnedSemaphorePermit,
     ) -> hyper::Result<Self> {
         let stream = TokioIo::new(stream);
@@ -86,7 +89,7 @@ impl Origin {
             tokio::spawn(async move { (connection.with_upgrades().await, drop(permit)) });
             Sender::Http1(sender)
         };
-        Ok(Self { purpose, address, sender })
+        Ok(Self { purpose, address, socket, sender })
     }
 
     pub(super) fn is_http2(&self) -> bool {
@@ -99,6 +102,7 @@ impl Origin {
         Some(Self {
             purpose: self.purpose.clone(),
             address: self.address,
+            socket: self.socket.clone(),
             sender: Sender::Http2(sender.clone()),
         })
     }

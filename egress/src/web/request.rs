@@ -4,20 +4,20 @@ use http::{
     HeaderMap, HeaderName, HeaderValue, Request, Uri, Version, header,
     uri::{Authority, Scheme},
 };
-use sandgate_policies::Host;
+use sandgate_policies::{Host, RequestHead};
 
 use crate::checked::name_or_address;
 
-const OVERRIDES: [&str; 8] = [
-    "x-forwarded-host",
-    "x-forwarded-prefix",
-    "x-forwarded-uri",
-    "x-http-method",
-    "x-http-method-override",
-    "x-method-override",
-    "x-original-url",
-    "x-rewrite-url",
-];
+/// With these a client claims another host or prefix than the one that was decided.
+const FORWARDING_HEADERS: [&str; 2] = ["x-forwarded-host", "x-forwarded-prefix"];
+
+/// The request line, and the other methods and paths that its headers and its query name.
+pub(super) fn head_of<B>(request: &Request<B>) -> RequestHead {
+    let uri = request.uri();
+    let line = sandgate_policies::Request { method: request.method().as_str(), path: uri.path() };
+    let headers = request.headers().iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
+    RequestHead::new(line, uri.query(), headers)
+}
 
 /// The one host that the request names. `None` if it names an address, or nothing.
 pub(super) fn host_of<B>(request: &Request<B>) -> Result<Option<Host>, &'static str> {
@@ -79,15 +79,15 @@ pub(super) fn to_http2<B>(request: &mut Request<B>) -> Result<(), http::Error> {
     Ok(())
 }
 
-/// Removes the headers with which a framework lets a client claim another method or path than the
-/// one that was decided, or lets it have the next hop drop a header of ours.
-pub(super) fn remove_overrides(headers: &mut HeaderMap, upgrading: bool) {
+/// Removes the headers that are meant for a proxy's next hop, which may then route the request
+/// elsewhere, or drop a header of ours.
+pub(super) fn strip_proxy_headers(headers: &mut HeaderMap, upgrading: bool) {
     // CGI reads an underscore as a hyphen.
-    let is_override = |name: &&HeaderName| {
+    let is_forwarding = |name: &&HeaderName| {
         name.as_str().starts_with('x')
-            && OVERRIDES.contains(&name.as_str().replace('_', "-").as_str())
+            && FORWARDING_HEADERS.contains(&name.as_str().replace('_', "-").as_str())
     };
-    for name in headers.keys().filter(is_override).cloned().collect::<Vec<_>>() {
+    for name in headers.keys().filter(is_forwarding).cloned().collect::<Vec<_>>() {
         headers.remove(name);
     }
     let closing = headers.remove(header::CONNECTION).filter(|value| value == "close");

@@ -16,12 +16,13 @@ use sandgate_policies::{Host, Protocol};
 use tokio::net::TcpStream;
 
 use super::{
-    body::{self, Body},
+    body::{self, Body, BodyError, Direction, root_cause},
     origin::{MAX_IDLE, Origin, Purpose},
     request::{to_http1, to_http2},
 };
 use crate::{
-    dial::{Dialer, Refusal, Steered},
+    abortable::AbortableStream,
+    dial::{Dialer, Refusal, Steered, noting_abandonment},
     meter::Meter,
 };
 
@@ -40,7 +41,7 @@ pub(super) struct Upstreams {
 pub(super) struct Lease {
     pub origin: Origin,
     reused: bool,
-    pub meter: Meter,
+    pub meter: Arc<Meter>,
 }
 
 impl Upstreams {
@@ -59,15 +60,17 @@ impl Upstreams {
         mut request: Request<Body>,
     ) -> Result<Response<Body>, Refusal> {
         let Lease { mut origin, mut reused, meter } = lease;
-        let meter = Arc::new(meter);
-        request = request.map(|body| body::counted(body, &meter, |meter| &meter.sent));
+        request = request.map(|body| body::counted(body, &meter, Direction::Request));
         let response = loop {
             let is_safe = matches!(*request.method(), Method::GET | Method::HEAD)
                 && request.body().is_end_stream();
             let spare = (reused && is_safe).then(|| copy_head(&request));
             let shaped =
                 if origin.is_http2() { to_http2(&mut request) } else { to_http1(&mut request) };
-            shaped.map_err(|error| dialer.failed(error))?;
+            shaped.map_err(|error| meter.failed(error))?;
+            if meter.request.as_ref().is_some_and(|request| !request.send_on(&origin.socket)) {
+                return Err(Refusal::Denied("a change of the policy or the vault".into()));
+            }
             request = match origin.send(request).await {
                 Ok(response) => {
                     let is_framed = origin.is_http2()
@@ -81,7 +84,7 @@ impl Upstreams {
                 }
                 Err(mut failure) => match failure.take_message().filter(|_| reused).or(spare) {
                     Some(again) => again,
-                    None => return Err(unanswered(dialer, failure.into_error())),
+                    None => return Err(unanswered(&meter, failure.into_error())),
                 },
             };
             (origin, reused) = (Box::pin(self.dial(dialer, &origin.purpose)).await?.0, false);
@@ -89,7 +92,7 @@ impl Upstreams {
         if !origin.is_http2() {
             self.origins.lock().push(origin);
         }
-        Ok(response.map(|body| body::counted(body, &meter, |meter| &meter.received)))
+        Ok(response.map(|body| body::counted(body, &meter, Direction::Reply)))
     }
 
     pub(super) async fn lease(
@@ -106,13 +109,13 @@ impl Upstreams {
             return dialer.authorise(origin.address).map(|meter| Lease {
                 origin,
                 reused: true,
-                meter,
+                meter: Arc::new(meter),
             });
         }
         let dialled = Box::pin(self.dial(dialer, purpose)).await;
         self.dials_alone
             .store(!dialled.as_ref().is_ok_and(|(origin, _)| origin.is_http2()), Relaxed);
-        dialled.map(|(origin, meter)| Lease { origin, reused: false, meter })
+        dialled.map(|(origin, meter)| Lease { origin, reused: false, meter: Arc::new(meter) })
     }
 
     fn reusable(&self, purpose: &Purpose, even_if_busy: bool) -> Option<Origin> {
@@ -141,19 +144,21 @@ impl Upstreams {
             .map_err(|_| dialer.failed("quota: connections"))?;
         let early = self.early.lock().take();
         let (stream, meter) = dialer.open(purpose.kept.is_none(), early).await?;
-        let address = meter.destination;
+        let (address, stream) = (meter.destination, AbortableStream::new(stream));
+        let socket = stream.handle();
         let started = if purpose.protocol == Protocol::Tls {
             let name =
                 purpose.host.as_ref().map_or_else(|| address.ip().to_string(), Host::to_string);
-            let stream = outside.secure(stream, &name, purpose.wants_http2).await;
-            let stream = stream
-                .map_err(|error| dialer.failed(format_args!("TLS to the origin: {error}")))?;
+            let handshake = outside.secure(stream, &name, purpose.wants_http2);
+            let stream = noting_abandonment(handshake, |cause| meter.failed(cause))
+                .await
+                .map_err(|error| meter.failed(format_args!("TLS to the origin: {error}")))?;
             let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-            Origin::start(stream, is_http2, purpose.clone(), address, permit).await
+            Origin::start(stream, is_http2, purpose.clone(), address, socket, permit).await
         } else {
-            Origin::start(stream, false, purpose.clone(), address, permit).await
+            Origin::start(stream, false, purpose.clone(), address, socket, permit).await
         };
-        let origin = started.map_err(|error| dialer.failed(error))?;
+        let origin = started.map_err(|error| meter.failed(error))?;
         self.origins.lock().extend(origin.share());
         Ok((origin, meter))
     }
@@ -169,7 +174,7 @@ impl Drop for Upstreams {
     }
 }
 
-fn unanswered(dialer: &Dialer, error: hyper::Error) -> Refusal {
+fn unanswered(meter: &Meter, error: hyper::Error) -> Refusal {
     let cause = error.source();
     // An origin that retires an HTTP/2 connection says which requests it never began. The client
     // is told the same, and can safely send them again.
@@ -182,7 +187,11 @@ fn unanswered(dialer: &Dialer, error: hyper::Error) -> Refusal {
     if unprocessed {
         return Refusal::Unprocessed(Reason::REFUSED_STREAM.into());
     }
-    dialer.failed(format_args!("the origin did not answer: {error}"))
+    match cause.and_then(|cause| cause.downcast_ref::<BodyError>()) {
+        Some(BodyError::Denied(rule)) => Refusal::Denied(rule.clone()),
+        Some(cause) => meter.failed(format_args!("the upload broke off: {}", root_cause(cause))),
+        None => meter.failed(format_args!("the origin did not answer: {}", root_cause(&error))),
+    }
 }
 
 fn copy_head(request: &Request<Body>) -> Request<Body> {

@@ -80,7 +80,9 @@ impl Flows {
         let times = if *count > 1 { format!(" x{count}") } else { String::new() };
         let (verdict, kind, place) =
             (entry.verdict.as_str(), entry.kind.as_str(), destination(entry));
-        let line = format!("{time:.0}  {sandbox}{verdict:5}  {kind:7}  {place}{times}  [{rule}]");
+        let error = entry.error.as_ref().map_or(String::new(), |error| format!("  error: {error}"));
+        let line =
+            format!("{time:.0}  {sandbox}{verdict:5}  {kind:7}  {place}{times}  [{rule}]{error}");
         writeln!(io::stdout(), "{}", printable(&line))
     }
 }
