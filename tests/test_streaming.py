@@ -185,6 +185,18 @@ def test_each_event_arrives_masked_before_the_next_is_sent(
         assert origin.versions == [origin_version]
 
 
+@either_client
+def test_a_stream_ends_with_its_secret_and_the_next_request_has_none(sandbox, origin, version):
+    with request(sandbox, origin, version, "GET", "/events") as reply:
+        pieces = reply.iter_raw()
+        assert next(pieces).startswith(b"data: first")
+        sandbox.sdk.credential_vault.delete()
+        origin.client_has_first.set()
+        with pytest.raises(httpx.TransportError):
+            list(pieces)
+    assert "401" in sandbox.curl_fails(f"https://{origin.name}/events")
+
+
 def test_a_websocket_carries_each_message_at_once_and_masked(sandbox, origin):
     # Both ends would compress their frames if they were let, and that would hide the token.
     with connect(
