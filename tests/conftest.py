@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 
 from browser_support import chromium
@@ -56,6 +58,13 @@ def origin(world):
     """A site that records what it receives."""
     with Recorder(world) as origin:
         yield origin
+
+
+@pytest.fixture
+def held():
+    """Keeps what it is given open until the test ends."""
+    with ExitStack() as stack:
+        yield stack.enter_context
 
 
 @pytest.fixture(scope="module")

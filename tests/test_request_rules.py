@@ -2,6 +2,7 @@
 
 import pytest
 
+from cli_support import sandgate
 from lab.node import Node
 from mocks.recorder import Recorder
 from vault_support import Connection, curl, start_with
@@ -155,6 +156,12 @@ def test_an_override_is_judged_beside_the_request_line_and_arrives(sandbox, orig
     options = " ".join(f"-H '{name}: {value}'" for name, value in kept.items())
     assert curl(sandbox, f"-d data {options} {site}/repo/a") == (200, "ok")
     assert {name: origin.last.headers[name] for name in kept} == kept
+
+
+def test_explain_reads_an_override_in_the_query(sandbox):
+    file = sandbox.node.directory / "policies/main.toml"
+    explained = sandgate("policy", "explain", file, f"GET https://{HOST}/repo/push?_method=POST")
+    assert "never push" in explained.stdout
 
 
 def test_a_form_s_method_is_judged_too(sandbox, origin):

@@ -4,7 +4,6 @@ import signal
 import socket
 import ssl
 import threading
-from contextlib import ExitStack
 
 import pytest
 from h2.connection import H2Connection
@@ -12,12 +11,6 @@ from h2.connection import H2Connection
 from lab.world import ECHO_PORT, OTHER, OTHER_V6, SITE, SITE_V6, family
 from support import Sandboxes, allow, ask, capture, echoes, eventually, was_reset
 from vault_support import Connection, bind, start_with
-
-
-@pytest.fixture
-def held():
-    with ExitStack() as stack:
-        yield stack.enter_context
 
 
 @pytest.fixture

@@ -81,12 +81,6 @@ def resets(pairs):
 
 
 @pytest.fixture
-def held():
-    with ExitStack() as stack:
-        yield stack.enter_context
-
-
-@pytest.fixture
 def sandbox(sandboxes, origin):
     return bind(sandboxes.create(allow("*.sites.example")), origin, IN_BODY)
 

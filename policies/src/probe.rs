@@ -4,7 +4,7 @@ use std::{fmt, net::IpAddr, str::FromStr};
 
 use url::Url;
 
-use crate::{Flow, Host, Invalid, Policy, Protocol, Request, Verdict, rule::Method};
+use crate::{Flow, Host, Invalid, Policy, Protocol, Request, RequestHead, Verdict, rule::Method};
 
 /// What `policy explain` and `[[test]]` ask about.
 #[derive(Debug, Clone)]
@@ -26,6 +26,10 @@ impl Probe {
     pub fn at(&self, address: IpAddr) -> Self {
         Self { address: Some(address), ..self.clone() }
     }
+
+    fn query(&self) -> Option<&str> {
+        Some(self.text.split('#').next()?.split_once('?')?.1)
+    }
 }
 
 impl Policy {
@@ -42,7 +46,16 @@ impl Policy {
         let request =
             probe.request.as_ref().map(|(method, path)| Request { method: method.as_str(), path });
         let (host, address, port) = (probe.host.as_ref(), probe.address, probe.port);
-        let decide = |protocol| self.decide(&Flow { host, address, port, protocol, request });
+        let head = request.map(|line| RequestHead::new(line, probe.query(), []));
+        let decide = |protocol| {
+            let flow = Flow { host, address, port, protocol, request: None };
+            match &head {
+                Some(head) => {
+                    head.decide(|line| self.decide(&Flow { request: Some(line), ..flow })).1
+                }
+                None => self.decide(&flow),
+            }
+        };
         if !self.web.contains(port) && probe.protocol.is_web() {
             // No proxy sees this port, so the kernel judges it as any other TCP.
             return self.decide(&Flow {
