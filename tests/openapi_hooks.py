@@ -58,6 +58,8 @@ def before_call(_context, case, **_options):
         case.body = sensible(case.body, label.rpartition("/")[2])
         if label.endswith("/allow") and isinstance(case.body, dict):
             case.body = {"host": HOST, "port": 443} | case.body
+        if label.endswith("/networkpolicy/rules"):
+            case.body, case.query = POLICY["egress"][0], {}
     if "follow" in (case.query or {}):
         # A stream that follows the log has no end.
         case.query["follow"] = "false"
@@ -104,6 +106,8 @@ def prepare(label, sandbox):
         api.post(f"{sandbox}/{'resume' if label.endswith('/pause') else 'pause'}")
     elif label.endswith(("/networkpolicy", "/allow")) or label.startswith("POST /v1/sandboxes/"):
         api.delete(f"{sandbox}/credential-vault")
+    elif label.endswith("/networkpolicy/rules"):
+        api.put(f"{sandbox}/networkpolicy", json=POLICY)
     elif "/credential-vault" in label:
         api.put(f"{sandbox}/networkpolicy", json=POLICY)
         api.post(f"{sandbox}/credential-vault", json=VAULT)

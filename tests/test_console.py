@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -12,8 +13,8 @@ import pytest
 from playwright.sync_api import expect
 
 from lab.node import API, Node
-from lab.world import ECHO_PORT, LINK_LOCAL
-from support import REQUEST, allow, eventually
+from lab.world import ECHO_PORT, LINK_LOCAL, OTHER, PRIVATE, SITE
+from support import REQUEST, allow, deny, eventually
 
 CONTROL = Path(__file__).parents[1] / "control"
 CONSOLE = f"http://{API}/"
@@ -37,6 +38,10 @@ source = {{ file = "token" }}
 hosts = ["allowed.example"]
 auth = "bearer"
 """
+NARROW = """
+[[allow]]
+hosts = ["other.example:8443", "allowed.example:443"]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +51,8 @@ def shared_node(world):
     policies = node.directory / "policies"
     policies.mkdir()
     (policies / "agent.toml").write_text(POLICY.replace('"token"', f'"{policies}/token"'))
+    (policies / "audited.toml").write_text('mode = "audit"')
+    (policies / "narrow.toml").write_text(NARROW)
     (policies / "token").write_text("a-value-that-no-page-shows")
     guardrail = node.directory / "guardrail.toml"
     guardrail.write_text(GUARDRAIL)
@@ -134,7 +141,7 @@ def test_a_denial_appears_live_and_one_click_lets_it_through(page, visit, sandbo
 
     # The rule can be taken back.
     page.get_by_role("link", name="Policy").click()
-    page.get_by_role("button", name="Remove the rules for other.example").click()
+    page.get_by_role("button", name="Remove the rule that allows other.example").click()
     expect(page.get_by_role("row").filter(has_text="other.example")).to_have_count(0)
     sandbox.curl_fails("https://other.example")
 
@@ -156,6 +163,51 @@ def test_a_denial_with_another_rule_behind_it_names_that_one(page, visit, sandbo
     expect(flow(page, LINK_LOCAL)).to_contain_text(re.compile("In the way: .*allow_internal"))
 
 
+def test_the_bin_removes_its_own_rule_and_no_other(page, visit, sandboxes, api):
+    sandbox = sandboxes.create()
+    web, echo = ({"action": "allow", "target": OTHER, "ports": [it]} for it in [80, ECHO_PORT])
+    by_port, denial = {"action": "allow", "ports": [8443]}, {"action": "deny", "target": OTHER}
+    set_rules(api, sandbox, [web, echo, by_port, denial, web])
+    visit(f"sandboxes/{sandbox.id}/policy")
+    rows = page.locator("table.rules tbody tr")
+
+    # Of two equal rules, the one that was clicked goes, and a rule added meanwhile stays.
+    rows.last.hover()
+    late = {"action": "allow", "target": SITE}
+    set_rules(api, sandbox, [late, web, echo, by_port, denial, web])
+    with page.expect_response(lambda it: it.url.endswith("effective-policy") and SITE in it.text()):
+        pass
+    for place, left in [
+        (4, [late, web, echo, by_port, denial]),
+        (1, [late, web, by_port, denial]),
+        (2, [late, web, denial]),
+    ]:
+        rows.nth(place).get_by_role("button").click(timeout=5000)
+        expect(rows.nth(place)).to_have_text("Removed")
+        assert rules_of(api, sandbox) == left
+    assert sandbox.is_refused(OTHER, ECHO_PORT)
+
+    rows.nth(3).get_by_role("button").click()
+    page.get_by_role("dialog").get_by_role("button", name="Remove").click()
+    eventually(lambda: rules_of(api, sandbox) == [late, web])
+    page.mouse.move(0, 0)
+    expect(rows).to_have_text([re.compile(it) for it in [SITE, OTHER, "Everything else"]])
+
+
+def test_a_double_click_removes_one_rule(page, visit, sandboxes, api):
+    sandbox = sandboxes.create(allow("a.example"), allow("b.example"), allow("c.example"))
+    visit(f"sandboxes/{sandbox.id}/policy")
+    rules = page.locator("table.rules")
+    rules.get_by_role("button").first.hover()
+    click_here(page)
+    expect(rules).not_to_contain_text("a.example")
+    click_here(page, count=2)
+    # A request from the second click would be answered before this one.
+    page.reload()
+    expect(rules).to_be_visible()
+    assert [rule["target"] for rule in rules_of(api, sandbox)] == ["b.example", "c.example"]
+
+
 def test_a_double_click_on_pause_does_not_resume(page, visit, sandboxes, api):
     sandbox = sandboxes.create()
     visit("sandboxes")
@@ -165,6 +217,74 @@ def test_a_double_click_on_pause_does_not_resume(page, visit, sandboxes, api):
     page.reload()
     expect(page.locator("tbody tr")).to_be_visible()
     assert api.get(f"/sandboxes/{sandbox.id}").json()["status"]["state"] == "Paused"
+
+
+def test_an_allow_over_the_sandboxs_own_denial_can_be_taken_back(page, visit, sandboxes):
+    sandbox = sandboxes.create(deny("other.example"), default="allow")
+    sandbox.curl_fails("https://other.example")
+    visit(f"sandboxes/{sandbox.id}")
+    allow_by_click(page, "other.example", "other.example on ports 80 and 443")
+    sandbox.fetch("https://other.example")
+
+    page.get_by_role("link", name="Policy").click()
+    allowing = page.locator("table.rules tr").filter(has_text="Allow").filter(has_text="other")
+    allowing.get_by_role("button").click(timeout=5000)
+    expect(allowing).to_have_count(0)
+    sandbox.curl_fails("https://other.example")
+
+
+def test_another_port_of_an_allowed_host_can_be_allowed(page, visit, sandboxes, api):
+    sandbox = sandboxes.create()
+    set_rules(api, sandbox, [{"action": "allow", "target": "other.example", "ports": [8443]}])
+    sandbox.curl_fails("-4 https://other.example")
+    visit(f"sandboxes/{sandbox.id}")
+    allow_by_click(page, "other.example:443", "other.example on port 443")
+    sandbox.fetch("-4 https://other.example")
+
+
+def test_a_file_in_audit_mode_locks_nothing(page, visit, sandboxes):
+    sandbox = sandboxes.create(extensions={"sandgate.policy": "audited"})
+    sandbox.curl_fails("https://other.example")
+    visit(f"sandboxes/{sandbox.id}")
+    allow_by_click(page, "other.example", "other.example on ports 80 and 443")
+    sandbox.fetch("https://other.example")
+
+
+def test_a_click_offers_only_the_ports_that_the_file_allows(page, visit, sandboxes):
+    sandbox = sandboxes.create(extensions={"sandgate.policy": "narrow"})
+    sandbox.curl_fails("https://other.example")
+    sandbox.curl_fails("https://allowed.example")
+    visit(f"sandboxes/{sandbox.id}")
+    expect(flow(page, "other.example")).to_contain_text(re.compile("In the way.*narrow.*Locked"))
+    allow_by_click(page, "allowed.example", "allowed.example on port 443")
+    sandbox.fetch("https://allowed.example")
+
+
+def test_a_private_address_that_an_own_rule_opens_can_be_allowed(page, visit, sandboxes):
+    sandbox = sandboxes.create(deny(PRIVATE, [ECHO_PORT]), allow("10.99.0.0/24"))
+    assert sandbox.is_refused(PRIVATE, ECHO_PORT)
+    visit(f"sandboxes/{sandbox.id}")
+    allow_by_click(page, PRIVATE, f"{PRIVATE} on port {ECHO_PORT}")
+    assert not sandbox.is_refused(PRIVATE, ECHO_PORT)
+
+
+def test_now_allowed_follows_any_rule_that_allows_the_flow(page, visit, sandboxes, api):
+    sandbox = sandboxes.create()
+    sandbox.resolve("a.sites.example")
+    rules = [("deny", "b.example"), ("allow", "*.sites.example")]
+    set_rules(api, sandbox, [{"action": action, "target": target} for action, target in rules])
+    visit(f"sandboxes/{sandbox.id}")
+    expect(flow(page, "a.sites.example")).to_contain_text("Now allowed")
+
+
+def test_udp_is_allowed_after_a_warning_that_every_port_opens(page, visit, sandboxes):
+    sandbox = sandboxes.create()
+    assert sandbox.is_refused(OTHER, ECHO_PORT, socket.SOCK_DGRAM)
+    visit(f"sandboxes/{sandbox.id}")
+    flow(page, OTHER).get_by_role("button", name=f"Allow {OTHER} on any port").click(timeout=9000)
+    page.get_by_role("dialog").get_by_role("button", name="Allow every port").click()
+    expect(flow(page, OTHER)).to_contain_text("Now allowed")
+    assert not sandbox.is_refused(OTHER, ECHO_PORT, socket.SOCK_DGRAM)
 
 
 def test_rows_hold_still_under_the_pointer(page, visit, sandboxes):
@@ -202,7 +322,7 @@ def test_flows_are_filtered_and_paged(page, visit, sandboxes):
     expect(page.get_by_text("No flow fits these filters")).to_be_visible()
 
 
-def test_a_search_finds_a_flow_behind_thousands_of_newer_ones(page, visit, sandboxes):
+def test_a_search_finds_a_flow_behind_thousands_of_others(page, visit, sandboxes, api):
     sandbox = sandboxes.create()
     sandbox.resolve("needle.example")
     # Several sandboxes, since each may log only 500 denials a second.
@@ -216,6 +336,12 @@ def test_a_search_finds_a_flow_behind_thousands_of_newer_ones(page, visit, sandb
     sandbox.resolve("hay.example")
     sandbox.resolve("needle2.example")
     expect(rows).to_have_text([re.compile("needle2.example"), re.compile("needle.example")])
+
+    # From the log's other end too, as a page and as a stream.
+    found = api.get("/flows?search=needle").json()["items"]
+    assert [entry["host"] for entry in found] == ["needle.example", "needle2.example"]
+    with api.stream("GET", "/flows?search=needle2&follow=true") as reply:
+        assert "needle2" in next(line for line in reply.iter_lines() if line.startswith("data:"))
 
 
 def test_a_sandbox_is_found_by_part_of_its_name_or_id(page, visit, sandboxes):
@@ -422,6 +548,19 @@ def test_a_broken_policy_edit_shows_a_banner_until_it_is_mended(page, visit, nod
     expect(banner).to_have_count(0)
 
 
+def test_a_deleted_policy_file_shows_a_banner_until_it_is_back(page, visit, node, sandboxes):
+    sandboxes.create(extensions={"sandgate.policy": "narrow"})
+    file = node.directory / "policies/narrow.toml"
+    visit()
+    banner = page.locator(".banner")
+    file.unlink()
+    try:
+        expect(banner).to_contain_text(re.compile("denied everything.*narrow.toml", re.DOTALL))
+    finally:
+        file.write_text(NARROW)
+    expect(banner).to_have_count(0)
+
+
 def test_it_says_when_the_server_is_down_and_goes_on_when_it_is_back(page, visit, node, sandboxes):
     sandbox = sandboxes.create()
     sandbox.resolve("before.example")
@@ -576,10 +715,24 @@ def flow(page, text):
     return page.locator("table.flows tbody tr").filter(has_text=text).first
 
 
+def allow_by_click(page, text, granted):
+    flow(page, text).get_by_role("button", name=f"Allow {granted}").click(timeout=15_000)
+    expect(page.locator(".toast")).to_contain_text(f"may now reach {granted}")
+    expect(page.locator("tr.deny").filter(has_text=text).first).to_contain_text("Now allowed")
+
+
 def click_here(page, count=1):
     """On whatever is under the pointer. With `count=2`, it is the second click of a double one."""
     page.mouse.down(click_count=count)
     page.mouse.up(click_count=count)
+
+
+def set_rules(api, sandbox, rules):
+    api.put(f"/sandboxes/{sandbox.id}/networkpolicy", json={"egress": rules}).raise_for_status()
+
+
+def rules_of(api, sandbox):
+    return api.get(f"/sandboxes/{sandbox.id}/effective-policy").json()["networkPolicy"]["egress"]
 
 
 @contextmanager

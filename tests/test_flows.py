@@ -82,6 +82,27 @@ def test_a_search_pages_through_the_flows_that_have_all_its_words(sandboxes, api
     assert api.get(path, params={"search": "x" * 501}).status_code == 400
 
 
+def test_an_entry_is_allowed_just_as_the_log_gives_it(sandboxes, api):
+    sandbox = sandboxes.create(allow("allowed.example"))
+    sandbox.fetch("-4 http://allowed.example")
+    sandbox.curl_fails("-4 http://allowed.example:9")
+    sandbox.curl_fails("https://denied.example")
+    sandbox.curl_fails(f"--resolve shared.example:80:{SITE} http://shared.example/a")
+    assert sandbox.is_refused(OTHER, ECHO_PORT)
+    eventually(lambda: flows(api, sandbox, kind="tcp", verdict="deny"))
+    path = f"/sandboxes/{sandbox.id}/allow"
+    entries = [flow for flow in flows(api, sandbox) if flow["kind"] != "ingress"]
+    for entry in entries:
+        assert api.post(path, json=entry).status_code == 200, entry
+    sandbox.fetch("https://denied.example")
+    sandbox.fetch("http://shared.example/a")
+    assert not sandbox.is_refused(OTHER, ECHO_PORT)
+
+    failed = entries[0] | {"error": "connection refused"}
+    assert api.post(path, json=failed).status_code == 200
+    assert "hots" in api.post(path, json=entries[0] | {"hots": "a"}).json()["message"]
+
+
 def test_flows_survive_a_restart_reach_both_sinks_and_teach_a_policy(own_node, world, tmp_path):
     with Recorder(world) as hook:
         sinks = {"file": "flows.jsonl", "webhook": f"{hook.url}/hook"}

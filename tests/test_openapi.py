@@ -8,6 +8,7 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from lab.node import API
+from lab.world import NAME_SERVER
 from support import capture
 
 CONFIG = """
@@ -47,8 +48,8 @@ def test_generated_requests_get_the_described_replies_and_no_500(own_node, tmp_p
             argv, cwd=tmp_path, env=env, capture_output=True, text=True, check=False
         )
     assert run.returncode == 0, run.stdout + run.stderr
-    # What is left is the link's own neighbour discovery.
-    addresses = map(ip_address, destinations)
+    # What is left is the link's own neighbour discovery, and the lookups of `/allow`.
+    addresses = map(ip_address, set(destinations) - {NAME_SERVER})
     assert [each for each in addresses if not (each.is_multicast or each.is_link_local)] == []
 
     replies = [json.loads(line) for line in (tmp_path / "replies.jsonl").read_text().splitlines()]

@@ -71,6 +71,7 @@ const FILES: &[(&str, &str)] = embed![
     "policy.js",
     "poll.js",
     "renew.js",
+    "rules.js",
     "sandbox.js",
     "sandboxes.js",
     "shell.js",

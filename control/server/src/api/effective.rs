@@ -1,24 +1,14 @@
-//! All that governs a sandbox, and allowing one flow that it denied.
+//! All that governs a sandbox.
 
-use std::{net::IpAddr, num::NonZeroU16, sync::Arc};
+use std::sync::Arc;
 
 use axum::{Json, extract::State};
-use sandgate_egress::Kind;
-use sandgate_policies::{
-    Action, Flow, Host, NetworkPolicy, NetworkRule, Policy, Protocol, Request, Source, Verdict,
-};
-use serde::{Deserialize, Serialize};
+use sandgate_policies::{NetworkPolicy, Source};
+use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::{
-    Reply, Routes,
-    caller::Caller,
-    error::ApiError,
-    extract::{Body, Query},
-    policy::{PolicyShape, RuleShape},
-    subject::Subject,
-};
+use super::{Reply, Routes, caller::Caller, policy::PolicyShape, subject::Subject};
 use crate::{Lifecycle, catalog::Role, vault::Vault};
 
 /// A flow must pass every file, and the sandbox's own rules.
@@ -51,23 +41,8 @@ struct PolicyText {
     text: String,
 }
 
-/// These fields of an entry of the flow log.
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct Denial {
-    #[schema(value_type = String, pattern = "^(dns|tcp|tls|http)$")]
-    kind: Kind,
-    host: Option<String>,
-    #[schema(value_type = Option<String>)]
-    address: Option<IpAddr>,
-    #[schema(value_type = Option<u16>)]
-    port: Option<NonZeroU16>,
-    method: Option<String>,
-    path: Option<String>,
-}
-
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(get_effective_policy)).routes(routes!(allow_flow))
+    Routes::new().routes(routes!(get_effective_policy))
 }
 
 /// The files and rules that govern a sandbox, and the names of its secrets
@@ -98,63 +73,4 @@ async fn get_effective_policy(
         network_policy: record.network_policy.clone(),
         vault: lifecycle.vault_of(&record)?.iter().flat_map(Vault::credential_names).collect(),
     }))
-}
-
-/// Add the narrowest rule that allows a denied flow. 409 if the operator's files still deny it
-#[utoipa::path(post, path = "/sandboxes/{id}/allow", request_body = Denial,
-    params(("dryRun" = Option<bool>, Query, description = "Only say which rule it would be")),
-    responses((status = 200, body = RuleShape)))]
-async fn allow_flow(
-    State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
-    mut query: Query,
-    Body(denial): Body<Denial>,
-) -> Reply<NetworkRule> {
-    let is_dry_run = query.flag("dryRun")?;
-    query.finish()?;
-    // A name from a sandbox is only ever a name, and never a wildcard.
-    let host = denial.host.as_deref().map(str::parse::<Host>).transpose();
-    let host = host.map_err(|cause| ApiError::invalid(format!("host: {cause}")))?;
-    let rule = denial.rule(host.as_ref()).map_err(ApiError::invalid)?;
-    lifecycle
-        .allow(&id, rule.clone(), move |policy| denial.judge(host, policy), is_dry_run)
-        .await?;
-    Ok(Json(rule))
-}
-
-impl Denial {
-    fn rule(&self, host: Option<&Host>) -> Result<NetworkRule, String> {
-        let ports = match (self.kind, self.port) {
-            (Kind::Dns, _) if host.is_some() => {
-                [80, 443].into_iter().filter_map(NonZeroU16::new).collect()
-            }
-            (Kind::Tcp | Kind::Tls | Kind::Http, Some(port)) => vec![port],
-            (Kind::Udp, _) => return Err("only a policy file can allow one UDP port".into()),
-            (Kind::Packet | Kind::Ingress, _) => {
-                return Err("no egress rule covers this kind".into());
-            }
-            _ => return Err("a DNS flow needs a host, and any other a port".into()),
-        };
-        let target = host.map(Host::to_string).or(self.address.map(|address| address.to_string()));
-        let target = target.ok_or("the flow needs a host or an address")?;
-        let target = target.parse().map_err(|cause| format!("{cause}"))?;
-        Ok(NetworkRule { action: Action::Allow, target: Some(target), ports: Some(ports) })
-    }
-
-    fn judge(self, host: Option<Host>, policy: &Policy) -> Verdict<'_> {
-        let protocol = match (self.kind, &host) {
-            (Kind::Dns, Some(host)) => return policy.resolve(host),
-            (Kind::Tls, _) => Protocol::Tls,
-            (Kind::Http, _) => Protocol::Http,
-            _ => Protocol::Tcp,
-        };
-        let request = self.method.as_deref().zip(self.path.as_deref());
-        policy.decide(&Flow {
-            host: host.as_ref(),
-            address: self.address,
-            port: self.port.map_or(0, NonZeroU16::get),
-            protocol,
-            request: request.map(|(method, path)| Request { method, path }),
-        })
-    }
 }

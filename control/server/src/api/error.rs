@@ -81,6 +81,7 @@ impl From<lifecycle::Error> for ApiError {
             E::UnknownVolume(_) | E::Runtime(Runtime::BadMount(_)) => {
                 (S::BAD_REQUEST, "INVALID_VOLUME")
             }
+            E::UnknownRule => (S::NOT_FOUND, "RULE_NOT_FOUND"),
             E::StillDenied(_) => (S::CONFLICT, "STILL_DENIED"),
             E::NoEffect(_) => (S::CONFLICT, "NO_EFFECT"),
             E::Quota(_) => (S::FORBIDDEN, "QUOTA_EXCEEDED"),

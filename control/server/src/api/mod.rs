@@ -1,5 +1,6 @@
 //! The REST API: OpenSandbox's lifecycle routes, with and without `/v1`, and our own.
 
+mod allow;
 mod caller;
 mod console;
 mod create;
@@ -106,6 +107,7 @@ fn lifecycle_routes() -> Routes {
         .routes(routes!(status::overview))
         .merge(flows::routes())
         .merge(effective::routes())
+        .merge(allow::routes())
         .merge(policy::routes())
         .merge(vault::routes())
 }

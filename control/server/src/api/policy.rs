@@ -9,13 +9,18 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{MethodRouter, get},
 };
-use sandgate_policies::{Action, Effective, NetworkPolicy, NetworkRule, Target};
+use sandgate_policies::{Action, Effective, MAX_TARGETS, NetworkPolicy, NetworkRule, Target};
 use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::{Reply, Routes, error::ApiError, extract::Body, subject::Subject};
+use super::{
+    Reply, Routes,
+    error::ApiError,
+    extract::{Body, Query},
+    subject::Subject,
+};
 use crate::{Lifecycle, lifecycle::RuleEdit};
 
 #[derive(Serialize, ToSchema)]
@@ -60,6 +65,7 @@ pub(super) struct RuleShape {
 pub(super) fn routes() -> Routes {
     Routes::new()
         .routes(routes!(get_policy, put_policy, patch_policy, delete_rules))
+        .routes(routes!(delete_rule))
         .route("/sandboxes/{id}/networkpolicy", axum::routing::post(put_policy))
 }
 
@@ -116,6 +122,22 @@ async fn delete_rules(
     let targets = targets.iter().map(|text| Target::unless_blank(text)).collect::<Result<_, _>>();
     let targets = targets.map_err(|cause| ApiError::invalid(cause.to_string()))?;
     Ok(status(lifecycle.edit_policy(&id, RuleEdit::Delete(targets)).await?))
+}
+
+/// Remove one rule, given as `effective-policy` lists it. 404 if the sandbox does not have it
+#[utoipa::path(delete, path = "/sandboxes/{id}/networkpolicy/rules", request_body = RuleShape,
+    params(("occurrence" = Option<u32>, Query, minimum = 1, maximum = 100000,
+        description = "Which of several equal rules. Absent: the first")),
+    responses((status = 200, body = PolicyStatus)))]
+async fn delete_rule(
+    State(lifecycle): State<Arc<Lifecycle>>,
+    Subject(id): Subject,
+    mut query: Query,
+    Body(rule): Body<NetworkRule>,
+) -> Reply<PolicyStatus> {
+    let skip = query.count("occurrence", 1, MAX_TARGETS)? - 1;
+    query.finish()?;
+    Ok(status(lifecycle.edit_policy(&id, RuleEdit::DeleteOne { rule, skip }).await?))
 }
 
 /// The SDKs read the policy at the sandbox's own endpoint, and fail on all of it if a name has

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sandgate_egress::Rules;
-use sandgate_policies::{Effective, NetworkPolicy, NetworkRule, Policy, Verdict};
+use sandgate_policies::{Effective, NetworkPolicy, Policy};
 use serde_json::Value;
 use tokio::task::spawn_blocking;
 
@@ -34,7 +34,7 @@ impl Lifecycle {
         let change = self.change(id, async move |this, held| {
             let link = held.link.clone().ok_or(Error::NotRunning)?;
             let old = held.entry.record();
-            let own = edit.applied_to(&own_policy(&old));
+            let own = edit.applied_to(&own_policy(&old))?;
             let new = Record { network_policy: Some(own.clone()), ..Record::clone(&old) };
             let rules = this.rules(&new).await?;
             let check = move || {
@@ -46,38 +46,6 @@ impl Lifecycle {
         });
         let (policy, own) = change.await?;
         summarise(policy, own).await
-    }
-
-    /// Puts `rule` first among the sandbox's own, but only if `verdict` then allows: the operator's
-    /// files may still say no. A sandbox picks what it is denied, so this opens no private address.
-    pub(crate) async fn allow(
-        self: &Arc<Self>,
-        id: &str,
-        rule: NetworkRule,
-        verdict: impl for<'p> FnOnce(&'p Policy) -> Verdict<'p> + Send + 'static,
-        is_dry_run: bool,
-    ) -> Result<(), Error> {
-        self.change(id, async move |this, held| {
-            held.link.as_ref().ok_or(Error::NotRunning)?;
-            let old = held.entry.record();
-            let mut policy = own_policy(&old);
-            policy.egress.retain(|other| *other != rule);
-            policy.egress.insert(0, rule);
-            let new = Record { network_policy: Some(policy), ..Record::clone(&old) };
-            let mut trial = this.grants(&new)?;
-            let own = trial.layers.pop().map(|own| Arc::unwrap_or_clone(own).into_guardrail());
-            trial.layers.extend(own.transpose()?.map(Arc::new));
-            let trial = this.egress.compile(trial).await?;
-            match verdict(trial.policy()) {
-                Verdict { allowed: true, audited: false, .. } if is_dry_run => Ok(()),
-                Verdict { allowed: true, audited: false, .. } => {
-                    let rules = this.rules(&new).await?;
-                    this.enforce(&held, new, rules).await
-                }
-                Verdict { rule, .. } => Err(Error::StillDenied(rule.to_owned())),
-            }
-        })
-        .await
     }
 
     /// As [`Self::edit_policy`]. Returns what a caller may see of the new vault, if there is one.

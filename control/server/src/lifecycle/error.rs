@@ -46,7 +46,9 @@ pub enum Error {
     UnusablePolicy(String),
     #[error(transparent)]
     NoEffect(#[from] super::rule_edit::NoEffect),
-    #[error("no rule of the sandbox's own can allow this; it is denied by: {0}")]
+    #[error("the sandbox has no such rule of its own")]
+    UnknownRule,
+    #[error("with that rule added, the flow would still be denied by: {0}")]
     StillDenied(String),
     #[error(transparent)]
     Policy(#[from] Invalid),

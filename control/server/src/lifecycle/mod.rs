@@ -4,6 +4,7 @@
 //! result, so racing changes take turns. Each change runs in a task of its own, so a caller that
 //! hangs up cannot stop one halfway.
 
+mod allow;
 mod create;
 mod edit;
 mod error;
@@ -32,6 +33,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
+pub(crate) use allow::{Denial, Remedy};
 pub use error::Error;
 use events::Events;
 pub use execd::Start;

@@ -5,11 +5,18 @@ use std::collections::HashSet;
 use sandgate_policies::{Action, NetworkPolicy, NetworkRule, Obstacle, Policy, Target};
 use serde_json::json;
 
+use super::Error;
+
 pub(crate) enum RuleEdit {
     Replace(NetworkPolicy),
     Patch(Vec<NetworkRule>),
     /// `None` stands for the rules that have only ports.
     Delete(Vec<Option<Target>>),
+    /// Of the rules that equal `rule`, the one that comes after `skip` others.
+    DeleteOne {
+        rule: NetworkRule,
+        skip: usize,
+    },
 }
 
 /// The edit would be stored, and yet not do what its caller wants.
@@ -31,14 +38,18 @@ pub enum NoEffect {
 }
 
 impl RuleEdit {
-    pub(super) fn applied_to(&self, old: &NetworkPolicy) -> NetworkPolicy {
+    pub(super) fn applied_to(&self, old: &NetworkPolicy) -> Result<NetworkPolicy, Error> {
         let mut new = old.clone();
         match self {
             Self::Replace(policy) => new = policy.clone(),
             Self::Patch(rules) => new.patch(rules.clone()),
             Self::Delete(targets) => new.remove(targets),
+            Self::DeleteOne { rule, skip } => {
+                let mut equal = old.egress.iter().enumerate().filter(|(_, other)| *other == rule);
+                new.egress.remove(equal.nth(*skip).ok_or(Error::UnknownRule)?.0);
+            }
         }
-        new
+        Ok(new)
     }
 
     /// `outcome` is the whole policy after the edit, and `file` the one that the sandbox picked.
@@ -51,6 +62,8 @@ impl RuleEdit {
         match self {
             // A whole policy must be able to close things, even if it also lists what a file denies.
             Self::Replace(_) => Ok(()),
+            // Its caller asks for one rule to go, and not for a target to close.
+            Self::DeleteOne { .. } => Ok(()),
             Self::Patch(rules) => rules.iter().try_for_each(|rule| check_opens(rule, outcome)),
             Self::Delete(targets) => {
                 // Whoever deletes a denial wants its target open.
