@@ -6,6 +6,9 @@
  *                       └── all the rest ─► a veth of ours, its "shadow", into the edge
  *
  * So neither a bridge nor the node's firewall and routes ever see a packet that was not allowed.
+ *
+ * Inbound packets are judged on the pod's own end of the veth. Cilium and Calico deliver with
+ * bpf_redirect_peer, which skips every hook of the node's end.
  */
 #pragma once
 
@@ -16,6 +19,8 @@
 #define NEIGHBOUR_ADVERTISEMENT 136
 /* 169.254.0.1, from which the gateway's connections come. */
 #define EDGE_ADDRESS 0xa9fe0001
+/* The mark of a packet from the edge. A veth clears marks, so only the node itself can forge it. */
+#define FROM_EDGE 0x5a9d6a7e
 
 /* Each pod is here twice: under its veth, and under its shadow's end on the node. */
 struct {
@@ -121,28 +126,35 @@ int from_pod(struct __sk_buff *skb)
 	return action == DELIVER ? to_edge(skb, pod) : action;
 }
 
-/* No connection comes in this way, from a neighbour either. There may be no connection tracking. */
+/*
+ * On the ingress of the pod's own link. Only the edge may open a connection, and there may be no
+ * connection tracking. An ifindex means nothing outside its namespace, so the address names the pod.
+ */
 SEC("classifier")
 int to_pod(struct __sk_buff *skb)
 {
-	__u32 link = skb->ifindex, ifindex;
-	struct pod *pod = bpf_map_lookup_elem(&pods, &link);
 	struct sandbox *sandbox;
 	struct packet p = {};
 	struct flow_key key;
+	__u32 ifindex, *owner;
 
-	if (!pod)
-		return DROP;
-	ifindex = pod->sandbox;
-	sandbox = bpf_map_lookup_elem(&sandboxes, &ifindex);
-	if (!sandbox)
-		return DROP;
+	if (skb->mark == FROM_EDGE) {
+		skb->mark = 0;
+		return NEXT;
+	}
 	if (skb->protocol == bpf_htons(ETH_P_ARP))
 		return NEXT;
 	if (parse(skb, &p) != PARSED || p.opens)
 		return DROP;
 	if (is_discovery(&p))
 		return NEXT;
+	owner = bpf_map_lookup_elem(&owners, &p.destination);
+	if (!owner)
+		return DROP;
+	ifindex = *owner;
+	sandbox = bpf_map_lookup_elem(&sandboxes, &ifindex);
+	if (!sandbox)
+		return DROP;
 	/* The edge's address is all that execd asks of a caller. */
 	if (!p.is_v6 && p.source.words[3] == bpf_htonl(EDGE_ADDRESS))
 		return DROP;
@@ -171,5 +183,8 @@ int out_of_edge(struct __sk_buff *skb)
 	__u32 link = skb->ifindex;
 	struct pod *pod = bpf_map_lookup_elem(&pods, &link);
 
-	return pod ? bpf_redirect_peer(pod->veth, 0) : DROP;
+	if (!pod)
+		return DROP;
+	skb->mark = FROM_EDGE;
+	return bpf_redirect_peer(pod->veth, 0);
 }

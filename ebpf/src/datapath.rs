@@ -113,7 +113,10 @@ impl Datapath {
         let _ = self.sandboxes.remove(&interface.ifindex);
         self.flows.remove(interface.ifindex);
         for address in addresses(interface) {
-            let _ = self.owners.remove(&address);
+            // A CNI may have given the address to another pod already.
+            if self.owners.get(&address, 0).is_ok_and(|owner| owner == interface.ifindex) {
+                let _ = self.owners.remove(&address);
+            }
         }
         if let Some(table) = self.installed.remove(&interface.ifindex) {
             self.erase(table);
@@ -133,8 +136,11 @@ impl Datapath {
     fn activate(&mut self, interface: Interface, table: u32) -> Result<(), MapError> {
         let [v4, v6] = addresses(interface);
         self.flows.count(interface.ifindex)?;
-        self.owners.insert(v4, interface.ifindex, 0)?;
-        self.owners.insert(v6, interface.ifindex, 0)?;
+        // Only at first, so that a pod which is leaving cannot take its address back from the next.
+        if !self.installed.contains_key(&interface.ifindex) {
+            self.owners.insert(v4, interface.ifindex, 0)?;
+            self.owners.insert(v6, interface.ifindex, 0)?;
+        }
         self.sandboxes.insert(
             interface.ifindex,
             layout::Sandbox { v4, v6, table, budgets: [0; 13] },

@@ -69,8 +69,7 @@ impl Links {
                 return Ok(());
             }
             let first = TcAttachOptions::TcxOrder(LinkOrder::first());
-            let side = if let Direction::ToPod = direction { TcAttachType::Egress } else { TcAttachType::Ingress };
-            let id = program.attach_with_options(interface, side, first)?;
+            let id = program.attach_with_options(interface, TcAttachType::Ingress, first)?;
             FdLink::try_from(program.take_link(id)?)?.pin(pin)?;
             Ok(())
         };

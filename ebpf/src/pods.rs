@@ -1,10 +1,8 @@
 //! Attaching to a pod. bpf/pod.h has the picture.
 
-use std::path::{Path, PathBuf};
-
 use aya::maps::HashMap;
 
-use crate::{Direction, Error, Links, layout};
+use crate::{Error, Links, layout};
 
 /// The links of one pod, by their indexes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -19,19 +17,6 @@ pub struct PodLinks {
     pub edge: u32,
     /// The pod's own.
     pub hardware: [u8; 6],
-}
-
-impl PodLinks {
-    /// Those on the CNI's veth, which must stay for as long as that does.
-    pub fn veth_pins(veth: u32, dir: &Path) -> [(Direction, PathBuf); 2] {
-        [(Direction::FromPod, "from"), (Direction::ToPod, "to")]
-            .map(|(direction, way)| (direction, dir.join(format!("veth-{veth}-{way}"))))
-    }
-
-    /// The veth that a pin of [`Self::veth_pins`] belongs to.
-    pub fn veth_of(pin: &str) -> Option<u32> {
-        pin.strip_prefix("veth-")?.split('-').next()?.parse().ok()
-    }
 }
 
 impl Links {

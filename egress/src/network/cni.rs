@@ -32,9 +32,19 @@ const SHADOW_PREFIX: &str = "sgshadow";
 /// Written last, so that an edge which a crash left half made is made again.
 const READY_FILE: &str = "ready";
 
+/// A pin is named after the index of the CNI's veth on the node, and stays for as long as that does.
+const VETH_PIN_PREFIX: &str = "veth-";
+const FROM_POD_PIN: &str = "from";
+const TO_POD_PIN: &str = "inside";
+/// Where release 0.1 filtered inbound packets: on the node's end, by maps that nothing updates now.
+const RETIRED_PIN: &str = "to";
+
 /// What a pod has of a network.
 struct Attachment {
+    /// The node's end.
     veth: Link,
+    /// The name of the pod's end.
+    name: String,
     hardware: [u8; 6],
     mtu: u32,
     addresses: Vec<IpAddr>,
@@ -70,9 +80,12 @@ impl Network {
         links: &Mutex<Links>,
     ) -> Result<Port, Error> {
         let node = Netlink::open().context("open a netlink socket")?;
-        let found = Attachment::of(&pod.into(), &node).context("filter the pod")?;
+        let pod = Namespace::from(pod);
+        let found = Attachment::of(&pod, &node).context("filter the pod")?;
         self.sweep().context("remove the pins of pods that have gone")?;
-        self.close_veth(found.veth.index, &found.veth.name, links)?;
+        let outbound = self.veth_pin(found.veth.index, FROM_POD_PIN);
+        links.lock().attach(Direction::FromPod, &found.veth.name, &outbound)?;
+        self.filter_inbound(&pod, &found, links)?;
 
         let slot = self.slots.lock().take(SUBNET).ok_or(Error::SubnetFull(SUBNET.0))?;
         let port = self.add_shadow(slot, &found, &node).context("connect the pod to the edge");
@@ -97,8 +110,14 @@ impl Network {
             &shadow_name(port.slot),
             &self.shadow_pin(pod.sandbox),
         )?;
-        // They are pinned already, so no name is needed.
-        self.close_veth(pod.veth, "", links)
+        self.switch_veth(pod.veth, links)?;
+        if self.veth_pin(pod.veth, TO_POD_PIN).exists() {
+            return Ok(());
+        }
+        match Attachment::behind(pod.veth).context("find the pod's network namespace")? {
+            Some((namespace, found)) => self.filter_inbound(&namespace, &found, links),
+            None => Ok(()),
+        }
     }
 
     /// The CNI's veth keeps its programs, which drop everything, until it has gone.
@@ -139,7 +158,7 @@ impl Network {
         veths
             .iter()
             .filter(|veth| !is_kept(veth))
-            .try_for_each(|veth| self.close_veth(*veth, "", links))?;
+            .try_for_each(|veth| self.switch_veth(*veth, links))?;
         Ok(ports)
     }
 
@@ -148,10 +167,7 @@ impl Network {
         let mut pins = Vec::new();
         for pin in fs::read_dir(self.dir.join(PIN_DIR))? {
             let pin = pin?;
-            pins.extend(
-                PodLinks::veth_of(&pin.file_name().to_string_lossy())
-                    .map(|veth| (veth, pin.path())),
-            );
+            pins.extend(veth_of(&pin.file_name().to_string_lossy()).map(|veth| (veth, pin.path())));
         }
         // Each is asked for by itself, since a listing that links come and go under can miss one.
         let (node, mut live) = (Netlink::open()?, Vec::new());
@@ -166,11 +182,31 @@ impl Network {
         Ok(live)
     }
 
-    fn close_veth(&self, veth: u32, name: &str, links: &Mutex<Links>) -> Result<(), Error> {
-        let pins = PodLinks::veth_pins(veth, &self.dir.join(PIN_DIR));
-        // A crash can have left one of the two, on a pod that was never started.
-        let mut due = pins.iter().filter(|(_, pin)| !name.is_empty() || pin.exists());
-        Ok(due.try_for_each(|(direction, pin)| links.lock().attach(*direction, name, pin))?)
+    fn filter_inbound(
+        &self,
+        pod: &Namespace,
+        found: &Attachment,
+        links: &Mutex<Links>,
+    ) -> Result<(), Error> {
+        let pin = self.veth_pin(found.veth.index, TO_POD_PIN);
+        let attached = pod.enter(|| Ok(links.lock().attach(Direction::ToPod, &found.name, &pin)));
+        attached.context("enter the pod's network namespace")??;
+        absent_is_fine(fs::remove_file(self.veth_pin(found.veth.index, RETIRED_PIN)))
+            .context("remove an eBPF pin")
+    }
+
+    /// Moves the veth's pinned links to this process's programs, which drop what they do not know.
+    fn switch_veth(&self, veth: u32, links: &Mutex<Links>) -> Result<(), Error> {
+        for (direction, which) in
+            [(Direction::FromPod, FROM_POD_PIN), (Direction::ToPod, TO_POD_PIN)]
+        {
+            let pin = self.veth_pin(veth, which);
+            // A crash can have left only one of the two, on a pod that was never started.
+            if pin.exists() {
+                links.lock().attach(direction, "", &pin)?;
+            }
+        }
+        Ok(())
     }
 
     fn add_shadow(&self, slot: u32, found: &Attachment, node: &Netlink) -> io::Result<Port> {
@@ -216,6 +252,10 @@ impl Network {
             .try_for_each(|address| edge.add_route((*address).into(), ifindex, Via::Link))
     }
 
+    fn veth_pin(&self, veth: u32, which: &str) -> PathBuf {
+        self.dir.join(PIN_DIR).join(format!("{VETH_PIN_PREFIX}{veth}-{which}"))
+    }
+
     fn shadow_pin(&self, sandbox: u32) -> PathBuf {
         self.dir.join(PIN_DIR).join(format!("shadow-{sandbox}"))
     }
@@ -253,7 +293,21 @@ impl Attachment {
             return refuse("it needs one IPv4 address, and may have one IPv6 address");
         }
         let hardware = own.hardware.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
-        Ok(Self { veth, hardware, mtu: own.mtu, addresses })
+        Ok(Self { veth, name: own.name, hardware, mtu: own.mtu, addresses })
+    }
+
+    /// The pod at the other end of the node's `veth`, unless no process is left in it.
+    fn behind(veth: u32) -> io::Result<Option<(Namespace, Self)>> {
+        let node = Netlink::open()?;
+        let Some((_, id)) = node.link_at(veth)?.and_then(|link| link.peer) else { return Ok(None) };
+        for process in fs::read_dir("/proc")? {
+            if let Some(namespace) = Namespace::open(&process?.path().join("ns/net"))
+                && node.namespace_id(&namespace)? == Some(id)
+            {
+                return Self::of(&namespace, &node).map(|found| Some((namespace, found)));
+            }
+        }
+        Ok(None)
     }
 }
 
@@ -273,6 +327,10 @@ fn read_alias(link: &Link, node: &Netlink) -> Option<(String, Port)> {
     };
     let interface = Interface { ifindex: link.index, v4: v4.parse().ok()?, v6: v6.parse().ok()? };
     Some((id.to_owned(), Port { slot, interface, pod: Some(pod) }))
+}
+
+fn veth_of(pin: &str) -> Option<u32> {
+    pin.strip_prefix(VETH_PIN_PREFIX)?.split('-').next()?.parse().ok()
 }
 
 fn shadow_name(slot: u32) -> String {
