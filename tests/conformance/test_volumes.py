@@ -141,7 +141,6 @@ def test_any_user_may_write_to_a_new_named_volume(platform, sandboxes, name):
     assert sandbox.output("touch /data/note /part/note; stat -c %u /data/part/note") == "1000"
 
 
-@pytest.mark.needs("own containers")
 def test_a_mount_follows_an_image_s_links_but_not_to_a_reserved_path(
     platform, sandboxes, directory
 ):

@@ -16,11 +16,11 @@ POOL, BATCH = "sandgate.internal/pool", "sandgate.internal/batch"
 
 
 class Resource:
-    def __init__(self, cluster, plural, name):
-        self.cluster, self.plural, self.name = cluster, plural, name
+    def __init__(self, cluster, plural, name, namespace=SANDBOXES):
+        self.cluster, self.plural, self.name, self.namespace = cluster, plural, name, namespace
 
     def get(self):
-        return self.cluster.get(self.plural, SANDBOXES, self.name)
+        return self.cluster.get(self.plural, self.namespace, self.name)
 
     @property
     def status(self):
@@ -34,16 +34,16 @@ class Resource:
     def pods(self):
         """Those that it made and that are not being deleted, by name."""
         label = POOL if self.plural == "pools" else BATCH
-        pods = self.cluster.items("pods", SANDBOXES, f"{label}={self.name}")
+        pods = self.cluster.items("pods", self.namespace, f"{label}={self.name}")
         staying = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
         return {pod["metadata"]["name"]: pod for pod in staying}
 
     def edit(self, **spec):
-        self.cluster.patch(self.plural, SANDBOXES, self.name, {"spec": spec})
+        self.cluster.patch(self.plural, self.namespace, self.name, {"spec": spec})
         return self
 
     def delete(self):
-        reply = self.cluster.api.delete(path(self.plural, SANDBOXES, self.name))
+        reply = self.cluster.api.delete(path(self.plural, self.namespace, self.name))
         assert reply.status_code in (200, 404), reply.text
 
     def until(self, **wanted):
@@ -72,8 +72,8 @@ class Resource:
 class Manifests:
     """On leaving, it deletes what it made and waits until the pods are gone."""
 
-    def __init__(self, platform):
-        self.platform, self.cluster = platform, platform.cluster
+    def __init__(self, platform, namespace=SANDBOXES):
+        self.platform, self.cluster, self.namespace = platform, platform.cluster, namespace
         self.made, self.clients = [], []
 
     def template(self, command=SLEEP, spec=None, **container):
@@ -97,11 +97,11 @@ class Manifests:
         manifest = {
             "apiVersion": "sandbox.opensandbox.io/v1alpha1",
             "kind": kind,
-            "metadata": {"name": name, "namespace": SANDBOXES},
+            "metadata": {"name": name, "namespace": self.namespace},
             "spec": spec,
         }
         self.cluster.kubectl("create", "--filename=-", stdin=json.dumps(manifest))
-        self.made.append(Resource(self.cluster, plural, name))
+        self.made.append(Resource(self.cluster, plural, name, self.namespace))
         return self.made[-1]
 
     def connect(self, name):
@@ -111,7 +111,7 @@ class Manifests:
 
     def wait_until_gone(self, *pods):
         def there():
-            return {pod["metadata"]["name"] for pod in self.cluster.items("pods", SANDBOXES)}
+            return {pod["metadata"]["name"] for pod in self.cluster.items("pods", self.namespace)}
 
         eventually(lambda: not there() & set(pods), PATIENCE)
 
@@ -124,4 +124,4 @@ class Manifests:
         for resource in self.made:
             resource.delete()
         self.platform.reset()
-        eventually(lambda: not self.cluster.items("pods", SANDBOXES, "app=example"), PATIENCE)
+        eventually(lambda: not self.cluster.items("pods", self.namespace, "app=example"), PATIENCE)

@@ -3,17 +3,21 @@
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 use std::process::Command;
 use std::str::FromStr;
 
 pub(crate) const USAGE: &str = "\
 usage: execd [--listen ADDR:PORT --peer IP] -- ENTRYPOINT...
-       execd --listen ADDR:PORT --peer IP --hold";
+       execd --listen ADDR:PORT --peer IP --hold
+       execd --wait-for FILE";
 
 pub(crate) struct Args {
     pub(crate) listen: Option<Listen>,
     /// `None` to hold until a request names one.
     pub(crate) entrypoint: Option<Command>,
+    /// To do nothing but exit with 0 once this file exists.
+    pub(crate) wait_for: Option<PathBuf>,
 }
 
 pub(crate) struct Listen {
@@ -30,6 +34,15 @@ impl Args {
                 Some("--hold") => hold = true,
                 Some(flag @ "--listen") => address = Some(value(flag, words.next())?),
                 Some(flag @ "--peer") => peer = Some(value(flag, words.next())?),
+                Some(flag @ "--wait-for") => {
+                    let wait_for = Some(value(flag, words.next())?);
+                    return match (address, peer, hold, words.next()) {
+                        (None, None, false, None) => {
+                            Ok(Self { listen: None, entrypoint: None, wait_for })
+                        }
+                        _ => Err("--wait-for goes with nothing else".into()),
+                    };
+                }
                 _ => return Err(format!("unknown option {}", word.display())),
             }
         }
@@ -49,7 +62,7 @@ impl Args {
             (Some(_), true) => return Err("--hold takes no entrypoint".into()),
             (None, false) => return Err("no entrypoint was given".into()),
         };
-        Ok(Self { listen, entrypoint })
+        Ok(Self { listen, entrypoint, wait_for: None })
     }
 }
 

@@ -29,7 +29,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use tokio::sync::oneshot;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::args::Args;
 use crate::init::Init;
@@ -39,6 +39,7 @@ use crate::server::{Routes, Server};
 
 /// How long execd outlives its entrypoint, at most, to finish the reply that started it.
 const LAST_REPLY: Duration = Duration::from_secs(1);
+const FILE_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 fn main() -> ExitCode {
     ExitCode::from(run().unwrap_or_else(|fatal| {
@@ -68,6 +69,14 @@ async fn supervise(args: Args) -> Result<u8, Fatal> {
 
     let mut init =
         Init::new().map_err(|cause| Fatal::setup(format!("cannot act as init: {cause}")))?;
+    if let Some(file) = args.wait_for {
+        let appeared = async {
+            while !file.exists() {
+                sleep(FILE_POLL_INTERVAL).await;
+            }
+        };
+        return Ok(init.hold(appeared).await.err().unwrap_or(0));
+    }
     let routes = Routes::default();
     if let Some(server) = server {
         tokio::spawn(server.serve(routes.clone()));

@@ -50,6 +50,16 @@ impl Survey {
             || (is_the_kernels(path) && !path.starts_with("/dev/shm"))
     }
 
+    /// Refuses a target that the image's links lead to a reserved path. Whoever names one outright
+    /// is the operator.
+    pub(crate) fn check_landing(&self, target: &Path, landing: &Path) -> Result<(), Error> {
+        if landing != target && self.is_reserved(landing) {
+            let cause = format!("the image's links lead it to {}", landing.display());
+            return Err(refuse(target, &cause));
+        }
+        Ok(())
+    }
+
     /// Returns the mounts with their true targets. `sources` has a path of the node for each.
     pub(crate) fn settle(
         &self,
@@ -59,11 +69,7 @@ impl Survey {
         let mut settled = mounts.to_vec();
         for (number, mount) in mounts.iter().enumerate() {
             let target = self.true_target(mounts, &mount.target, number);
-            // Whoever names a reserved path outright is the operator.
-            if target != mount.target && self.is_reserved(&target) {
-                let cause = format!("the image's links lead it to {}", target.display());
-                return Err(refuse(&mount.target, &cause));
-            }
+            self.check_landing(&mount.target, &target)?;
             settled[number].target = target;
         }
         for ((mount, landing), source) in settled.iter().zip(&self.landings).zip(sources) {

@@ -2,8 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use sandgate_runtime::{Error, guest::Container};
+use sandgate_runtime::{
+    Error,
+    guest::{Container, Stage},
+};
 use tokio::{task::spawn_blocking, time::sleep};
 
 use super::Pods;
@@ -16,7 +20,12 @@ const PAUSE: (Duration, Duration) = (Duration::from_millis(20), Duration::from_m
 const SLOW: Duration = Duration::from_secs(5);
 
 impl Pods {
-    pub(super) async fn await_container(&self, id: &str) -> Result<Container, Error> {
+    /// Returns the first of `stages` that runs.
+    pub(super) async fn await_container(
+        &self,
+        id: &str,
+        stages: &'static [Stage],
+    ) -> Result<(Stage, Container), Error> {
         let (began, mut is_seen, mut looks) = (Instant::now(), false, 0_u32);
         loop {
             match self.get(id).filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
@@ -36,32 +45,42 @@ impl Pods {
                         return Err(Error::Unavailable(cause.into()));
                     }
                     // An admission webhook may have added one.
+                    let ours = 1 + usize::from(pod::barrier_file(&pod).is_some());
                     if spec.is_some_and(|spec| {
-                        spec.containers.len() + spec.init_containers.iter().flatten().count() > 1
+                        spec.containers.len() + spec.init_containers.iter().flatten().count() > ours
                     }) {
                         let cause = "the pod has another container, which nothing holds back until it is filtered";
                         return Err(Error::Unavailable(cause.into()));
                     }
-                    let is_running =
-                        pod::container(&pod).is_some_and(|state| state.running.is_some());
-                    let may_be_hidden =
-                        is_running && spec.is_some_and(|spec| spec.runtime_class_name.is_some());
+                    let running = stages.iter().copied().find(|stage| is_running(&pod, *stage));
+                    let hidden = running
+                        .filter(|_| spec.is_some_and(|spec| spec.runtime_class_name.is_some()));
                     let (finder, uid) = (self.finder.clone(), pod.uid().unwrap_or_default());
                     looks += 1;
                     let look = move || {
-                        let cgroup = finder.find(&uid, is_running || looks % 16 == 0)?;
-                        cgroup.execd().or_else(|| cgroup.networked().filter(|_| may_be_hidden))
+                        let cgroup = finder.find(&uid, running.is_some() || looks % 16 == 0)?;
+                        let seen =
+                            stages.iter().find_map(|stage| Some((*stage, cgroup.execd(*stage)?)));
+                        seen.or_else(|| Some((hidden?, cgroup.networked()?)))
                     };
-                    if let Some(container) =
-                        spawn_blocking(look).await.ok().flatten().and_then(Container::open)
+                    if let Ok(Some((stage, place))) = spawn_blocking(look).await
+                        && let Some(container) = Container::open(place)
                     {
-                        return Ok(container);
+                        return Ok((stage, container));
                     }
                 }
             }
             sleep(if began.elapsed() < SLOW { PAUSE.0 } else { PAUSE.1 }).await;
         }
     }
+}
+
+fn is_running(pod: &Pod, stage: Stage) -> bool {
+    let state = match stage {
+        Stage::Barrier => pod::barrier(pod),
+        Stage::Sandbox => pod::container(pod),
+    };
+    state.is_some_and(|state| state.running.is_some())
 }
 
 /// The kubelet has one reason for every failed pull, so the registry's words must tell them apart.

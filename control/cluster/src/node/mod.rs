@@ -19,7 +19,7 @@ use kube::{Client, ResourceExt, runtime::watcher};
 use parking_lot::Mutex;
 use sandgate_runtime::{
     Cause, Console, Error, Exit, Found, Limits, Runtime, Spec,
-    guest::{Container, Finder, Fitter},
+    guest::{Barriers, Container, Finder, Fitter, Stage},
 };
 use serde_json::json;
 use tokio::{sync::watch, task::spawn_blocking, time::timeout};
@@ -52,6 +52,7 @@ pub(crate) struct Pods {
     held: PathBuf,
     finder: Arc<Finder>,
     fitter: Arc<Fitter>,
+    barriers: Barriers,
     prepared: Mutex<HashMap<String, Prepared>>,
 }
 
@@ -66,6 +67,7 @@ impl Pods {
         let PodsSettings { node, namespaces, dir, share, roots, pids } = settings;
         let (fitter, marks) =
             (Arc::new(Fitter::new(&dir, &share, &roots, pids)?), dir.join("prepared"));
+        let barriers = Barriers::new(&share).map_err(state_error)?;
         let held = dir.join("held");
         [&marks, &held].into_iter().try_for_each(fs::create_dir_all).map_err(state_error)?;
         let ours = watcher::Config::default().labels(&names::having_role(names::SANDBOX));
@@ -73,7 +75,17 @@ impl Pods {
             Watched::start(&client, &namespaces, ours.fields(&format!("spec.nodeName={node}")))
                 .await;
         let (finder, prepared) = Default::default();
-        Ok(Arc::new(Self { watched, node, namespaces, marks, held, finder, fitter, prepared }))
+        Ok(Arc::new(Self {
+            watched,
+            node,
+            namespaces,
+            marks,
+            held,
+            finder,
+            fitter,
+            barriers,
+            prepared,
+        }))
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Pod>> {
@@ -103,6 +115,42 @@ impl Pods {
     fn container(&self, id: &str) -> Result<Arc<Container>, Error> {
         let container = self.prepared.lock().get(id).map(|pod| pod.container.clone());
         container.ok_or_else(|| Error::Unavailable("the sandbox's container is not running".into()))
+    }
+
+    fn barrier_file(&self, id: &str) -> Option<PathBuf> {
+        pod::barrier_file(&*self.get(id)?).map(Path::to_owned)
+    }
+
+    /// Takes note of the sandbox's container, and sets up its files.
+    async fn adopt(&self, id: &str, container: Container) -> Result<(), Error> {
+        let container = Arc::new(container);
+        let place =
+            serde_json::to_vec(&container.place).map_err(|error| state_error(error.into()))?;
+        fs::write(self.marks.join(id), place).map_err(state_error)?;
+        let mut prepared = Prepared { container: container.clone(), environment: BTreeMap::new() };
+        self.prepared.lock().insert(id.to_owned(), prepared.clone());
+        // Behind a barrier the image's code may be running, and must not move files under us.
+        let freezes = container.place.is_execd && self.barrier_file(id).is_some();
+        if freezes {
+            container.set_frozen(true).await?;
+        }
+        let (fitter, subject) = (self.fitter.clone(), container.clone());
+        let fitted = spawn_blocking(move || fitter.fit(&subject)).await;
+        prepared.environment = fitted.map_err(|error| state_error(error.into()))??;
+        if freezes {
+            container.set_frozen(false).await?;
+        }
+        fs::write(self.held.join(id), json!(prepared.environment).to_string())
+            .map_err(state_error)?;
+        self.prepared.lock().insert(id.to_owned(), prepared);
+        Ok(())
+    }
+
+    async fn check_targets(&self, id: &str, barrier: Container) -> Result<(), Error> {
+        let targets = self.get(id).map(|pod| pod::mount_targets(&pod)).unwrap_or_default();
+        let fitter = self.fitter.clone();
+        let checked = spawn_blocking(move || fitter.check_targets(&barrier, &targets)).await;
+        checked.map_err(|error| state_error(error.into()))?
     }
 
     /// Resolves when the pod's status says how it ended, or it is being deleted.
@@ -135,22 +183,24 @@ impl Runtime for Pods {
         if let Ok(container) = self.container(id) {
             return container.network();
         }
-        let container = Arc::new(self.await_container(id).await?);
-        let place =
-            serde_json::to_vec(&container.place).map_err(|error| state_error(error.into()))?;
-        fs::write(self.marks.join(id), place).map_err(state_error)?;
-        let mut prepared = Prepared { container: container.clone(), environment: BTreeMap::new() };
-        self.prepared.lock().insert(id.clone(), prepared.clone());
-        let (network, fitter) = (container.network()?, self.fitter.clone());
-        let fitted = spawn_blocking(move || fitter.fit(&container)).await;
-        prepared.environment = fitted.map_err(|error| state_error(error.into()))??;
-        fs::write(self.held.join(id), json!(prepared.environment).to_string())
-            .map_err(state_error)?;
-        self.prepared.lock().insert(id.clone(), prepared);
+        let (stage, container) =
+            self.await_container(id, &[Stage::Barrier, Stage::Sandbox]).await?;
+        let network = container.network()?;
+        match stage {
+            Stage::Barrier => self.check_targets(id, container).await?,
+            Stage::Sandbox => self.adopt(id, container).await?,
+        }
         Ok(network)
     }
 
-    async fn start(&self, _: &Spec) -> Result<Console, Error> {
+    /// The pod is filtered by now, so its barrier may be lifted.
+    async fn start(&self, Spec { id, .. }: &Spec) -> Result<Console, Error> {
+        if self.container(id).is_err() {
+            let lifted = self.barrier_file(id).map(|file| self.barriers.lift(&file));
+            let _lifted = lifted.transpose().map_err(state_error)?;
+            let (_, container) = self.await_container(id, &[Stage::Sandbox]).await?;
+            self.adopt(id, container).await?;
+        }
         Ok(Console::None)
     }
 

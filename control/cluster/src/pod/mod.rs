@@ -1,7 +1,9 @@
 //! A sandbox's pod: one container that runs a held execd, so that no code of the image runs before
 //! the node's agent filters the pod.
 
+mod launch;
 mod memory;
+pub(crate) mod pulls;
 mod state;
 mod strict;
 #[cfg(test)]
@@ -20,6 +22,7 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource::Quantity,
 };
 use kube::{ResourceExt, api::ObjectMeta};
+pub(crate) use launch::{barrier_file, conceal, mount_targets};
 use sandgate_egress::POD_EDGE_ADDRESS;
 use sandgate_gateway::EXECD_PORT;
 use sandgate_runtime::Limits;
@@ -27,7 +30,7 @@ use sandgate_runtime::guest;
 use sandgate_server::{cpu_millis, memory_bytes};
 use serde_json::json;
 pub(crate) use state::{
-    condition, container, entrypoint, failure, has_ended, is_available, is_ready, node,
+    barrier, condition, container, entrypoint, failure, has_ended, is_available, is_ready, node,
     unschedulable,
 };
 pub(crate) use strict::read;
@@ -78,7 +81,8 @@ pub(crate) fn build(
     let container = &mut spec.containers[0];
     let entrypoint = [container.command.take(), container.args.take()];
     let entrypoint: Vec<String> = entrypoint.into_iter().flatten().flatten().collect();
-    hold(container, settings);
+    hold(container);
+    pulls::set_policy(&mut spec, namespace, settings);
     gate(&mut spec, settings);
     if let Some(bytes) = settings.default_memory {
         memory::limit_by_default(&mut spec, bytes);
@@ -95,28 +99,6 @@ pub(crate) fn build(
     pod.labels_mut().insert(names::ROLE.into(), names::SANDBOX.into());
     pod.annotations_mut().insert(names::ENTRYPOINT.into(), json!(entrypoint).to_string());
     Ok(pod)
-}
-
-/// Has execd run from a path that nobody could know beforehand. Call it on each pod that is created.
-///
-/// An image can declare a volume with its own files in it, and link that to any path that it knows.
-/// Its own program would then run in execd's place, before the pod is filtered.
-pub(crate) fn conceal(pod: &mut Pod) {
-    let dir = format!("{}{}", guest::SECRET_DIR, sandgate_server::new_id());
-    for container in pod.spec.iter_mut().flat_map(|spec| &mut spec.containers) {
-        container
-            .command
-            .iter_mut()
-            .flatten()
-            .take(1)
-            .for_each(|program| *program = format!("{dir}/execd"));
-        container.volume_mounts.get_or_insert_default().push(VolumeMount {
-            name: EXECD_VOLUME.into(),
-            mount_path: dir.clone(),
-            read_only: Some(true),
-            ..VolumeMount::default()
-        });
-    }
 }
 
 /// The operator's template, with this image and these limits. A pod has no field for a limit on
@@ -153,14 +135,11 @@ fn limit(
     resources.limits.get_or_insert_default().insert(name.into(), Quantity(amount));
 }
 
-fn hold(container: &mut Container, settings: &Settings) {
+fn hold(container: &mut Container) {
     if container.name.is_empty() {
         container.name = CONTAINER.into();
     }
     container.command = Some(guest::held_command(EXECD_PORT, POD_EDGE_ADDRESS));
-    if container.image_pull_policy.is_none() {
-        container.image_pull_policy.clone_from(&settings.image_pull_policy);
-    }
     container.volume_mounts.get_or_insert_default().push(VolumeMount {
         name: EXECD_VOLUME.into(),
         mount_path: guest::EXECD_DIR.into(),

@@ -16,6 +16,8 @@ const STUCK: [&str; 8] = [
     "CreateContainerError",
     "RunContainerError",
 ];
+/// In the message of a pull that the kubelet's own rate limit has put off. It will try again.
+const THROTTLED: &str = "pull QPS exceeded";
 
 /// Whether it is enforced, alive and not being deleted. It may be taken all the same.
 ///
@@ -42,7 +44,7 @@ pub(crate) fn failure(pod: &Pod) -> Option<(String, String)> {
     };
     if let Some(enforced) = unenforceable(pod) {
         // The agent also gives up on a pod that the kubelet cannot start, and words that better.
-        let waiting = container(pod).and_then(|state| state.waiting.as_ref()?.reason.clone());
+        let waiting = current(pod).and_then(|state| state.waiting.as_ref()?.reason.clone());
         let reason = waiting.filter(|reason| STUCK.contains(&reason.as_str()));
         let reason = reason.or(enforced.reason.clone()).or(Some("NotEnforced".into()));
         return told(&reason, &enforced.message);
@@ -51,8 +53,11 @@ pub(crate) fn failure(pod: &Pod) -> Option<(String, String)> {
     if phase(pod) == Some("Failed") && status.reason.is_some() {
         return told(&status.reason, &status.message);
     }
-    let state = container(pod)?;
+    let state = current(pod)?;
     match (&state.waiting, &state.terminated) {
+        (Some(waiting), _) if waiting.message.as_ref().is_some_and(|it| it.contains(THROTTLED)) => {
+            None
+        }
         (Some(waiting), _) if STUCK.contains(&waiting.reason.as_deref()?) => {
             told(&waiting.reason, &waiting.message)
         }
@@ -92,6 +97,19 @@ fn phase(pod: &Pod) -> Option<&str> {
 
 pub(crate) fn container(pod: &Pod) -> Option<&ContainerState> {
     pod.status.as_ref()?.container_statuses.as_ref()?.first()?.state.as_ref()
+}
+
+/// The state of its init container.
+pub(crate) fn barrier(pod: &Pod) -> Option<&ContainerState> {
+    pod.status.as_ref()?.init_container_statuses.as_ref()?.first()?.state.as_ref()
+}
+
+/// The barrier's state until that has been passed, and then the sandbox container's.
+fn current(pod: &Pod) -> Option<&ContainerState> {
+    let is_ahead = |state: &&ContainerState| {
+        state.terminated.as_ref().is_none_or(|ended| ended.exit_code != 0)
+    };
+    barrier(pod).filter(is_ahead).or_else(|| container(pod))
 }
 
 pub(crate) fn is_ready(pod: &Pod) -> bool {

@@ -170,6 +170,25 @@ fn a_request_of_the_operators_is_kept_up_to_the_limit() {
 }
 
 #[test]
+fn with_tenants_only_the_operator_s_setting_spares_a_pull_and_only_in_its_namespace() {
+    let given = json!({"spec": {
+        "containers": [{"name": "main", "image": "a", "imagePullPolicy": "IfNotPresent"}],
+        "volumes": [{"name": "v", "image": {"reference": "b"}}],
+    }});
+    let policies = |namespace, setting: Option<&str>| {
+        let tenants = [("acme".to_owned(), "theirs".to_owned())].into();
+        let settings =
+            Settings { tenants, image_pull_policy: setting.map(Into::into), ..settings() };
+        let pod = build(&read(&given).expect("a template"), "id", namespace, &settings);
+        let spec = json!(pod.expect("a pod").spec);
+        json!([spec["containers"][0]["imagePullPolicy"], spec["volumes"][0]["image"]["pullPolicy"]])
+    };
+    assert_eq!(policies("theirs", Some("Never")), json!(["Always", "Always"]));
+    assert_eq!(policies("boxes", None), json!(["Always", "Always"]));
+    assert_eq!(policies("boxes", Some("Never")), json!(["IfNotPresent", null]));
+}
+
+#[test]
 fn a_status_tells_available_from_waiting_from_failed() {
     let verdict = |status: Value| {
         let pod: Pod = serde_json::from_value(json!({"status": status})).expect("a pod");
@@ -182,6 +201,12 @@ fn a_status_tells_available_from_waiting_from_failed() {
     assert_eq!(verdict(json!({"phase": "Running"})), (false, false, None));
     assert_eq!(verdict(waiting("ContainerCreating")), (false, false, None));
     assert_eq!(verdict(waiting("ErrImagePull")), (false, false, Some("ErrImagePull".into())));
+    let barrier = |state| json!({"initContainerStatuses": [{"state": state}]});
+    let pull =
+        |message| barrier(json!({"waiting": {"reason": "ErrImagePull", "message": message}}));
+    assert_eq!(verdict(pull("not found")), (false, false, Some("ErrImagePull".into())));
+    assert_eq!(verdict(pull("pull QPS exceeded")), (false, false, None));
+    assert_eq!(verdict(barrier(json!({"terminated": {"exitCode": 0}}))), (false, false, None));
     assert_eq!(
         verdict(json!({"conditions": gate("False")})),
         (false, true, Some("NoAgent".into()))

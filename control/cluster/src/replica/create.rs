@@ -222,9 +222,7 @@ fn pull_secret(
     spec.image_pull_secrets
         .get_or_insert_default()
         .push(LocalObjectReference { name: name.clone() });
-    spec.containers
-        .iter_mut()
-        .for_each(|container| container.image_pull_policy = Some("Always".into()));
+    pod::pulls::always(spec);
     let host = image.split_once('/').map(|(first, _)| first);
     // A name with no host is the default registry's. The Secret serves this one pull only.
     let host =

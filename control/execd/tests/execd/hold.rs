@@ -2,11 +2,13 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde_json::json;
 
-use crate::harness::{Execd, assert_goes_away, eventually};
+use crate::harness::{EXECD, Execd, assert_goes_away, eventually};
 
 const START: &str = "/sandgate/start";
 
@@ -18,6 +20,19 @@ fn a_held_execd_answers_only_ping_and_ends_on_sigterm() {
     execd.call("GET", "/sandgate/tunnel/80").assert_error(409, "not been started");
     kill(execd.pid(), Signal::SIGTERM).unwrap();
     assert_eq!(execd.exit_code(), 143);
+}
+
+#[test]
+fn a_barrier_passes_only_when_its_file_appears() {
+    let scratch = tempfile::tempdir().unwrap();
+    let file = scratch.path().join("lifted");
+    let wait = || Command::new(EXECD).arg("--wait-for").arg(&file).spawn().unwrap();
+    let (mut stopped, mut lifted) = (wait(), wait());
+    kill(Pid::from_raw(stopped.id().cast_signed()), Signal::SIGTERM).unwrap();
+    assert!(!stopped.wait().unwrap().success());
+    assert!(lifted.try_wait().unwrap().is_none());
+    fs::write(&file, "").unwrap();
+    assert!(lifted.wait().unwrap().success());
 }
 
 #[test]

@@ -10,7 +10,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Place, SECRET_DIR};
+use super::{Place, SECRET_DIR, barrier::WAIT_FLAG};
 use crate::local::cgroup::Cgroup;
 
 /// Below the root of a hierarchy. A node that is itself a container has more than the usual three.
@@ -23,6 +23,13 @@ pub struct Finder {
 }
 
 pub struct PodCgroup(PathBuf);
+
+/// Which of a pod's containers is meant. execd is the first process of both.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Barrier,
+    Sandbox,
+}
 
 impl Finder {
     /// With `everywhere`, it also looks beyond the places where other pods are, which takes longer.
@@ -49,7 +56,7 @@ impl Finder {
 
 impl PodCgroup {
     /// Until execd has been told its entrypoint, it is the only process that can look like this.
-    pub fn execd(&self) -> Option<Place> {
+    pub fn execd(&self, stage: Stage) -> Option<Place> {
         let is_execd = |place: &Place| {
             let program = fs::read_link(format!("/proc/{}/exe", place.pid));
             let status = || fs::read_to_string(format!("/proc/{}/status", place.pid));
@@ -57,6 +64,7 @@ impl PodCgroup {
                 && status().is_ok_and(|text| {
                     text.lines().any(|line| line.starts_with("NSpid:") && line.ends_with("\t1"))
                 })
+                && Stage::of(place.pid) == Some(stage)
         };
         self.processes().find(is_execd).map(|place| Place { is_execd: true, ..place })
     }
@@ -80,6 +88,15 @@ impl PodCgroup {
             let pids = Cgroup::at(&cgroup).pids().into_iter();
             pids.map(move |pid| Place { pid, cgroup: cgroup.clone(), is_execd: false })
         })
+    }
+}
+
+impl Stage {
+    /// `None` while the process is starting or ending, when it shows no arguments.
+    fn of(execd: i32) -> Option<Self> {
+        let words = fs::read_to_string(format!("/proc/{execd}/cmdline")).ok()?;
+        let is_waiting = words.split('\0').nth(1)? == WAIT_FLAG;
+        Some(if is_waiting { Self::Barrier } else { Self::Sandbox })
     }
 }
 

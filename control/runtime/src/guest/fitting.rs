@@ -17,6 +17,7 @@ use crate::{
     docker::{files::Files, process::Root},
     execd,
     local::cgroup::Cgroup,
+    target::Survey,
     trust::{self, Patch},
 };
 
@@ -74,13 +75,32 @@ impl Fitter {
         Ok(variables)
     }
 
+    /// Refuses `targets` that the links of the container's image lead to a reserved path. It blocks.
+    pub fn check_targets(&self, container: &Container, targets: &[PathBuf]) -> Result<(), Error> {
+        if !container.place.is_execd {
+            return Ok(());
+        }
+        let root = container.process.root(&self.execd)?;
+        let image = image_path(&root);
+        // Nothing is written to the layer.
+        let patch = Patch { image: &image, layer: &image };
+        let landing = |target: &Path| {
+            patch
+                .resolve(target)
+                .map_or_else(|| target.to_owned(), |real| Path::new("/").join(real))
+        };
+        let execd_dir = landing(Path::new(execd::DIR));
+        let survey = Survey { landings: Vec::new(), execd_dir, others: Vec::new() };
+        targets.iter().try_for_each(|target| survey.check_landing(target, &landing(target)))
+    }
+
     fn lay_over(&self, root: &Root, home: Option<&String>) -> io::Result<()> {
         let stage = self.stage.lock();
         if stage.exists() {
             fs::remove_dir_all(&*stage)?;
         }
         fs::create_dir(&*stage)?;
-        let image = PathBuf::from(format!("/proc/self/fd/{}/.", root.files.as_raw_fd()));
+        let image = image_path(root);
         trust::install(&self.roots, &image, &stage)?;
         let patch = Patch { image: &image, layer: &stage };
         directories::provide_usual(&patch, root.user, home.map(String::as_str))?;
@@ -88,6 +108,10 @@ impl Fitter {
         drop(stage);
         files.write(&root.files)
     }
+}
+
+fn image_path(root: &Root) -> PathBuf {
+    format!("/proc/self/fd/{}/.", root.files.as_raw_fd()).into()
 }
 
 /// Java and browsers read no variable, and do without.

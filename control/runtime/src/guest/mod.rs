@@ -1,6 +1,7 @@
 //! Containers that a kubelet runs. They are found, fitted and frozen through `/proc` and their
 //! cgroups, so it does not matter which container runtime the node has.
 
+mod barrier;
 mod cgroups;
 mod fitting;
 
@@ -11,7 +12,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use cgroups::{Finder, PodCgroup};
+pub use barrier::{Barriers, barrier_command};
+pub use cgroups::{Finder, PodCgroup, Stage};
 pub use fitting::Fitter;
 use rustix::process::{Signal, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
