@@ -12,6 +12,7 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
+use ipnet::IpNet;
 use parking_lot::Mutex;
 use sandgate_ebpf::{Datapath, Events, Links, LostEvents, PROXY_PORT, Table};
 use sandgate_policies::{Cidr, Node, Policy};
@@ -19,6 +20,7 @@ use socket2::SockRef;
 use tokio::{
     net::{TcpSocket, TcpStream},
     runtime::Handle,
+    sync::watch,
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -36,14 +38,25 @@ use crate::{
 const NAMES_DIR: &str = "names";
 /// A pod's veth outlives its sandbox, and its pins must then be found and removed.
 const SWEEP_PERIOD: Duration = Duration::from_secs(30);
+const UNENFORCEABLE: &str = "the policy cannot be enforced";
 
 /// Who makes the sandboxes' links.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default)]
 pub enum Wiring {
     #[default]
     Own,
     /// Each namespace has one veth already, whose other end is on the node.
-    Cni,
+    Cni {
+        /// The cluster's Services, pods and nodes. They are closed as private addresses are.
+        cluster: watch::Receiver<Vec<IpNet>>,
+    },
+}
+
+/// The addresses that a [`Node`] is made from, and that can change.
+#[derive(Clone, PartialEq, Eq)]
+struct Addresses {
+    own: Vec<IpAddr>,
+    cluster: Vec<IpNet>,
 }
 
 pub struct Settings {
@@ -96,7 +109,7 @@ impl Egress {
         let watch = AddressWatch::open().context("watch the node's addresses")?;
         unblock(move || {
             let (dir, fresh) =
-                (settings.dir.clone(), survivors.is_empty() && settings.wiring == Wiring::Own);
+                (settings.dir.clone(), survivors.is_empty() && !settings.wiring.is_cni());
             let started = Self::assemble(settings, authority, survivors, sink, watch);
             if started.is_err() && fresh {
                 let _ = network::dismantle(&dir);
@@ -175,7 +188,9 @@ impl Egress {
         self.stop.cancel();
         self.tasks.close();
         self.tasks.wait().await;
-        if !self.registry.load().is_empty() {
+        // A pod can outlive its sandbox, and only its pins keep it closed.
+        let has_pods = || self.network.sweep().map_or(true, |veths| !veths.is_empty());
+        if !self.registry.load().is_empty() || self.settings.wiring.is_cni() && has_pods() {
             return Ok(());
         }
         let dir = self.settings.dir.clone();
@@ -191,7 +206,7 @@ impl Egress {
     ) -> Result<(Arc<Self>, Adopted), Error> {
         let network = Network::open(&settings, !survivors.is_empty())?;
 
-        let addresses = network::node::addresses().context("read the node's addresses")?;
+        let addresses = Addresses::read(&settings.wiring)?;
         let (datapath, links, events) = sandgate_ebpf::load(
             network.uplink_ifindex,
             settings.quota.into(),
@@ -222,7 +237,7 @@ impl Egress {
             let rules =
                 egress.compile_now(survivors.remove(&id).unwrap_or_default()).or_else(|error| {
                     tracing::warn!(sandbox = id, "denying everything: {error}");
-                    egress.compile_now(Grants::closed("the policy cannot be enforced"))
+                    egress.compile_now(Grants::closed(UNENFORCEABLE))
                 })?;
             let sandbox = egress.register(&id, port);
             let _none_open = egress.enforce(&sandbox, rules)?;
@@ -234,7 +249,7 @@ impl Egress {
         egress.listen(&authority).context("listen in the edge namespace")?;
         egress.follow_events(events);
         egress.spawn(egress.clone().follow_addresses(watch, addresses));
-        if egress.settings.wiring == Wiring::Cni {
+        if egress.settings.wiring.is_cni() {
             egress.spawn(egress.clone().sweep());
         }
         Ok((egress, adopted))
@@ -297,10 +312,14 @@ impl Egress {
         });
     }
 
-    /// An address that the node gains is closed to every sandbox from then on.
-    async fn follow_addresses(self: Arc<Self>, mut watch: AddressWatch, mut known: Vec<IpAddr>) {
+    /// An address that the node or its cluster gains is closed to every sandbox from then on.
+    async fn follow_addresses(self: Arc<Self>, mut watch: AddressWatch, mut known: Addresses) {
+        let mut wiring = self.settings.wiring.clone();
         loop {
-            watch.changed().await;
+            tokio::select! {
+                () = watch.changed() => {}
+                () = wiring.cluster_changed() => {}
+            }
             loop {
                 let (egress, before) = (self.clone(), known.clone());
                 match unblock(move || egress.refresh_node(&before)).await {
@@ -318,14 +337,24 @@ impl Egress {
         Rules::compile(grants, self.node.load_full(), self.settings.upstream_proxy.is_some())
     }
 
-    fn refresh_node(&self, known: &[IpAddr]) -> Result<Vec<IpAddr>, Error> {
-        let addresses = network::node::addresses().context("read the node's addresses")?;
-        if addresses != known {
-            self.node.store(describe_node(&self.settings, &self.network, &addresses));
-            for sandbox in self.registry.load_full().values() {
-                let _closing = sandbox.enforce(None, |current| self.on_this_node(current))?;
-            }
+    /// Tries every sandbox, so that the failure of one leaves no other open.
+    fn refresh_node(&self, known: &Addresses) -> Result<Addresses, Error> {
+        let addresses = Addresses::read(&self.settings.wiring)?;
+        if addresses == *known {
+            return Ok(addresses);
         }
+        self.node.store(describe_node(&self.settings, &self.network, &addresses));
+        let refresh = |sandbox: &Arc<Sandbox>| {
+            let next = |current: &Policy| {
+                self.on_this_node(current).or_else(|error| {
+                    tracing::warn!(sandbox = sandbox.id, "denying everything: {error}");
+                    let closed = self.compile_now(Grants::closed(UNENFORCEABLE))?;
+                    Ok((closed.policy, closed.table))
+                })
+            };
+            sandbox.enforce(None, next).map(drop)
+        };
+        self.registry.load_full().values().map(refresh).fold(Ok(()), Result::and)?;
         Ok(addresses)
     }
 
@@ -376,10 +405,37 @@ impl Egress {
     }
 }
 
-fn describe_node(settings: &Settings, network: &Network, addresses: &[IpAddr]) -> Arc<Node> {
-    let own = addresses.iter().map(|address| (*address).into()).chain(network.subnets());
+impl Wiring {
+    pub(crate) fn is_cni(&self) -> bool {
+        matches!(self, Self::Cni { .. })
+    }
+
+    async fn cluster_changed(&mut self) {
+        if let Self::Cni { cluster } = self
+            && cluster.changed().await.is_ok()
+        {
+            return;
+        }
+        std::future::pending().await
+    }
+}
+
+impl Addresses {
+    fn read(wiring: &Wiring) -> Result<Self, Error> {
+        let own = network::node::addresses().context("read the node's addresses")?;
+        let cluster = match wiring {
+            Wiring::Own => Vec::new(),
+            Wiring::Cni { cluster } => cluster.borrow().clone(),
+        };
+        Ok(Self { own, cluster })
+    }
+}
+
+fn describe_node(settings: &Settings, network: &Network, addresses: &Addresses) -> Arc<Node> {
+    let own = addresses.own.iter().map(|address| (*address).into()).chain(network.subnets());
     let listed = settings.internal.iter().map(|cidr| cidr.net());
-    Arc::new(Node::new(own.chain(listed), &settings.allow_internal))
+    let node = Node::new(own.chain(listed), &settings.allow_internal);
+    Arc::new(node.with_private(&addresses.cluster))
 }
 
 fn prune_journals(settings: &Settings, keep: &HashMap<String, Port>) -> io::Result<()> {

@@ -20,6 +20,7 @@ pub struct Cidr(IpNet);
 #[derive(Debug)]
 pub struct Node {
     closed: JointPrefixMap<IpNet, Reach>,
+    private: JointPrefixMap<IpNet, ()>,
     allow_internal: JointPrefixMap<IpNet, ()>,
 }
 
@@ -75,8 +76,25 @@ impl Node {
         let internal = INTERNAL.iter().copied().chain(own);
         Self {
             closed: private.chain(internal.map(|net| (net.trunc(), Reach::Internal))).collect(),
+            private: PRIVATE.iter().map(|net| (*net, ())).collect(),
             allow_internal: allow_internal.iter().map(|cidr| (cidr.0, ())).collect(),
         }
+    }
+
+    /// Counts `ranges` as private too, wherever they are not internal.
+    pub fn with_private(mut self, ranges: &[IpNet]) -> Self {
+        for net in ranges.iter().map(IpNet::trunc) {
+            self.private.insert(net, ());
+            if self.closed.get(&net).is_none() {
+                self.closed.insert(net, Reach::Private);
+            }
+        }
+        self
+    }
+
+    /// Whether `net` lies wholly inside a range that is private on this node.
+    pub fn is_private(&self, net: IpNet) -> bool {
+        self.private.get_lpm(&net).is_some()
     }
 
     pub(crate) fn reach(&self, net: IpNet) -> Reach {

@@ -96,7 +96,7 @@ impl Policy {
         match self.node.reach(net) {
             Reach::Public => true,
             Reach::Internal => false,
-            Reach::Private => self.layers.iter().any(|layer| layer.may_open(net)),
+            Reach::Private => self.layers.iter().any(|layer| layer.may_open(net, &self.node)),
         }
     }
 }

@@ -6,8 +6,8 @@ use prefix_trie::joint::JointPrefixMap;
 use smallvec::SmallVec;
 
 use crate::{
-    Action, Flow, Host, HostPattern, Invalid, MAX_TARGETS, PortSet, Protocol, Target, Verdict,
-    address,
+    Action, Flow, Host, HostPattern, Invalid, MAX_TARGETS, Node, PortSet, Protocol, Target,
+    Verdict,
     rule::{Rule, Targets},
 };
 
@@ -167,10 +167,10 @@ impl Layer {
     }
 
     /// Whether a rule that fits the flow names its private address on purpose.
-    pub(crate) fn opens_private(&self, flow: &Flow, net: IpNet) -> bool {
+    pub(crate) fn opens_private(&self, flow: &Flow, net: IpNet, node: &Node) -> bool {
         let allows = |rule: &Rule| rule.action == Action::Allow && rule.applies(flow);
         let named = || {
-            (self.cidrs.cover(&net).filter(|(cidr, _)| address::is_private(*cidr)))
+            (self.cidrs.cover(&net).filter(|(cidr, _)| node.is_private(*cidr)))
                 .any(|(_, list)| list.iter().any(|at| allows(&self.rules[*at])))
         };
         let flagged =
@@ -179,8 +179,8 @@ impl Layer {
     }
 
     /// Whether some flow to the private range `net` could pass [`Self::opens_private`].
-    pub(crate) fn may_open(&self, net: IpNet) -> bool {
-        self.has_private_rule || self.cidrs.cover(&net).any(|(cidr, _)| address::is_private(cidr))
+    pub(crate) fn may_open(&self, net: IpNet, node: &Node) -> bool {
+        self.has_private_rule || self.cidrs.cover(&net).any(|(cidr, _)| node.is_private(cidr))
     }
 
     /// The rules whose target covers `host` or `net`.

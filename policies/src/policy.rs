@@ -123,7 +123,9 @@ impl Policy {
         let layers = || self.layers.iter();
         match self.node.reach(net) {
             Reach::Public => None,
-            Reach::Private if layers().any(|layer| layer.opens_private(flow, net)) => None,
+            Reach::Private if layers().any(|layer| layer.opens_private(flow, net, &self.node)) => {
+                None
+            }
             Reach::Private if layers().any(|layer| layer.may_open_private()) => {
                 Some(Verdict::deny(PRIVATE))
             }

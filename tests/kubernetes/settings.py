@@ -1,7 +1,7 @@
 """What the chart is installed with, besides the lab's own values."""
 
 ACME_KEY, GLOBEX_KEY = "the-key-of-the-tenant-acme", "the-key-of-the-tenant-globex"
-SERVICE = "web.shop.svc.cluster.local"
+SERVICE, SERVICE_ADDRESS = "web.shop.svc.cluster.local", "192.0.2.15"
 VALUES = {
     "config": {
         "tenant": [

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from conformance.checks import serve
-from kubernetes.settings import SERVICE
+from kubernetes.settings import SERVICE, SERVICE_ADDRESS
 from lab.cluster import core
 from lab.cluster_control import APISERVER_SERVICE
 from lab.node import GATEWAY
@@ -22,7 +22,7 @@ def shop(shared_platform, world):
     pod = core("Pod", "shop", "web", spec={"containers": [container]})
     pod["metadata"]["labels"] = {"app": "web"}
     pod["spec"]["terminationGracePeriodSeconds"] = 1
-    service = {"clusterIP": "10.96.0.80", "selector": {"app": "web"}, "ports": [{"port": 80}]}
+    service = {"clusterIP": SERVICE_ADDRESS, "selector": {"app": "web"}, "ports": [{"port": 80}]}
     cluster.apply(core("Namespace", "", "shop"), core("Service", "shop", "web", spec=service))
     cluster.wait("an account", lambda: cluster.get("serviceaccounts", "shop", "default"))
     cluster.apply(pod)
@@ -88,6 +88,8 @@ def test_default_allow_reaches_nothing_of_the_cluster(either_node, create_on, no
     assert sandbox.fetch("https://example.com")["server"] == SITE
     for address, port in [
         (APISERVER_SERVICE, 443),
+        (SERVICE_ADDRESS, 80),
+        (node.address, 10250),
         (either_node.address, 10250),
         (either_node.address, 28893),
         (release.pods("api")[0]["status"]["podIP"], 8080),
@@ -98,7 +100,8 @@ def test_default_allow_reaches_nothing_of_the_cluster(either_node, create_on, no
 
 
 def test_a_service_is_found_through_the_search_domains(either_node, create_on, shop, world):
-    sandbox = create_on(either_node, allow(SERVICE), allow("10.96.0.80"), allow("allowed.example"))
+    rules = map(allow, [SERVICE, SERVICE_ADDRESS, "allowed.example"])
+    sandbox = create_on(either_node, *rules)
     asked = len(world.zone.queries)
     for name in [SERVICE, "web.shop.svc", "web.shop"]:
         assert sandbox.output(f"curl -fsS --max-time 10 {name}") == "for sale"

@@ -1,12 +1,19 @@
 """Any replica gives the same answer, about any node."""
 
 import json
+import os
+import signal
+import socket
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 from conformance.checks import serve
 from gateway_support import FORMS, Route
+from lab.network import sh
 from lab.node import API
 from support import allow, client, eventually
+
+ETH_P_ALL, SO_RCVBUFFORCE = 3, 33
 
 
 def on_every_gateway(release, route):
@@ -29,8 +36,71 @@ def test_a_link_works_on_every_gateway_until_it_is_revoked(release, routed_node,
     assert statuses(Route(Route.of(sandbox, "path").url)) == [401] * 2
 
     api.delete(f"/sandboxes/{sandbox.id}/links").raise_for_status()
-    eventually(lambda: all(statuses(link) == [401] * 2 for link in links), 60)
+    assert [statuses(link) for link in links] == [[401] * 2] * len(links)
     assert statuses(Route.signed(sandbox, "path")) == [200] * 2
+
+
+@contextmanager
+def without_watches(cluster, pod):
+    """The pod hears nothing from the apiserver meanwhile."""
+    enter = ["nsenter", f"--net=/proc/{cluster.pid(pod)}/ns/net"]
+    rule = "chain in { type filter hook input priority 0; tcp sport 443 drop; }"
+    sh(*enter, "nft", "-f", "-", stdin=f"table inet stalled {{\n{rule}\n}}\n")
+    try:
+        yield
+    finally:
+        sh(*enter, "nft", "delete table inet stalled")
+
+
+def test_a_revocation_is_acknowledged_only_once_every_gateway_has_it(
+    cluster, release, sandboxes, api
+):
+    sandbox = sandboxes.create(secure_access=True)
+    serve(sandbox, "hello")
+    link, links = Route.signed(sandbox, "path"), f"/sandboxes/{sandbox.id}/links"
+    assert [reply.text for reply in on_every_gateway(release, link)] == ["hello"] * 2
+    gateway = release.pods("gateway")[0]
+    with without_watches(cluster, gateway):
+        assert api.delete(links).status_code == 204
+        assert [reply.status_code for reply in on_every_gateway(release, link)] == [401] * 2
+
+    pid = cluster.pid(gateway)
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        reply = api.delete(links)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert (reply.status_code, gateway["metadata"]["name"] in reply.text) == (503, True)
+    assert api.delete(links).status_code == 204
+
+
+def test_nothing_of_a_request_can_be_read_between_nodes(routed_node, create_on, api):
+    with capture_bytes(routed_node) as seen:
+        sandbox = create_on(routed_node)
+        serve(sandbox, "a reply in the clear")
+        assert Route.of(sandbox, "path").get().text == "a reply in the clear"
+        proxied = api.get(f"http://{API}/v1/sandboxes/{sandbox.id}/proxy/8000/")
+        assert proxied.text == "a reply in the clear"
+    [token] = Route.of(sandbox, "path", 44772).headers.values()
+    assert len(seen) > 1000
+    for text in [token, "a reply in the clear", "httpd -p", "HTTP/1.1 200"]:
+        assert text.encode() not in seen
+
+
+@contextmanager
+def capture_bytes(node):
+    """Yields an array that, after the block, holds all that crossed the node's link."""
+    with node.world.namespace.entered():
+        tap = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM)
+        tap.bind((node.link, ETH_P_ALL))
+    tap.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 64 << 20)
+    seen = bytearray()
+    with tap:
+        yield seen
+        tap.setblocking(False)
+        with suppress(BlockingIOError):
+            while True:
+                seen += tap.recv(65536)
 
 
 def test_the_api_s_own_proxy_reaches_another_node(routed_node, create_on, api):

@@ -16,7 +16,8 @@ import trustme
 from lab.node import Node
 
 TOOLS = Path(os.environ.get("SANDGATE_KUBERNETES", Path(__file__).parents[2] / "target/kubernetes"))
-SERVICES, APISERVER_SERVICE, DNS_SERVICE = "10.96.0.0/16", "10.96.0.1", "10.96.0.10"
+SERVICES, APISERVER_SERVICE, DNS_SERVICE = "192.0.2.0/25", "192.0.2.1", "192.0.2.10"
+"""They count as public addresses, as GKE's do."""
 AUDIT = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",
@@ -76,7 +77,7 @@ class ControlPlane:
             "--pvclaimbinder-sync-period=1s",
         )
 
-    def start_apiserver(self) -> None:
+    def start_apiserver(self, *flags: str) -> None:
         identity, accounts = self.directory / "apiserver.pem", self.directory / "accounts.key"
         self._spawn(
             "kube-apiserver",
@@ -98,6 +99,7 @@ class ControlPlane:
             "--allow-privileged",
             f"--audit-policy-file={self.directory}/audit.yml",
             f"--audit-log-path={self.audit_log}",
+            *flags,
         )
         self.wait("the apiserver", self._is_ready)
 

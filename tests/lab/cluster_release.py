@@ -87,9 +87,13 @@ class Release:
         headers = {"OPEN-SANDBOX-API-KEY": self.key}
         return httpx.Client(base_url=f"http://{API}/v1", headers=headers, timeout=120, verify=False)
 
-    def start_agent(self, worker: Worker) -> None:
+    def schedule_agent(self, worker: Worker) -> None:
+        """It need not become ready."""
         self._label(worker, "yes")
         self.cluster.wait("an agent", lambda: self.pods("agent", worker))
+
+    def start_agent(self, worker: Worker) -> None:
+        self.schedule_agent(worker)
         self.settle()
 
     def stop_agent(self, worker: Worker, how: signal.Signals = signal.SIGTERM) -> None:

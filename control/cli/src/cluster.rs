@@ -11,10 +11,7 @@ use anyhow::Context;
 use clap::Subcommand;
 use prometheus_client::registry::Registry;
 use sandgate_cluster::{AgentParts, ReplicaParts};
-use sandgate_egress::{
-    Wiring,
-    log::{self, FlowLog},
-};
+use sandgate_egress::log::{self, FlowLog};
 use sandgate_gateway::Gateway;
 use sandgate_server::{Catalog, Store, open_authority};
 use tokio::signal::unix::{SignalKind, signal};
@@ -93,7 +90,6 @@ async fn agent((config, kubernetes): (Config, Kubernetes)) -> anyhow::Result<()>
         sandboxes: config.sandboxes,
         egress: sandgate_egress::Settings {
             dir: dir.join("network"),
-            wiring: Wiring::Cni,
             workers: workers::start()?,
             ..config.egress
         },

@@ -1,4 +1,7 @@
-//! HTTP/2 over TLS between replicas and agents, under the cluster's own authority.
+//! HTTP over TLS between replicas and agents, under the cluster's own authority.
+//!
+//! Calls share one HTTP/2 connection to each peer. A tunnel upgrades an HTTP/1.1 connection of its
+//! own, so that a sandbox's traffic can neither delay a call nor use up its streams.
 
 use std::{collections::HashMap, io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -10,7 +13,10 @@ use axum::{
 use bytes::Bytes;
 use http::{Request, Response, header};
 use http_body_util::Full;
-use hyper::{client::conn::http2::SendRequest, server::conn::http2};
+use hyper::{
+    client::conn::http2::SendRequest,
+    server::conn::{http1, http2},
+};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     service::TowerToHyperService,
@@ -24,11 +30,12 @@ use rustls::{
     version::TLS13,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     net::{TcpListener, TcpStream},
     time::timeout,
 };
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
@@ -40,6 +47,10 @@ const CONNECT_TIME: Duration = Duration::from_secs(5);
 /// How long a silent peer is trusted, and then how long its answer to a ping may take.
 const PING: Duration = Duration::from_secs(10);
 const DRAIN_TIME: Duration = Duration::from_secs(5);
+/// A peer's node can vanish, and would leave its tunnels open for good.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
+/// In ALPN. A connection that names no protocol speaks HTTP/2.
+const HTTP1: &[u8] = b"http/1.1";
 const MAX_STREAMS: u32 = 10_000;
 pub(crate) const MAX_MESSAGE: usize = 64 << 20;
 
@@ -54,7 +65,8 @@ pub(crate) struct Identity {
 
 /// Keeps one connection to each peer.
 pub(crate) struct Caller {
-    connector: TlsConnector,
+    http2: TlsConnector,
+    http1: TlsConnector,
     open: Mutex<HashMap<(SocketAddr, String), Sender>>,
 }
 
@@ -73,7 +85,10 @@ impl Caller {
             Some((chain, key)) => config.with_client_auth_cert(chain, key)?,
             None => config.with_no_client_auth(),
         };
-        Ok(Self { connector: Arc::new(config).into(), open: Mutex::default() })
+        let mut http1 = config.clone();
+        http1.alpn_protocols = vec![HTTP1.to_vec()];
+        let [http2, http1] = [config, http1].map(|config| Arc::new(config).into());
+        Ok(Self { http2, http1, open: Mutex::default() })
     }
 
     /// `name` is what the peer's certificate must say. A request is never sent twice.
@@ -104,11 +119,22 @@ impl Caller {
         Ok(reply.map(Body::new))
     }
 
+    /// Sends `request` on a new HTTP/1.1 connection, which its reply may upgrade.
+    pub(crate) async fn send_alone(
+        &self,
+        address: SocketAddr,
+        name: &str,
+        request: Request<Body>,
+    ) -> io::Result<Response<Body>> {
+        let stream = TokioIo::new(dial(&self.http1, address, name).await?);
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(stream).await.map_err(io::Error::other)?;
+        tokio::spawn(connection.with_upgrades());
+        Ok(sender.send_request(request).await.map_err(io::Error::other)?.map(Body::new))
+    }
+
     async fn connect(&self, address: SocketAddr, name: &str) -> io::Result<Sender> {
-        let stream = TcpStream::connect(address).await?;
-        stream.set_nodelay(true)?;
-        let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
-        let stream = TokioIo::new(self.connector.connect(name, stream).await?);
+        let stream = TokioIo::new(dial(&self.http2, address, name).await?);
         let mut builder = hyper::client::conn::http2::Builder::new(TokioExecutor::new());
         builder.timer(TokioTimer::new()).keep_alive_interval(PING).keep_alive_timeout(PING);
         // A stream of flows that nobody reads must not use up the window of all the others.
@@ -139,7 +165,9 @@ impl Identity {
         let config = ServerConfig::builder_with_provider(provider().into())
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(verifier);
-        Ok(Arc::new(config.with_single_cert(chain, key)?).into())
+        let mut config = config.with_single_cert(chain, key)?;
+        config.alpn_protocols = vec![b"h2".to_vec(), HTTP1.to_vec()];
+        Ok(Arc::new(config).into())
     }
 }
 
@@ -153,11 +181,18 @@ pub(crate) async fn serve(
     while let Some((stream, _)) =
         shutdown.run_until_cancelled(Listener::accept(&mut listener)).await
     {
-        let _ = stream.set_nodelay(true);
+        let _ = tune(&stream);
         let (handshake, shutdown) = (acceptor.accept(stream), shutdown.clone());
         let service = TowerToHyperService::new(router.clone());
         connections.spawn(async move {
             let Ok(Ok(stream)) = timeout(CONNECT_TIME, handshake).await else { return };
+            if stream.get_ref().1.alpn_protocol() == Some(HTTP1) {
+                let mut builder = http1::Builder::new();
+                builder.timer(TokioTimer::new());
+                let connection = builder.serve_connection(TokioIo::new(stream), service);
+                shutdown.run_until_cancelled(connection.with_upgrades()).await;
+                return;
+            }
             let mut builder = http2::Builder::new(TokioExecutor::new());
             builder.timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS);
             builder.keep_alive_interval(3 * PING).keep_alive_timeout(PING);
@@ -197,6 +232,22 @@ pub(crate) async fn read<T: DeserializeOwned>(reply: Response<Body>) -> Answer<T
 #[expect(deprecated, reason = "ring is the one provider in this build")]
 pub(crate) fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
+}
+
+async fn dial(
+    connector: &TlsConnector,
+    address: SocketAddr,
+    name: &str,
+) -> io::Result<TlsStream<TcpStream>> {
+    let stream = TcpStream::connect(address).await?;
+    tune(&stream)?;
+    let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
+    connector.connect(name, stream).await
+}
+
+fn tune(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)
 }
 
 fn roots(authority: &[u8]) -> Result<RootCertStore, Error> {

@@ -79,10 +79,6 @@ impl Keys {
         Tokens { link_generation, ..Tokens::new(token("execd"), token("policy"), token("access")) }
     }
 
-    pub(crate) fn tunnel_key(&self, node: &str) -> Vec<u8> {
-        derive(&self.root, "tunnel", node).as_ref().to_vec()
-    }
-
     /// That of every API and gateway replica. No other is accepted from a client.
     pub(crate) fn replica(&self) -> Result<Identity, Error> {
         use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
@@ -94,7 +90,7 @@ impl Keys {
         Ok(Enrolment {
             identity: self.certify(&agent_name(node), vec![ExtendedKeyUsagePurpose::ServerAuth])?,
             vault_key: BASE64.encode(derive(&self.root, "vault", node).as_ref()),
-            tunnel_key: self.tunnel_key(node),
+            service_ranges: Vec::new(),
         })
     }
 

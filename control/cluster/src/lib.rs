@@ -19,6 +19,7 @@ mod names;
 mod node;
 mod pod;
 mod protocol;
+mod ranges;
 mod reconciler;
 mod records;
 mod replica;

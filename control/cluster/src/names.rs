@@ -1,10 +1,11 @@
 //! The labels and conditions by which the parts recognise each other's objects.
 
-/// Says what a pod is: [`SANDBOX`], [`AGENT`], [`API`] or `gateway`.
+/// Says what a pod is: [`SANDBOX`], [`AGENT`], [`API`] or [`GATEWAY`].
 pub(crate) const ROLE: &str = "sandgate.internal/role";
 pub(crate) const SANDBOX: &str = "sandbox";
 pub(crate) const AGENT: &str = "agent";
 pub(crate) const API: &str = "api";
+pub(crate) const GATEWAY: &str = "gateway";
 
 /// On a pod that a `Pool` made. It stays after a claim, which writes nothing to the pod.
 pub(crate) const POOL: &str = "sandgate.internal/pool";

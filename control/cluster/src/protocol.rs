@@ -3,6 +3,7 @@
 
 use std::{collections::BTreeMap, net::Ipv6Addr};
 
+use ipnet::IpNet;
 use sandgate_server::Start;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
@@ -13,10 +14,11 @@ use crate::{
     resources::{NodeReport, Sandbox, SandboxSpec},
 };
 
-/// On an API replica, for agents. The other three are an agent's.
+/// On an API replica, for agents.
 pub(crate) const HUB_PORT: u16 = 28890;
+/// On an agent and on a gateway, for replicas.
 pub(crate) const CONTROL_PORT: u16 = 28891;
-pub(crate) const TUNNEL_PORT: u16 = 28892;
+/// On an agent.
 pub(crate) const HEALTH_PORT: u16 = 28893;
 
 pub(crate) const API_NAME: &str = "api.sandgate.internal";
@@ -40,13 +42,23 @@ pub(crate) mod agent {
     pub(crate) const USAGE: &str = "/node/usage";
     /// Followed by `namespace.id`, and a path of its policy port.
     pub(crate) const POLICY: &str = "/node/policy";
+    /// Followed by `namespace.id` and a port.
+    pub(crate) const TUNNEL: &str = "/node/tunnel";
+}
+
+/// The route of a gateway.
+pub(crate) mod gateway {
+    /// Takes a `Sandbox`, and answers once its route is at least that new.
+    pub(crate) const PUBLISH: &str = "/gateway/publish";
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Enrolment {
     pub identity: Identity,
     pub vault_key: String,
-    pub tunnel_key: Vec<u8>,
+    /// Where the apiserver allocates Services, if it has no `ServiceCIDR` to say so.
+    #[serde(default)]
+    pub service_ranges: Vec<IpNet>,
 }
 
 /// Sealed, by the id of their sandbox.

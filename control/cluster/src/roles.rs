@@ -6,14 +6,14 @@ use prometheus_client::registry::Registry;
 use sandgate_gateway::{Gateway, Tls};
 use sandgate_server::{Catalog, FleetApi, Rulebook, serve_health};
 use tokio::{net::TcpListener, runtime::Handle};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
     Error, Settings, channel,
     directory::Directory,
     ingress::Ingress,
     keys::Keys,
-    protocol::{HUB_PORT, bind},
+    protocol::{CONTROL_PORT, HUB_PORT, bind},
     reconciler,
     replica::{Hub, PoolLevels, Replica},
 };
@@ -88,12 +88,19 @@ pub async fn run_gateway(
 ) -> Result<(), Error> {
     let ReplicaParts { cluster, sandboxes, catalog, gateway, metrics, listener } = parts;
     let client = crate::connect().await?;
+    // Before the first listing, so that a revocation which that misses waits here for us.
+    let control = bind(CONTROL_PORT).await?;
     let start = async {
         let keys = Keys::fetch(&client).await?;
         ingress(&client, keys, Arc::new(cluster), (sandboxes, catalog), gateway.clone()).await
     };
     let Some(ingress) = shutdown.run_until_cancelled(start).await else { return Ok(()) };
     let ingress = ingress?;
+    let keys = &ingress.directory.keys;
+    let acceptor = keys.replica()?.acceptor(Some(&keys.authority))?;
+    // It stops last, since links can be revoked while the gateway drains.
+    let control = channel::serve(control, acceptor, ingress.routes(), CancellationToken::new());
+    let _control = AbortOnDropHandle::new(tokio::spawn(control));
     tracing::info!("the gateway is ready");
     tokio::join!(
         gateway.serve(public, ingress, workers, shutdown.clone()),

@@ -1,122 +1,177 @@
-//! The only way into a pod: a connection to its node's agent, which dials the sandbox by its id.
-//! So a route that is out of date cannot reach the next owner of an address.
-//!
-//! The agent sends a nonce. The gateway sends the port, `namespace.id` with its length, and an HMAC
-//! of all of those. The agent answers with one byte, and from then on carries bytes unchanged.
+//! The only way into a pod: an upgraded connection of the channel to its node's agent, which dials
+//! the sandbox by its id. So a route that is out of date cannot reach the next owner of an address.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
-
-use axum::serve::Listener;
-use ring::{
-    digest::SHA256_OUTPUT_LEN,
-    hmac,
-    rand::{SystemRandom, generate},
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
 };
+
+use axum::{
+    body::Body,
+    response::{IntoResponse, Response},
+};
+use http::{Request, StatusCode, header};
+use hyper::upgrade::{self, Upgraded};
+use hyper_util::rt::TokioIo;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional_with_sizes},
+    io::copy_bidirectional_with_sizes,
     net::{TcpListener, TcpStream},
+    sync::Mutex,
     time::timeout,
 };
 
-const NONCE_BYTES: usize = 16;
-const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+use crate::{channel::Caller, protocol::agent};
+
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// The payload of one TLS record.
 const BUFFER: usize = 16 << 10;
-const CONNECTED: u8 = 0;
-const REFUSED: u8 = 1;
-const FAILED: u8 = 2;
+const PROTOCOL: &str = "tcp";
+/// Nothing listens on that port of the sandbox.
+const REFUSED: StatusCode = StatusCode::BAD_GATEWAY;
 
-pub(crate) async fn open(
-    agent: SocketAddr,
-    key: &[u8],
-    sandbox: &str,
-    port: u16,
-) -> io::Result<TcpStream> {
-    // To the gateway, a refusal means that nothing listens in the sandbox.
-    let mut stream = TcpStream::connect(agent).await.map_err(io::Error::other)?;
-    stream.set_nodelay(true)?;
-    let mut nonce = [0; NONCE_BYTES];
-    stream.read_exact(&mut nonce).await?;
-    let length = u8::try_from(sandbox.len()).map_err(io::Error::other)?;
-    let target = [&port.to_be_bytes()[..], &[length], sandbox.as_bytes()].concat();
-    let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), &[&nonce[..], &target].concat());
-    stream.write_all(&[&target, tag.as_ref()].concat()).await?;
-    match stream.read_u8().await? {
-        CONNECTED => Ok(stream),
-        REFUSED => Err(io::ErrorKind::ConnectionRefused.into()),
-        _ => Err(io::Error::other("the node's agent cannot reach the sandbox")),
+/// A gateway's side. pingora pools only streams that are TCP sockets, so each tunnel is handed over
+/// as one end of a loopback connection.
+pub(crate) struct Tunnels {
+    caller: Arc<Caller>,
+    /// Locked from a connect to its accept.
+    loopback: Mutex<TcpListener>,
+}
+
+impl Tunnels {
+    pub(crate) async fn new(caller: Arc<Caller>) -> io::Result<Self> {
+        Ok(Self { caller, loopback: TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?.into() })
+    }
+
+    /// `name` is what the agent's certificate must say, and `sandbox` is `namespace.id`.
+    pub(crate) async fn open(
+        &self,
+        agent: SocketAddr,
+        name: &str,
+        sandbox: &str,
+        port: u16,
+    ) -> io::Result<TcpStream> {
+        let request = Request::get(format!("{}/{sandbox}/{port}", agent::TUNNEL))
+            .header(header::HOST, name)
+            .header(header::CONNECTION, "upgrade")
+            .header(header::UPGRADE, PROTOCOL);
+        let request = request.body(Body::empty()).map_err(io::Error::other)?;
+        // The agent's own refusal must not read as the sandbox's.
+        let reply = self.caller.send_alone(agent, name, request).await.map_err(io::Error::other)?;
+        match reply.status() {
+            StatusCode::SWITCHING_PROTOCOLS => {}
+            REFUSED => return Err(io::ErrorKind::ConnectionRefused.into()),
+            _ => return Err(io::Error::other("the node's agent cannot reach the sandbox")),
+        }
+        let tunnel = upgrade::on(reply).await.map_err(io::Error::other)?;
+        let (near, far) = self.socket_pair().await.map_err(io::Error::other)?;
+        tokio::spawn(relay(tunnel, far));
+        Ok(near)
+    }
+
+    async fn socket_pair(&self) -> io::Result<(TcpStream, TcpStream)> {
+        let listener = self.loopback.lock().await;
+        let near = TcpStream::connect(listener.local_addr()?).await?;
+        loop {
+            // Any other is a stranger's, or was left by a dial that gave up.
+            let (far, peer) = listener.accept().await?;
+            if peer == near.local_addr()? {
+                far.set_nodelay(true)?;
+                return Ok((near, far));
+            }
+        }
     }
 }
 
-pub(crate) async fn serve<F: Future<Output = io::Result<TcpStream>> + Send>(
-    mut listener: TcpListener,
-    key: &[u8],
-    dial: impl Fn(String, u16) -> F + Send + Sync + 'static,
-) {
-    let shared = Arc::new((hmac::Key::new(hmac::HMAC_SHA256, key), dial));
-    loop {
-        let ((mut outer, _), shared) = (Listener::accept(&mut listener).await, shared.clone());
-        tokio::spawn(async move {
-            let (key, dial) = &*shared;
-            let (sandbox, port) = timeout(HANDSHAKE_TIME, admit(&mut outer, key)).await??;
-            let mut inner = match timeout(HANDSHAKE_TIME, dial(sandbox, port)).await? {
-                Ok(inner) => inner,
-                Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                    return outer.write_u8(REFUSED).await;
-                }
-                Err(_) => return outer.write_u8(FAILED).await,
-            };
-            outer.write_u8(CONNECTED).await?;
-            let carried =
-                copy_bidirectional_with_sizes(&mut outer, &mut inner, BUFFER, BUFFER).await;
-            // A reset must not look like an orderly end, or a cut reply would pass for a whole one.
-            carried.map(drop).or_else(|_| outer.set_zero_linger().and(inner.set_zero_linger()))
-        });
-    }
+/// An agent's side. `dial` connects to the sandbox.
+pub(crate) async fn accept(
+    request: Request<Body>,
+    dial: impl Future<Output = io::Result<TcpStream>>,
+) -> Response {
+    let socket = match timeout(DIAL_TIMEOUT, dial).await {
+        Ok(Ok(socket)) => socket,
+        Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
+            return REFUSED.into_response();
+        }
+        _ => return StatusCode::SERVICE_UNAVAILABLE.into_response(),
+    };
+    tokio::spawn(async move {
+        if let Ok(tunnel) = upgrade::on(request).await {
+            relay(tunnel, socket).await;
+        }
+    });
+    let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, PROTOCOL)];
+    (StatusCode::SWITCHING_PROTOCOLS, headers).into_response()
 }
 
-async fn admit(stream: &mut TcpStream, key: &hmac::Key) -> io::Result<(String, u16)> {
-    stream.set_nodelay(true)?;
-    // A gateway's node can vanish, and would leave its tunnels open for good.
-    socket2::SockRef::from(&*stream)
-        .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
-    let nonce: [u8; NONCE_BYTES] =
-        generate(&SystemRandom::new()).map_err(|_| io::ErrorKind::Other)?.expose();
-    stream.write_all(&nonce).await?;
-    let mut head = [0; 3];
-    stream.read_exact(&mut head).await?;
-    let mut rest = vec![0; usize::from(head[2]) + SHA256_OUTPUT_LEN];
-    stream.read_exact(&mut rest).await?;
-    let (sandbox, tag) = rest.split_at(head[2].into());
-    hmac::verify(key, &[&nonce[..], &head, sandbox].concat(), tag)
-        .map_err(|_| io::ErrorKind::PermissionDenied)?;
-    Ok((String::from_utf8_lossy(sandbox).into_owned(), u16::from_be_bytes([head[0], head[1]])))
+/// A reset must not look like an orderly end, or a cut reply would pass for a whole one. It crosses
+/// the tunnel as an end without TLS's `close_notify`, which the other side reads as an error.
+async fn relay(tunnel: Upgraded, mut socket: TcpStream) {
+    let mut tunnel = TokioIo::new(tunnel);
+    if copy_bidirectional_with_sizes(&mut tunnel, &mut socket, BUFFER, BUFFER).await.is_err() {
+        let _ = socket.set_zero_linger();
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use axum::Router;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio_util::sync::CancellationToken;
+
     use super::*;
+    use crate::{
+        channel,
+        keys::{Keys, agent_name},
+    };
+
+    /// An agent whose sandbox `a` has `service` on port 80.
+    async fn agent(keys: &Keys, service: SocketAddr) -> SocketAddr {
+        let router = Router::new().fallback(async move |request: Request<Body>| {
+            let target = request.uri().path()[agent::TUNNEL.len()..].to_owned();
+            let dial = async {
+                match target.as_str() {
+                    "/a/80" => TcpStream::connect(service).await,
+                    "/a/81" => Err(io::ErrorKind::ConnectionRefused.into()),
+                    _ => Err(io::ErrorKind::NotFound.into()),
+                }
+            };
+            accept(request, dial).await
+        });
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let acceptor = keys.enrol("node").unwrap().identity.acceptor(Some(&keys.authority));
+        tokio::spawn(channel::serve(listener, acceptor.unwrap(), router, CancellationToken::new()));
+        address
+    }
 
     #[tokio::test]
-    async fn only_the_node_s_key_opens_a_tunnel_and_a_refusal_is_told_from_a_failure() {
-        let (agent, service) = (TcpListener::bind("127.0.0.1:0"), TcpListener::bind("127.0.0.1:0"));
-        let (agent, service) = (agent.await.unwrap(), service.await.unwrap());
-        let (address, inside) = (agent.local_addr().unwrap(), service.local_addr().unwrap());
-        let dial = move |sandbox: String, port| async move {
-            match (sandbox.as_str(), port) {
-                ("a", 80) => TcpStream::connect(inside).await,
-                ("a", _) => Err(io::ErrorKind::ConnectionRefused.into()),
-                _ => Err(io::ErrorKind::NotFound.into()),
-            }
+    async fn only_a_replica_opens_a_tunnel_and_each_way_of_ending_is_kept() {
+        let keys = Keys::new(&[1; 32]).unwrap();
+        let service = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let agent = agent(&keys, service.local_addr().unwrap()).await;
+        let open = async |identity, sandbox, port| {
+            let caller = Arc::new(Caller::new(&keys.authority, identity).unwrap());
+            let tunnels = Tunnels::new(caller).await.unwrap();
+            let opened = tunnels.open(agent, &agent_name("node"), sandbox, port).await;
+            opened.map_err(|error| error.kind())
         };
-        tokio::spawn(async move { serve(agent, b"key", dial).await });
-        let failure =
-            async |key, sandbox, port| open(address, key, sandbox, port).await.unwrap_err().kind();
+        let replica = || keys.replica().ok();
 
-        assert_eq!(failure(b"yek", "a", 80).await, io::ErrorKind::UnexpectedEof);
-        assert_eq!(failure(b"key", "a", 81).await, io::ErrorKind::ConnectionRefused);
-        assert_eq!(failure(b"key", "b", 80).await, io::ErrorKind::Other);
-        let mut stream = open(address, b"key", "a", 80).await.unwrap();
-        service.accept().await.unwrap().0.write_u8(7).await.unwrap();
-        assert_eq!(stream.read_u8().await.unwrap(), 7);
+        assert_eq!(open(None, "a", 80).await.err(), Some(io::ErrorKind::Other));
+        assert_eq!(open(replica(), "a", 81).await.err(), Some(io::ErrorKind::ConnectionRefused));
+        assert_eq!(open(replica(), "b", 80).await.err(), Some(io::ErrorKind::Other));
+
+        let mut outside = open(replica(), "a", 80).await.unwrap();
+        let (mut inside, _) = service.accept().await.unwrap();
+        outside.shutdown().await.unwrap();
+        assert_eq!(inside.read(&mut [0]).await.unwrap(), 0);
+        inside.write_u8(7).await.unwrap();
+        assert_eq!(outside.read_u8().await.unwrap(), 7);
+
+        let mut outside = open(replica(), "a", 80).await.unwrap();
+        service.accept().await.unwrap().0.set_zero_linger().unwrap();
+        assert_eq!(outside.read_u8().await.unwrap_err().kind(), io::ErrorKind::ConnectionReset);
     }
 }

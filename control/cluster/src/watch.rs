@@ -15,7 +15,7 @@ use tokio::{sync::watch, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 /// The first and the longest pause after a failure. kube's own backoff grows to a minute.
-const RETRY: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(3));
+pub(crate) const RETRY: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(3));
 
 /// Each watch is renewed after this long, which is how a connection that died silently is noticed.
 pub(crate) const SECONDS: u32 = 20;

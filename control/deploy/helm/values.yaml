@@ -20,7 +20,7 @@ config:
   # gateway:
   #   public_address: gate.example.com    # Absent: the gateway's Service, within the cluster
   # egress:
-  #   internal: [198.51.100.0/24]         # Your nodes, pods and Services, if their addresses are public
+  #   internal: [198.51.100.0/24]         # Public addresses to close, besides the cluster's own
   #   default_policy: agent
   #   guardrail: guardrail.toml
   # pool:

@@ -37,6 +37,9 @@ pub trait Fleet: Send + Sync + 'static {
     /// Passes a request to the routes of [`node_routes`](crate::node_routes).
     async fn ask(&self, node: &str, request: Request<Bytes>) -> Result<Response<Body>, Error>;
 
+    /// Returns once every gateway follows the sandbox's record as it is now.
+    async fn sync_gateways(&self, id: &str) -> Result<(), Error>;
+
     fn pools(&self, tenant: Option<&str>) -> Vec<PoolLevel>;
 }
 

@@ -38,7 +38,7 @@ use sandgate_ebpf::{Direction, Interface, Links, PodLinks, Throttle};
 pub use subnet::SubnetChoice;
 use subnet::{Slots, Subnet};
 
-use crate::{Context, Error, Settings, Wiring};
+use crate::{Context, Error, Settings};
 
 const NAMESPACE_FILE: &str = "namespace";
 const PIN_DIR: &str = "pins";
@@ -97,7 +97,7 @@ impl Network {
     /// builds a new one.
     pub(crate) fn open(settings: &Settings, adopt: bool) -> Result<Self, Error> {
         let dir = &settings.dir;
-        if settings.wiring == Wiring::Cni {
+        if settings.wiring.is_cni() {
             return Self::open_for_pods(dir);
         }
         let adopted =

@@ -8,12 +8,12 @@ mod pods;
 mod routes;
 mod uplink;
 
-use std::{io, path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 
 use kube::{Client, ResourceExt, runtime::watcher};
 use ledger::Resources;
 use prometheus_client::registry::Registry;
-use sandgate_egress::{Authority, log::FlowLog};
+use sandgate_egress::{Authority, Wiring, log::FlowLog};
 use sandgate_gateway::Gateway;
 use sandgate_runtime::Limits;
 use sandgate_server::{Catalog, Lifecycle, Parts, Record, Start, Store, VaultKey, serve_health};
@@ -27,10 +27,10 @@ use crate::{
     keys::fetch_authority,
     names,
     node::{Pods, PodsSettings},
-    protocol::{CONTROL_PORT, Enrolment, HEALTH_PORT, TUNNEL_PORT, Vaults, bind, hub},
+    protocol::{CONTROL_PORT, Enrolment, HEALTH_PORT, Vaults, bind, hub},
+    ranges::Ranges,
     records,
     resources::{BatchSandbox, Sandbox},
-    tunnel,
     watch::Watched,
 };
 
@@ -39,6 +39,7 @@ pub struct AgentParts {
     pub node: String,
     pub cluster: Settings,
     pub sandboxes: sandgate_server::Settings,
+    /// Its wiring is replaced.
     pub egress: sandgate_egress::Settings,
     pub catalog: Catalog,
     pub flows: Arc<FlowLog>,
@@ -75,7 +76,8 @@ struct View {
     batches: Watched<BatchSandbox>,
 }
 
-/// Until it has heard from an API replica, it changes nothing, and pods stay filtered as they were.
+/// Until it has heard from an API replica and knows the cluster's addresses, it starts no sandbox and
+/// changes nothing, and pods stay filtered as they were.
 pub async fn run_agent(parts: AgentParts, shutdown: CancellationToken) -> Result<(), Error> {
     let AgentParts { node, sandboxes, catalog, roots, dir, mut metrics, .. } = parts;
     let (client, settings) = (crate::connect().await?, Arc::new(parts.cluster));
@@ -92,13 +94,13 @@ pub async fn run_agent(parts: AgentParts, shutdown: CancellationToken) -> Result
         let pods = pods.await.map_err(Error::during("follow the node's pods"))?;
         let default_policy = catalog.default_name().map(str::to_owned);
         let view = View::start(&client, node, settings.clone(), default_policy, pods).await;
+        let ranges = Ranges::start(&client, &enrolment.service_ranges).await;
         let vaults: Vaults = uplink.insist(hub::VAULTS, &()).await;
-        Ok::<_, Error>((authority, uplink, enrolment, view, vaults))
+        Ok::<_, Error>((authority, uplink, enrolment, view, ranges, vaults))
     };
     let Some(arrived) = shutdown.run_until_cancelled(arrive).await else { return Ok(()) };
-    let (authority, uplink, Enrolment { identity, vault_key, tunnel_key }, view, vaults) = arrived?;
-    let (control, tunnels, health) =
-        (bind(CONTROL_PORT).await?, bind(TUNNEL_PORT).await?, bind(HEALTH_PORT).await?);
+    let (authority, uplink, Enrolment { identity, vault_key, .. }, view, ranges, vaults) = arrived?;
+    let (control, health) = (bind(CONTROL_PORT).await?, bind(HEALTH_PORT).await?);
     let acceptor = identity.acceptor(Some(&authority))?;
 
     let ledger = Resources::new(uplink.clone(), settings);
@@ -109,7 +111,10 @@ pub async fn run_agent(parts: AgentParts, shutdown: CancellationToken) -> Result
         ledger: ledger.clone(),
         runtime: view.pods.clone(),
         gateway: parts.gateway,
-        egress: parts.egress,
+        egress: sandgate_egress::Settings {
+            wiring: Wiring::Cni { cluster: ranges.subscribe() },
+            ..parts.egress
+        },
         flows: parts.flows,
         catalog,
         key: VaultKey::parse(&vault_key.into())
@@ -124,15 +129,6 @@ pub async fn run_agent(parts: AgentParts, shutdown: CancellationToken) -> Result
     tasks.spawn(agent.clone().follow_pods());
     tasks.spawn(agent.clone().follow_edits());
     tasks.spawn(agent.clone().follow_batches());
-    let inward = agent.clone();
-    let dial = move |target: String, port| {
-        let agent = inward.clone();
-        async move {
-            let id = agent.local_id(&target).ok_or(io::ErrorKind::NotFound)?;
-            agent.lifecycle.dial(id, port).await
-        }
-    };
-    tasks.spawn(async move { tunnel::serve(tunnels, &tunnel_key, dial).await });
     tasks.spawn(serve_health(health, metrics, shutdown.clone()));
     tracing::info!(node = agent.view.node, sandboxes = lifecycle.running(), "the agent is ready");
     channel::serve(control, acceptor, agent.routes(shutdown.clone()), shutdown).await;

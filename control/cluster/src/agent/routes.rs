@@ -1,12 +1,12 @@
-//! What an agent answers to replicas: the API's routes for its own sandboxes, and three more.
+//! What an agent answers to replicas: the API's routes for its own sandboxes, and four more.
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
 use axum::{
     Json, Router,
-    extract::{DefaultBodyLimit, State},
+    extract::{DefaultBodyLimit, Path, State},
     response::Response,
-    routing::{any, post},
+    routing::{any, get, post},
 };
 use bytes::Bytes;
 use http::{Request, request::Parts};
@@ -19,7 +19,7 @@ use crate::{
     channel::MAX_MESSAGE,
     error::unavailable,
     protocol::{Launch, Usage, agent},
-    records,
+    records, tunnel,
 };
 
 impl Agent {
@@ -29,6 +29,7 @@ impl Agent {
         Router::new()
             .route(agent::START, post(start))
             .route(agent::USAGE, post(usage))
+            .route(&format!("{}/{{target}}/{{port}}", agent::TUNNEL), get(open_tunnel))
             .with_state(self.clone())
             .nest_service(agent::POLICY, policy_port)
             .layer(DefaultBodyLimit::max(MAX_MESSAGE))
@@ -84,6 +85,18 @@ async fn usage(
         }
     }
     Ok(())
+}
+
+async fn open_tunnel(
+    State(agent): State<Arc<Agent>>,
+    Path((target, port)): Path<(String, u16)>,
+    request: axum::extract::Request,
+) -> Response {
+    let dial = async {
+        let id = agent.local_id(&target).ok_or(io::ErrorKind::NotFound)?;
+        agent.lifecycle.dial(id, port).await
+    };
+    tunnel::accept(request, dial).await
 }
 
 /// The path begins with the sandbox's namespace and id. A replica has checked its token.

@@ -18,23 +18,24 @@ use crate::{
     Error,
     channel::Caller,
     error::{Answer, unavailable},
-    keys::{Keys, agent_name},
+    keys::agent_name,
     names, pod,
-    protocol::{CONTROL_PORT, TUNNEL_PORT},
-    tunnel,
+    protocol::CONTROL_PORT,
+    tunnel::Tunnels,
     watch::Watched,
 };
 
 pub(crate) struct Agents {
     pods: Watched<Pod>,
-    caller: Caller,
-    keys: Arc<Keys>,
+    caller: Arc<Caller>,
+    tunnels: Tunnels,
 }
 
 impl Agents {
-    pub(super) async fn start(client: &Client, keys: Arc<Keys>) -> Result<Arc<Self>, Error> {
-        let caller = Caller::new(&keys.authority, Some(keys.replica()?))?;
-        Ok(Arc::new(Self { pods: watch_role(client, names::AGENT).await, caller, keys }))
+    pub(super) async fn start(client: &Client, caller: Arc<Caller>) -> Result<Arc<Self>, Error> {
+        let tunnels =
+            Tunnels::new(caller.clone()).await.map_err(Error::during("listen on loopback"))?;
+        Ok(Arc::new(Self { pods: watch_role(client, names::AGENT).await, caller, tunnels }))
     }
 
     pub(crate) fn nodes(&self) -> Vec<String> {
@@ -55,7 +56,7 @@ impl Agents {
     }
 
     pub(crate) async fn send(&self, node: &str, request: Request<Bytes>) -> Answer<Response<Body>> {
-        let address = self.address(node, CONTROL_PORT).map_err(unavailable)?;
+        let address = self.address(node).map_err(unavailable)?;
         self.caller.send(address, &agent_name(node), request).await.map_err(|error| {
             unavailable(format!("the agent of the node {node} does not answer: {}", chain(&error)))
         })
@@ -67,18 +68,17 @@ impl Agents {
         sandbox: &str,
         port: u16,
     ) -> io::Result<TcpStream> {
-        tunnel::open(self.address(node, TUNNEL_PORT)?, &self.keys.tunnel_key(node), sandbox, port)
-            .await
+        self.tunnels.open(self.address(node)?, &agent_name(node), sandbox, port).await
     }
 
-    fn address(&self, node: &str, port: u16) -> io::Result<SocketAddr> {
+    fn address(&self, node: &str) -> io::Result<SocketAddr> {
         let all = self.pods.all();
         let found = all
             .iter()
             .filter(|agent| pod::node(agent) == Some(node))
             .find_map(|agent| address(agent));
         found
-            .map(|address| (address, port).into())
+            .map(|address| (address, CONTROL_PORT).into())
             .ok_or_else(|| io::Error::other(format!("the node {node} has no agent")))
     }
 }

@@ -1,6 +1,7 @@
 //! The gateway's routes on a cluster. They follow the watches, and lead through the agents.
 
 mod agents;
+mod gateways;
 mod usage;
 
 use std::{
@@ -14,6 +15,7 @@ pub(crate) use agents::{Agents, address, watch_role};
 use async_trait::async_trait;
 use axum::{body::to_bytes, response::IntoResponse};
 use bytes::Bytes;
+pub(crate) use gateways::Gateways;
 use http::{Request, Response};
 use parking_lot::Mutex;
 use sandgate_gateway::{Backend, Dial, Gateway, PolicyApi, Wake};
@@ -22,7 +24,7 @@ use tokio::{net::TcpStream, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    channel::{MAX_MESSAGE, post, read},
+    channel::{Caller, MAX_MESSAGE, post, read},
     directory::{Directory, Listing},
     error::{Answer, unavailable},
     protocol::{self, Usage},
@@ -33,6 +35,7 @@ const LONGEST_LAG: Duration = Duration::from_secs(10);
 
 pub(crate) struct Ingress {
     pub directory: Arc<Directory>,
+    pub caller: Arc<Caller>,
     pub agents: Arc<Agents>,
     pub rulebook: Arc<Rulebook>,
     pub gateway: Arc<Gateway>,
@@ -61,9 +64,12 @@ impl Ingress {
         rulebook: Arc<Rulebook>,
         gateway: Arc<Gateway>,
     ) -> Result<Arc<Self>, crate::Error> {
-        let agents = Agents::start(&directory.client, directory.keys.clone()).await?;
+        let keys = &directory.keys;
+        let caller = Arc::new(Caller::new(&keys.authority, Some(keys.replica()?))?);
+        let agents = Agents::start(&directory.client, caller.clone()).await?;
         let (published, tasks) = Default::default();
-        let this = Arc::new(Self { directory, agents, rulebook, gateway, published, tasks });
+        let this =
+            Arc::new(Self { directory, caller, agents, rulebook, gateway, published, tasks });
         let changes = this.clone().follow();
         this.catch_up();
         let rulebook = this.rulebook.clone();
@@ -84,8 +90,13 @@ impl Ingress {
     /// Asks Kubernetes, and brings the route up to date without waiting for the watch.
     pub(crate) async fn look_up(self: &Arc<Self>, id: &str) -> Answer<Listing> {
         let listing = self.directory.find(id).await?.ok_or_else(|| Error::NotFound(id.into()))?;
-        self.offer(&mut self.published.lock(), id, &listing, Some(Instant::now()));
+        self.advance(id, &listing);
         Ok(listing)
+    }
+
+    /// Publishes a listing that the watch may not have shown yet, unless the route is newer.
+    fn advance(self: &Arc<Self>, id: &str, listing: &Listing) {
+        self.offer(&mut self.published.lock(), id, listing, Some(Instant::now()));
     }
 
     fn follow(self: Arc<Self>) -> impl Future<Output = ()> {

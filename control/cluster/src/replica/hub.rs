@@ -30,7 +30,7 @@ use crate::{
     keys::unless_it_exists,
     names, pod,
     protocol::{Enrolment, Finding, Name, Report, Save, Vaults, hub},
-    records,
+    ranges, records,
     resources::{BatchSandbox, Sandbox, SandboxSpec},
 };
 
@@ -169,7 +169,9 @@ impl Hub {
 }
 
 async fn enrol(State(hub): Shared, Node(node): Node) -> Reply<Enrolment> {
-    Ok(Json(hub.replica.directory.keys.enrol(&node).map_err(unavailable)?))
+    let directory = &hub.replica.directory;
+    let service_ranges = ranges::probe_services(&directory.client).await?;
+    Ok(Json(Enrolment { service_ranges, ..directory.keys.enrol(&node).map_err(unavailable)? }))
 }
 
 async fn vaults(State(hub): Shared, Node(node): Node) -> Reply<Vaults> {

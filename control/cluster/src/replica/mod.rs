@@ -26,7 +26,7 @@ pub(crate) use metrics::PoolLevels;
 use crate::{
     directory::{Directory, Listing},
     error::{Answer, gone_is_fine, unavailable},
-    ingress::Ingress,
+    ingress::{Gateways, Ingress},
     names,
     resources::{Pool, Sandbox},
     watch::Watched,
@@ -38,6 +38,7 @@ const DELETE_TIME: Duration = Duration::from_secs(15);
 pub(crate) struct Replica {
     ingress: Arc<Ingress>,
     directory: Arc<Directory>,
+    gateways: Gateways,
     pods: Watched<Pod>,
     pools: Watched<Pool>,
     /// The pooled pods that this replica has asked for, until they are gone.
@@ -53,12 +54,13 @@ impl Replica {
         let directory = ingress.directory.clone();
         let (client, namespaces) = (&directory.client, directory.settings.namespaces());
         let ours = watcher::Config::default().labels(&names::having_role(names::SANDBOX));
-        let (pods, pools) = tokio::join!(
+        let (gateways, pods, pools) = tokio::join!(
+            Gateways::start(client, ingress.caller.clone()),
             Watched::start(client, &namespaces, ours),
             Watched::start(client, &namespaces, <_>::default()),
         );
         let (asked, counting, tasks) = Default::default();
-        Arc::new(Self { ingress, directory, pods, pools, asked, counting, tasks })
+        Arc::new(Self { ingress, directory, gateways, pods, pools, asked, counting, tasks })
     }
 
     fn read(&self, id: &str, listing: &Listing) -> Placed {
@@ -140,6 +142,14 @@ impl Fleet for Replica {
 
     async fn ask(&self, node: &str, request: Request<Bytes>) -> Answer<Response<Body>> {
         self.ingress.agents.send(node, request).await
+    }
+
+    async fn sync_gateways(&self, id: &str) -> Answer<()> {
+        match self.ingress.look_up(id).await? {
+            Listing::Own(sandbox) => self.gateways.publish(&sandbox).await,
+            // Any change of its own would have given it a resource.
+            Listing::Member(..) => Ok(()),
+        }
     }
 
     fn pools(&self, tenant: Option<&str>) -> Vec<PoolLevel> {

@@ -6,6 +6,8 @@ api:
   - {apiGroups: [""], resources: [secrets], resourceNames: [sandgate-keys], verbs: [get]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [sandgate-authority], verbs: [get, update]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  # Only as a dry run, whose refusal names the Service range where no ServiceCIDR does.
+  - {apiGroups: [""], resources: [services], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [sandgate-reconciler], verbs: [get, update]}
 gateway:
@@ -39,4 +41,18 @@ agent:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [sandgate.internal], resources: [sandboxes], verbs: [get, list, watch]}
   - {apiGroups: [sandbox.opensandbox.io], resources: [batchsandboxes], verbs: [get, list, watch]}
+{{- end -}}
+
+{{/* And across the cluster. */}}
+{{- define "sandgate.clusterRules" -}}
+# By this the API learns which node an agent speaks for.
+api:
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+# By these an agent learns the cluster's addresses, to close them.
+agent:
+  - {apiGroups: [""], resources: [nodes, pods, services], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [list, watch]}
+  - {apiGroups: [crd.projectcalico.org], resources: [ippools], verbs: [list, watch]}
+  - {apiGroups: [cilium.io], resources: [ciliumnodes], verbs: [list, watch]}
 {{- end -}}

@@ -28,20 +28,21 @@ subjects:
 ---
 {{- end }}
 {{- end }}
-# The only right across the cluster. By it the API learns which node an agent speaks for.
+{{- range $role, $rules := include "sandgate.clusterRules" . | fromYaml }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: sandgate-api
-  labels: {{- include "sandgate.labels" . | nindent 4 }}
-rules:
-  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  name: sandgate-{{ $role }}
+  labels: {{- include "sandgate.labels" $ | nindent 4 }}
+rules: {{- toYaml $rules | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: sandgate-api
-  labels: {{- include "sandgate.labels" . | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sandgate-api}
+  name: sandgate-{{ $role }}
+  labels: {{- include "sandgate.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sandgate-{{ $role }}}
 subjects:
-  - {kind: ServiceAccount, name: sandgate-api, namespace: {{ quote .Release.Namespace }}}
+  - {kind: ServiceAccount, name: sandgate-{{ $role }}, namespace: {{ quote $.Release.Namespace }}}
+---
+{{- end }}

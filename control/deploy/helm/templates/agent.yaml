@@ -43,7 +43,6 @@ spec:
             {{- end }}
           ports:
             - {name: control, containerPort: 28891}
-            - {name: tunnel, containerPort: 28892}
             - {name: status, containerPort: 28893}
           securityContext:
             privileged: true

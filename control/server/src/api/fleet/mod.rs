@@ -12,7 +12,7 @@ use axum::{
     routing::{any, get, post},
 };
 use bytes::Bytes;
-use http::{HeaderMap, StatusCode, header, request::Parts};
+use http::{HeaderMap, Method, StatusCode, header, request::Parts};
 use prometheus_client::registry::Registry;
 use sandgate_gateway::{Gateway, PolicyApi, Tls};
 use tokio::net::TcpListener;
@@ -133,7 +133,13 @@ async fn pass_on(
     body: Bytes,
 ) -> Result<Response, ApiError> {
     let node = placed.node.ok_or(Error::NotRunning)?;
-    Ok(api.fleet.ask(&node, for_a_node(&head, body)?).await?)
+    let reply = api.fleet.ask(&node, for_a_node(&head, body)?).await?;
+    // Only the gateways can put this in force.
+    let revokes_links = head.method == Method::DELETE && head.uri.path().ends_with("/links");
+    if revokes_links && reply.status().is_success() {
+        api.fleet.sync_gateways(&placed.record.id).await?;
+    }
+    Ok(reply)
 }
 
 async fn overview(State(api): Shared, caller: Caller) -> Json<Overview> {
