@@ -3,8 +3,9 @@
 //! Servers disagree on what a path means, so a path has two readings. In one, an encoded slash or a
 //! backslash is part of its segment. In the other it is a separator, `;parameters` are dropped, and
 //! the path is decoded twice.
-//! An allow rule must match both, and a deny rule need match only one. A path with dot segments, or
-//! that starts with two slashes, has no safe reading at all.
+//! An allow rule must match both, and a deny rule need match only one. A `.` segment, which apt
+//! sends, stays in the first and is dropped from the second. A path with a `..` segment, or that
+//! starts with two slashes, has no safe reading at all.
 
 use std::{fmt, str::FromStr};
 
@@ -26,18 +27,25 @@ pub(crate) struct Readings {
 }
 
 impl Readings {
-    /// `None` if any server might take a segment for `.`, `..` or a host.
+    /// `None` if any server might take a segment for `..` or a host, or if there are more than
+    /// two ways to read the path.
     pub(crate) fn of(path: &str) -> Option<Self> {
         Self::of_bytes(path.as_bytes())
     }
 
     fn of_bytes(path: &[u8]) -> Option<Self> {
-        let decode = |text: &[u8]| percent_decode(text).collect::<Vec<u8>>();
-        let whole: Vec<_> = path
-            .split(|byte| *byte == b'/')
-            .filter(|segment| !segment.is_empty())
-            .map(decode)
-            .collect();
+        let segments = || path.split(|byte| *byte == b'/');
+        if !segments().any(|segment| segment == b".") {
+            return Self::of_undotted(path);
+        }
+        let undotted = Vec::from_iter(segments().filter(|segment| *segment != b".")).join(&b'/');
+        // Servers that drop `.` differ in what else they do, so nothing else may be in doubt.
+        let Self { split, .. } = Self::of_undotted(&undotted).filter(|it| it.whole == it.split)?;
+        Some(Self { whole: decoded_segments(path), split })
+    }
+
+    fn of_undotted(path: &[u8]) -> Option<Self> {
+        let whole = decoded_segments(path);
         let decoded = decode(path);
         // Some servers decode twice, and some drop parameters before they decode.
         let twice = decode(&decoded);
@@ -157,9 +165,9 @@ impl FromStr for PathPattern {
             return Err(invalid("write * in place of %FF"));
         }
         let marked = text.bytes().map(|byte| if byte == b'*' { STAR } else { byte });
-        Readings::of_bytes(&Vec::from_iter(marked))
-            .map(Self)
-            .ok_or_else(|| invalid("leave out . and .. segments, and a doubled first slash"))
+        Readings::of_bytes(&Vec::from_iter(marked)).map(Self).ok_or_else(|| {
+            invalid("leave out .. segments, an encoded . segment, and a doubled first slash")
+        })
     }
 }
 
@@ -171,6 +179,14 @@ impl fmt::Display for PathPattern {
             self.0.whole.iter().map(|segment| percent_encode(segment, SPECIAL).to_string());
         write!(f, "/{}", Vec::from_iter(segments).join("/").replace("%FF", "*"))
     }
+}
+
+fn decode(text: &[u8]) -> Vec<u8> {
+    percent_decode(text).collect()
+}
+
+fn decoded_segments(path: &[u8]) -> Vec<Vec<u8>> {
+    path.split(|byte| *byte == b'/').filter(|segment| !segment.is_empty()).map(decode).collect()
 }
 
 fn is_separator(byte: &u8) -> bool {

@@ -69,7 +69,7 @@ fn no_spelling_of_a_path_steps_outside_its_rule() {
         "[[allow]]\nhosts = ['h.example']\npaths = ['/pub/**']\n[[deny]]\nhosts = ['h.example']\npaths = ['/pub/key/*']",
     );
     let allowed = |path| explain(&layer, &format!("GET https://h.example{path}")).0;
-    for path in ["/pub", "/pub/a/b?x=/../", "/pub/@scope%2fpkg", "/%70ub//a"] {
+    for path in ["/pub", "/pub/a/b?x=/../", "/pub/@scope%2fpkg", "/%70ub//a", "/pub/./a"] {
         assert!(allowed(path), "{path}");
     }
     for path in [
@@ -87,6 +87,13 @@ fn no_spelling_of_a_path_steps_outside_its_rule() {
         "/pub/key;%2fx/a",
         "/pub/%256bey/a",
         "/pub%2fa/@x%2f",
+        "/./pub/a",
+        "/.//pub/a",
+        "/pub/./key/a",
+        "/pub/key/./a",
+        "/pub/%2e/a",
+        "/pub/./key/a%2fb",
+        "/pub/./../x",
     ] {
         assert!(!allowed(path), "{path}");
     }
