@@ -44,7 +44,7 @@ pub use ports::PortSet;
 pub use preset::Preset;
 pub use probe::Probe;
 pub use request::{FormScanner, RequestHead};
-pub use review::{Difference, Learned, Observations, Observed, Warning, learn};
+pub use review::{Base, Difference, Learned, Observations, Observed, Warning, learn};
 pub use rule::Action;
 pub use scope::{Place, Rank, Scheme, Scope};
 pub use source::{Source, SourceError};

@@ -5,7 +5,9 @@
 use std::{path::Path, sync::Arc};
 
 use proptest::{prelude::*, test_runner::RngSeed};
-use sandgate_policies::{Difference, Learned, Observations, Observed, Policy, PolicyFile, learn};
+use sandgate_policies::{
+    Base, Difference, Learned, Observations, Observed, Policy, PolicyFile, learn,
+};
 use serde_json::{Value, json};
 
 fn load(text: &str) -> PolicyFile {
@@ -21,9 +23,19 @@ fn allows(text: &str, request: &str) -> bool {
 }
 
 fn learned(flows: &[Value]) -> Learned {
+    learned_on(None, flows)
+}
+
+/// A base may include `web`, which lists one port for ingress.
+fn learned_on(base: Option<&str>, flows: &[Value]) -> Learned {
     let log: Observations =
         flows.iter().map(|flow| (serde_json::from_value(flow.clone()).unwrap(), 1)).collect();
-    learn(&log).unwrap()
+    let read = |path: &Path| match path.to_str() {
+        Some("web") => Ok("ingress = {ports = 80, access = 'token'}".into()),
+        _ => Ok(base.unwrap().into()),
+    };
+    let base = base.map(|_| Base::load(Path::new("p"), &read).unwrap());
+    learn(&log, base.as_ref(), &[44772]).unwrap()
 }
 
 fn request(verdict: &str, method: &str, path: &str) -> Value {
@@ -184,6 +196,7 @@ fn a_learned_policy_reads_well_and_opens_only_what_was_used() {
         json!({"kind": "dns", "verdict": "deny", "rule": "guardrail", "host": "bad.example"}),
         json!({"kind": "tcp", "verdict": "allow", "rule": "default allow (p)", "host": "b.example", "port": 443}),
         json!({"kind": "ingress", "verdict": "allow", "port": 3000}),
+        json!({"kind": "ingress", "verdict": "allow", "port": 44772}),
         flow("tls", Some("a.example"), "203.0.113.1", 443),
         flow("tls", Some("h.example"), "203.0.113.1", 443),
         flow("tcp", Some("db.example"), "10.0.0.5", 5432),
@@ -191,7 +204,7 @@ fn a_learned_policy_reads_well_and_opens_only_what_was_used() {
         request("allow", "POST", "/v1/ask"),
     ];
     flows.extend((0..10).map(|n| request("allow", "GET", &format!("/items/{n}/text"))));
-    let Learned { text, left_out } = learned(&flows);
+    let Learned { text, left_out, .. } = learned(&flows);
     assert_eq!((text.as_str(), left_out), (include_str!("learned.toml"), 0));
     for request in [
         "GET http://a.example/",
@@ -211,7 +224,7 @@ fn nothing_that_was_denied_is_learned() {
     ];
     assert!(!allows(&learned(&flows).text, "GET https://h.example/items/private"));
     flows.extend((0..20).map(|n| request("allow", "GET", &format!("/items/{n}"))));
-    let Learned { text, left_out } = learned(&flows);
+    let Learned { text, left_out, .. } = learned(&flows);
     assert_eq!((allows(&text, "GET https://h.example/items/private"), left_out), (false, 0));
 }
 
@@ -225,12 +238,50 @@ fn a_sandbox_cannot_write_its_own_rules() {
     flows.push(request("audit", injected, "/"));
     flows.push(json!({"kind": "tls", "verdict": "audit", "host": "*.example", "address": "203.0.113.1", "port": 443}));
     flows.push(json!({"kind": "tls", "verdict": "deny", "host": injected, "rule": injected}));
-    let Learned { text, left_out } = learned(&flows);
+    let Learned { text, left_out, .. } = learned(&flows);
     assert!(text.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n')));
     assert_eq!(left_out, 3, "{text}");
     assert!(allows(&text, "GET https://h.example/**"));
     for to in ["h.example/other", "h.example/a/b", "h.example/", "evil.example/", "203.0.113.1/"] {
         assert!(!allows(&text, &format!("GET https://{to}")), "{to}");
+    }
+}
+
+#[test]
+fn a_base_keeps_its_rules_and_comments_however_it_is_written() {
+    let flows = [request("audit", "GET", "/new"), request("audit", "GET", "/admin")];
+    for rules in [
+        "[[allow]] # kept\nhosts = 'a.example'",
+        "[[Allow]] # kept\nhosts = 'a.example'\n[test]\nrequest = 'https://a.example'\nexpect = 'allow'",
+        "[allow] # kept\nhosts = 'a.example'",
+        "allow = [ # kept\n{hosts = 'a.example'}]\ntest = []",
+        "allow = {hosts = 'a.example'} # kept",
+    ] {
+        let base =
+            format!("MODE = 'audit'\ndeny = {{hosts = 'h.example', paths = '/admin'}}\n{rules}");
+        let Learned { text, left_out, warnings } = learned_on(Some(&base), &flows);
+        let verdicts = ["a.example/", "h.example/new", "h.example/admin", "h.example/other"]
+            .map(|to| allows(&text, &format!("GET https://{to}")));
+        assert_eq!((verdicts, left_out), ([true, true, false, false], 0), "{text}");
+        assert!(text.contains("# kept") && warnings[0].starts_with("the base denies 1 "), "{text}");
+        let again = learned_on(Some(&text), &flows).text;
+        assert_eq!(
+            Difference::between(&load(&text), &load(&again)).unwrap(),
+            Difference::default()
+        );
+    }
+}
+
+#[test]
+fn a_base_gains_ingress_ports_and_loses_none() {
+    let flows = [json!({"kind": "ingress", "verdict": "allow", "port": 3000})];
+    for (base, expected) in [
+        ("# any port", "# any port\n"),
+        ("[ingress]\nports = 80 # web", "[ingress]\nports = [80, 3000] # web\n"),
+        ("include = 'web'", "[ingress]\nports = [80, 3000]\naccess = \"token\"\n"),
+    ] {
+        let text = learned_on(Some(base), &flows).text;
+        assert!(text.ends_with(expected), "{text}");
     }
 }
 
@@ -285,7 +336,7 @@ proptest! {
 
     #[test]
     fn a_learned_policy_allows_its_log(flows in prop::collection::vec(any_flow(), 0..60)) {
-        let Learned { text, left_out } = learned(&flows);
+        let Learned { text, left_out, .. } = learned(&flows);
         prop_assert_eq!(left_out, 0, "{}", text);
     }
 

@@ -2,195 +2,134 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::Path,
     sync::Arc,
 };
 
 use super::{
-    Observations, Observed,
-    observed::{Kind, Outcome},
-    paths, render,
+    Base, Observations, Observed, draft,
+    observed::{Kind, Outcome, printable},
+    render::{self, comments},
 };
-use crate::{
-    Host, Invalid, Node, Policy, PolicyFile, PortSet, Protocol, address::Reach, rule::Method,
-};
+use crate::{Action, Cidr, Host, Invalid, Layer, Node, Policy, PortSet, address::Reach};
 
 pub struct Learned {
     /// A policy file.
     pub text: String,
-    /// How many flows that were let through it does not allow. Its comments list them.
+    /// How many flows that were let through no narrow rule can name. Its comments list them.
     pub left_out: usize,
+    /// What the reader must know before the job runs under it.
+    pub warnings: Vec<String>,
 }
 
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Destination {
-    Name(Host),
-    Address(std::net::IpAddr),
-}
+/// Adds to `base` if there is one. `[ingress]` has no say over `reserved_ports`.
+pub fn learn(
+    log: &Observations,
+    base: Option<&Base>,
+    reserved_ports: &[u16],
+) -> Result<Learned, Invalid> {
+    let (blank, is_new) = (Base::blank(), base.is_none());
+    let base = base.unwrap_or(&blank);
+    let (served, passed): (Vec<_>, Vec<_>) = (log.keys())
+        .filter(|flow| flow.verdict != Outcome::Deny)
+        .partition(|flow| flow.kind == Kind::Ingress);
 
-/// All of a rule but its destinations and ports.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Terms {
-    pub purpose: Purpose,
-    pub protocol: Option<&'static str>,
-    pub methods: BTreeSet<String>,
-    pub paths: BTreeSet<String>,
-    pub private: bool,
-}
-
-/// In the order of the file.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Purpose {
-    #[default]
-    Connections,
-    Requests,
-    /// TLS was opened, and every request inside it was denied.
-    Handshakes,
-    Lookups,
-}
-
-pub(super) struct Draft {
-    pub terms: Terms,
-    pub ports: PortSet,
-    pub destinations: Vec<Destination>,
-}
-
-/// What happened at one port of one destination.
-#[derive(Default)]
-struct Use<'a> {
-    tcp: bool,
-    udp: bool,
-    /// A connection that named its host, or is taken to have.
-    web: bool,
-    private: bool,
-    /// We saw requests, whatever became of them.
-    inspected: bool,
-    /// Paths, by method.
-    requests: BTreeMap<String, BTreeSet<&'a str>>,
-    denied: BTreeMap<String, BTreeSet<&'a str>>,
-}
-
-pub fn learn(log: &Observations) -> Result<Learned, Invalid> {
-    let node = Node::default();
-    let mut uses: BTreeMap<(Destination, u16), Use> = BTreeMap::new();
-    for flow in log.keys() {
-        if let Some(key) = destination(flow).zip(flow.port.filter(|port| *port != 0)) {
-            uses.entry(key).or_default().note(flow, &node);
-        }
-    }
-    let mut ports: BTreeMap<(Terms, Destination), Vec<u16>> = BTreeMap::new();
-    for ((destination, port), used) in &uses {
-        for terms in used.terms(destination, *port) {
-            ports.entry((terms, destination.clone())).or_default().push(*port);
-        }
-    }
-    let reached: BTreeSet<_> = ports.keys().map(|(_, destination)| destination.clone()).collect();
-    let passed = || log.keys().filter(|flow| flow.verdict != Outcome::Deny);
-    let looked_up =
-        passed().filter(|flow| flow.kind == Kind::Dns).filter_map(|flow| flow.name()?);
-    for name in looked_up.map(Destination::Name).filter(|name| !reached.contains(name)) {
-        let terms = Terms { purpose: Purpose::Lookups, protocol: Some("udp"), ..Terms::default() };
-        ports.insert((terms, name), vec![53]);
-    }
-    let rules = render::rules(&drafts(ports));
-
-    // The text is what counts, so it is read back and asked about each flow.
-    let unusable =
-        |cause: &dyn std::fmt::Display| Invalid(format!("no policy can hold this log: {cause}"));
-    let file = PolicyFile::load(Path::new("learned"), &|_| Ok(rules.text.clone().into()));
-    let layer =
-        file.map_err(|error| unusable(&error))?.compile().map_err(|error| unusable(&error))?;
     // What reached an internal address had `allow_internal`, which is no part of a policy.
-    let internal = passed().filter(|flow| flow.reach(&node) == Reach::Internal);
-    let internal: Vec<_> =
-        internal.filter_map(|flow| flow.address?.to_string().parse().ok()).collect();
-    let policy = Policy::new(vec![Arc::new(layer)], Arc::new(Node::new([], &internal)));
-    let is_left_out = |flow: &&Observed| {
-        flow.kind != Kind::Ingress && !flow.replay(&policy).is_some_and(|verdict| verdict.allowed)
+    let internal = addresses(&passed, |reach| reach == Reach::Internal);
+    let before = policy(base.compile_with(&[])?, &internal);
+    let denials =
+        policy(base.denials()?, &addresses(&passed, |_| true)).steering(before.web_ports().clone());
+    let is_forbidden =
+        |flow: &Observed| !is_new && flow.replay(&denials).is_some_and(|verdict| !verdict.allowed);
+    // What the base denies counts as denied, so that no rule is made wide enough to cover it.
+    let unmet = log.keys().filter(|flow| flow.verdict == Outcome::Deny || !flow.passes(&before));
+    let unmet = unmet.map(|flow| Observed {
+        verdict: if is_forbidden(flow) { Outcome::Deny } else { flow.verdict },
+        ..flow.clone()
+    });
+    let drafts = draft::rules(&Vec::from_iter(unmet));
+
+    let mut tables: Vec<_> = drafts.iter().map(render::rule).collect();
+    let after = policy(base.compile_with(&tables)?, &internal);
+    let (forbidden, left_out): (Vec<_>, Vec<_>) = (passed.iter().copied())
+        .filter(|flow| !flow.passes(&after))
+        .partition(|flow| is_forbidden(flow));
+    let secrets = missing_secrets(&passed, base);
+    tables.extend(secrets.iter().map(|(name, uses)| render::unfinished_secret(name, uses)));
+    tables.extend(render::tests(&drafts, &left_out, &after));
+
+    let ports = served.iter().filter_map(|flow| flow.port);
+    let ports = ports.filter(|port| *port != 0 && !reserved_ports.contains(port));
+    let ports: PortSet = ports.map(|port| port..=port).collect();
+    // A base that lists no ports serves them all, and learning closes nothing.
+    let ingress = match base.file.ingress.as_ref().and_then(|ingress| ingress.ports.as_ref()) {
+        Some(listed) => (!listed.covers(&ports)).then(|| PortSet::union([listed, &ports])),
+        None => Some(ports).filter(|ports| is_new && !ports.ranges().is_empty()),
     };
-    let left_out: Vec<_> = passed().filter(is_left_out).collect();
-    let text = render::file(log, &rules, &policy, &left_out, &internal);
-    Ok(Learned { text, left_out: left_out.len() })
-}
 
-fn destination(flow: &Observed) -> Option<Destination> {
-    let address = flow.address.map(|address| Destination::Address(address.to_canonical()));
-    let leaves = matches!(flow.kind, Kind::Tcp | Kind::Udp | Kind::Tls | Kind::Http);
-    flow.name()?.map(Destination::Name).or(address).filter(|_| leaves)
-}
+    let total = log.values().fold(0, |total: u64, count| total.saturating_add(*count));
+    let text = [
+        format!(
+            "# Learned from {total} flows. A sandbox chose each of them, so read this before you enforce it.\n"
+        ),
+        base.with(&tables, ingress.as_ref())?,
+        comments(
+            "These addresses also need allow_internal in the server's configuration:",
+            &internal,
+        ),
+        comments(
+            "Let through then, and NOT allowed here, since no narrow rule can name them:",
+            &left_out,
+        ),
+        comments(
+            "Let through then, and NOT allowed here, since a deny rule above covers them:",
+            &forbidden,
+        ),
+        render::denials(log, &after),
+    ];
 
-/// Destinations with the same terms and ports share a rule.
-fn drafts(ports: BTreeMap<(Terms, Destination), Vec<u16>>) -> Vec<Draft> {
-    let mut shared: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for ((terms, destination), ports) in ports {
-        let by_address = matches!(destination, Destination::Address(_));
-        shared.entry((terms, by_address, ports)).or_default().push(destination);
-    }
-    let draft = |((terms, _, ports), destinations): ((_, _, Vec<u16>), _)| Draft {
-        terms,
-        ports: ports.into_iter().map(|port| port..=port).collect(),
-        destinations,
-    };
-    let mut drafts: Vec<_> = shared.into_iter().map(draft).collect();
-    drafts.sort_by_key(|draft| (draft.terms.purpose, draft.destinations.first().cloned()));
-    drafts
-}
-
-impl<'a> Use<'a> {
-    fn note(&mut self, flow: &'a Observed, node: &Node) {
-        let passed = flow.verdict != Outcome::Deny;
-        self.private |= passed && flow.host.is_some() && flow.reach(node) == Reach::Private;
-        // Under an open default the kernel carries the web unread, and calls it TCP.
-        let is_unread = matches!(flow.port, Some(80 | 443))
-            && flow.host.is_some()
-            && flow.rule.starts_with("default allow");
-        match (flow.kind, flow.method.as_ref().zip(flow.path.as_deref())) {
-            (Kind::Http, Some((method, path))) => {
-                self.inspected = true;
-                if let Ok(method) = method.parse::<Method>()
-                    && method.likely_meant().is_none()
-                    && paths::literal(path).is_some()
-                {
-                    let list = if passed { &mut self.requests } else { &mut self.denied };
-                    list.entry(method.as_str().to_owned()).or_default().insert(path);
-                }
-            }
-            (Kind::Udp, _) => self.udp |= passed,
-            (Kind::Tcp, _) if !is_unread => self.tcp |= passed,
-            _ => self.web |= passed,
+    let mut warnings = Vec::from_iter(secrets.keys().map(|name| {
+        format!(
+            "the job used the secret \"{}\", whose source is not in the log; finish its [[secret]] \
+             table, or pass the file that has it with --base",
+            printable(name)
+        )
+    }));
+    for (flows, cause) in [(&left_out, "no narrow rule can name"), (&forbidden, "the base denies")]
+    {
+        if let count @ 1.. = flows.len() {
+            warnings.push(format!("{cause} {count} of the flows; the policy's comments list them"));
         }
     }
-
-    fn terms(&self, destination: &Destination, port: u16) -> Vec<Terms> {
-        let base = Terms { private: self.private, ..Terms::default() };
-        let over = |protocol: Protocol| Terms { protocol: Some(protocol.as_str()), ..base.clone() };
-        let mut all = Vec::from_iter(self.udp.then(|| over(Protocol::Udp)));
-        if self.tcp {
-            all.push(over(Protocol::Tcp));
-        } else if !self.requests.is_empty() {
-            let mut methods: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-            for (method, requested) in &self.requests {
-                let paths =
-                    paths::patterns(requested, self.denied.get(method).unwrap_or(&BTreeSet::new()));
-                methods.entry(paths).or_default().insert(method.clone());
-            }
-            all.extend(methods.into_iter().map(|(paths, methods)| Terms {
-                purpose: Purpose::Requests,
-                methods,
-                paths,
-                ..base.clone()
-            }));
-        } else if self.web && self.inspected {
-            all.push(Terms {
-                purpose: Purpose::Handshakes,
-                methods: ["CONNECT".into()].into(),
-                ..base
-            });
-        } else if self.web {
-            // On these ports a name admits only TLS and HTTP as it is.
-            let is_implied = matches!((destination, port), (Destination::Name(_), 80 | 443));
-            all.push(if is_implied { base } else { over(Protocol::Tls) });
-        }
-        all
+    if before.layers.iter().any(|layer| layer.default_action() == Action::Allow) {
+        warnings.push("the base has default = \"allow\", and so has the result".into());
     }
+    Ok(Learned { text: text.concat(), left_out: left_out.len(), warnings })
+}
+
+fn policy(layer: Layer, allow_internal: &[Cidr]) -> Policy {
+    Policy::new(vec![Arc::new(layer)], Arc::new(Node::new([], allow_internal)))
+}
+
+fn addresses(flows: &[&Observed], is_wanted: impl Fn(Reach) -> bool) -> Vec<Cidr> {
+    let node = Node::default();
+    let wanted = flows.iter().filter(|flow| is_wanted(flow.reach(&node)));
+    wanted.filter_map(|flow| flow.address?.to_string().parse().ok()).collect()
+}
+
+/// The secrets that a file gave the job and `base` would not, each with where it was sent.
+fn missing_secrets<'a>(
+    passed: &[&'a Observed],
+    base: &Base,
+) -> BTreeMap<&'a str, BTreeSet<(Host, u16)>> {
+    let mut missing: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+    for flow in passed.iter().filter(|flow| !flow.vault) {
+        let (Some(name), Some(Some(host)), Some(port)) = (&flow.secret, flow.name(), flow.port)
+        else {
+            continue;
+        };
+        if !base.file.secrets.iter().any(|it| it.name == *name && it.scope.covers_host(&host)) {
+            missing.entry(name.as_str()).or_default().insert((host, port));
+        }
+    }
+    missing
 }

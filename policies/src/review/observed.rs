@@ -28,6 +28,9 @@ pub struct Observed {
     pub(super) rule: String,
     #[serde(skip_serializing)]
     pub(super) secret: Option<String>,
+    /// The secret is from the sandbox's vault, and so needs nothing of a policy file.
+    #[serde(default, skip_serializing)]
+    pub(super) vault: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
@@ -75,7 +78,17 @@ impl Observed {
 
     /// The same flow, whatever its verdict was.
     pub fn unjudged(&self) -> Self {
-        Self { verdict: Outcome::Allow, rule: String::new(), secret: None, ..self.clone() }
+        Self {
+            verdict: Outcome::Allow,
+            rule: String::new(),
+            secret: None,
+            vault: false,
+            ..self.clone()
+        }
+    }
+
+    pub(super) fn passes(&self, policy: &Policy) -> bool {
+        self.replay(policy).is_some_and(|verdict| verdict.allowed)
     }
 
     /// `None` if the host is there and is not a name.

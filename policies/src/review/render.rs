@@ -3,118 +3,151 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use percent_encoding::{CONTROLS, utf8_percent_encode};
+
 use super::{
     Observations, Observed,
-    learn::{Destination, Draft, Purpose},
-    observed::{Kind, Outcome, printable},
+    draft::{Destination, Draft, Purpose},
+    observed::{Outcome, printable},
     paths,
 };
-use crate::{Cidr, Policy, PortSet, Probe};
+use crate::{Host, Policy, PortSet, Probe};
 
-const MAX_COMMENTS: usize = 200;
+/// Of one list of comments, or of failing tests.
+const MAX_LISTED: usize = 200;
 const WIDTH: usize = 100;
 
-pub(super) struct Rules {
-    pub text: String,
-    /// A request that each rule is meant to allow.
-    examples: Vec<String>,
+/// One `[[allow]]`, `[[secret]]` or `[[test]]`.
+pub(super) struct Table {
+    pub key: &'static str,
+    /// The lines of the comment above it.
+    remark: String,
+    /// Each is `key = value`.
+    pairs: Vec<String>,
 }
 
-pub(super) fn rules(drafts: &[Draft]) -> Rules {
-    Rules {
-        text: drafts.iter().map(rule).collect(),
-        examples: drafts.iter().filter_map(example).collect(),
+impl Table {
+    /// `key` is its key as the file spells it.
+    pub(super) fn under_header(&self, key: &str) -> String {
+        format!("\n{}[[{key}]]\n{}\n", self.comment(""), self.pairs.join("\n"))
+    }
+
+    /// As an item of a list.
+    pub(super) fn inline(&self) -> String {
+        format!("{}    {{ {} }},\n", self.comment("    "), self.pairs.join(", "))
+    }
+
+    fn comment(&self, indent: &str) -> String {
+        self.remark.lines().map(|line| format!("{indent}# {line}\n")).collect()
     }
 }
 
-/// `internal` are the addresses that `policy` reaches only by `allow_internal`.
-pub(super) fn file(
-    log: &Observations,
-    rules: &Rules,
-    policy: &Policy,
-    left_out: &[&Observed],
-    internal: &[Cidr],
-) -> String {
-    let total = log.values().fold(0, |total: u64, count| total.saturating_add(*count));
-    let mut text = format!(
-        "# Learned from {total} flows. A sandbox chose each of them, so read this before you enforce it.\n\
-        default = \"deny\"\n{}",
-        rules.text
-    );
-    let passed = || log.keys().filter(|flow| flow.verdict != Outcome::Deny);
-    let served = passed().filter(|flow| flow.kind == Kind::Ingress).filter_map(|flow| flow.port);
-    let served: PortSet = served.filter(|port| *port != 0).map(|port| port..=port).collect();
-    if !served.ranges().is_empty() {
-        text += &format!("\n[ingress]\n{}", ports(&served));
-    }
+pub(super) fn rule(Draft { terms, ports: open, destinations }: &Draft) -> Table {
+    let is_on_web_ports = !open.intersection(&PortSet::web()).ranges().is_empty();
+    let by_name = matches!(destinations.first(), Some(Destination::Name(_)));
+    let remark = match terms.purpose {
+        Purpose::Lookups => "Looked up, and never connected to. Port 53 is never forwarded, so this opens only the lookup.".into(),
+        Purpose::Handshakes => "No request here was allowed. CONNECT is always refused, so this opens only the handshake.".into(),
+        Purpose::Requests if terms.paths.iter().any(|path| path.contains('*')) => {
+            format!("A * stands where {} or more different names were seen, or the log cut a path short.", paths::MANY)
+        }
+        Purpose::Connections if !by_name => "Reached by address, with no name.".into(),
+        Purpose::Connections if terms.protocol.is_some() && is_on_web_ports => {
+            "Neither TLS nor HTTP, so any site that shares these addresses is reachable too.".into()
+        }
+        _ => String::new(),
+    };
+    let pairs = [
+        strings(if by_name { "hosts" } else { "cidrs" }, destinations),
+        Some(format!("ports = {}", ports(open))),
+        terms.protocol.map(|protocol| format!("protocol = {protocol:?}")),
+        strings("methods", &terms.methods),
+        strings("paths", &terms.paths),
+        terms.private.then(|| "private = true".into()),
+    ];
+    Table { key: "allow", remark, pairs: pairs.into_iter().flatten().collect() }
+}
+
+/// A table that lacks `source` and `auth`, so that no one can load the file and not notice.
+pub(super) fn unfinished_secret(name: &str, uses: &BTreeSet<(Host, u16)>) -> Table {
+    let remark = "The job used this secret, and a log does not say where a secret comes from. The file is\n\
+        invalid until you add `source` and `auth`, and `placeholder_env` if the job reads one.\n\
+        `learn --base FILE` keeps the secrets of FILE. If a guardrail gives this one, delete the table.";
+    let used: PortSet = uses.iter().map(|(_, port)| *port..=*port).collect();
+    let schemes = uses.iter().map(|(_, port)| if *port == 80 { "http" } else { "https" });
+    let is_usual = uses.iter().all(|(_, port)| *port == 443);
+    let pairs = [
+        Some(format!("name = {:?}", printable(name))),
+        strings("hosts", BTreeSet::from_iter(uses.iter().map(|(host, _)| host))),
+        strings("schemes", BTreeSet::from_iter(schemes)).filter(|_| !is_usual),
+        (!is_usual).then(|| format!("ports = {}", ports(&used))),
+    ];
+    Table { key: "secret", remark: remark.into(), pairs: pairs.into_iter().flatten().collect() }
+}
+
+/// A passing test for each rule, and a failing one for each request of `left_out`.
+pub(super) fn tests(drafts: &[Draft], left_out: &[&Observed], policy: &Policy) -> Vec<Table> {
+    const NEEDS_A_RULE: &str = "The job sent this, and no narrow rule can name it. The test fails until you allow its\n\
+        host in a rule with no `paths`. If the job can do without the request, delete the test.";
     // `policy check` knows of no `allow_internal`.
     let alone = policy.on(Default::default());
-    for request in &rules.examples {
-        if request.parse::<Probe>().is_ok_and(|probe| alone.explain(&probe).allowed) {
-            text += &format!("\n[[test]]\nrequest = {request:?}\nexpect = \"allow\"\n");
-        }
-    }
+    let test = |request: String, passes: bool| {
+        let is_allowed = alone.explain(&request.parse::<Probe>().ok()?).allowed;
+        (is_allowed == passes).then(|| Table {
+            key: "test",
+            remark: if passes { "" } else { NEEDS_A_RULE }.into(),
+            pairs: vec![format!("request = {request:?}"), "expect = \"allow\"".into()],
+        })
+    };
+    let passing = drafts.iter().filter_map(|draft| test(example(draft)?, true));
+    let missing = BTreeSet::from_iter(left_out.iter().filter_map(|flow| request(flow)));
+    let failing = missing.into_iter().filter_map(|request| test(request, false));
+    passing.chain(failing.take(MAX_LISTED)).collect()
+}
 
-    let secrets = passed().filter_map(|flow| Some((flow.secret.as_ref()?, flow.host.as_ref()?)));
-    let secrets = secrets.map(|(secret, host)| printable(&format!("{secret}, for {host}")));
-    text += &comments("These secrets were used. Bring their [[secret]] tables along:", secrets);
-    text += &comments(
-        "These addresses also need allow_internal in the server's configuration:",
-        internal.iter().map(Cidr::to_string),
-    );
-    text += &comments(
-        "Let through then, and NOT allowed here, since no narrow rule can name them:",
-        left_out.iter().map(ToString::to_string),
-    );
+/// The comment on the flows that were denied when they were logged.
+pub(super) fn denials(log: &Observations, policy: &Policy) -> String {
     let mut denied: BTreeMap<String, u64> = BTreeMap::new();
     for (flow, count) in log.iter().filter(|(flow, _)| flow.verdict == Outcome::Deny) {
-        let now = flow.replay(policy).is_some_and(|verdict| verdict.allowed);
-        let note = if now { "; allowed above, as it also passed" } else { "" };
+        let note = if flow.passes(policy) { "; allowed above, as it also passed" } else { "" };
         let times = denied.entry(format!("{flow} ({}{note})", printable(&flow.rule))).or_default();
         *times = times.saturating_add(*count);
     }
     let denied = denied
         .into_iter()
         .map(|(line, times)| if times > 1 { format!("{line}, {times} times") } else { line });
-    text + &comments("Denied then, and given no rule:", denied)
+    comments("Denied then, and given no rule:", denied)
 }
 
-fn rule(Draft { terms, ports: open, destinations }: &Draft) -> String {
-    let is_on_web_ports = !open.intersection(&PortSet::web()).ranges().is_empty();
-    let by_name = matches!(destinations.first(), Some(Destination::Name(_)));
-    let remark = match terms.purpose {
-        Purpose::Lookups => "# Looked up, and never connected to. Port 53 is never forwarded, so this opens only the lookup.\n".into(),
-        Purpose::Handshakes => "# No request here was allowed. CONNECT is always refused, so this opens only the handshake.\n".into(),
-        Purpose::Requests if terms.paths.iter().any(|path| path.contains('*')) => {
-            format!("# A * stands where {} or more different names were seen, or the log cut a path short.\n", paths::MANY)
-        }
-        Purpose::Connections if !by_name => "# Reached by address, with no name.\n".into(),
-        Purpose::Connections if terms.protocol.is_some() && is_on_web_ports => {
-            "# Neither TLS nor HTTP, so any site that shares these addresses is reachable too.\n".into()
-        }
-        _ => String::new(),
-    };
-    let mut text = format!("\n{remark}[[allow]]\n");
-    text += &strings(if by_name { "hosts" } else { "cidrs" }, destinations.iter().map(name));
-    text += &ports(open);
-    text.extend(terms.protocol.map(|protocol| format!("protocol = {protocol:?}\n")));
-    text += &strings("methods", terms.methods.iter().cloned());
-    text += &strings("paths", terms.paths.iter().cloned());
-    text + if terms.private { "private = true\n" } else { "" }
+pub(super) fn comments(title: &str, lines: impl IntoIterator<Item = impl ToString>) -> String {
+    let lines: BTreeSet<_> = lines.into_iter().map(|line| line.to_string()).collect();
+    if lines.is_empty() {
+        return String::new();
+    }
+    let mut text = format!("\n# {title}\n");
+    text.extend(lines.iter().take(MAX_LISTED).map(|line| format!("#   {line}\n")));
+    if lines.len() > MAX_LISTED {
+        text += &format!("#   and {} more\n", lines.len() - MAX_LISTED);
+    }
+    text
 }
 
+/// The value of a `ports` key.
+pub(super) fn ports(ports: &PortSet) -> String {
+    let ranges = ports.ranges().iter().map(|range| match (range.start(), range.end()) {
+        (first, last) if first == last => first.to_string(),
+        (first, last) => format!("\"{first}-{last}\""),
+    });
+    list("ports", ranges.collect())
+}
+
+/// A request that the rule is meant to allow.
 fn example(Draft { terms, ports, destinations }: &Draft) -> Option<String> {
-    let host = name(destinations.first()?);
-    let host = if host.contains(':') { format!("[{host}]") } else { host };
-    let port = *ports.ranges().first()?.start();
-    let origin = match port {
-        80 => format!("http://{host}"),
-        443 => format!("https://{host}"),
-        _ => format!("https://{host}:{port}"),
-    };
+    let (destination, port) = (destinations.first()?, *ports.ranges().first()?.start());
+    let origin = origin(destination, port);
     match (terms.purpose, terms.protocol) {
         (Purpose::Connections, Some(scheme @ ("tcp" | "udp"))) => {
-            Some(format!("{scheme}://{host}:{port}"))
+            Some(format!("{scheme}://{}:{port}", destination.in_url()))
         }
         (Purpose::Connections, _) => Some(format!("GET {origin}/")),
         (Purpose::Requests, _) => Some(format!(
@@ -126,44 +159,33 @@ fn example(Draft { terms, ports, destinations }: &Draft) -> Option<String> {
     }
 }
 
-fn name(destination: &Destination) -> String {
-    match destination {
-        Destination::Name(host) => host.to_string(),
-        Destination::Address(address) => address.to_string(),
+fn request(flow: &Observed) -> Option<String> {
+    let origin = origin(&Destination::of(flow)?, flow.port?);
+    let path = flow.path.as_ref().filter(|path| path.starts_with('/'))?;
+    let method = printable(flow.method.as_ref()?);
+    Some(format!("{method} {origin}{}", utf8_percent_encode(path, CONTROLS)))
+}
+
+fn origin(destination: &Destination, port: u16) -> String {
+    let host = destination.in_url();
+    match port {
+        80 => format!("http://{host}"),
+        443 => format!("https://{host}"),
+        _ => format!("https://{host}:{port}"),
     }
 }
 
-fn ports(ports: &PortSet) -> String {
-    let ranges = ports.ranges().iter().map(|range| match (range.start(), range.end()) {
-        (first, last) if first == last => first.to_string(),
-        (first, last) => format!("\"{first}-{last}\""),
-    });
-    list("ports", ranges.collect())
+/// `None` for an empty list. For printable ASCII, Rust's quoting is also TOML's.
+fn strings(key: &str, items: impl IntoIterator<Item = impl ToString>) -> Option<String> {
+    let items: Vec<_> = items.into_iter().map(|item| format!("{:?}", item.to_string())).collect();
+    (!items.is_empty()).then(|| format!("{key} = {}", list(key, items)))
 }
 
-/// For printable ASCII, Rust's quoting is also TOML's.
-fn strings(key: &str, items: impl Iterator<Item = String>) -> String {
-    list(key, items.map(|item| format!("{item:?}")).collect())
-}
-
+/// On one line if that fits beside `key`.
 fn list(key: &str, items: Vec<String>) -> String {
-    let line = format!("{key} = [{}]\n", items.join(", "));
-    match items.len() {
-        0 => String::new(),
-        _ if line.len() <= WIDTH => line,
-        _ => format!("{key} = [\n    {},\n]\n", items.join(",\n    ")),
+    let line = format!("[{}]", items.join(", "));
+    if key.len() + " = ".len() + line.len() < WIDTH {
+        return line;
     }
-}
-
-fn comments(title: &str, lines: impl Iterator<Item = String>) -> String {
-    let lines: BTreeSet<_> = lines.collect();
-    if lines.is_empty() {
-        return String::new();
-    }
-    let mut text = format!("\n# {title}\n");
-    text.extend(lines.iter().take(MAX_COMMENTS).map(|line| format!("#   {line}\n")));
-    if lines.len() > MAX_COMMENTS {
-        text += &format!("#   and {} more\n", lines.len() - MAX_COMMENTS);
-    }
-    text
+    format!("[\n    {},\n]", items.join(",\n    "))
 }

@@ -3,6 +3,7 @@
 mod check;
 mod diff;
 mod explain;
+mod learn;
 mod log;
 
 use std::{
@@ -26,11 +27,7 @@ pub(crate) enum Command {
     /// Print the verdict on a request, and the rule behind it
     Explain(explain::Options),
     /// Print the narrowest policy that allows what a flow log let through
-    Learn {
-        /// From `sandgate run --log` or from the server; - is standard input
-        #[arg(required = true, value_name = "LOG")]
-        logs: Vec<PathBuf>,
-    },
+    Learn(learn::Options),
     /// Print what NEW opens and closes
     Diff {
         old: PathBuf,
@@ -56,7 +53,7 @@ pub(crate) fn execute(command: Command) -> anyhow::Result<u8> {
     let text = match command {
         Command::Check { files } => return Ok(check::all(&files)?),
         Command::Explain(options) => explain::describe(&options)?,
-        Command::Learn { logs } => learn(&logs)?,
+        Command::Learn(options) => learn::policy(&options)?,
         Command::Diff { old, new, log, json } => diff::describe(&old, &new, log, json)?,
         Command::Presets { name, json } => {
             presets(name.as_deref().map(Preset::named).transpose()?, json)
@@ -67,21 +64,6 @@ pub(crate) fn execute(command: Command) -> anyhow::Result<u8> {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(0),
     }
-}
-
-fn learn(logs: &[PathBuf]) -> anyhow::Result<String> {
-    let flows = log::read(logs)?;
-    if flows.is_empty() {
-        eprintln!("sandgate: warning: the log has no flows, so the policy denies everything");
-    }
-    let learned = sandgate_policies::learn(&flows)?;
-    if learned.left_out > 0 {
-        eprintln!(
-            "sandgate: warning: no narrow rule can name {} of the flows; the policy's comments list them",
-            learned.left_out
-        );
-    }
-    Ok(learned.text)
 }
 
 fn presets(chosen: Option<Preset>, json: bool) -> String {

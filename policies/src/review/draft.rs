@@ -1,0 +1,186 @@
+//! Groups recorded flows into the narrowest allow rules that cover them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    net::IpAddr,
+};
+
+use super::{
+    Observed,
+    observed::{Kind, Outcome},
+    paths,
+};
+use crate::{Host, Node, PortSet, Protocol, address::Reach, rule::Method};
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Destination {
+    Name(Host),
+    Address(IpAddr),
+}
+
+/// All of a rule but its destinations and ports.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Terms {
+    pub purpose: Purpose,
+    pub protocol: Option<&'static str>,
+    pub methods: BTreeSet<String>,
+    pub paths: BTreeSet<String>,
+    pub private: bool,
+}
+
+/// In the order of the file.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Purpose {
+    #[default]
+    Connections,
+    Requests,
+    /// TLS was opened, and every request inside it was denied.
+    Handshakes,
+    Lookups,
+}
+
+pub(super) struct Draft {
+    pub terms: Terms,
+    pub ports: PortSet,
+    pub destinations: Vec<Destination>,
+}
+
+/// What happened at one port of one destination.
+#[derive(Default)]
+struct Use<'a> {
+    tcp: bool,
+    udp: bool,
+    /// A connection that named its host, or is taken to have.
+    web: bool,
+    private: bool,
+    /// We saw requests, whatever became of them.
+    inspected: bool,
+    /// Paths, by method.
+    requests: BTreeMap<String, BTreeSet<&'a str>>,
+    denied: BTreeMap<String, BTreeSet<&'a str>>,
+}
+
+pub(super) fn rules(flows: &[Observed]) -> Vec<Draft> {
+    let node = Node::default();
+    let mut uses: BTreeMap<(Destination, u16), Use> = BTreeMap::new();
+    for flow in flows {
+        if let Some(key) = Destination::of(flow).zip(flow.port.filter(|port| *port != 0)) {
+            uses.entry(key).or_default().note(flow, &node);
+        }
+    }
+    let mut ports: BTreeMap<(Terms, Destination), Vec<u16>> = BTreeMap::new();
+    for ((destination, port), used) in &uses {
+        for terms in used.terms(destination, *port) {
+            ports.entry((terms, destination.clone())).or_default().push(*port);
+        }
+    }
+    let reached: BTreeSet<_> = ports.keys().map(|(_, destination)| destination.clone()).collect();
+    let passed = flows.iter().filter(|flow| flow.verdict != Outcome::Deny);
+    let looked_up = passed.filter(|flow| flow.kind == Kind::Dns).filter_map(|flow| flow.name()?);
+    for name in looked_up.map(Destination::Name).filter(|name| !reached.contains(name)) {
+        let terms = Terms { purpose: Purpose::Lookups, protocol: Some("udp"), ..Terms::default() };
+        ports.insert((terms, name), vec![53]);
+    }
+    drafts(ports)
+}
+
+impl Destination {
+    pub(super) fn of(flow: &Observed) -> Option<Self> {
+        let address = flow.address.map(|address| Self::Address(address.to_canonical()));
+        let leaves = matches!(flow.kind, Kind::Tcp | Kind::Udp | Kind::Tls | Kind::Http);
+        flow.name()?.map(Self::Name).or(address).filter(|_| leaves)
+    }
+
+    pub(super) fn in_url(&self) -> String {
+        match self {
+            Self::Address(IpAddr::V6(address)) => format!("[{address}]"),
+            _ => self.to_string(),
+        }
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Name(host) => host.fmt(f),
+            Self::Address(address) => address.fmt(f),
+        }
+    }
+}
+
+/// Destinations with the same terms and ports share a rule.
+fn drafts(ports: BTreeMap<(Terms, Destination), Vec<u16>>) -> Vec<Draft> {
+    let mut shared: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for ((terms, destination), ports) in ports {
+        let by_address = matches!(destination, Destination::Address(_));
+        shared.entry((terms, by_address, ports)).or_default().push(destination);
+    }
+    let draft = |((terms, _, ports), destinations): ((_, _, Vec<u16>), _)| Draft {
+        terms,
+        ports: ports.into_iter().map(|port| port..=port).collect(),
+        destinations,
+    };
+    let mut drafts: Vec<_> = shared.into_iter().map(draft).collect();
+    drafts.sort_by_key(|draft| (draft.terms.purpose, draft.destinations.first().cloned()));
+    drafts
+}
+
+impl<'a> Use<'a> {
+    fn note(&mut self, flow: &'a Observed, node: &Node) {
+        let passed = flow.verdict != Outcome::Deny;
+        self.private |= passed && flow.host.is_some() && flow.reach(node) == Reach::Private;
+        // Under an open default the kernel carries the web unread, and calls it TCP.
+        let is_unread = matches!(flow.port, Some(80 | 443))
+            && flow.host.is_some()
+            && flow.rule.starts_with("default allow");
+        match (flow.kind, flow.method.as_ref().zip(flow.path.as_deref())) {
+            (Kind::Http, Some((method, path))) => {
+                self.inspected = true;
+                if let Ok(method) = method.parse::<Method>()
+                    && method.likely_meant().is_none()
+                    && paths::literal(path).is_some()
+                {
+                    let list = if passed { &mut self.requests } else { &mut self.denied };
+                    list.entry(method.as_str().to_owned()).or_default().insert(path);
+                }
+            }
+            (Kind::Udp, _) => self.udp |= passed,
+            (Kind::Tcp, _) if !is_unread => self.tcp |= passed,
+            _ => self.web |= passed,
+        }
+    }
+
+    fn terms(&self, destination: &Destination, port: u16) -> Vec<Terms> {
+        let base = Terms { private: self.private, ..Terms::default() };
+        let over = |protocol: Protocol| Terms { protocol: Some(protocol.as_str()), ..base.clone() };
+        let mut all = Vec::from_iter(self.udp.then(|| over(Protocol::Udp)));
+        if self.tcp {
+            all.push(over(Protocol::Tcp));
+        } else if !self.requests.is_empty() {
+            let mut methods: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+            for (method, requested) in &self.requests {
+                let paths =
+                    paths::patterns(requested, self.denied.get(method).unwrap_or(&BTreeSet::new()));
+                methods.entry(paths).or_default().insert(method.clone());
+            }
+            all.extend(methods.into_iter().map(|(paths, methods)| Terms {
+                purpose: Purpose::Requests,
+                methods,
+                paths,
+                ..base.clone()
+            }));
+        } else if self.web && self.inspected {
+            all.push(Terms {
+                purpose: Purpose::Handshakes,
+                methods: ["CONNECT".into()].into(),
+                ..base
+            });
+        } else if self.web {
+            // On these ports a name admits only TLS and HTTP as it is.
+            let is_implied = matches!((destination, port), (Destination::Name(_), 80 | 443));
+            all.push(if is_implied { base } else { over(Protocol::Tls) });
+        }
+        all
+    }
+}
