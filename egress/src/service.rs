@@ -124,6 +124,11 @@ impl Egress {
         self.network.edge_address()
     }
 
+    /// Which addresses are closed on this node at present.
+    pub fn node(&self) -> Arc<Node> {
+        self.node.load_full()
+    }
+
     /// How many of the kernel's verdicts went unrecorded.
     pub fn lost_events(&self) -> LostEvents {
         self.lost_events.clone()

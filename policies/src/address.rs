@@ -97,6 +97,11 @@ impl Node {
         self.private.get_lpm(&net).is_some()
     }
 
+    /// Whether `address` is private or internal, and not opened by `allow_internal`.
+    pub fn is_closed(&self, address: IpAddr) -> bool {
+        self.reach(address.to_canonical().into()) != Reach::Public
+    }
+
     pub(crate) fn reach(&self, net: IpNet) -> Reach {
         match self.closed.cover_values(&net).max() {
             Some(reach) if self.allow_internal.get_lpm(&net).is_none() => *reach,

@@ -12,6 +12,7 @@ use tar::EntryType;
 
 use crate::{
     Error, Image, Lease, Name, Store,
+    budget::Budget,
     digest::Digest,
     entries::{below_root, each_entry},
     layer::{EVERYONE, decompress},
@@ -21,6 +22,8 @@ use crate::{
 const FULL_NAME: &str = "io.containerd.image.name";
 /// It may hold a whole reference, or just a tag.
 const REFERENCE: &str = "org.opencontainers.image.ref.name";
+/// Each name, and each image, is a record that is held in memory until all can be stored.
+const MAX_IMAGES: usize = 1024;
 
 impl Store {
     /// Returns a record for each name in the archive, or for `name`, which replaces them.
@@ -38,8 +41,9 @@ impl Store {
         name: Option<&Name>,
         lease: &Lease,
     ) -> Result<Vec<Image>, Error> {
-        let spool = Spool::fill(archive, lease)?;
+        let spool = Spool::fill(archive, lease, &Budget::new(&self.settings))?;
         let mut listed = spool.images()?;
+        check_count(listed.iter().map(|image| image.names.len().max(1)).sum())?;
         match (name, &mut listed[..]) {
             (_, []) => return Err(Error::Bad("it holds no image for this platform".into())),
             (Some(name), [only]) => only.names = vec![name.to_string()],
@@ -49,15 +53,15 @@ impl Store {
             }
             (None, _) => {}
         }
-        let mut images = Vec::new();
+        let (mut images, budget) = (Vec::new(), Budget::new(&self.settings));
         for Listed { names, config, layers } in listed {
             let json = spool.document(&config)?;
             let (id, config) = (Digest::of(&json), Config::parse(&json, layers.len())?);
             lease.protect(&config.contents().layers)?;
             for (path, diff_id) in layers.iter().zip(config.diff_ids()) {
                 if !self.has_layer(diff_id, EVERYONE) {
-                    let packed = digest_in(path);
-                    self.add_layer(spool.open(path)?, packed.as_ref(), diff_id, EVERYONE, lease)
+                    let (blob, packed) = (spool.open(path)?, digest_in(path));
+                    self.add_layer(blob, packed.as_ref(), diff_id, EVERYONE, lease, &budget)
                         .map_err(|error| error.within(format_args!("layer {path:?}")))?;
                 }
             }
@@ -88,12 +92,13 @@ struct Spool {
 }
 
 impl Spool {
-    fn fill(archive: impl Read, lease: &Lease) -> Result<Self, Error> {
+    fn fill(archive: impl Read, lease: &Lease, budget: &Budget) -> Result<Self, Error> {
         let mut spool = Self { files: HashMap::new(), links: HashMap::new() };
         let plain = decompress(archive).map_err(|cause| Error::Bad(cause.to_string()))?;
-        each_entry(plain, |entry| {
+        let filled = each_entry(budget.metering(plain), budget, |entry| {
             let path = below_root(&entry.path()?)?;
             let target = entry.link_name()?.unwrap_or_default().into_owned();
+            budget.retain(2 * path.as_os_str().len() + target.as_os_str().len())?;
             match entry.header().entry_type() {
                 EntryType::Regular => {
                     let kept = lease.scratch();
@@ -108,8 +113,8 @@ impl Spool {
                 _ => {}
             }
             Ok(())
-        })?;
-        Ok(spool)
+        });
+        budget.check().and(filled).map(|()| spool)
     }
 
     fn images(&self) -> Result<Vec<Listed>, Error> {
@@ -120,6 +125,7 @@ impl Spool {
             return Err(Error::Bad("it is neither from `docker save` nor an OCI layout".into()));
         }
         let index: Document = manifest::parse("index.json", &self.document(oci)?)?;
+        check_count(index.manifests.len())?;
         let entries = index.manifests.iter().filter(|entry| entry.suits()).map(|entry| {
             let whole = entry.annotations.get(REFERENCE).filter(|name| name.contains(['/', ':']));
             let name = entry.annotations.get(FULL_NAME).or(whole);
@@ -156,7 +162,7 @@ impl Spool {
 
     fn document(&self, path: &Path) -> Result<Vec<u8>, Error> {
         if self.kept(path)?.metadata()?.len() > MAX_DOCUMENT_BYTES {
-            return Err(Error::Bad(format!("{path:?} is too large")));
+            return Err(Error::too_large(format_args!("{path:?}"), MAX_DOCUMENT_BYTES));
         }
         let json = fs::read(self.kept(path)?)?;
         if let Some(digest) = digest_in(path) {
@@ -164,6 +170,13 @@ impl Spool {
         }
         Ok(json)
     }
+}
+
+fn check_count(images: usize) -> Result<(), Error> {
+    if images > MAX_IMAGES {
+        return Err(Error::TooLarge(format!("it has more images than the limit of {MAX_IMAGES}")));
+    }
+    Ok(())
 }
 
 /// Blobs and configurations are named after their digests. Old layers, as `layer.tar`, are not.

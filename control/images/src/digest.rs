@@ -62,7 +62,7 @@ impl TryFrom<String> for Digest {
         });
         match algorithm {
             Some((algorithm, _)) => Ok(Self { text, algorithm }),
-            None => Err(format!("{text:?} is not a SHA-256 or SHA-512 digest")),
+            None => Err("a digest is neither a SHA-256 nor a SHA-512 one".into()),
         }
     }
 }

@@ -9,26 +9,33 @@ use std::{
 use rustix::io::Errno;
 use tar::{Archive, Entry};
 
-use crate::Error;
+use crate::{Error, budget::Budget};
 
 /// For all that precedes an entry's contents, which the tar library keeps in memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 const OUTSIDE: &str = "it leads outside the image's root";
 
+/// `tar` must be metered by `budget`, which is charged here for the entries and their holes.
 pub(crate) fn each_entry(
     tar: impl Read,
+    budget: &Budget,
     mut visit: impl FnMut(&mut Entry<Rationed<&mut dyn Read>>) -> io::Result<()>,
 ) -> Result<(), Error> {
     let (mut tar, ration) = (tar, Cell::new(MAX_HEADER_BYTES));
     let mut archive = Archive::new(Rationed { inner: &mut tar as &mut dyn Read, left: &ration });
     // The library's message may quote any bytes of the file.
-    let malformed = |cause: io::Error| {
-        let cause: String = cause.to_string().escape_debug().take(80).collect();
-        Error::Bad(format!("it is not a valid tar: {cause}"))
+    let malformed = |_| match ration.get() {
+        0 => Error::Bad("it is not a valid tar: a header is too large".into()),
+        _ => Error::Bad("it is not a valid tar".into()),
     };
     for entry in archive.entries().map_err(malformed)? {
         let mut entry = entry.map_err(malformed)?;
         ration.set(u64::MAX);
+        budget.add_file()?;
+        budget.expect(entry.size())?;
+        if entry.header().entry_type().is_gnu_sparse() {
+            budget.add_bytes(entry.size())?;
+        }
         let path = entry.path().map_err(malformed)?.into_owned();
         (visit(&mut entry).and_then(|()| io::copy(&mut entry, &mut io::sink())))
             .map_err(|cause| blame(&path, cause))?;
@@ -45,9 +52,8 @@ pub(crate) struct Rationed<'a, R> {
 impl<R: Read> Read for Rationed<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
-        let left = self.left.get().checked_sub(count as u64);
-        self.left.set(left.ok_or_else(|| io::Error::other("a header is too large"))?);
-        Ok(count)
+        self.left.set(self.left.get().saturating_sub(count as u64));
+        if self.left.get() == 0 { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(count) }
     }
 }
 

@@ -11,8 +11,8 @@ use rustix::{fs::syncfs, io::Errno};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Error, Image, Lease, Store, digest::Digest, manifest::Config, remove_tree, store,
-    unpack::unpack,
+    Error, Image, Lease, Store, budget::Budget, digest::Digest, entries::each_entry,
+    manifest::Config, remove_tree, store, unpack::unpack,
 };
 
 pub(crate) const FILES: &str = "files";
@@ -44,17 +44,11 @@ impl Store {
         diff_id: &Digest,
         audience: &str,
         lease: &Lease,
+        budget: &Budget,
     ) -> Result<(), Error> {
         let (draft, place) = (lease.scratch(), self.layer(diff_id.hex()));
         let files = (!place.exists()).then(|| draft.join(FILES));
-        let about = match packed {
-            None => extract(blob, diff_id, files.as_deref()),
-            Some(packed) => {
-                let mut blob = packed.checking(blob);
-                let about = extract(&mut blob, diff_id, files.as_deref());
-                unless_corrupt(about, || blob.finish())
-            }
-        }?;
+        let about = extract(blob, packed, diff_id, files.as_deref(), budget)?;
         if files.is_some() {
             self.place_layer(&draft, diff_id.hex(), &about)?;
         }
@@ -77,16 +71,24 @@ impl Store {
     }
 
     /// The record of an image whose layers are all in place.
-    pub(crate) fn describe(&self, name: &str, id: &Digest, config: &Config) -> io::Result<Image> {
+    pub(crate) fn describe(
+        &self,
+        name: &str,
+        id: &Digest,
+        config: &Config,
+    ) -> Result<Image, Error> {
         let (mut contents, mut bytes) = (config.contents(), 0);
         for key in std::mem::take(&mut contents.layers) {
-            let about: About = serde_json::from_slice(&fs::read(self.layer(&key).join(ABOUT))?)?;
+            let about: About = serde_json::from_slice(&fs::read(self.layer(&key).join(ABOUT))?)
+                .map_err(io::Error::from)?;
             bytes += about.bytes;
             contents.layers.push(key);
             if about.hides_all {
                 break;
             }
         }
+        // Layers that were here already have not been counted yet.
+        Budget::new(&self.settings).expect(bytes)?;
         Ok(Image { name: name.to_owned(), id: id.to_string(), contents, bytes, private: false })
     }
 }
@@ -106,12 +108,29 @@ pub(crate) fn decompress<'a>(mut packed: impl Read + 'a) -> io::Result<impl Read
     Ok(BufReader::with_capacity(BUFFER_BYTES, plain))
 }
 
-/// With no `files` it only verifies.
-fn extract(blob: impl Read, diff_id: &Digest, files: Option<&Path>) -> Result<About, Error> {
-    let plain = decompress(blob).map_err(|cause| Error::Bad(format!("it is corrupt: {cause}")))?;
-    let mut tar = diff_id.checking(plain);
-    let about = files.map_or(Ok(About::default()), |files| unpack(&mut tar, files));
-    unless_corrupt(about, || tar.finish())
+/// `blob` has the digest `packed`, if that is known. With no `files` it is only verified.
+pub(crate) fn extract(
+    blob: impl Read,
+    packed: Option<&Digest>,
+    diff_id: &Digest,
+    files: Option<&Path>,
+    budget: &Budget,
+) -> Result<About, Error> {
+    let read = |blob: &mut dyn Read| {
+        let plain =
+            decompress(blob).map_err(|cause| Error::Bad(format!("it is corrupt: {cause}")))?;
+        let mut tar = diff_id.checking(budget.metering(plain));
+        let about = match files {
+            Some(files) => unpack(&mut tar, files, budget),
+            None => each_entry(&mut tar, budget, |_| Ok(())).map(|()| About::default()),
+        };
+        let about = unless_corrupt(about, || tar.finish());
+        budget.check().and(about)
+    };
+    let Some(packed) = packed else { return read(&mut { blob }) };
+    let mut blob = packed.checking(blob);
+    let about = read(&mut blob);
+    unless_corrupt(about, || blob.finish())
 }
 
 /// Damage shows as all kinds of nonsense, so a wrong digest is the better explanation.
@@ -120,7 +139,7 @@ fn unless_corrupt<T>(
     verify: impl FnOnce() -> Result<(), Error>,
 ) -> Result<T, Error> {
     match outcome {
-        Err(Error::Store(_)) => outcome,
+        Err(Error::Store(_) | Error::TooLarge(_)) => outcome,
         _ => verify().and(outcome),
     }
 }

@@ -1,14 +1,23 @@
 //! The JSON documents of an image, as far as they matter here.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 
 use crate::{Contents, Error, MAX_LAYERS, digest::Digest};
 
-pub(crate) const MAX_DOCUMENT_BYTES: u64 = 16 << 20;
+/// Of an index, a manifest or a configuration.
+pub(crate) const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 /// How many indexes may stand before a manifest.
 pub(crate) const MAX_INDEXES: usize = 4;
+/// The words that an error may repeat from a document's platform.
+const PLATFORM_WORDS: [&str; 12] = [
+    "linux", "windows", "darwin", "freebsd", "386", "amd64", "arm", "arm64", "loong64", "ppc64le",
+    "riscv64", "s390x",
+];
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -36,6 +45,7 @@ pub(crate) struct Descriptor {
     pub digest: Digest,
     pub size: u64,
     platform: Option<Platform>,
+    urls: Option<Vec<IgnoredAny>>,
     #[serde(default)]
     pub annotations: BTreeMap<String, String>,
 }
@@ -48,8 +58,8 @@ struct Platform {
 
 #[derive(Deserialize)]
 pub(crate) struct Config {
-    #[serde(flatten)]
-    platform: Platform,
+    os: String,
+    architecture: String,
     config: Option<Process>,
     rootfs: Rootfs,
 }
@@ -67,14 +77,18 @@ struct Rootfs {
     diff_ids: Option<Vec<Digest>>,
 }
 
+/// The error gives only a position, since serde's own message would quote the document.
 pub(crate) fn parse<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T, Error> {
-    serde_json::from_slice(json)
-        .map_err(|cause| Error::Bad(format!("its {what} is invalid: {cause}")))
+    serde_json::from_slice(json).map_err(|cause| {
+        let (line, column) = (cause.line(), cause.column());
+        Error::Bad(format!("its {what} is invalid at line {line}, column {column}"))
+    })
 }
 
 impl Document {
     pub(crate) fn step(self) -> Result<Step, Error> {
         if let Some(config) = self.config {
+            check_depth(self.layers.len())?;
             return Ok(Step::Image(Manifest { config, layers: self.layers }));
         }
         if self.manifests.is_empty() {
@@ -84,6 +98,14 @@ impl Document {
             return Ok(Step::Follow(ours.digest.clone()));
         }
         Err(foreign(self.manifests.iter().flat_map(|entry| &entry.platform)))
+    }
+}
+
+impl Manifest {
+    /// Whether it says that a blob is to be had somewhere else than at the registry.
+    pub(crate) fn names_urls(&self) -> bool {
+        let mut blobs = self.layers.iter().chain([&self.config]);
+        blobs.any(|blob| blob.urls.as_ref().is_some_and(|urls| !urls.is_empty()))
     }
 }
 
@@ -104,14 +126,14 @@ impl Config {
     pub(crate) fn parse(json: &[u8], layers: usize) -> Result<Self, Error> {
         let config: Self = parse("configuration", json)?;
         let described = config.diff_ids().len();
-        if !config.platform.is_ours() {
-            Err(foreign([&config.platform]))
+        let platform =
+            Platform { os: config.os.clone(), architecture: config.architecture.clone() };
+        if !platform.is_ours() {
+            Err(foreign([&platform]))
         } else if described != layers {
             Err(Error::Bad(format!("it has {layers} layers, and its configuration {described}")))
-        } else if layers > MAX_LAYERS {
-            Err(Error::Bad(format!("it has {layers} layers, and at most {MAX_LAYERS} can be used")))
         } else {
-            Ok(config)
+            check_depth(layers).map(|()| config)
         }
     }
 
@@ -141,10 +163,18 @@ impl Config {
     }
 }
 
+fn check_depth(layers: usize) -> Result<(), Error> {
+    if layers > MAX_LAYERS {
+        let cause = format!("it has {layers} layers, and at most {MAX_LAYERS} can be used");
+        return Err(Error::Bad(cause));
+    }
+    Ok(())
+}
+
 fn foreign<'a>(platforms: impl IntoIterator<Item = &'a Platform>) -> Error {
-    let names = platforms.into_iter().map(|it| format!("{}/{}", it.os, it.architecture));
-    let names = Vec::from_iter(names).join(", ");
-    let names = names.escape_debug();
+    let word = |text: &str| PLATFORM_WORDS.into_iter().find(|it| *it == text).unwrap_or("unknown");
+    let names = platforms.into_iter().map(|it| [word(&it.os), word(&it.architecture)].join("/"));
+    let names = Vec::from_iter(BTreeSet::from_iter(names)).join(", ");
     Error::Bad(format!("it is for {names}, and this node is linux/{}", architecture()))
 }
 

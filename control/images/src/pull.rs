@@ -3,26 +3,19 @@
 use std::{
     io::{self, Read},
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicBool, Ordering},
     },
 };
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-use tokio_util::io::{StreamReader, SyncIoBridge};
+use futures_util::{StreamExt, stream};
 
 use crate::{
-    Credentials, Error, Image, Lease, Name, Store,
-    digest::Digest,
-    layer::EVERYONE,
-    manifest::{Config, Descriptor},
-    registry::Registry,
-    store::Shelf,
-    turn::Turn,
-    unblock,
+    Caller, Credentials, Error, Image, Lease, Name, Store, budget::Budget, digest::Digest,
+    layer::EVERYONE, manifest::Descriptor, registry::Registry, store::Shelf, turn::Turn, unblock,
 };
 
-const LAYERS_AT_ONCE: usize = 3;
+pub(crate) const LAYERS_AT_ONCE: usize = 3;
 
 pub trait Progress: Send + Sync + 'static {
     /// A download of `bytes` starts. The result is told of each piece, and dropped at the end.
@@ -32,12 +25,13 @@ pub trait Progress: Send + Sync + 'static {
 pub struct Silent;
 
 impl Store {
-    /// The image for one caller of the API, pulled if it is not here. What was pulled with a
+    /// The image for one caller, pulled if it is not here. What was pulled with a
     /// caller's credentials is given only to those whom the registry admits at this moment.
     pub async fn get(
         &self,
         name: &Name,
         credentials: Option<Credentials>,
+        caller: &Caller,
     ) -> Result<(Image, Lease), Error> {
         let cached = async || {
             let (store, name) = (self.clone(), name.to_string());
@@ -52,7 +46,9 @@ impl Store {
         }
         match found {
             Some((image, lease)) if !image.private => Ok((image, lease)),
-            _ => self.fetch(name, credentials.is_some(), credentials, Arc::new(Silent)).await,
+            _ => {
+                self.fetch(name, credentials.is_some(), credentials, caller, Arc::new(Silent)).await
+            }
         }
     }
 
@@ -63,7 +59,7 @@ impl Store {
         credentials: Option<Credentials>,
         progress: Arc<dyn Progress>,
     ) -> Result<Image, Error> {
-        Ok(self.fetch(name, false, credentials, progress).await?.0)
+        Ok(self.fetch(name, false, credentials, &Caller::Operator, progress).await?.0)
     }
 
     /// As [`Self::get`] does for a missing image, but with progress.
@@ -73,7 +69,9 @@ impl Store {
         credentials: Option<Credentials>,
         progress: Arc<dyn Progress>,
     ) -> Result<(), Error> {
-        self.fetch(name, credentials.is_some(), credentials, progress).await.map(drop)
+        self.fetch(name, credentials.is_some(), credentials, &Caller::Operator, progress)
+            .await
+            .map(drop)
     }
 
     /// It goes on if the caller gives up, so that a later attempt finds the work done.
@@ -82,14 +80,17 @@ impl Store {
         name: &Name,
         private: bool,
         credentials: Option<Credentials>,
+        caller: &Caller,
         progress: Arc<dyn Progress>,
     ) -> Result<(Image, Lease), Error> {
-        let (store, name) = (self.clone(), name.clone());
+        let (store, name, caller) = (self.clone(), name.clone(), caller.clone());
         let work = async move {
             let outcome = async {
-                let registry = Registry::connect(&store.settings, &name, credentials).await?;
+                let registry =
+                    Registry::connect(&store.settings, &name, credentials, &caller, false).await?;
                 let audience = if private { name.repository() } else { EVERYONE.to_owned() };
-                let pull = Pull { store: store.clone(), registry, audience, progress };
+                let budget = Arc::new(Budget::new(&store.settings));
+                let pull = Pull { store: store.clone(), registry, audience, budget, progress };
                 pull.run(name.to_string(), private).await
             };
             outcome.await.map_err(|error| error.within(format_args!("image {name}")))
@@ -108,16 +109,14 @@ struct Pull {
     store: Store,
     registry: Registry,
     audience: String,
+    budget: Arc<Budget>,
     progress: Arc<dyn Progress>,
 }
 
 impl Pull {
     async fn run(self, name: String, private: bool) -> Result<(Image, Lease), Error> {
-        let manifest = self.registry.manifest().await?;
-        let json = self.registry.document(&manifest.config).await;
-        let json = json.map_err(|error| error.within("its configuration"))?;
-        let config = Config::parse(&json, manifest.layers.len())?;
-        let (store, layers) = (self.store.clone(), config.contents().layers);
+        let remote = self.registry.describe(&self.budget).await?;
+        let (store, layers) = (self.store.clone(), remote.config.contents().layers);
         let lease = unblock(move || {
             let lease = Lease::new(&store)?;
             lease.protect(&layers)?;
@@ -127,8 +126,7 @@ impl Pull {
 
         // Downloads that have begun are waited for, so that none is still writing afterwards.
         let failed = AtomicBool::new(false);
-        let layers = Vec::from_iter(manifest.layers.into_iter().zip(config.diff_ids().to_vec()));
-        let outcomes = stream::iter(layers).map(|(blob, diff_id)| {
+        let outcomes = stream::iter(remote.layers()).map(|(blob, diff_id)| {
             let (pull, lease, failed) = (&self, lease.clone(), &failed);
             async move {
                 if failed.load(Ordering::Relaxed) {
@@ -145,7 +143,8 @@ impl Pull {
         unblock(move || {
             let lease = Arc::into_inner(lease).expect("every download has ended");
             let recorded = outcomes.into_iter().collect::<Result<(), _>>().and_then(|()| {
-                let image = store.describe(&name, &manifest.config.digest, &config)?;
+                let image =
+                    store.describe(&name, &remote.manifest.config.digest, &remote.config)?;
                 store.adopt(Image { private, ..image }, &lease)
             });
             match recorded {
@@ -169,23 +168,13 @@ impl Pull {
         if self.store.has_layer(&diff_id, &self.audience) {
             return Ok(());
         }
-        let mut advance = self.progress.layer(blob.digest.as_str(), blob.size);
-        // To the unpacker, a broken connection would look like a corrupt layer.
-        let broken = Arc::new(OnceLock::new());
-        let noted = broken.clone();
-        let chunks = (self.registry.blob(&blob).await?)
-            .inspect_ok(move |chunk| advance(chunk.len() as u64))
-            .map_err(move |error| {
-                let _ = noted.set(error);
-                io::Error::other("the download failed")
-            });
-        let bytes = SyncIoBridge::new(StreamReader::new(chunks)).take(blob.size);
+        let progress = self.progress.layer(blob.digest.as_str(), blob.size);
         let (store, audience) = (self.store.clone(), self.audience.clone());
-        let added = unblock(move || {
-            store.add_layer(bytes, Some(&blob.digest), &diff_id, &audience, &lease)
-        });
-        let added = added.await;
-        broken.get().map_or(added, |error| Err(self.registry.broke(error)))
+        let (packed, budget) = (blob.digest.clone(), self.budget.clone());
+        let add = move |bytes: &mut dyn Read| {
+            store.add_layer(bytes, Some(&packed), &diff_id, &audience, &lease, &budget)
+        };
+        self.registry.read_blob(&blob, progress, add).await
     }
 }
 

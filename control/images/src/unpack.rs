@@ -27,6 +27,7 @@ use tar::{Entry, EntryType};
 use crate::{
     Error,
     attributes::{Attributes, create_file, is_harmless, make_opaque, make_whiteout, open_dir},
+    budget::Budget,
     entries::{below_root, blame, each_entry},
     layer::About,
     remove_tree,
@@ -38,15 +39,16 @@ const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
 const RESERVED: &[u8] = b".wh..wh.";
 
 /// Makes `root`.
-pub(crate) fn unpack(tar: impl Read, root: &Path) -> Result<About, Error> {
+pub(crate) fn unpack(tar: impl Read, root: &Path, budget: &Budget) -> Result<About, Error> {
     fs::create_dir_all(root)?;
     let mut layer = Layer {
         root: open_dir(CWD, root).map_err(io::Error::from)?,
+        budget,
         about: About::default(),
         directories: Vec::new(),
         devices: HashSet::new(),
     };
-    each_entry(tar, |entry| layer.add(entry))?;
+    each_entry(tar, budget, |entry| layer.add(entry))?;
     // Only now, since each new entry changes its directory's time and could inherit its ACL.
     for (path, attributes) in &layer.directories {
         // A later entry may have replaced it.
@@ -57,15 +59,16 @@ pub(crate) fn unpack(tar: impl Read, root: &Path) -> Result<About, Error> {
     Ok(layer.about)
 }
 
-struct Layer {
+struct Layer<'a> {
     root: OwnedFd,
+    budget: &'a Budget,
     about: About,
     directories: Vec<(PathBuf, Attributes)>,
     /// They are left out, and so are hard links to them.
     devices: HashSet<PathBuf>,
 }
 
-impl Layer {
+impl Layer<'_> {
     fn add(&mut self, entry: &mut Entry<impl Read>) -> io::Result<()> {
         let (path, kind) = (below_root(&entry.path()?)?, entry.header().entry_type());
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(()) };
@@ -86,7 +89,11 @@ impl Layer {
             if kind_of(&dir, name) != Some(FileType::Directory) {
                 make_dir(&dir, name)?;
             }
-            self.directories.push((path, attributes(entry)?));
+            let attributes = attributes(entry)?;
+            let extended = attributes.extended.iter();
+            let extended = extended.map(|pair| size_of_val(pair) + pair.0.len() + pair.1.len());
+            self.budget.retain(path.as_os_str().len() + extended.sum::<usize>())?;
+            self.directories.push((path, attributes));
             return Ok(());
         }
         let target = entry.link_name()?.unwrap_or_default().into_owned();
@@ -107,7 +114,10 @@ impl Layer {
                 attributes(entry)?.apply_at(&dir, name, FileType::Fifo)?;
             }
             EntryType::Link => self.link(&below_root(&target)?, &dir, name)?,
-            EntryType::Char | EntryType::Block => drop(self.devices.insert(path)),
+            EntryType::Char | EntryType::Block => {
+                self.budget.retain(path.as_os_str().len())?;
+                self.devices.insert(path);
+            }
             _ => return Err(io::Error::other("its type is unknown")),
         }
         Ok(())
@@ -142,6 +152,7 @@ impl Layer {
         let (mut dir, mut so_far) = (self.open(Path::new(""))?, PathBuf::new());
         for name in path {
             if matches!(kind_of(&dir, name), None | Some(FileType::CharacterDevice)) {
+                self.budget.add_file()?;
                 make_dir(&dir, name)?;
             }
             so_far.push(name);

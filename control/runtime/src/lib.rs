@@ -17,9 +17,10 @@ mod trust;
 use std::{collections::BTreeMap, error::Error as StdError, io, os::fd::OwnedFd};
 
 use async_trait::async_trait;
-pub use docker::{Docker, DockerSettings};
+pub use docker::{Docker, DockerSettings, SharedImage};
 pub use local::{HOST_IMAGE, Local, LocalSettings};
 pub use profile::Privileges;
+pub use sandgate_images::Caller;
 pub use spec::{Command, Credentials, Init, Limits, Mount, Origin, Source, Spec, Stdio};
 use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
 

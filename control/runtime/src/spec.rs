@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, net::Ipv4Addr, path::PathBuf};
 
+use sandgate_images::Caller;
 use zeroize::Zeroizing;
 
 #[derive(Debug, Clone)]
@@ -16,7 +17,7 @@ pub struct Spec {
 
 #[derive(Debug, Clone)]
 pub enum Source {
-    Image { reference: String, credentials: Option<Credentials> },
+    Image { reference: String, credentials: Option<Credentials>, caller: Caller },
     Snapshot(String),
 }
 
@@ -77,6 +78,12 @@ pub enum Stdio {
 impl fmt::Debug for Credentials {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Credentials").field("username", &self.username).finish_non_exhaustive()
+    }
+}
+
+impl From<&Credentials> for sandgate_images::Credentials {
+    fn from(given: &Credentials) -> Self {
+        Self { username: given.username.clone(), password: given.password.to_string() }
     }
 }
 

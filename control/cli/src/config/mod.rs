@@ -5,6 +5,7 @@ mod check;
 mod egress;
 mod foreign;
 mod gateway;
+mod images;
 mod kubernetes;
 mod pools;
 mod runtime;
@@ -70,7 +71,7 @@ struct File {
     docker: runtime::Docker,
     kubernetes: kubernetes::Table,
     secure_runtime: runtime::SecureRuntime,
-    images: sandgate_images::Settings,
+    images: images::Images,
     gateway: gateway::Gateway,
     ingress: gateway::Ingress,
     egress: egress::Egress,
@@ -194,7 +195,7 @@ impl Config {
                 ..file.flows.clone()
             },
             local: runtime::local(&check, &file, &egress)?,
-            docker: runtime::docker(&check, &file)?,
+            docker: runtime::docker(&check, &file, &egress)?,
             kubernetes: kubernetes::settings(&check, &file, &egress.dir)?,
             egress,
             ignored,

@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, fmt, fs, num::NonZeroU32, path::PathBuf, time::
 use nix::sys::sysinfo::sysinfo;
 use rustix::thread::CapabilitySet;
 use sandgate_policies::{Source, SourceError};
-use sandgate_runtime::{DockerSettings, Limits, LocalSettings, Mount, Origin, Privileges};
+use sandgate_runtime::{
+    DockerSettings, Limits, LocalSettings, Mount, Origin, Privileges, SharedImage,
+};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -36,6 +38,7 @@ pub(super) struct Docker {
     apparmor_profile: Option<Spanned<String>>,
     no_new_privileges: Option<bool>,
     seccomp_profile: Option<Spanned<String>>,
+    shared_images: Vec<Spanned<String>>,
     // These three hold on every runtime.
     pids_limit: Option<NonZeroU32>,
     pub sandbox_env: BTreeMap<String, String>,
@@ -150,11 +153,7 @@ pub(super) fn local(
         } else {
             program.into()
         },
-        images: sandgate_images::Settings {
-            dir: absolute(egress.dir.join("images")),
-            extra_roots: egress.extra_roots.clone(),
-            ..file.images.clone()
-        },
+        images: file.images.settings(check, egress)?,
         data_dir: absolute(egress.dir.join("data")),
         privileges: file.docker.privileges(check)?,
         disk_quota: disk_quota(check, file)?,
@@ -162,7 +161,11 @@ pub(super) fn local(
 }
 
 /// `None` if the runtime is another.
-pub(super) fn docker(check: &Checker, file: &File) -> Result<Option<DockerSettings>, SourceError> {
+pub(super) fn docker(
+    check: &Checker,
+    file: &File,
+    egress: &sandgate_egress::Settings,
+) -> Result<Option<DockerSettings>, SourceError> {
     let File { runtime, docker, secure_runtime, .. } = file;
     check.one(&docker.network_mode, |mode| match mode.trim().to_ascii_lowercase().as_str() {
         "bridge" => Ok(()),
@@ -200,6 +203,8 @@ pub(super) fn docker(check: &Checker, file: &File) -> Result<Option<DockerSettin
         apparmor_profile: apparmor.map(Spanned::into_inner),
         seccomp_profile: check.one(&seccomp, |name| seccomp_profile(check.0, name))?,
         runtime: named.map(Spanned::into_inner).or(usual),
+        images: file.images.settings(check, egress)?,
+        shared_images: check.all(&docker.shared_images, |name| SharedImage::parse(name))?,
         api_timeout: docker.api_timeout.map(|seconds| Duration::from_secs(seconds.get().into())),
         disk_quota: disk_quota(check, file)?,
     }))

@@ -23,7 +23,7 @@ pub(crate) use options::Options;
 use policy::RunPolicy;
 use report::Report;
 use sandgate_egress::{Authority, Egress, Sandbox, Settings, SubnetChoice};
-use sandgate_runtime::{Cause, Command, Init, Limits, Local, Runtime, Source, Spec, Stdio};
+use sandgate_runtime::{Caller, Cause, Command, Init, Limits, Local, Runtime, Source, Spec, Stdio};
 use sandgate_server::new_id;
 use scratch::Scratch;
 pub(crate) use scratch::janitor;
@@ -77,7 +77,8 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
     let report = Arc::new(Report::new(options.log.as_deref())?);
     // Before signals are caught, so that Ctrl-C ends a long pull.
     let credentials = image::fetch(&config.local.images, &options.image).await?;
-    let source = Source::Image { reference: options.image.clone(), credentials };
+    let source =
+        Source::Image { reference: options.image.clone(), credentials, caller: Caller::Operator };
     let job = Job { id: new_id(), options, source, policy, published, signals: catch_signals()? };
 
     let (certificate, key) = Authority::generate()?;

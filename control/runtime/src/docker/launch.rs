@@ -22,7 +22,7 @@ use super::{
     container::SANDBOX,
     daemon::{complaint, optional, status},
     files::Files,
-    image::{self, Image},
+    image::Image,
     process::{Process, Root},
     snapshot, unblock,
 };
@@ -39,8 +39,8 @@ impl Docker {
             return Err(Error::during("run the command")(cause));
         }
         let image = match &spec.source {
-            Source::Image { reference, credentials } => {
-                image::obtain(&self.daemon, &self.private, reference, credentials.as_ref()).await?
+            Source::Image { reference, credentials, caller } => {
+                self.images.obtain(reference, credentials.as_ref(), caller).await?
             }
             Source::Snapshot(snapshot) => self.snapshots.image(snapshot).await?,
         };

@@ -1,15 +1,17 @@
 //! The Docker runtime. A container starts with no network, and with execd holding in the place of
 //! the image's own command. Docker's bridge, DNS and published ports play no part.
 
+mod access;
 mod container;
 mod daemon;
 pub(crate) mod files;
 mod fitting;
 mod image;
 mod launch;
+mod marks;
 mod occupant;
-mod private;
 pub(crate) mod process;
+mod pull;
 mod snapshot;
 mod survey;
 mod volume;
@@ -25,6 +27,7 @@ use std::{
     time::Duration,
 };
 
+pub use access::SharedImage;
 use async_trait::async_trait;
 use bollard::query_parameters::LogsOptions;
 use container::Template;
@@ -32,7 +35,7 @@ use daemon::Daemon;
 use data_encoding::HEXLOWER;
 use files::Layers;
 use futures_util::StreamExt;
-use private::Private;
+use image::Images;
 use snapshot::Snapshots;
 use survey::Landings;
 use tokio_util::task::AbortOnDropHandle;
@@ -50,7 +53,7 @@ pub struct Docker {
     template: Template,
     layers: Arc<Layers>,
     landings: Landings,
-    private: Private,
+    images: Images,
     snapshots: Snapshots,
     quota: Arc<Quota>,
     watch: Arc<Watch>,
@@ -66,6 +69,9 @@ pub struct DockerSettings {
     pub seccomp_profile: Option<String>,
     /// A runtime that the daemon knows, such as `runsc`.
     pub runtime: Option<String>,
+    /// Its `dir` is not used: the daemon keeps the images.
+    pub images: sandgate_images::Settings,
+    pub shared_images: Vec<SharedImage>,
     pub api_timeout: Option<Duration>,
     /// The bytes that each container's writable layer may take up.
     pub disk_quota: Option<u64>,
@@ -84,10 +90,15 @@ impl Docker {
         let watch = Arc::new(Watch::new(daemon.clone()));
         Ok(Arc::new(Self {
             quota: occupant::quota(&daemon, settings.disk_quota),
+            images: Images::new(
+                daemon.clone(),
+                dir,
+                settings.images.clone(),
+                settings.shared_images.clone(),
+            ),
             template: Template::new(&daemon, &owner, execd, settings)?,
             layers: Arc::new(Layers::new(dir, extra_roots)),
             landings: Landings::default(),
-            private: Private::new(dir),
             snapshots: Snapshots::new(daemon.clone(), &owner),
             _events: AbortOnDropHandle::new(tokio::spawn(watch.clone().follow(owner.clone()))),
             dir: dir.to_owned(),

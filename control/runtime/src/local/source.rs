@@ -12,12 +12,8 @@ pub(super) async fn fetch(store: &Store, source: &Source) -> Result<(Image, Opti
         Source::Image { reference, .. } if reference == HOST_IMAGE => {
             return Ok((host_image::record(), None));
         }
-        Source::Image { reference, credentials } => {
-            let credentials = credentials.as_ref().map(|given| images::Credentials {
-                username: given.username.clone(),
-                password: given.password.to_string(),
-            });
-            store.get(&reference.parse()?, credentials).await?
+        Source::Image { reference, credentials, caller } => {
+            store.get(&reference.parse()?, credentials.as_ref().map(Into::into), caller).await?
         }
         Source::Snapshot(name) => {
             let (store, name) = (store.clone(), name.clone());
@@ -46,7 +42,7 @@ impl From<images::Error> for Error {
         match error {
             images::Error::Unknown(text) => Self::UnknownImage(text),
             images::Error::Denied(text) => Self::ImageDenied(text),
-            images::Error::Bad(text) => Self::BadImage(text),
+            images::Error::Bad(text) | images::Error::TooLarge(text) => Self::BadImage(text),
             images::Error::Unreachable(text) => Self::Pull(text),
             images::Error::Store(cause) => Self::during("use the image store")(cause),
         }

@@ -13,7 +13,7 @@ use std::{
 
 use sandgate_egress::{Rules, Sandbox};
 use sandgate_gateway::EXECD_PORT;
-use sandgate_runtime::{Init, Limits, Mount, Source, Spec};
+use sandgate_runtime::{Caller, Init, Limits, Mount, Source, Spec};
 use tokio::time::timeout;
 
 use super::{
@@ -127,7 +127,9 @@ impl Lifecycle {
             order.into_placement(&self.settings, &self.catalog(), self.runtime.name())?;
         let (source, pool) = match basis {
             Basis::Image(reference, credentials) => {
-                (Source::Image { reference, credentials }, None)
+                let is_tenant = record.extras.tenant.is_some();
+                let caller = Caller::Api { node: self.egress.node(), is_tenant };
+                (Source::Image { reference, credentials, caller }, None)
             }
             Basis::Snapshot(id) => {
                 let snapshot = self.restorable(&id, record.extras.tenant.as_deref()).await?;

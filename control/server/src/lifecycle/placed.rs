@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, mem, sync::Arc, time::Instant};
 use jiff::Timestamp;
 use sandgate_egress::{Grants, Sandbox};
 use sandgate_policies::NetworkPolicy;
-use sandgate_runtime::{Limits, Source, Spec};
+use sandgate_runtime::{Caller, Limits, Source, Spec};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::{Entry, Error, Held, Lifecycle, Start, check_metadata_size, pool::UNCLAIMED};
@@ -180,7 +180,8 @@ impl Lifecycle {
 
     /// The runtime needs only the id, since the rest was settled by whoever placed it.
     fn placed_spec(&self, id: &str) -> Spec {
-        let source = Source::Image { reference: String::new(), credentials: None };
+        let source =
+            Source::Image { reference: String::new(), credentials: None, caller: Caller::Operator };
         let limits = Limits { pids: self.settings.pids, ..Limits::default() };
         Spec { id: id.to_owned(), ..self.spec(source, limits, Vec::new()) }
     }

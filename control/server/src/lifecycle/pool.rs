@@ -12,7 +12,7 @@ use std::{
 use futures_util::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;
 use sandgate_egress::{Grants, Sandbox};
-use sandgate_runtime::{Source, Spec};
+use sandgate_runtime::{Caller, Source, Spec};
 use tokio::{
     sync::Notify,
     time::{sleep, timeout},
@@ -53,7 +53,11 @@ impl Pool {
     }
 
     pub(super) fn source(&self) -> Source {
-        Source::Image { reference: self.settings.image.clone(), credentials: None }
+        Source::Image {
+            reference: self.settings.image.clone(),
+            credentials: None,
+            caller: Caller::Operator,
+        }
     }
 
     /// `None` if it is empty. The caller then makes a sandbox of the same kind.
