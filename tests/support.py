@@ -185,6 +185,9 @@ def capture(node):
                 if direction == socket.PACKET_HOST and protocol == 0x0800:
                     destinations.append(socket.inet_ntop(socket.AF_INET, packet[16:20]))
                 elif direction == socket.PACKET_HOST and protocol == 0x86DD:
+                    # The node's own neighbour discovery follows any IPv6 traffic by seconds.
+                    if packet[6] == socket.IPPROTO_ICMPV6 and packet[40] in (135, 136):
+                        continue
                     destinations.append(socket.inet_ntop(socket.AF_INET6, packet[24:40]))
 
 
