@@ -99,6 +99,11 @@ def test_a_copy_gets_the_policy_file_and_its_secrets_until_the_file_is_gone(shar
     assert "passing.toml is gone" in refusal(operator, snapshot)
     assert fetch(operator, restore(operator, snapshot, **own("other.example")), OTHER)
 
+    path.write_text("[[allow")
+    eventually(lambda: "passing.toml:" in operator.get("/overview").text)
+    assert "passing.toml" in refusal(operator, snapshot)
+    path.unlink()
+
 
 def test_a_tenant_s_rules_gain_no_rights_in_the_operator_s_copy(shared, operator):
     acme = holder("acme-key")

@@ -205,6 +205,7 @@ impl CreateRequest {
             policy_file,
             secure_access: self.secure_access.unwrap_or_default(),
             has_limits,
+            source: None,
             extras: Extras {
                 tenant: caller.tenant().map(str::to_owned),
                 platform: self.platform,

@@ -120,9 +120,16 @@ impl Lifecycle {
         attached
     }
 
-    async fn plan(&self, order: Order) -> Result<Plan, Error> {
-        let has_policy = order.network_policy.is_some() || order.policy_file.is_some();
-        let has_limits = order.has_limits;
+    async fn plan(&self, mut order: Order) -> Result<Plan, Error> {
+        let mut snapshot_image = String::new();
+        if let Basis::Snapshot(id) = &order.basis {
+            let snapshot = self.restorable(id, order.extras.tenant.as_deref()).await?;
+            if snapshot.source.is_none() && !order.has_limits {
+                return Err(Error::SnapshotWithoutLimits);
+            }
+            order.source.clone_from(&snapshot.source);
+            snapshot_image.clone_from(&snapshot.image);
+        }
         let Placement { mut record, basis, start, mounts, claims } =
             order.into_placement(&self.settings, &self.catalog(), self.runtime.name())?;
         let (source, pool) = match basis {
@@ -132,16 +139,7 @@ impl Lifecycle {
                 (Source::Image { reference, credentials, caller }, None)
             }
             Basis::Snapshot(id) => {
-                let snapshot = self.restorable(&id, record.extras.tenant.as_deref()).await?;
-                if let Some(source) = &snapshot.source {
-                    source.pass_on_limits(&mut record);
-                    if !has_policy {
-                        self.inherit_policy(&mut record, source)?;
-                    }
-                } else if !has_limits {
-                    return Err(Error::SnapshotWithoutLimits);
-                }
-                record.image.clone_from(&snapshot.image);
+                record.image = snapshot_image;
                 record.extras.snapshot = Some(id.clone());
                 (Source::Snapshot(id), None)
             }

@@ -1,7 +1,10 @@
 //! What a sandbox takes over from the source of its snapshot, where its own request is silent.
 
-use super::{Error, Lifecycle};
-use crate::record::{Record, SnapshotSource};
+use super::Error;
+use crate::{
+    Catalog, Settings,
+    record::{Record, SnapshotSource},
+};
 
 impl SnapshotSource {
     pub(super) fn of(record: &Record) -> Self {
@@ -14,36 +17,31 @@ impl SnapshotSource {
         }
     }
 
-    pub(super) fn pass_on_limits(&self, record: &mut Record) {
+    /// Fills in each limit that `record` lacks, and the whole policy if it has no part of one.
+    pub(super) fn pass_on(
+        &self,
+        record: &mut Record,
+        settings: &Settings,
+        catalog: &Catalog,
+    ) -> Result<(), Error> {
         let extras = &mut record.extras;
         extras.cpu_millis = extras.cpu_millis.or(self.cpu_millis);
         extras.memory_bytes = extras.memory_bytes.or(self.memory_bytes);
-    }
-}
-
-impl Lifecycle {
-    /// Gives `record` the source's own rules and its policy file. A source that had neither leaves
-    /// the default policy in place.
-    pub(super) fn inherit_policy(
-        &self,
-        record: &mut Record,
-        source: &SnapshotSource,
-    ) -> Result<(), Error> {
-        if source.network_policy.is_some() || source.policy_file.is_some() {
-            record.network_policy.clone_from(&source.network_policy);
-            record.policy_file.clone_from(&source.policy_file);
+        if record.network_policy.is_some() || record.policy_file.is_some() {
+            return Ok(());
         }
+        record.network_policy.clone_from(&self.network_policy);
+        record.policy_file.clone_from(&self.policy_file);
         // Rules that a tenant wrote must not gain the operator's rights because the operator made
         // the copy: they would open private ranges, and escape the tenant's guardrail.
         if record.extras.tenant.is_none() {
-            record.extras.policy_tenant.clone_from(&source.policy_tenant);
+            record.extras.policy_tenant.clone_from(&self.policy_tenant);
         }
-        let catalog = self.catalog();
         let cause = match (record.policy_tenant(), &record.policy_file) {
-            (Some(tenant), _) if self.settings.tenant(tenant).is_none() => {
+            (Some(tenant), _) if settings.tenant(tenant).is_none() => {
                 format!("the tenant {tenant} is no longer configured")
             }
-            (Some(tenant), Some(file)) if !catalog.may_use(&self.settings, record) => {
+            (Some(tenant), Some(file)) if !catalog.may_use(settings, record) => {
                 format!("its file {file}.toml is not listed for the tenant {tenant}")
             }
             (_, Some(file)) if !catalog.has(file) => format!("its file {file}.toml is gone"),

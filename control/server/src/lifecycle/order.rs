@@ -12,7 +12,7 @@ use crate::{
     Catalog, Placement, Settings,
     hook::Hook,
     new_id, new_token,
-    record::{self, Extras, Record, Status},
+    record::{self, Extras, Record, SnapshotSource, Status},
 };
 
 const MAX_METADATA: usize = 1024;
@@ -31,6 +31,8 @@ pub(crate) struct Order {
     pub secure_access: bool,
     /// Whether the request had `resourceLimits`, even an empty one.
     pub has_limits: bool,
+    /// That of its snapshot, once the snapshot has been looked up.
+    pub source: Option<SnapshotSource>,
     pub extras: Extras,
 }
 
@@ -74,10 +76,13 @@ impl Order {
         {
             return Err(Error::UnknownPolicy(name.clone()));
         }
+        if let Some(source) = &self.source {
+            source.pass_on(&mut record, settings, catalog)?;
+        }
         if record.network_policy.is_none() && record.policy_file.is_none() {
             record.policy_file = catalog.default_name().map(str::to_owned);
         }
-        let (tenant, file) = (record.extras.tenant.as_deref(), record.policy_file.as_deref());
+        let (tenant, file) = (record.policy_tenant(), record.policy_file.as_deref());
         if let Some(cause) = catalog.closure(tenant, file) {
             return Err(Error::UnusablePolicy(cause));
         }
