@@ -38,6 +38,7 @@ def test_a_key_that_the_runtime_would_ignore_is_refused_by_name(own_node):
         ("no_new_privileges", KUBERNETES | {"docker": {"no_new_privileges": False}}),
         ("sandbox_quota", KUBERNETES | {"storage": {"sandbox_quota": "1Gi"}}),
         ("subnet", KUBERNETES | {"network": {"subnet": "10.9.0.0/16"}}),
+        ("active_key", {"ingress": {"secure_access": {"active_key": "b", "keys": []}}}),
         ("mtu", KUBERNETES | {"network": {"mtu": 1400}}),
         ("key_file", KUBERNETES | {"vault": {"key_file": "key"}}),
         (

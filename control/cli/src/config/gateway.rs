@@ -42,7 +42,7 @@ pub(super) struct Ingress {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct SecureAccess {
-    active_key: String,
+    active_key: Spanned<String>,
     keys: Vec<SecureAccessKey>,
 }
 
@@ -132,8 +132,17 @@ pub(super) fn settings(
 
 /// Ours, and then theirs with the active one first.
 fn signing_keys(check: &Checker, file: &File) -> Result<Vec<SigningKey>, SourceError> {
+    if let Some(SecureAccess { active_key, keys }) = &file.ingress.secure_access
+        && keys.iter().all(|key| key.key_id != *active_key.get_ref())
+    {
+        return Err(check
+            .0
+            .error(active_key.span(), "active_key is the key_id of none of the keys"));
+    }
     let mut theirs: Vec<_> = (file.ingress.secure_access.iter())
-        .flat_map(|all| all.keys.iter().map(|key| (key.key_id != all.active_key, &key.key)))
+        .flat_map(|all| {
+            all.keys.iter().map(|key| (key.key_id != *all.active_key.get_ref(), &key.key))
+        })
         .collect();
     theirs.sort_by_key(|(is_retired, _)| *is_retired);
     let keys = file.gateway.signing_keys.iter().chain(theirs.into_iter().map(|(_, key)| key));
