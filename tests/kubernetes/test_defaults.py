@@ -44,6 +44,8 @@ def test_a_replica_and_an_agent_keep_the_limits_on_a_head_and_on_metadata(platfo
     assert api.get("/sandboxes", headers={"A": "a" * 66_000}).status_code == 431
 
     made = api.post("/sandboxes", json=request).raise_for_status().json()["id"]
+    long_query = {"host": "a" * 60_000}
+    assert api.get(f"/sandboxes/{made}/networkpolicy", params=long_query).status_code == 200
     assert "1024 keys" in api.patch(f"/sandboxes/{made}/metadata", json=metadata).text
     platform.cluster.patch("sandboxes", SANDBOXES, made, {"spec": {"metadata": metadata}})
     eventually(

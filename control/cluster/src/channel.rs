@@ -52,6 +52,8 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_sec
 /// In ALPN. A connection that names no protocol speaks HTTP/2.
 const HTTP1: &[u8] = b"http/1.1";
 const MAX_STREAMS: u32 = 10_000;
+/// Room for any head that the API or the gateway accepts and passes on.
+const MAX_HEADER_LIST: u32 = 128 << 10;
 pub(crate) const MAX_MESSAGE: usize = 64 << 20;
 
 type Sender = SendRequest<Full<Bytes>>;
@@ -195,6 +197,7 @@ pub(crate) async fn serve(
             }
             let mut builder = http2::Builder::new(TokioExecutor::new());
             builder.timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS);
+            builder.max_header_list_size(MAX_HEADER_LIST);
             builder.keep_alive_interval(3 * PING).keep_alive_timeout(PING);
             let mut connection =
                 std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
