@@ -111,6 +111,19 @@ def test_a_run_feeds_the_flow_file_and_the_webhook(own_node, origin):
     assert list(own_node.state.glob("runs/*")) == []
 
 
+def test_another_mtu_is_refused_while_sandboxes_run(own_node):
+    own_node.configure({"network": {"mtu": 1400}})
+    own_node.start()
+    sandbox = Sandboxes(own_node).create()
+    own_node.stop()
+    own_node.configure({"network": {"mtu": 1300}})
+    with pytest.raises(RuntimeError, match="mtu: running sandboxes use 1400"):
+        own_node.start()
+    own_node.configure({"network": {"mtu": 1400}})
+    own_node.start()
+    assert sandbox.output("cat /sys/class/net/eth0/mtu") == "1400"
+
+
 def test_credentials_for_the_built_in_image_are_refused_by_name(api):
     image = {"uri": "host", "auth": {"username": "user", "password": "password"}}
     reply = api.post("/sandboxes", json=REQUEST | {"image": image})

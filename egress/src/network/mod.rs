@@ -112,6 +112,10 @@ impl Network {
             let cause = format!("running sandboxes use {}; delete them first", network.subnet.0);
             return Err(io::Error::other(cause)).context("change [network] subnet");
         }
+        if settings.mtu.is_some_and(|wanted| wanted != network.mtu) {
+            let cause = format!("running sandboxes use {}; delete them first", network.mtu);
+            return Err(io::Error::other(cause)).context("change [network] mtu");
+        }
         network.connect_node(&name, settings)?;
         Ok(network)
     }
