@@ -1,7 +1,10 @@
-"""The manual names only tests and pages that exist."""
+"""The manual names only tests and pages that exist, and its first steps work as printed."""
 
 import re
+import subprocess
 from pathlib import Path
+
+from lab.node import BINARY
 
 TOP = Path(__file__).parents[1]
 
@@ -29,3 +32,17 @@ def test_each_link_leads_somewhere():
     for page, path, anchor in links:
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), (page, path, anchor)
+
+
+def test_getting_started_works_as_printed(own_node, origin, tmp_path):
+    page = (TOP / "docs/getting-started.md").read_text().replace("api.example.com", origin.name)
+    [policy] = re.findall(r"(?s)```toml\n(.*?)```", page)
+    (tmp_path / "agent.toml").write_text(policy)
+    lines = "".join(re.findall(r"(?s)```console\n(.*?)```", page)).splitlines()
+    script = "\n".join(line[2:] for line in lines if line.startswith("$ "))
+    script = script.replace("sudo -E sandgate run", f"sandgate run --config {own_node.config}")
+    script = f'exec 2>&1; PATH="{Path(BINARY).parent}:$PATH"\n{script}'
+    printed = subprocess.check_output(["sh", "-c", script], cwd=tmp_path, text=True, input="")
+    assert printed.splitlines() == [line for line in lines if not line.startswith("$ ")]
+    [request] = origin.requests
+    assert request.authorization == "Bearer replace-with-your-token"
