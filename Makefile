@@ -26,14 +26,19 @@ KUBERNETES_PACKAGES := kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernete
 lab = $(SUDO) env PATH="$(PATH)" PYTHONDONTWRITEBYTECODE=1 PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/bench" \
 	SANDGATE_KUBERNETES="$(KUBERNETES)" SANDGATE="$(TARGET)/$(1)/sandgate" "$(VENV)/bin/python" -m lab
 pytest = $(call lab,debug) "$(VENV)/bin/pytest" -q tests
+USUAL := 'not slow and not kubernetes and not code_server'
 
-.PHONY: run build package test test-kubernetes e2e debug lint bench fuzz toolchain python kubernetes
+.PHONY: run quick build package test test-editors test-kubernetes e2e debug lint bench fuzz toolchain \
+	python kubernetes
 
-run: build
+run: quick
 	@.ci/install $(RUN_PACKAGES)
 	@test -d "$(XTERM)/node_modules" || npm install --silent --prefix "$(XTERM)" \
 		@xterm/xterm@6.0.0 @xterm/addon-fit@0.11.0 || echo "Without npm, the console has no terminal." >&2
-	$(SUDO) env NODE_PATH="$(XTERM)/node_modules" "$(TARGET)/release/sandgate" serve $(ARGS)
+	$(SUDO) env NODE_PATH="$(XTERM)/node_modules" "$(TARGET)/quick/sandgate" serve $(ARGS)
+
+quick: toolchain
+	cargo build --locked --profile quick --package sandgate
 
 build: toolchain
 	cargo build --locked --release --package sandgate
@@ -45,20 +50,23 @@ package: build
 test: debug
 	$(pytest) -m slow & slow=$$!; \
 	cargo test --locked --workspace --all-targets $(if $(SUDO),--config 'target."cfg(all())".runner="sudo"'); rust=$$?; \
-	$(pytest) -m 'not slow and not kubernetes'; quick=$$?; \
+	$(pytest) -m $(USUAL); quick=$$?; \
 	echo "Waiting for the test of ten silent minutes."; \
 	wait $$slow && test $$rust$$quick = 00
+
+test-editors: debug
+	@test -e "$(TARGET)/code-server/bin/code-server" || .ci/conda "$(TARGET)/code-server" code-server=4.114.0
+	$(pytest) -m code_server $(ARGS)
 
 test-kubernetes: toolchain python kubernetes
 	cargo build --locked --workspace --bin sandgate
 	$(pytest) -m kubernetes $(ARGS)
 
 e2e: debug
-	$(pytest) -m 'not slow and not kubernetes' $(ARGS)
+	$(pytest) -m $(USUAL) $(ARGS)
 
 debug: toolchain python
 	@.ci/install $(RUN_PACKAGES) $(CLIENT_PACKAGES) $(DESKTOP_PACKAGES) $(IMAGE_PACKAGES)
-	@test -e "$(TARGET)/code-server/bin/code-server" || .ci/conda "$(TARGET)/code-server" code-server=4.114.0
 	@cmp -s tests/package-lock.json tests/node_modules/installed || { \
 		npm ci --silent --prefix tests && cp tests/package-lock.json tests/node_modules/installed; }
 	cargo build --locked --workspace --all-targets

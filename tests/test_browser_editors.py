@@ -46,7 +46,7 @@ def page(node):
 
 
 def lent(sandboxes, directory, **options):
-    assert directory.exists(), f"{directory} is missing: `make debug` installs it"
+    assert directory.exists(), f"{directory} is missing: `make test-editors` installs it"
     path = str(directory)
     volume = Volume(name="lent", host=Host(path=path), mountPath=path, readOnly=True)
     return sandboxes.create(volumes=[volume], secure_access=True, **options)
@@ -73,6 +73,7 @@ def test_i4_vite_reloads_a_module_without_reloading_the_page(sandboxes, page):
     assert page.evaluate("window.isFirstLoad")
 
 
+@pytest.mark.code_server
 def test_i4_code_server_lets_one_log_in_and_use_its_terminal(sandboxes, page):
     sandbox = lent(sandboxes, CODE_SERVER, env={"PASSWORD": "open sesame", "HOME": "/root"})
     settings = "/root/.local/share/code-server/User/settings.json"

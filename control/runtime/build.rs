@@ -14,12 +14,13 @@ fn main() {
     }
     let variable = |name| env::var(name).expect("cargo sets this variable");
     let (target, out) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")));
-    // One directory beside cargo's own, so that debug, release and lint builds share the work.
+    let profile = if variable("PROFILE") == "release" { "execd" } else { "execd-quick" };
+    // One directory beside cargo's own, so that debug, quick and lint builds share the work.
     // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out.
     let target_dir = out.ancestors().nth(4).unwrap_or(&out).join("static-execd");
 
     let status = Command::new(variable("CARGO"))
-        .args(["build", "--locked", "--package", "sandgate-execd", "--profile", "execd"])
+        .args(["build", "--locked", "--package", "sandgate-execd", "--profile", profile])
         .args(["--target", &target, "--target-dir"])
         .arg(&target_dir)
         .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
@@ -28,7 +29,7 @@ fn main() {
         .expect("cargo can be run");
     assert!(status.success(), "the static build of execd failed");
     // Compressed, since every start reads it, and its pages then stay in the server's memory.
-    let program = File::open(target_dir.join(target).join("execd/sandgate-execd"));
+    let program = File::open(target_dir.join(target).join(profile).join("sandgate-execd"));
     let packed = program.and_then(|program| zstd::encode_all(program, 9));
     fs::write(out.join("execd.zst"), packed.expect("execd was built"))
         .expect("OUT_DIR is writable");
