@@ -1,5 +1,7 @@
 //! The methods and paths that a request names besides those of its request line.
 
+#![allow(clippy::unwrap_used)]
+
 use proptest::prelude::*;
 use sandgate_policies::{FormScanner, Request, RequestHead, Verdict};
 
