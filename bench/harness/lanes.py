@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from harness import traffic
-from harness.load import dnsperf, iperf, reconnecting, wrk
+from harness.load import dnsperf, h2load, iperf, messages, reconnecting, wrk
 from harness.pair import NO_TARGET, Pair, at_least
 from harness.rig import GUARDED_SITE, GUEST, OUR_SITE, PEER, PEER_SITE, THREADS, Rig, Subject
 from harness.traffic import PLAIN_URL, TOKEN, Turn
@@ -22,10 +22,16 @@ def ingress(rig: Rig, seconds: int) -> Iterator[Pair]:
     proxy = f"""
         upstream guest {{ server {GUEST}:8000; keepalive 256; keepalive_requests 1000000000; }}
         server {{
-            listen {GATEWAY} reuseport;
+            listen {GATEWAY} reuseport; listen 127.0.0.1:28889 reuseport http2;
+            proxy_http_version 1.1; proxy_request_buffering off; proxy_max_temp_file_size 0;
+            client_max_body_size 0;
             location /guest/8000/ {{
-                proxy_pass http://guest/; proxy_http_version 1.1; proxy_set_header Connection "";
+                proxy_pass http://guest/; proxy_set_header Connection "";
                 proxy_set_header X-Forwarded-For $remote_addr;
+            }}
+            location /guest/8001/ {{
+                proxy_pass http://{GUEST}:8001/;
+                proxy_set_header Connection upgrade; proxy_set_header Upgrade $http_upgrade;
             }}
         }}
     """
@@ -42,6 +48,33 @@ def ingress(rig: Rig, seconds: int) -> Iterator[Pair]:
     yield Pair("Ingress, a signed route", "an open one", "req/s", signed, ours, at_least(0.9))
     route = (rig.node.namespace, f"http://{GATEWAY}/{rig.logged.id}/8000/", rig.logged.pid)
     yield _connections("Ingress", "nginx", route, peer)
+
+    def both(path: str, connections: int, *options: str) -> tuple[Turn, Turn]:
+        us, them = (
+            partial(wrk, client, base + path, proxy, connections, seconds, *options)
+            for client, base, proxy in [route, peer]
+        )
+        return us, them
+
+    post = both("", 64, traffic.posting(rig, 1024))
+    yield Pair("Ingress, POST of 1 KiB", "nginx", "req/s", *post, NO_TARGET)
+    yield Pair("Ingress, POST of 1 KiB", "our GET", "req/s", post[0], ours, at_least(0.9))
+    yield Pair("Ingress, 1 MiB replies", "nginx", "req/s", *both("mebibyte", 8), NO_TARGET)
+    upload = both("upload", 8, traffic.posting(rig, 1 << 20))
+    yield Pair("Ingress, 1 MiB uploads", "nginx", "req/s", *upload, NO_TARGET)
+
+    # Without TLS, nginx speaks HTTP/2 only on a port of its own.
+    theirs = partial(h2load, peer[0], "http://127.0.0.1:28889/guest/8000/", nginx, seconds)
+    us = partial(h2load, *route, seconds)
+    yield Pair("Ingress, HTTP/2", "nginx", "req/s", us, theirs, NO_TARGET)
+
+    for inside in [rig.logged.sandbox, rig.guest]:
+        traffic.echo_inside(rig, inside)
+    us, theirs = (
+        partial(messages, client, base.replace("/8000/", "/8001/"), proxy, seconds)
+        for client, base, proxy in [route, peer]
+    )
+    yield Pair("Ingress, WebSocket messages", "nginx", "msg/s", us, theirs, NO_TARGET)
 
 
 def kernel(rig: Rig, seconds: int) -> Iterator[Pair]:

@@ -8,6 +8,7 @@ import json
 import re
 from statistics import quantiles
 
+from harness import websocket
 from harness.pair import Reading
 from harness.processes import cpu_seconds
 from lab.network import Namespace, sh
@@ -16,11 +17,10 @@ MILLISECONDS = {"us": 0.001, "ms": 1, "s": 1000}
 
 
 def wrk(
-    client: Namespace, url: str, proxy: int | None, connections: int, seconds: int, *headers: str
+    client: Namespace, url: str, proxy: int | None, connections: int, seconds: int, *more: str
 ) -> Reading:
-    """Requests a second."""
-    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=10s", "--latency"]
-    options += [f"--header={header}" for header in headers]
+    """Requests a second. `more` are further options."""
+    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=10s", "--latency", *more]
     before = cpu_seconds(proxy) if proxy else 0
     with client.entered():
         report = sh("wrk", *options, url)
@@ -37,7 +37,26 @@ def wrk(
 
 def reconnecting(client: Namespace, url: str, proxy: int | None) -> Reading:
     """New connections a second. They are few at a time, since wrk spins during a handshake."""
-    return wrk(client, url, proxy, 8, 1, "Connection: close")
+    return wrk(client, url, proxy, 8, 1, "--header=Connection: close")
+
+
+def h2load(client: Namespace, url: str, proxy: int, seconds: int) -> Reading:
+    """HTTP/2 requests a second, on 4 connections of 16 streams."""
+    before = cpu_seconds(proxy)
+    with client.entered():
+        report = sh("h2load", "-c4", "-m16", f"--duration={seconds}", url)
+    count = _figure(r"(\d+) succeeded", report)
+    if " 0 failed" not in report or not count:
+        raise RuntimeError(f"some requests failed:\n{report}")
+    return Reading(count / seconds, cpu_us=(cpu_seconds(proxy) - before) * 1e6 / count)
+
+
+def messages(client: Namespace, url: str, proxy: int, seconds: int) -> Reading:
+    """WebSocket round trips a second, on 64 connections."""
+    before = cpu_seconds(proxy)
+    with client.entered():
+        count = websocket.round_trips(url, 64, seconds)
+    return Reading(count / seconds, cpu_us=(cpu_seconds(proxy) - before) * 1e6 / count)
 
 
 def iperf(client: Namespace, address: str, seconds: int) -> Reading:

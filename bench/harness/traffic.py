@@ -5,6 +5,7 @@ Each function starts what it needs the first time, and returns a turn that is re
 
 import os
 import secrets
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -67,8 +68,28 @@ def tls(rig: Rig) -> str:
 
 @cache
 def serve_inside(rig: Rig, inside: Namespace) -> None:
-    server = f"server {{ listen 8000; large_client_header_buffers 4 64k; {SMALL} }}"
+    (rig.directory / "mebibyte").write_bytes(os.urandom(1 << 20))
+    # `return` would answer before the body is read. Proxying to itself makes nginx read it first.
+    server = f"""server {{
+        listen 8000; large_client_header_buffers 4 64k; {SMALL}
+        location /mebibyte {{ root {rig.directory}; }}
+        location /upload {{
+            client_max_body_size 2m; client_body_buffer_size 2m;
+            proxy_pass http://127.0.0.1:8000/;
+            proxy_pass_request_body off; proxy_set_header Content-Length "";
+        }}
+    }}"""
     rig.nginx(f"inside-{id(inside)}", inside, 8000, 1, server)
+
+
+def echo_inside(rig: Rig, inside: Namespace) -> None:
+    rig.daemon(inside, 8001, sys.executable, "-m", "harness.websocket", "0.0.0.0", "8001")
+
+
+def posting(rig: Rig, size: int) -> str:
+    """The option that makes wrk send a body of this size."""
+    script = f'wrk.method = "POST"; wrk.body = string.rep("x", {size})'
+    return "--script=" + rig.write(f"post-{size}.lua", script)
 
 
 @cache
