@@ -7,11 +7,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use serde::{Deserialize, Serialize};
 
 use crate::Settings;
-use crate::access::{self, Credential};
-use crate::headers::INGRESS_TO;
-use crate::host::{Host, Names};
-use crate::link;
-use crate::table::Entry;
+use crate::auth::access::{self, Credential};
+use crate::auth::signing;
+use crate::protocol::fields::INGRESS_TO;
+use crate::routing::{Entry, Host, HostNames, signed_url};
 
 /// How to reach one port of one sandbox.
 #[derive(Clone, PartialEq, Eq, Serialize)]
@@ -26,7 +25,7 @@ pub struct Endpoint {
 impl fmt::Debug for Endpoint {
     /// Leaves out the headers' values, which are tokens, and a signed address.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let is_signed = link::appears_in(self.endpoint.as_bytes());
+        let is_signed = signed_url::appears_in(self.endpoint.as_bytes());
         f.debug_struct("Endpoint")
             .field("endpoint", &if is_signed { "(signed)" } else { &self.endpoint })
             .field("headers", &self.headers.keys())
@@ -78,7 +77,7 @@ pub enum EndpointError {
 
 pub(crate) fn describe(
     settings: &Settings,
-    names: &Names,
+    names: &HostNames,
     entry: &Entry,
     port: u16,
     caller_host: &str,
@@ -89,13 +88,17 @@ pub(crate) fn describe(
         return Err(EndpointError::PortClosed);
     }
 
-    let link = match options.expires {
+    let signed = match options.expires {
         None => None,
-        Some(expires) if expires <= link::now() => return Err(EndpointError::ExpiryPassed),
-        Some(expires) if expires > link::LATEST_EXPIRY => return Err(EndpointError::ExpiryTooFar),
-        Some(expires) => Some(entry.keys.sign(port, expires).ok_or(EndpointError::NoSecret)?),
+        Some(expires) if expires <= signed_url::now() => return Err(EndpointError::ExpiryPassed),
+        Some(expires) if expires > signed_url::MAX_EXPIRY => {
+            return Err(EndpointError::ExpiryTooFar);
+        }
+        Some(expires) => {
+            Some(signing::sign(&entry.keys, port, expires).ok_or(EndpointError::NoSecret)?)
+        }
     };
-    let spell = |by: char| match &link {
+    let spell = |by: char| match &signed {
         Some((expires, signature)) => format!("{sandbox}{by}{port}{by}{expires}{by}{signature}"),
         None => format!("{sandbox}{by}{port}"),
     };
@@ -104,8 +107,8 @@ pub(crate) fn describe(
     let authority = match (style, &settings.public_address) {
         (EndpointStyle::Host, _) => {
             let host = format!("{}.{}", spell('-'), names.domain());
-            match outside_port(settings) {
-                Some(outside) => format!("{host}:{outside}"),
+            match external_port(settings) {
+                Some(external) => format!("{host}:{external}"),
                 None => host,
             }
         }
@@ -116,7 +119,7 @@ pub(crate) fn describe(
     let mut headers = BTreeMap::new();
     // Even an open route wants its token from a caller who knows us by an unconfigured name.
     let host_is_ours = Host::parse(&authority).is_some_and(|(host, _)| names.is_ours(host));
-    if link.is_none() && !(access::is_open(route, port) && host_is_ours) {
+    if signed.is_none() && !(access::is_open(route, port) && host_is_ours) {
         let Credential { field, token } = Credential::for_port(route, port);
         headers.insert(field.spelling.to_owned(), token.to_owned());
     }
@@ -133,7 +136,7 @@ pub(crate) fn describe(
 }
 
 /// The port at which clients reach the gateway, unless the scheme implies it.
-fn outside_port(settings: &Settings) -> Option<u16> {
+fn external_port(settings: &Settings) -> Option<u16> {
     match &settings.public_address {
         Some(public) => Host::parse(public).and_then(|(_, port)| port),
         None => {

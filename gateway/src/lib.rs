@@ -8,137 +8,112 @@
 //! | Header | `OpenSandbox-Ingress-To: {id}-{port}` |
 //! | Path   | `/{id}/{port}/rest?query`             |
 //!
-//! Each form can carry a signed link after the port (`link.rs`).
+//! Each form can carry a signed link after the port (`routing/signed_url.rs`).
 //!
 //! The crate knows nothing of runtimes or addresses. Its caller publishes a [`Route`] for each
 //! sandbox, and the gateway reaches that sandbox only through the route's [`Dial`]. Both the
 //! client and the sandbox are untrusted.
 //!
-//! Every request is decided in `admission.rs`. Pingora then carries plain HTTP/1 exchanges, and
-//! `proxy.rs` has the chart of their phases. All others go through `relay.rs`.
+//! Each folder imports only from those below it. `proxy/mod.rs` has the chart of a request.
+//!
+//! | Folder      | Job                                                            |
+//! |-------------|----------------------------------------------------------------|
+//! | `server/`   | The listener, TLS, and the three ways in which requests arrive |
+//! | `proxy/`    | The request loop, and what it changes in headers               |
+//! | `browser/`  | DevTools, VNC, TCP over WebSocket, and error pages             |
+//! | `auth/`     | Tokens, signatures, cookies and origins                        |
+//! | `upstream/` | Connections into sandboxes, and their pool                     |
+//! | `routing/`  | The route table, and which route a request names               |
+//! | `protocol/` | Sockets, header fields and rejections, which all of them use   |
 
 #![forbid(unsafe_code)]
 
-mod access;
-mod activity;
-mod admission;
-mod admitted;
-mod body;
-mod bridge;
+mod auth;
 mod browser;
-mod caller;
-mod client;
-mod cookie;
-mod crowd;
-mod detour;
-mod devtools;
-mod direct;
 mod endpoint;
-mod forward;
-mod headers;
-mod host;
-mod http1;
-mod http2;
-mod link;
-mod listener;
-mod metrics;
-mod observer;
-mod outside;
-mod page;
-mod policy;
-mod pool;
+mod protocol;
 mod proxy;
-mod refusal;
-mod relay;
-mod reply;
-mod revocation;
-mod rewrite;
-mod route;
+mod routing;
+mod server;
 mod settings;
-mod spares;
-mod stream;
-mod table;
-mod target;
-mod tls;
-mod tunnel;
 mod upstream;
-mod vnc;
 
+use std::error::Error;
+use std::io;
 use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
+use http::{Request, Response};
+use http_body_util::BodyExt;
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-pub use crate::activity::{Activity, Visit};
-pub use crate::body::Body;
-pub use crate::bridge::{TCP_PATH, TCP_PROTOCOL, bridge};
-pub use crate::crowd::{Busy, Crowd, Seat, probe_silent_clients};
+pub use crate::auth::{ShortKey, SigningKey};
+pub use crate::browser::bridge::{TCP_PATH, TCP_PROTOCOL, bridge};
+pub use crate::browser::vnc::VNC_PATH;
 pub use crate::endpoint::{Endpoint, EndpointError, EndpointOptions, EndpointStyle};
-pub use crate::forward::Forward;
-pub use crate::link::{ShortKey, SigningKey};
-pub use crate::observer::{Observer, Sighting};
-pub use crate::policy::PolicyApi;
-pub use crate::route::{Access, Backend, Dial, Route, Tokens, Wake};
-pub use crate::settings::{Scheme, Settings};
-pub use crate::tls::{Tls, TlsError};
-pub use crate::tunnel::connect;
-pub use crate::vnc::VNC_PATH;
+pub use crate::proxy::{Observer, PolicyApi, Sighting};
+pub use crate::routing::{
+    Access, Activity, Backend, Dial, EXECD_PORT, POLICY_PORT, Route, Scheme, Tokens, Visit, Wake,
+};
+pub use crate::server::{Body, Busy, Crowd, Forward, Seat, Tls, TlsError, probe_silent_clients};
+pub use crate::settings::Settings;
+pub use crate::upstream::connect;
 
-use crate::host::Names;
-use crate::metrics::Metrics;
-use crate::table::Table;
-
-/// The port of execd inside every sandbox. It always needs [`Tokens::execd`], or its own link.
-pub const EXECD_PORT: u16 = 44772;
-
-/// The port that [`PolicyApi`] answers in a sandbox's stead. It always needs [`Tokens::policy`],
-/// or its own link.
-pub const POLICY_PORT: u16 = 18080;
+use crate::proxy::{Metrics, Proxy};
+use crate::routing::{HostNames, Table};
+use crate::server::Listener;
+use crate::upstream::{MAX_IDLE_CONNECTIONS, Pool};
 
 /// The routes of a node's sandboxes, and the proxy that serves them.
 #[derive(Debug)]
 pub struct Gateway {
     settings: Settings,
-    names: Names,
-    table: Table,
-    metrics: Metrics,
-    /// Requests and streams of one sandbox.
-    most_open: usize,
-    observer: OnceLock<Box<dyn Observer>>,
+    proxy: Arc<Proxy>,
+    /// For [`forward`](Self::forward), which runs on its caller's runtime.
+    pool: Arc<Pool>,
 }
 
 impl Gateway {
     /// Creates a gateway with no routes, and registers its metrics.
     pub fn new(settings: Settings, registry: &mut Registry) -> Arc<Self> {
-        Arc::new(Self {
-            names: Names::new(&settings.domain, settings.public_address.as_deref()),
-            settings,
+        let proxy = Arc::new(Proxy {
             table: Table::new(),
+            names: HostNames::new(&settings.domain, settings.public_address.as_deref()),
+            trusted_proxies: settings.trusted_proxies.clone(),
+            novnc_dir: settings.novnc_dir.clone(),
+            max_in_flight: server::max_in_flight_per_sandbox(),
             metrics: Metrics::register(registry),
-            most_open: listener::most_for_one_sandbox(),
             observer: OnceLock::new(),
-        })
+        });
+        Arc::new(Self { settings, proxy, pool: Pool::new(MAX_IDLE_CONNECTIONS) })
+    }
+
+    /// Sets the observer. There is only ever one.
+    pub fn report_to(&self, observer: Box<dyn Observer>) {
+        let _ = self.proxy.observer.set(observer);
     }
 
     /// Inserts or replaces a sandbox's route. It decides every request that arrives after this
     /// returns, and inherits no pooled connection. Exchanges under way continue, except that
     /// a change of [`Tokens`] ends those that a link opened.
     pub fn publish(&self, sandbox: &str, route: Route) {
-        self.table.insert(sandbox, route, &self.settings.signing_keys);
+        let keys = auth::signing::derive_keys(&self.settings.signing_keys, sandbox, &route.tokens);
+        self.proxy.table.insert(sandbox, route, keys);
     }
 
     /// Removes a sandbox's route: every request that arrives after this returns gets a 404.
     /// Exchanges under way end when the sandbox's side of them is closed.
     pub fn withdraw(&self, sandbox: &str) {
-        self.table.remove(sandbox);
+        self.proxy.table.remove(sandbox);
     }
 
     /// The sandbox's record of use, which is the same one for as long as it has a route.
     pub fn activity(&self, sandbox: &str) -> Option<Arc<Activity>> {
-        self.table.get(sandbox).map(|entry| entry.activity.clone())
+        self.proxy.table.get(sandbox).map(|entry| entry.activity.clone())
     }
 
     /// The scheme that goes before an endpoint.
@@ -166,13 +141,13 @@ impl Gateway {
         caller_host: &str,
         options: EndpointOptions,
     ) -> Result<Endpoint, EndpointError> {
-        let entry = self.table.get(sandbox);
+        let entry = self.proxy.table.get(sandbox);
         let entry = entry.ok_or(EndpointError::UnknownSandbox)?;
-        endpoint::describe(&self.settings, &self.names, &entry, port, caller_host, options)
+        endpoint::describe(&self.settings, &self.proxy.names, &entry, port, caller_host, options)
     }
 
     /// Serves `listener` on `workers`, in turn, until `shutdown` is cancelled. Requests under
-    /// way then get two seconds to finish, and every client is disconnected.
+    /// way then get five seconds to finish, and every client is disconnected.
     ///
     /// An unboxed future is compiled in the crate that polls it, and those are built for size.
     pub fn serve(
@@ -182,6 +157,29 @@ impl Gateway {
         workers: Vec<Handle>,
         shutdown: CancellationToken,
     ) -> BoxFuture<'static, ()> {
-        Box::pin(async move { listener::serve(listener, self, policy, &workers, shutdown).await })
+        let listener = Listener {
+            socket: listener,
+            tls: self.settings.tls.clone(),
+            is_https: self.scheme() == Scheme::Https,
+        };
+        Box::pin(listener.serve(self.proxy.clone(), policy, workers, shutdown))
+    }
+
+    /// Passes a request on without asking it for a token. In all else it is treated like one on a
+    /// path route. A WebSocket needs hyper's `OnUpgrade` among the request's extensions.
+    ///
+    /// The reply has `Content-Security-Policy: sandbox`, since it is served from another's origin.
+    pub async fn forward<B>(
+        &self,
+        to: Forward<'_>,
+        policy: &dyn PolicyApi,
+        request: Request<B>,
+    ) -> Response<Body>
+    where
+        B: hyper::body::Body<Data = Bytes> + Send + 'static,
+        B::Error: Into<Box<dyn Error + Send + Sync>>,
+    {
+        let request = request.map(|body| body.map_err(io::Error::other).boxed_unsync());
+        server::forward(self.proxy.clone(), self.pool.clone(), policy, to, request).await
     }
 }

@@ -1,15 +1,14 @@
 //! What the operator decides about the gateway.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 
+use crate::auth::SigningKey;
 use crate::endpoint::EndpointStyle;
-use crate::link::SigningKey;
-use crate::tls::Tls;
+use crate::routing::Scheme;
+use crate::server::Tls;
 
 /// How the gateway is reached.
 #[derive(Clone, Debug)]
@@ -53,33 +52,5 @@ impl Settings {
     /// The scheme that goes before an endpoint.
     pub fn scheme(&self) -> Scheme {
         self.public_scheme.unwrap_or(if self.tls.is_some() { Scheme::Https } else { Scheme::Http })
-    }
-}
-
-/// A URL's scheme.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Scheme {
-    /// `http`.
-    Http,
-    /// `https`.
-    Https,
-}
-
-impl Scheme {
-    pub(crate) fn default_port(self) -> u16 {
-        match self {
-            Self::Http => 80,
-            Self::Https => 443,
-        }
-    }
-}
-
-impl fmt::Display for Scheme {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Http => "http",
-            Self::Https => "https",
-        })
     }
 }

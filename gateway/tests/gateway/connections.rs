@@ -199,3 +199,23 @@ async fn a_full_listener_turns_a_newcomer_away_only_while_every_seat_is_busy() {
     assert!(connect().0.is_some());
     soon(first_closed).await.unwrap_err();
 }
+
+#[tokio::test]
+async fn a_put_is_repeated_with_its_body_only_if_that_is_small() {
+    let lab = Lab::start().await;
+    for (size, is_repeated) in [(64 * 1024, true), (64 * 1024 + 1, false)] {
+        let (sandbox, mut client, mut service) = on_a_pooled_connection(&lab, "GET").await;
+        service.send(ok("")).await;
+        client.message().await;
+        let body = "x".repeat(size);
+        client.send(request("PUT", "/a/80/", &[&format!("Content-Length: {size}")]) + &body).await;
+        service.message().await;
+        drop(service);
+        if is_repeated {
+            let mut service = sandbox.accept().await;
+            assert!(service.message().await.body == body);
+            service.send(ok("")).await;
+        }
+        assert_eq!(client.message().await.status(), if is_repeated { 200 } else { 502 });
+    }
+}

@@ -118,3 +118,17 @@ async fn a_redirect_cannot_turn_a_request_on_the_server_that_authorised_it() {
     service.send(last_reply(307, "Location: /../sandboxes/b")).await;
     client.message().await.assert_refused(502, "REDIRECT_NOT_ALLOWED");
 }
+
+#[tokio::test]
+async fn a_stream_that_breaks_does_not_look_complete() {
+    let lab = Lab::start().await;
+    let sandbox = lab.scripted("a").await;
+    let mut client = api(&lab, 80).await;
+    client.send(request("GET", "/proxy/", &[])).await;
+    let mut service = sandbox.accept().await;
+    service.head().await;
+    service.send("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n3\r\none\r\n").await;
+    client.until("one\r\n").await;
+    drop(service);
+    assert_eq!(client.rest().await, "");
+}

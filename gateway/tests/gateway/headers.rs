@@ -104,3 +104,24 @@ async fn an_http_1_0_client_is_never_sent_chunks() {
     assert_eq!(client.head().await.header("transfer-encoding"), None);
     assert_eq!(client.rest().await, "hi");
 }
+
+#[tokio::test]
+async fn the_connection_header_cannot_remove_a_requests_host_or_length() {
+    let lab = Lab::start().await;
+    lab.echoing("a").await;
+    let mut client = lab.connect().await;
+    let headers = ["Connection: content-length, host", "Content-Length: 2"];
+    client.send(request("POST", "/a/80/", &headers) + "hi").await;
+    let seen = client.message().await.echoed();
+    assert_eq!((seen.header("host"), &*seen.body), (Some("localhost"), "hi"));
+}
+
+#[tokio::test]
+async fn a_response_loses_its_hop_by_hop_headers() {
+    let lab = Lab::start().await;
+    let (mut client, mut service) = lab.pending_get().await;
+    let headers = "Connection: Hop\r\nHop: 1\r\nUpgrade: h2c\r\nContent-Length: 0";
+    service.send(format!("HTTP/1.1 200 OK\r\n{headers}\r\n\r\n")).await;
+    let reply = client.message().await;
+    assert_eq!((reply.header("hop"), reply.header("upgrade")), (None, None));
+}

@@ -169,3 +169,17 @@ async fn a_reply_that_is_never_read_is_given_up() {
     skip_seconds(700).await;
     let _closed = soon(connection).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_cancelled_upload_does_not_look_complete() {
+    let lab = Lab::start().await;
+    let sandbox = lab.scripted("a").await;
+    let (mut client, _) = connect(&lab).await;
+    let request = Request::post("http://localhost/a/80/").body(()).unwrap();
+    let (_response, mut upload) = client.send_request(request, false).unwrap();
+    upload.send_data("half".into(), false).unwrap();
+    let mut service = sandbox.accept().await;
+    service.until("half\r\n").await;
+    upload.send_reset(h2::Reason::NO_ERROR);
+    assert_eq!(service.rest().await, "");
+}

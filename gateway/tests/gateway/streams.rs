@@ -1,7 +1,5 @@
 //! Long exchanges. Each side sends its next piece only once the other has seen the last, so any
 //! buffering in the gateway would hang the test.
-//!
-//! Skipping time tests the gateway's own timers. Pingora's short ones follow the real clock.
 
 use crate::lab::Lab;
 use crate::wire::{ok, request, skip_seconds};
@@ -110,4 +108,54 @@ async fn a_client_that_leaves_a_silent_stream_frees_the_sandboxs_end() {
     client.head().await;
     drop(client);
     assert_eq!(service.rest().await, "");
+}
+
+#[tokio::test]
+async fn an_upload_goes_on_while_the_client_leaves_the_response_unread() {
+    let lab = Lab::start().await;
+    let head = request("PUT", "/a/80/", &["Content-Length: 1"]);
+    let (mut client, mut service) = lab.exchange(head).await;
+    service.send("HTTP/1.1 200 OK\r\nContent-Length: 999999999\r\n\r\n").await;
+    service.fill().await;
+    client.send("x").await;
+    assert_eq!(service.bytes(1).await, b"x");
+}
+
+#[tokio::test]
+async fn a_response_arrives_while_the_service_leaves_the_upload_unread() {
+    let lab = Lab::start().await;
+    let head = request("PUT", "/a/80/", &["Content-Length: 999999999"]);
+    let (mut client, mut service) = lab.exchange(head).await;
+    client.fill().await;
+    service.send(ok("enough")).await;
+    assert_eq!(client.message().await.body, "enough");
+}
+
+#[tokio::test]
+async fn a_service_that_responds_early_still_gets_the_whole_upload() {
+    let lab = Lab::start().await;
+    let head = request("PUT", "/a/80/", &["Content-Length: 4"]);
+    let (mut client, mut service) = lab.exchange(head).await;
+    service.send(ok("")).await;
+    assert_eq!(client.message().await.status(), 200);
+    client.send("late").await;
+    assert_eq!(service.bytes(4).await, b"late");
+}
+
+#[tokio::test]
+async fn a_response_ends_at_its_declared_length_and_nowhere_else() {
+    let lab = Lab::start().await;
+    for (rest, received) in [("b", "b"), ("bcHTTP/1.1 200 OK\r\n\r\n", "bc")] {
+        let head = request("GET", "/a/80/", &["Connection: close"]);
+        let (mut client, mut service) = lab.exchange(head).await;
+        service.send("HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\na").await;
+        client.until("\r\n\r\na").await;
+        service.send(rest).await;
+        if rest == received {
+            service.finish().await;
+        }
+        assert_eq!(client.rest().await, received);
+        // Neither connection is pooled.
+        assert_eq!(service.rest().await, "");
+    }
 }

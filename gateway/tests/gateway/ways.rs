@@ -1,11 +1,11 @@
-//! The short way and pingora's full loop must treat a request alike, and so must their two pools.
+//! A request is treated alike, whichever hop-by-hop headers it has.
 
 use sandgate_gateway::{EndpointStyle, Route, Tokens};
 
 use crate::lab::{Lab, Sandbox};
 use crate::wire::{SWITCHED, Wire, ok, request, skip_seconds};
 
-/// A header for each way: the short one takes no request with `TE`.
+/// The usual hop-by-hop header, and an unusual one.
 const WAYS: [&str; 2] = ["Connection: keep-alive", "TE: trailers"];
 
 /// One whole exchange, which leaves both connections open.
@@ -84,7 +84,7 @@ async fn an_idle_connection_is_closed_when_it_speaks_ends_or_grows_old() {
 }
 
 #[tokio::test]
-async fn a_connection_may_change_ways_and_loses_no_byte_when_it_does() {
+async fn requests_with_and_without_a_body_share_a_connection_and_lose_no_byte() {
     let lab = Lab::start().await;
     lab.echoing("a").await;
     let mut client = lab.connect().await;

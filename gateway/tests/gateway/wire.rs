@@ -68,6 +68,17 @@ impl Wire {
         self.message().await
     }
 
+    /// Sends until nothing more is taken, which must be long before 256 MiB.
+    pub(crate) async fn fill(&mut self) {
+        let piece = vec![0; 64 * 1024];
+        for _ in 0..4096 {
+            let write = tokio::time::timeout(Duration::from_millis(200), self.0.write_all(&piece));
+            let Ok(written) = write.await else { return };
+            written.unwrap();
+        }
+        panic!("the gateway buffers without limit");
+    }
+
     pub(crate) async fn finish(&mut self) {
         self.0.shutdown().await.unwrap();
     }

@@ -3,26 +3,30 @@
 
 #![no_main]
 
-#[path = "../../../gateway/src/host.rs"]
+#[path = "../../../gateway/src/routing/host.rs"]
 mod host;
-#[path = "../../../gateway/src/link.rs"]
-mod link;
-#[path = "../../../gateway/src/target.rs"]
+#[path = "../../../gateway/src/routing/signed_url.rs"]
+mod signed_url;
+#[path = "../../../gateway/src/auth/signing.rs"]
+mod signing;
+#[path = "../../../gateway/src/routing/target.rs"]
 mod target;
 
-use host::{Host, Names};
+use host::{Host, HostNames};
 use http::HeaderMap;
 use target::{Form, Target};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let [authority, header, path] = text.split('\n').collect::<Vec<_>>()[..] else { return };
     let Some(value) = header.parse().ok().filter(|_| path.starts_with('/')) else { return };
-    let (names, none) = (Names::new("sandbox.test", Some("gate-1.sandbox.test")), HeaderMap::new());
-    let headers = (!header.is_empty()).then(|| (headers::INGRESS_TO.name.parse().unwrap(), value));
+    let (names, none) =
+        (HostNames::new("sandbox.test", Some("gate-1.sandbox.test")), HeaderMap::new());
+    let headers =
+        (!header.is_empty()).then(|| (protocol::fields::INGRESS_TO.name.parse().unwrap(), value));
     let headers = HeaderMap::from_iter(headers);
     let host = Host::parse(authority).map(|(host, _)| host);
     let Ok(Some(target)) = Target::parse(&names, host, &headers, path.as_bytes()) else { return };
-    let Target { sandbox, port, form, link } = &target;
+    let Target { sandbox, port, form, signed: link } = &target;
     assert!(*port != 0 && !sandbox.is_empty());
 
     if let Ok(Some(own)) = Target::parse(&names, host, &none, b"/") {
@@ -34,7 +38,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     match form {
         Form::Header => assert_eq!(header, format!("{sandbox}-{port}{}", signed("-"))),
         Form::Path { .. } => assert_eq!(prefix, format!("/{sandbox}/{port}{}", signed("/"))),
-        Form::Entrance { .. } => assert_eq!(prefix, format!("/.sandgate/link{}", signed("/"))),
+        Form::Login { .. } => assert_eq!(prefix, format!("/.sandgate/link{}", signed("/"))),
         Form::Host => {
             let spelled = format!("{sandbox}-{port}{}.sandbox.test", signed("-"));
             assert!(host.unwrap().to_string().eq_ignore_ascii_case(&spelled));
@@ -44,34 +48,32 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let Some(link) = *link else { return };
     let secret = || "a key that the fuzzer has no link of".to_owned();
     let tokens =
-        route::Tokens { execd: secret(), policy: secret(), access: secret(), link_generation: 0 };
-    assert!(link::Keys::derive(&[], sandbox, &tokens).verify(*port, link).is_err());
+        routing::Tokens { execd: secret(), policy: secret(), access: secret(), link_generation: 0 };
+    assert!(signing::verify(&signing::derive_keys(&[], sandbox, &tokens), *port, link).is_err());
     // What could verify is also kept from sandboxes, when it comes back in a `Referer`.
-    assert!(!link.is_well_formed() || link::appears_in(signed("/").as_bytes()));
+    assert!(!link.is_well_formed() || signed_url::appears_in(signed("/").as_bytes()));
 });
 
 // What the modules expect of the rest of their crate, which would bring in pingora.
 
-mod cookie {
-    pub const ENTRANCE: &str = "/.sandgate/link/";
-}
-
-mod headers {
-    pub struct Field {
-        pub name: &'static str,
+mod protocol {
+    pub mod fields {
+        pub struct Field {
+            pub name: &'static str,
+        }
+        pub const INGRESS_TO: Field = Field { name: "opensandbox-ingress-to" };
     }
-    pub const INGRESS_TO: Field = Field { name: "opensandbox-ingress-to" };
-}
 
-mod refusal {
-    pub enum Refusal {
+    pub enum Rejection {
         InvalidRoute,
         InvalidLink,
         ExpiredLink,
     }
 }
 
-mod route {
+mod routing {
+    pub(crate) use crate::signed_url;
+
     pub struct Tokens {
         pub execd: String,
         pub policy: String,

@@ -1,0 +1,11 @@
+//! Who a client is, and whether it may reach a port.
+
+pub(crate) mod access;
+pub(crate) mod cookie;
+pub(crate) mod origin;
+mod peer;
+pub(crate) mod signing;
+
+pub(crate) use self::access::AuthMethod;
+pub(crate) use self::peer::Peer;
+pub use self::signing::{ShortKey, SigningKey};

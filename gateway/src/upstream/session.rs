@@ -1,0 +1,222 @@
+//! One request and its response on a [`Connection`].
+//!
+//! Sending only queues. Pingora's reads are cancel-safe, so each poll can start one afresh.
+
+use std::io;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+
+use bytes::{BufMut, Bytes, BytesMut};
+use futures_util::FutureExt;
+use h2::RecvStream;
+use h2::client::ResponseFuture;
+use http::header::{HOST, TE, TRANSFER_ENCODING};
+use http::request::Parts;
+use http::{HeaderValue, Request, Uri, Version};
+use pingora_core::ErrorType;
+use pingora_core::protocols::http::v1::client::HttpSession;
+use pingora_http::{RequestHeader, ResponseHeader};
+use tokio::io::AsyncReadExt;
+
+use super::connection::{Connection, Transport};
+use crate::protocol::fields::content_length;
+use crate::protocol::socket::{BoxIo, Socket};
+use crate::protocol::{Chunk, H2Sender};
+
+const MAX_READ_SIZE: u64 = 128 * 1024;
+
+pub(crate) enum Session {
+    Http1 {
+        session: Box<HttpSession>,
+        socket: Socket,
+        is_loopback: bool,
+        /// What is left of a body of known length, once pingora's buffer is empty.
+        remaining: Option<u64>,
+    },
+    Http2 {
+        request: H2Sender,
+        head: ResponseFuture,
+        body: Option<RecvStream>,
+    },
+}
+
+/// The libraries' own errors can quote a request or a response, so only their kind is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum UpstreamError {
+    #[error("the service closed the connection")]
+    Closed,
+    #[error("a message to or from the service is not valid HTTP")]
+    Invalid,
+}
+
+type Result<T> = std::result::Result<T, UpstreamError>;
+
+impl Session {
+    /// Queues the head of a request.
+    pub(crate) fn start(
+        connection: Connection,
+        head: Box<RequestHeader>,
+        has_body: bool,
+    ) -> Result<Self> {
+        match connection.transport {
+            Transport::Http1(socket) => {
+                let mut session = Box::new(HttpSession::new(Box::new(socket.clone())));
+                queued(session.write_request_header(head))?;
+                Ok(Self::Http1 {
+                    session,
+                    socket,
+                    is_loopback: connection.is_loopback,
+                    remaining: None,
+                })
+            }
+            Transport::Http2(mut sender) => {
+                let request = grpc_request(*head).ok_or(UpstreamError::Invalid)?;
+                let (head, stream) = sender.send_request(request, !has_body)?;
+                Ok(Self::Http2 { request: H2Sender::new(stream), head, body: None })
+            }
+        }
+    }
+
+    /// Queues a piece of the request's body.
+    pub(crate) fn send_body(&mut self, chunk: Chunk) -> Result<()> {
+        match self {
+            Self::Http1 { session, .. } => {
+                // An empty chunk would end a chunked body.
+                if !chunk.data().is_empty() {
+                    queued(session.write_body(chunk.data()))?;
+                }
+                if chunk.is_last() {
+                    queued(session.finish_body())?;
+                }
+                Ok(())
+            }
+            Self::Http2 { request, .. } => Ok(request.send(chunk)?),
+        }
+    }
+
+    /// Waits until more may be queued.
+    pub(crate) fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        match self {
+            Self::Http1 { socket, .. } => socket.poll_ready(cx).map_err(Into::into),
+            Self::Http2 { request, .. } => request.poll_ready(cx).map_err(Into::into),
+        }
+    }
+
+    pub(crate) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        match self {
+            Self::Http1 { socket, .. } => socket.poll_drain(cx).map_err(Into::into),
+            Self::Http2 { .. } => Poll::Ready(Ok(())),
+        }
+    }
+
+    /// The next head, which may be an interim one, and whether it ends the response.
+    pub(crate) fn poll_head(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(Box<ResponseHeader>, bool)>> {
+        Poll::Ready(Ok(match self {
+            Self::Http1 { session, .. } => {
+                let head = ready!(pin!(session.read_resp_header_parts()).poll(cx))?;
+                (head, session.is_body_done())
+            }
+            Self::Http2 { head, body, .. } => {
+                let (head, stream) = ready!(Pin::new(head).poll(cx))?.into_parts();
+                (Box::new(head.into()), body.insert(stream).is_end_stream())
+            }
+        }))
+    }
+
+    pub(crate) fn poll_body(&mut self, cx: &mut Context<'_>) -> Poll<Result<Chunk>> {
+        Poll::Ready(Ok(match self {
+            // Read directly, because pingora would copy each 64 KiB once more.
+            Self::Http1 { socket, remaining: Some(remaining), .. } => {
+                let size = (*remaining).min(MAX_READ_SIZE) as usize;
+                let mut data = BytesMut::with_capacity(size).limit(size);
+                match ready!(pin!(socket.read_buf(&mut data)).poll(cx))? {
+                    0 => return Poll::Ready(Err(UpstreamError::Closed)),
+                    count => *remaining -= count as u64,
+                }
+                Chunk::new(data.into_inner().freeze(), *remaining == 0)
+            }
+            Self::Http1 { session, remaining, .. } => {
+                let data = ready!(pin!(session.read_body_bytes()).poll(cx))?.unwrap_or_default();
+                let is_last = session.is_body_done();
+                if !is_last {
+                    let length = session.resp_header().and_then(|it| content_length(&it.headers));
+                    *remaining = length.and_then(|length| length.checked_sub(data.len() as u64));
+                }
+                Chunk::new(data, is_last)
+            }
+            Self::Http2 { body, .. } => {
+                let body = body.as_mut().ok_or(UpstreamError::Invalid)?;
+                if let Some(data) = ready!(body.poll_data(cx)).transpose()? {
+                    body.flow_control().release_capacity(data.len())?;
+                    Chunk::Data(data)
+                } else if let Some(trailers) = ready!(body.poll_trailers(cx))? {
+                    Chunk::Trailers(Box::new(trailers))
+                } else {
+                    Chunk::Last(Bytes::new())
+                }
+            }
+        }))
+    }
+
+    /// After a whole request and response, the HTTP/1 connection if it can carry another.
+    pub(crate) fn into_reusable(self) -> Option<Connection> {
+        let Self::Http1 { mut session, socket, is_loopback, .. } = self else { return None };
+        session.respect_keepalive();
+        session
+            .will_keepalive()
+            .then_some(Connection { transport: Transport::Http1(socket), is_loopback })
+    }
+
+    /// After a 101 that was asked for, the bare connection and what the service has sent on it.
+    pub(crate) fn into_upgraded(self) -> Option<(BoxIo, Bytes)> {
+        let Self::Http1 { mut session, socket, .. } = self else { return None };
+        if !session.is_upgrade_req() {
+            return None;
+        }
+        let early = session.read_body_bytes().now_or_never().transpose().ok()?.flatten();
+        drop(session);
+        Some((socket.into_io()?, early.unwrap_or_default()))
+    }
+}
+
+/// Runs one of pingora's writes, which a [`Socket`] never keeps waiting.
+fn queued<T>(write: impl Future<Output = pingora_core::Result<T>>) -> Result<T> {
+    Ok(write.now_or_never().ok_or(UpstreamError::Closed)??)
+}
+
+fn grpc_request(head: RequestHeader) -> Option<Request<()>> {
+    let mut head = Parts::from(head);
+    let host = head.headers.remove(HOST)?;
+    let uri = Uri::builder().scheme("http").authority(host.as_bytes());
+    head.uri = uri.path_and_query(head.uri.path_and_query()?.clone()).build().ok()?;
+    head.version = Version::HTTP_2;
+    head.headers.remove(TRANSFER_ENCODING);
+    head.headers.insert(TE, HeaderValue::from_static("trailers"));
+    Some(Request::from_parts(head, ()))
+}
+
+impl From<Box<pingora_core::Error>> for UpstreamError {
+    fn from(error: Box<pingora_core::Error>) -> Self {
+        match error.etype() {
+            ErrorType::ConnectionClosed | ErrorType::ReadError | ErrorType::WriteError => {
+                Self::Closed
+            }
+            _ => Self::Invalid,
+        }
+    }
+}
+
+impl From<h2::Error> for UpstreamError {
+    fn from(error: h2::Error) -> Self {
+        if error.is_io() || error.is_go_away() { Self::Closed } else { Self::Invalid }
+    }
+}
+
+impl From<io::Error> for UpstreamError {
+    fn from(_: io::Error) -> Self {
+        Self::Closed
+    }
+}
