@@ -17,7 +17,7 @@ CLIENT_PACKAGES := cargo:/usr/bin/cargo chromium default-jdk-headless:/usr/bin/j
 DESKTOP_PACKAGES := tigervnc-standalone-server websockify xterm
 IMAGE_PACKAGES := busybox-static docker.io:/usr/sbin/dockerd docker-compose docker-registry \
 	musl-tools runsc zstd
-BENCH_PACKAGES := dnsmasq-base dnsperf haproxy iperf3 mitmproxy nginx wrk
+BENCH_PACKAGES := dnsmasq-base dnsperf haproxy iperf3 mitmproxy nghttp2-client nginx wrk
 # From conda-forge.
 KUBERNETES_PACKAGES := kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3 \
 	kubernetes-helm=4.2.0 etcd=3.4.16 cni-plugins=1.3.0
