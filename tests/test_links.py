@@ -1,5 +1,6 @@
 """Signed links: what they open, and what ends them."""
 
+import re
 import time
 
 import pytest
@@ -127,3 +128,13 @@ def test_no_link_is_in_the_log_or_the_flows_at_any_level(own_node, monkeypatch):
         written = api.get(flows).text + own_node.log.read_text()
     assert "TRACE" in written
     assert [signature for signature in signatures if signature in written] == []
+
+
+def test_the_debug_log_follows_a_request_and_leaves_its_signature_out(own_node, monkeypatch):
+    monkeypatch.setenv("SANDGATE_LOG", "debug")
+    own_node.start()
+    link = Route.signed(serve_website(Sandboxes(own_node).create()), "path")
+    assert link.get().status_code == 200
+    log = own_node.log.read_text()
+    assert re.search(r"connection\{peer=.*request\{method=GET.* admitted .*port=8000", log)
+    assert link.signature not in log
