@@ -167,27 +167,28 @@ def test_the_bin_removes_its_own_rule_and_no_other(page, visit, sandboxes, api):
     sandbox = sandboxes.create()
     web, echo = ({"action": "allow", "target": OTHER, "ports": [it]} for it in [80, ECHO_PORT])
     by_port, denial = {"action": "allow", "ports": [8443]}, {"action": "deny", "target": OTHER}
-    set_rules(api, sandbox, [web, echo, by_port, denial, web])
+    set_rules(api, sandbox, [web, echo, web, by_port, denial, web])
     visit(f"sandboxes/{sandbox.id}/policy")
     rows = page.locator("table.rules tbody tr")
 
-    # Of two equal rules, the one that was clicked goes, and a rule added meanwhile stays.
+    # Of equal rules, the one that was clicked goes, and a rule added meanwhile stays.
     rows.last.hover()
     late = {"action": "allow", "target": SITE}
-    set_rules(api, sandbox, [late, web, echo, by_port, denial, web])
+    set_rules(api, sandbox, [late, web, echo, web, by_port, denial, web])
     with page.expect_response(lambda it: it.url.endswith("effective-policy") and SITE in it.text()):
         pass
     for place, left in [
-        (4, [late, web, echo, by_port, denial]),
+        (2, [late, web, echo, by_port, denial, web]),
+        (5, [late, web, echo, by_port, denial]),
         (1, [late, web, by_port, denial]),
-        (2, [late, web, denial]),
+        (3, [late, web, denial]),
     ]:
         rows.nth(place).get_by_role("button").click(timeout=5000)
         expect(rows.nth(place)).to_have_text("Removed")
         assert rules_of(api, sandbox) == left
     assert sandbox.is_refused(OTHER, ECHO_PORT)
 
-    rows.nth(3).get_by_role("button").click()
+    rows.nth(4).get_by_role("button").click()
     page.get_by_role("dialog").get_by_role("button", name="Remove").click()
     eventually(lambda: rules_of(api, sandbox) == [late, web])
     page.mouse.move(0, 0)
@@ -242,12 +243,22 @@ def test_another_port_of_an_allowed_host_can_be_allowed(page, visit, sandboxes, 
     sandbox.fetch("-4 https://other.example")
 
 
+def test_other_bytes_on_a_web_port_are_not_said_to_be_allowed(page, visit, sandboxes):
+    sandbox = sandboxes.create(allow("other.example"))
+    sandbox.resolve("other.example")
+    assert sandbox.is_refused(OTHER, 443)
+    visit(f"sandboxes/{sandbox.id}")
+    expect(flow(page, "other.example:443")).to_contain_text(re.compile("TLS and HTTP.*Locked"))
+
+
 def test_a_file_in_audit_mode_locks_nothing(page, visit, sandboxes):
     sandbox = sandboxes.create(extensions={"sandgate.policy": "audited"})
     sandbox.curl_fails("https://other.example")
     visit(f"sandboxes/{sandbox.id}")
     allow_by_click(page, "other.example", "other.example on ports 80 and 443")
     sandbox.fetch("https://other.example")
+    page.mouse.move(0, 0)
+    expect(page.locator("tr.audit").first).to_contain_text("Would deny")
 
 
 def test_a_click_offers_only_the_ports_that_the_file_allows(page, visit, sandboxes):
@@ -258,6 +269,25 @@ def test_a_click_offers_only_the_ports_that_the_file_allows(page, visit, sandbox
     expect(flow(page, "other.example")).to_contain_text(re.compile("In the way.*narrow.*Locked"))
     allow_by_click(page, "allowed.example", "allowed.example on port 443")
     sandbox.fetch("https://allowed.example")
+
+
+def test_a_name_with_a_private_address_is_not_allowed_nor_looked_up_before_the_click(
+    page, visit, sandboxes, api, world
+):
+    world.zone.add("intranet.example", "A", PRIVATE)
+    sandbox = sandboxes.create()
+    sandbox.curl_fails("https://intranet.example")
+    visit(f"sandboxes/{sandbox.id}")
+    denial = flow(page, "intranet.example")
+    expect(denial.get_by_role("button")).to_be_visible()
+    assert "intranet.example" not in world.zone.queries
+
+    denial.get_by_role("button").click()
+    expect(page.locator(".toast")).to_have_text(re.compile("Cannot allow it.*private address"))
+    expect(denial).to_contain_text(re.compile("In the way: private address.*Locked"))
+    assert rules_of(api, sandbox) == []
+    page.reload()
+    expect(denial).to_contain_text("Locked")
 
 
 def test_a_private_address_that_an_own_rule_opens_can_be_allowed(page, visit, sandboxes):
@@ -285,6 +315,13 @@ def test_udp_is_allowed_after_a_warning_that_every_port_opens(page, visit, sandb
     page.get_by_role("dialog").get_by_role("button", name="Allow every port").click()
     expect(flow(page, OTHER)).to_contain_text("Now allowed")
     assert not sandbox.is_refused(OTHER, ECHO_PORT, socket.SOCK_DGRAM)
+
+
+def test_an_allowed_flow_that_failed_shows_its_error(page, visit, sandboxes):
+    sandbox = sandboxes.create(allow("allowed.example"))
+    sandbox.curl_fails("-4 http://allowed.example:9")
+    visit(f"sandboxes/{sandbox.id}?search=refused")
+    expect(page.locator("tbody tr")).to_have_text([re.compile("Failed.*:9.*connection refused")])
 
 
 def test_rows_hold_still_under_the_pointer(page, visit, sandboxes):

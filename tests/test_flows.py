@@ -101,6 +101,8 @@ def test_an_entry_is_allowed_just_as_the_log_gives_it(sandboxes, api):
     failed = entries[0] | {"error": "connection refused"}
     assert api.post(path, json=failed).status_code == 200
     assert "hots" in api.post(path, json=entries[0] | {"hots": "a"}).json()["message"]
+    over_quota = api.post(path, json=entries[0] | {"rule": "quota: dns_per_second"})
+    assert (over_quota.status_code, "quota" in over_quota.text) == (409, True)
 
 
 def test_flows_survive_a_restart_reach_both_sinks_and_teach_a_policy(own_node, world, tmp_path):

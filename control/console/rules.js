@@ -15,10 +15,14 @@ export function ownRules(id) {
   let [latest, shown] = [null, []];
   const show = redrawn(body, ({ rules, defaultAction }) => {
     if (!defaultAction) return empty("It was given none");
-    const rows = rules.map((entry) => (entry ? ruleRow(id, entry) : removedRow()));
+    const rows = rules.map((entry) => (entry ? ruleRow(id, entry, onremoved) : removedRow()));
     const otherwise = row(defaultAction, h("span.muted", "Everything else"));
     return table("rules", COLUMNS, h("tbody", rows, otherwise));
   });
+  // Of equal rules, only the click tells which one went.
+  const onremoved = (key) => {
+    shown = numbered(shown.map((entry) => (entry?.key === key ? null : entry?.rule)));
+  };
   // Under the pointer every rule keeps its row, and one that has gone leaves a gap.
   const draw = (isHeld) => {
     const rules = numbered(latest?.egress ?? []);
@@ -35,10 +39,11 @@ export function ownRules(id) {
   return [card("The sandbox's own rules", body), update];
 }
 
-/** A list may have the same rule twice, so each is known by its occurrence too. */
+/** A list may have the same rule twice, so each is known by its occurrence too. Gaps stay. */
 function numbered(rules) {
   const counts = new Map();
   return rules.map((rule) => {
+    if (!rule) return null;
     const text = JSON.stringify(rule);
     const occurrence = (counts.get(text) ?? 0) + 1;
     counts.set(text, occurrence);
@@ -46,12 +51,13 @@ function numbered(rules) {
   });
 }
 
-function ruleRow(id, { rule, occurrence, key }) {
+function ruleRow(id, { rule, occurrence, key }, onremoved) {
   const what = `the rule that ${rule.action === "allow" ? "allows" : "denies"} ${coverage(rule)}`;
   const remove = async () => {
     if (rule.action === "deny" && !(await confirmRemoval(what))) return;
     const options = { query: { occurrence }, body: rule };
     await call("DELETE", sandboxPath(id, "/networkpolicy/rules"), options);
+    onremoved(key);
   };
   const onclick = () => attempt(`remove ${what}`, remove);
   const label = { "aria-label": `Remove ${what}`, title: `Remove ${what}` };

@@ -61,6 +61,13 @@ const OUTCOMES: [Outcome; 15] = [
     Outcome::DeniedByNeighbour,
 ];
 
+impl Outcome {
+    /// Whether `text` is the reason of some [`Self::Dropped`].
+    pub fn is_drop_reason(text: &str) -> bool {
+        OUTCOMES.iter().any(|outcome| matches!(outcome, Self::Dropped(reason) if *reason == text))
+    }
+}
+
 impl Events {
     pub(crate) fn new(ebpf: &mut aya::Ebpf) -> Result<Self, Error> {
         let lost = LostEvents(Arc::new(take_map(ebpf, "lost_events")?));

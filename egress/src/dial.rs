@@ -9,6 +9,7 @@ use tokio::net::TcpStream;
 use crate::{
     Binding, FlowRecord, Sandbox, Stage,
     connections::{Claim, Pass, Underway},
+    denial::ONLY_WEB,
     dns,
     meter::Meter,
     outside::Outside,
@@ -205,7 +206,13 @@ impl Dialer<'_> {
         let (sandbox, claim) = (&self.steered.sandbox, self.claim(to));
         let Some(head) = self.request else {
             let verdict = sandbox.judge(policy, &claim, None);
-            return if verdict.allowed { Ok(()) } else { Err(self.deny(to, verdict)) };
+            if verdict.allowed {
+                return Ok(());
+            }
+            if self.protocol == Protocol::Tcp && sandbox.admits_by_name(policy, to) {
+                return Err(self.deny(to, Verdict::deny(&format!("{}: {ONLY_WEB}", verdict.rule))));
+            }
+            return Err(self.deny(to, verdict));
         };
         let (reading, verdict) = head.decide(|line| sandbox.judge(policy, &claim, Some(line)));
         if verdict.allowed {

@@ -8,6 +8,7 @@ mod abortable;
 mod authority;
 mod checked;
 mod connections;
+mod denial;
 mod dial;
 mod dns;
 mod error;
@@ -27,6 +28,8 @@ mod vault;
 mod web;
 
 pub use authority::{Authority, AuthorityError};
+pub use denial::is_beyond_policy;
+pub use dns::Lookup;
 use error::Context;
 pub use error::{Error, Unenforceable};
 pub use flow::{FlowRecord, FlowSink, Kind, Stage, Traffic};

@@ -16,6 +16,7 @@ use tokio::sync::Semaphore;
 use crate::{
     Error, FlowRecord, FlowSink, Quota, RateLimit,
     connections::{Claim, Closing, Connections, Underway},
+    denial::NEIGHBOUR_DENIES,
     names::{Evicted, Journal, Names},
     network::{Port, Resets},
     quota::most,
@@ -27,8 +28,6 @@ use crate::{
 /// The most queries that one sandbox may have waiting on the upstream resolver.
 const MAX_PENDING_QUERIES: usize = 256;
 const MAX_BUFFERED_BYTES: usize = 32 << 20;
-/// It names no rule, since the neighbour may be another tenant's.
-const NEIGHBOUR_DENIES: &str = "the policy of the sandbox at this address";
 
 pub struct Sandbox {
     pub(crate) id: String,
@@ -260,6 +259,17 @@ impl Sandbox {
             .decide_unnamed(names.of(address), address, destination.port(), Transport::Tcp)
             .1
             .cloned()
+    }
+
+    /// Whether TLS or HTTP could reach `destination`, under a name that the sandbox resolved to it.
+    pub(crate) fn admits_by_name(&self, policy: &Policy, destination: SocketAddr) -> bool {
+        let (address, port) = (destination.ip(), destination.port());
+        self.names.read().of(address).iter().any(|host| {
+            let (host, address) = (Some(host), Some(address));
+            [Protocol::Tls, Protocol::Http].into_iter().any(|protocol| {
+                policy.decide(&Flow { host, address, port, protocol, request: None }).allowed
+            })
+        })
     }
 
     pub(crate) fn masks(&self) -> Arc<Replacer> {

@@ -15,7 +15,7 @@ use arc_swap::ArcSwap;
 use ipnet::IpNet;
 use parking_lot::Mutex;
 use sandgate_ebpf::{Datapath, Events, Links, LostEvents, PROXY_PORT, Table};
-use sandgate_policies::{Cidr, Node, Policy};
+use sandgate_policies::{Cidr, Host, Node, Policy};
 use socket2::SockRef;
 use tokio::{
     net::{TcpSocket, TcpStream},
@@ -25,7 +25,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    Authority, Context, Error, FlowSink, Grants, Quota, Rules, Sandbox, SubnetChoice,
+    Authority, Context, Error, FlowSink, Grants, Lookup, Quota, Rules, Sandbox, SubnetChoice,
     Unenforceable, UpstreamProxy, checked,
     connections::Closing,
     dns,
@@ -90,6 +90,7 @@ pub struct Egress {
     resets: Arc<Resets>,
     lost_events: LostEvents,
     node: ArcSwap<Node>,
+    outside: Arc<Outside>,
     registry: Arc<Registry>,
     sink: Arc<dyn FlowSink>,
     stop: CancellationToken,
@@ -177,6 +178,16 @@ impl Egress {
         Ok(())
     }
 
+    /// Where the web lanes would take `sandbox` for `host`. No policy applies. Empty if not known.
+    pub async fn addresses_of(
+        &self,
+        sandbox: &Sandbox,
+        host: &Host,
+        lookup: Lookup,
+    ) -> Vec<IpAddr> {
+        dns::addresses_of(sandbox, &self.outside.resolver, host, lookup).await
+    }
+
     /// Connects to a port of the sandbox. This is the only way in.
     pub async fn dial(&self, sandbox: &Sandbox, port: u16) -> io::Result<TcpStream> {
         let socket = self.network.in_edge(TcpSocket::new_v4)?;
@@ -223,6 +234,7 @@ impl Egress {
         let resets = network.resets().context("open a raw socket (this needs CAP_NET_RAW)")?;
         let egress = Arc::new(Self {
             node: ArcSwap::new(describe_node(&settings, &network, &addresses)),
+            outside: Arc::new(Outside::new(&settings).context("set up the resolver")?),
             settings,
             network,
             datapath: Arc::new(Mutex::new(datapath)),
@@ -271,7 +283,7 @@ impl Egress {
     }
 
     fn listen(&self, authority: &Arc<Authority>) -> io::Result<()> {
-        let outside = Arc::new(Outside::new(&self.settings)?);
+        let outside = &self.outside;
         let mut workers = self.settings.workers.clone();
         if workers.is_empty() {
             workers.push(Handle::current());

@@ -24,6 +24,7 @@ use tokio::{
 
 use crate::{
     Authority,
+    denial::MALFORMED_HELLO,
     dial::{Refusal, Steered},
     listen::{self, Registry, reset_on_close},
     outside::Outside,
@@ -104,7 +105,7 @@ async fn carry(steered: &Steered, authority: &Authority, client: &mut TcpStream)
         Opening::Tls(host) => (host, Protocol::Tls),
         Opening::Other => (None, Protocol::Tcp),
         Opening::BrokenTls => {
-            let malformed = Verdict::deny("malformed ClientHello");
+            let malformed = Verdict::deny(MALFORMED_HELLO);
             let refusal = steered.dialer(None, Protocol::Tls).deny(*original, malformed);
             return Err(io::Error::other(refusal));
         }

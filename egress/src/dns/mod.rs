@@ -5,7 +5,7 @@ mod serve;
 mod upstreams;
 mod wire;
 
-use std::{sync::Arc, time::Instant};
+use std::{net::IpAddr, sync::Arc, time::Instant};
 
 use hickory_proto::{
     op::{Edns, Message, MessageType, Metadata, OpCode, ResponseCode},
@@ -27,6 +27,14 @@ const EXTENDED_ERROR: u16 = 15;
 const BLOCKED: u16 = 15;
 const OVER_RATE: &str = "quota: dns_per_second";
 const TOO_MANY_PENDING: &str = "quota: queries in flight";
+
+/// How far to go for a name's addresses.
+#[derive(Debug, Clone, Copy)]
+pub enum Lookup {
+    /// Nothing leaves the node.
+    CacheOnly,
+    Upstream,
+}
 
 #[derive(Clone, Copy)]
 enum Carrier {
@@ -77,6 +85,21 @@ pub(crate) async fn lookup_for(
     }
     let _permit = sandbox.dns_pending.try_acquire().map_err(|_| TOO_MANY_PENDING)?;
     resolver.lookup(host, kind).await
+}
+
+/// The addresses of both families, as far as they can be found.
+pub(crate) async fn addresses_of(
+    sandbox: &Sandbox,
+    resolver: &Resolver,
+    host: &Host,
+    lookup: Lookup,
+) -> Vec<IpAddr> {
+    let find = async |kind| match lookup {
+        Lookup::CacheOnly => resolver.cached(host, kind),
+        Lookup::Upstream => lookup_for(sandbox, resolver, host, kind).await.ok(),
+    };
+    let (v4, v6) = tokio::join!(find(RecordType::A), find(RecordType::AAAA));
+    v4.iter().chain(&v6).flat_map(|answer| answer.addresses.iter().copied()).collect()
 }
 
 fn begin(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Carrier) -> Step {

@@ -24,14 +24,14 @@ impl Search {
         if self.0.is_empty() {
             return true;
         }
-        let Entry { sandbox, rule, host, address, port, method, path, secret, .. } = entry;
+        let Entry { sandbox, rule, host, address, port, method, path, secret, error, .. } = entry;
         let port = port.map(|port| format!(":{port}")).unwrap_or_default();
         let address = address.map(|address| match address.is_ipv6() {
             true => format!("[{address}]{port}"),
             false => format!("{address}{port}"),
         });
         let mut text = format!("{sandbox} {rule} {}{port}", host.as_deref().unwrap_or_default());
-        for field in [&address, method, path, secret].into_iter().flatten() {
+        for field in [&address, method, path, secret, error].into_iter().flatten() {
             text.extend([" ", field]);
         }
         let text = text.to_lowercase();

@@ -16,11 +16,10 @@ use hyper::body::{Frame, SizeHint};
 use sandgate_policies::{FormScanner, RequestHead, Verdict};
 
 use super::body::{Body, BodyError};
-use crate::{Sandbox, connections::Underway, meter::Meter};
+use crate::{Sandbox, connections::Underway, denial::OUT_OF_SCOPE, meter::Meter};
 
 /// The methods that frameworks let a form name.
 const USUAL_OVERRIDES: [&str; 4] = ["GET", "PUT", "PATCH", "DELETE"];
-const OUT_OF_SCOPE: &str = "the form names a method that its secret is not bound to";
 
 pub(super) struct Form(Vec<FormScanner>);
 

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, num::NonZeroU16, ops::Not, sync::Arc};
 
 use axum::{Json, extract::State};
-use sandgate_egress::Kind;
+use sandgate_egress::{Kind, is_beyond_policy};
 use sandgate_policies::{Action, Host, NetworkRule};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -43,6 +43,7 @@ struct DeniedFlow {
     owner: Option<String>,
     verdict: Option<String>,
     secret: Option<String>,
+    vault: Option<bool>,
     error: Option<String>,
     count: Option<u64>,
     bytes_sent: Option<u64>,
@@ -80,7 +81,10 @@ async fn allow_flow(
 ) -> Reply<AllowingRule> {
     let (is_dry_run, all_ports) = (query.flag("dryRun")?, query.flag("allPorts")?);
     query.finish()?;
-    let DeniedFlow { kind, host, address, port, method, path, .. } = flow;
+    let DeniedFlow { kind, host, address, port, method, path, rule: cause, .. } = flow;
+    if let Some(cause) = cause.filter(|cause| is_beyond_policy(cause)) {
+        return Err(Error::StillDenied(cause).into());
+    }
     // A name from a sandbox is only ever a name, and never a wildcard.
     let host = host.as_deref().map(str::parse::<Host>).transpose();
     let host = host.map_err(|cause| ApiError::invalid(format!("host: {cause}")))?;

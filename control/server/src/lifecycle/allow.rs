@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, num::NonZeroU16, sync::Arc};
 
-use sandgate_egress::Kind;
+use sandgate_egress::{Kind, Lookup};
 use sandgate_policies::{Host, NetworkRule, Observed, Policy, Target};
 use serde_json::json;
 
@@ -41,8 +41,15 @@ impl Lifecycle {
             let link = held.link.as_ref().ok_or(Error::NotRunning)?;
             let old = held.entry.record();
             let trial = this.rules(&with_first(&old, opening_no_private_address(&rule))).await?;
-            let ports = denial.open_ports(trial.policy(), &denial.ports, &[])?;
-            let addresses = [];
+            let mut ports = denial.open_ports(trial.policy(), &denial.ports, &[])?;
+
+            let mut addresses = Vec::new();
+            if let Some(host) = denial.name_to_resolve() {
+                // A name can carry data, so no query leaves until somebody has chosen to allow it.
+                let lookup = if is_dry_run { Lookup::CacheOnly } else { Lookup::Upstream };
+                addresses = this.egress.addresses_of(link, host, lookup).await;
+                ports = denial.open_ports(trial.policy(), &ports, &addresses)?;
+            }
             let open_now = denial.open_ports(&link.policy(), &ports, &addresses);
             let was_allowed = open_now.is_ok_and(|open| open == ports);
             rule.ports = rule.ports.and(Some(ports));
@@ -58,6 +65,11 @@ impl Lifecycle {
 }
 
 impl Denial {
+    /// The web lanes dial an address that they resolve for the name. The kernel keeps the flow's.
+    fn name_to_resolve(&self) -> Option<&Host> {
+        self.host.as_ref().filter(|_| matches!(self.kind, Kind::Dns | Kind::Tls | Kind::Http))
+    }
+
     /// Those of `ports` on which `policy` allows the flow, both to its logged address and to one of
     /// `resolved`, if there are any. With no such port, the error names the rule in the way.
     fn open_ports(

@@ -1,0 +1,17 @@
+//! The causes of a denial that stand in the flow log where a rule would, and that allowing the
+//! flow's host and port does not lift.
+
+pub(crate) const MALFORMED_HELLO: &str = "malformed ClientHello";
+/// It names no rule, since the neighbour may be another tenant's.
+pub(crate) const NEIGHBOUR_DENIES: &str = "the policy of the sandbox at this address";
+pub(crate) const OUT_OF_SCOPE: &str = "the form names a method that its secret is not bound to";
+/// Follows the rule that denied other bytes.
+pub(crate) const ONLY_WEB: &str = "only TLS and HTTP may use the name on this port";
+
+/// Whether `rule`, from an entry of the flow log, is one of these, a quota, or a packet's fault.
+pub fn is_beyond_policy(rule: &str) -> bool {
+    [MALFORMED_HELLO, NEIGHBOUR_DENIES, OUT_OF_SCOPE].contains(&rule)
+        || rule.ends_with(ONLY_WEB)
+        || rule.starts_with("quota: ")
+        || sandgate_ebpf::Outcome::is_drop_reason(rule)
+}
