@@ -7,7 +7,7 @@ import pytest
 from cli_support import sandgate
 from lab.network import sh
 from support import Sandboxes, eventually
-from vault_support import BEARER, SECRET
+from vault_support import BEARER, SECRET, bind
 
 BASE = """# The team's own words.
 mode = "audit"
@@ -114,6 +114,12 @@ def test_a_job_passes_under_what_was_learned_with_and_without_a_base(own_node, s
     assert BASE.replace('"audit"', '"enforce"') in based
     assert not any("other.example" in rule["hosts"] for rule in tomllib.loads(based)["allow"])
     enforce("based", based)
+
+    # A secret of the vault comes with the sandbox, and needs nothing of the file.
+    def with_vault(sandbox):
+        return bind(sandbox, site)
+
+    enforce("vault", learn(own_node, run_job("open", with_vault)).stdout, with_vault)
 
 
 def test_a_request_that_no_narrow_rule_can_name_fails_the_check(tmp_path):

@@ -108,13 +108,15 @@ impl Dialer<'_> {
             if !verdict.allowed || self.has_overrides() {
                 self.deny_unless_allowed(&policy, destination)?;
             }
-            let (request, secret) = self.request.map(|head| self.underway(&claim, head)).unzip();
+            let (request, binding) = self.request.map(|head| self.underway(&claim, head)).unzip();
             let is_current = || Arc::ptr_eq(&policy, &sandbox.policy.load());
             if !verdict.allowed || !pass.claim(&claim, request.as_ref(), is_current) {
                 continue;
             }
             let meter = self.describe(destination, verdict, |flow| {
-                let flow = FlowRecord { secret: secret.flatten(), ..flow };
+                let binding = binding.flatten();
+                let vault = binding.is_some_and(|binding| !binding.is_from_file);
+                let flow = FlowRecord { secret: binding.map(Binding::name), vault, ..flow };
                 sandbox.sink.record(&flow);
                 Meter::new(sandbox.clone(), &flow, destination, request)
             });
@@ -230,9 +232,13 @@ impl Dialer<'_> {
         }))
     }
 
-    /// The request, and the name of its secret. A secret that has been removed since the bindings
+    /// The request, and the binding of its secret. A secret that has been removed since the bindings
     /// were picked, as it may during a slow dial, is left out.
-    fn underway(&self, claim: &Claim, head: &Arc<RequestHead>) -> (Arc<Underway>, Option<&str>) {
+    fn underway(
+        &self,
+        claim: &Claim,
+        head: &Arc<RequestHead>,
+    ) -> (Arc<Underway>, Option<&Binding>) {
         let vault = self.steered.sandbox.vault.load();
         let is_bound = |binding: &&&Binding| {
             binding.credentials().all(|credential| vault.binds_credential(credential, claim, head))
@@ -240,7 +246,7 @@ impl Dialer<'_> {
         let (mut credentials, mut secret) = (Vec::new(), None);
         for binding in self.bindings.iter().filter(is_bound) {
             credentials.extend(binding.credentials().cloned());
-            secret = Some(binding.name());
+            secret = Some(*binding);
         }
         (Underway::new(claim.clone(), head.clone(), credentials), secret)
     }

@@ -55,6 +55,8 @@ pub struct FlowRecord<'a> {
     pub request: Option<Request<'a>>,
     /// The name of the secret that the request is given.
     pub secret: Option<&'a str>,
+    /// That secret is from the sandbox's vault, and not from a policy file.
+    pub vault: bool,
     /// Why the flow did not work, whatever its verdict.
     pub error: Option<&'a str>,
 }
@@ -131,6 +133,7 @@ impl<'a> FlowRecord<'a> {
             port: None,
             request: None,
             secret: None,
+            vault: false,
             error: None,
         }
     }

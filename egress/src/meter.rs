@@ -25,6 +25,7 @@ pub(crate) struct Meter {
     audited: bool,
     host: Option<Host>,
     secret: Option<String>,
+    vault: bool,
     /// The first failure. Any other follows from it.
     error: OnceLock<String>,
 }
@@ -50,6 +51,7 @@ impl Meter {
             host: flow.host.cloned(),
             request,
             secret: flow.secret.map(str::to_owned),
+            vault: flow.vault,
             error: OnceLock::new(),
         }
     }
@@ -85,6 +87,7 @@ impl Meter {
             port: Some(self.destination.port()),
             request: self.request.as_deref().map(|request| request.head.line()),
             secret: self.secret.as_deref(),
+            vault: self.vault,
             ..FlowRecord::new(&self.sandbox.id, self.kind, verdict)
         }
     }

@@ -40,6 +40,9 @@ pub struct Entry {
     pub path: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,
+    /// That secret is from the sandbox's vault, and not from a policy file.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub vault: bool,
     /// Why the flow did not work.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
@@ -74,6 +77,7 @@ pub(super) struct Key<'a> {
     method: Option<&'a str>,
     path: Option<&'a str>,
     secret: Option<&'a str>,
+    vault: bool,
     error: Option<&'a str>,
 }
 
@@ -97,6 +101,7 @@ impl Entry {
             method: key.method.map(str::to_owned),
             path: key.path.map(|path| if is_cut { format!("{path}…") } else { path.to_owned() }),
             secret: key.secret.map(str::to_owned),
+            vault: key.vault,
             error: key.error.map(str::to_owned),
             count: 1,
             bytes_sent: None,
@@ -116,6 +121,7 @@ impl Entry {
             method: self.method.as_deref(),
             path: self.path.as_deref().map(|path| cut(path, MAX_PATH)),
             secret: self.secret.as_deref(),
+            vault: self.vault,
             error: self.error.as_deref(),
         }
     }
@@ -134,6 +140,7 @@ impl<'a> Key<'a> {
             method: flow.request.map(|request| cut(request.method, MAX_WORD)),
             path: flow.request.map(|request| cut(without_query(request.path), MAX_PATH)),
             secret: flow.secret,
+            vault: flow.vault && flow.secret.is_some(),
             error: flow.error.map(|error| cut(error, MAX_ERROR)),
         }
     }

@@ -40,6 +40,8 @@ pub struct Binding {
     signer: Option<(AwsSigV4, Arc<Credential>)>,
     /// It applies beside the best match, and does not compete to be it.
     additive: bool,
+    /// Otherwise it was put in the sandbox's vault through the API.
+    pub(crate) is_from_file: bool,
     /// A variable for the sandbox, and the stand-in that it holds.
     variable: Option<(String, String)>,
 }
@@ -87,6 +89,7 @@ impl Binding {
             substitutions,
             signer: None,
             additive: false,
+            is_from_file: false,
             variable: None,
         }
     }
@@ -127,6 +130,7 @@ impl Binding {
             });
         }
         binding.additive = rule.is_additive();
+        binding.is_from_file = true;
         Arc::new(binding)
     }
 
