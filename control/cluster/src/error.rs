@@ -1,9 +1,8 @@
 //! Why a role cannot start, and how failures are told to callers.
 
-use std::error::Error as StdError;
+use std::{error::Error as StdError, fmt::Display};
 
 use http::StatusCode;
-use sandgate_server::chain;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -28,6 +27,25 @@ impl Error {
     }
 }
 
+/// A field that we do not implement, or that could defeat the gate.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{field}: {why}")]
+pub(crate) struct FieldError {
+    pub field: String,
+    pub why: String,
+}
+
+impl FieldError {
+    pub(crate) fn new(field: impl Display, why: impl Display) -> Self {
+        Self { field: field.to_string(), why: why.to_string() }
+    }
+
+    /// Names the field from further out.
+    pub(crate) fn within(self, parent: &str) -> Self {
+        Self { field: format!("{parent}.{}", self.field), ..self }
+    }
+}
+
 pub(crate) type Answer<T> = Result<T, sandgate_server::Error>;
 
 pub(crate) fn refusal(
@@ -41,22 +59,4 @@ pub(crate) fn refusal(
 /// Trying again may help.
 pub(crate) fn unavailable(message: impl ToString) -> sandgate_server::Error {
     sandgate_runtime::Error::Unavailable(message.to_string()).into()
-}
-
-/// Kubernetes's objections, such as a quota's or an admission policy's, are the caller's to read.
-pub(crate) fn from_kubernetes(error: kube::Error) -> sandgate_server::Error {
-    match error {
-        kube::Error::Api(status) if matches!(status.code, 400 | 403 | 413 | 422) => {
-            let message = format!("Kubernetes refused: {}", status.message);
-            refusal(StatusCode::BAD_REQUEST, "REFUSED_BY_CLUSTER", message)
-        }
-        error => unavailable(format!("the Kubernetes API does not answer: {}", chain(&error))),
-    }
-}
-
-pub(crate) fn gone_is_fine<T>(outcome: kube::Result<T>) -> Answer<()> {
-    match outcome {
-        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
-        outcome => outcome.map(drop).map_err(from_kubernetes),
-    }
 }

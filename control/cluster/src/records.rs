@@ -11,9 +11,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::{
-    Settings, names, pod,
-    reconciler::check_known,
-    resources::{BatchSandbox, Member, Sandbox, SandboxSpec, SandboxStatus},
+    crds::{BatchSandbox, Member, Sandbox, SandboxSpec, SandboxStatus, check_known},
+    labels, pod,
+    settings::Settings,
 };
 
 /// A record, and what was wrong with its resource. A policy that is wrong reads as denying all.
@@ -127,7 +127,7 @@ pub(crate) fn read_member(
         id: member.name.clone(),
         image: pod.and_then(image).unwrap_or_default().to_owned(),
         entrypoint: pod.map(pod::entrypoint).unwrap_or_default(),
-        metadata: [(names::BATCH.to_owned(), batch.name_any())].into(),
+        metadata: [(labels::BATCH.to_owned(), batch.name_any())].into(),
         created_at,
         expires_at: None,
         status: Status { last_transition_at: created_at, ..member_status(batch, member) },

@@ -5,8 +5,6 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use sandgate_runtime::Mount;
 
-use crate::pod;
-
 #[derive(Debug, Clone)]
 pub struct Settings {
     /// That of the operator's own sandboxes.
@@ -29,16 +27,6 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Refuses a template from which no pod could be made.
-    pub fn with_template(self, template: &serde_json::Value) -> Result<Self, String> {
-        let template = pod::read(template).map_err(|cause| cause.to_string())?;
-        let settings = Self { template, ..self };
-        let trial = pod::template(&settings, "image", <_>::default());
-        pod::build(&trial, "name", &settings.namespace, &settings)
-            .map_err(|cause| cause.to_string())?;
-        Ok(settings)
-    }
-
     /// All that hold sandboxes.
     pub(crate) fn namespaces(&self) -> Vec<String> {
         [&self.namespace].into_iter().chain(self.tenants.values()).cloned().collect()

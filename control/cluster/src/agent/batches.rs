@@ -18,10 +18,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Agent, View};
 use crate::{
+    crds::{BatchSandbox, Ending, Given, Member, NodeReport},
     error::Answer,
-    protocol::{Name, Report, hub},
     records::{self, Reading},
-    resources::{BatchSandbox, Ending, Given, Member, NodeReport},
+    rpc::protocol::{Name, Report, hub},
 };
 
 const RETRY: Duration = Duration::from_secs(5);

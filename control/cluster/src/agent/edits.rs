@@ -10,12 +10,13 @@ use kube::{Api, ResourceExt};
 use sandgate_server::{Error, Terms, chain};
 use tokio::{task::JoinSet, time::sleep};
 
-use super::{Agent, ledger::Stored};
+use super::{Agent, store::Stored};
 use crate::{
-    error::{Answer, from_kubernetes, refusal, unavailable},
-    protocol::{Finding, Name, hub},
+    apiserver::from_kubernetes,
+    crds::{Sandbox, SandboxSpec},
+    error::{Answer, refusal, unavailable},
     records::{self, Reading},
-    resources::{Sandbox, SandboxSpec},
+    rpc::protocol::{Finding, Name, hub},
 };
 
 /// How long a resource may stay out of the watch before Kubernetes is asked for it.

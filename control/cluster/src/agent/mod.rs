@@ -1,37 +1,44 @@
 //! A node's agent: the same lifecycle as on a single machine, with pods for a runtime and
 //! resources for a database.
 
+mod api_client;
 mod batches;
 mod edits;
-mod ledger;
 mod pods;
+mod ranges;
 mod routes;
-mod uplink;
+mod runtime;
+mod store;
 
 use std::{path::PathBuf, sync::Arc};
 
+use api_client::Uplink;
 use kube::{Client, ResourceExt, runtime::watcher};
-use ledger::Resources;
 use prometheus_client::registry::Registry;
 use sandgate_egress::{Authority, Wiring, log::FlowLog};
 use sandgate_gateway::Gateway;
 use sandgate_runtime::Limits;
 use sandgate_server::{Catalog, Lifecycle, Parts, Record, Start, Store, VaultKey, serve_health};
+use store::Resources;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
-use uplink::Uplink;
 
 use crate::{
-    Error, Settings, channel,
-    error::Answer,
-    keys::fetch_authority,
-    names,
-    node::{Pods, PodsSettings},
-    protocol::{CONTROL_PORT, Enrolment, HEALTH_PORT, Vaults, bind, hub},
-    ranges::Ranges,
-    records,
-    resources::{BatchSandbox, Sandbox},
-    watch::Watched,
+    agent::{
+        ranges::Ranges,
+        runtime::{Pods, PodsSettings},
+    },
+    apiserver,
+    cache::Watched,
+    crds::{BatchSandbox, Sandbox},
+    error::{Answer, Error},
+    labels, records,
+    rpc::{
+        keys::fetch_authority,
+        protocol::{CONTROL_PORT, Enrolment, HEALTH_PORT, Vaults, bind, hub},
+        transport,
+    },
+    settings::Settings,
 };
 
 /// What an agent has from its node and its configuration.
@@ -80,7 +87,7 @@ struct View {
 /// changes nothing, and pods stay filtered as they were.
 pub async fn run_agent(parts: AgentParts, shutdown: CancellationToken) -> Result<(), Error> {
     let AgentParts { node, sandboxes, catalog, roots, dir, mut metrics, .. } = parts;
-    let (client, settings) = (crate::connect().await?, Arc::new(parts.cluster));
+    let (client, settings) = (apiserver::connect().await?, Arc::new(parts.cluster));
     let (env, pids, namespaces) = (sandboxes.env.clone(), sandboxes.pids, settings.namespaces());
     let arrive = async {
         let authority = fetch_authority(&client).await?;
@@ -131,7 +138,7 @@ pub async fn run_agent(parts: AgentParts, shutdown: CancellationToken) -> Result
     tasks.spawn(agent.clone().follow_batches());
     tasks.spawn(serve_health(health, metrics, shutdown.clone()));
     tracing::info!(node = agent.view.node, sandboxes = lifecycle.running(), "the agent is ready");
-    channel::serve(control, acceptor, agent.routes(shutdown.clone()), shutdown).await;
+    transport::serve(control, acceptor, agent.routes(shutdown.clone()), shutdown).await;
     tasks.shutdown().await;
     Ok(lifecycle.stop().await?)
 }
@@ -201,7 +208,7 @@ impl View {
             if !self.is_imitation(&*sandbox, &record.id) {
                 record.sealed_vault = vaults.remove(&record.id);
                 // The least version, so that the resource as it is now counts as an edit to check.
-                ledger.adopt(record, sandbox.labels().get(names::BATCH).cloned(), Some(0));
+                ledger.adopt(record, sandbox.labels().get(labels::BATCH).cloned(), Some(0));
             }
         }
         for batch in self.batches.all() {

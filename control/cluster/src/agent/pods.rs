@@ -7,8 +7,8 @@ use kube::ResourceExt;
 
 use super::Agent;
 use crate::{
-    names, pod,
-    protocol::{Finding, Name, hub},
+    labels, pod,
+    rpc::protocol::{Finding, Name, hub},
 };
 
 impl Agent {
@@ -30,7 +30,7 @@ impl Agent {
     }
 
     async fn receive(self: Arc<Self>, pod: Arc<Pod>) {
-        let said = pod::condition(&pod, names::ENFORCED).map(|gate| gate.status == "True");
+        let said = pod::condition(&pod, labels::ENFORCED).map(|gate| gate.status == "True");
         if said == Some(false) || pod::has_ended(&pod) {
             return;
         }

@@ -16,10 +16,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::Agent;
 use crate::{
-    channel::MAX_MESSAGE,
     error::unavailable,
-    protocol::{Launch, Usage, agent},
-    records, tunnel,
+    records,
+    rpc::{
+        protocol::{Launch, Usage, agent},
+        transport::MAX_MESSAGE,
+        tunnel,
+    },
 };
 
 impl Agent {

@@ -1,18 +1,17 @@
 //! A sandbox's pod: one container that runs a held execd, so that no code of the image runs before
 //! the node's agent filters the pod.
 
-mod launch;
+mod barrier;
 mod memory;
 pub(crate) mod pulls;
 mod state;
 mod strict;
 #[cfg(test)]
 pub(crate) mod tests;
-mod vet;
+mod validate;
 mod volumes;
 
-use std::fmt::Display;
-
+pub(crate) use barrier::{barrier_file, conceal, mount_targets};
 use k8s_openapi::{
     api::core::v1::{
         Capabilities, Container, HostPathVolumeSource, Pod, PodDNSConfigOption, PodReadinessGate,
@@ -22,7 +21,6 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource::Quantity,
 };
 use kube::{ResourceExt, api::ObjectMeta};
-pub(crate) use launch::{barrier_file, conceal, mount_targets};
 use sandgate_egress::POD_EDGE_ADDRESS;
 use sandgate_gateway::EXECD_PORT;
 use sandgate_runtime::Limits;
@@ -30,13 +28,13 @@ use sandgate_runtime::guest;
 use sandgate_server::{cpu_millis, memory_bytes};
 use serde_json::json;
 pub(crate) use state::{
-    barrier, condition, container, entrypoint, failure, has_ended, is_available, is_ready, node,
-    unschedulable,
+    address, barrier, condition, container, entrypoint, failure, has_ended, is_available, is_ready,
+    node, unschedulable,
 };
 pub(crate) use strict::read;
 pub(crate) use volumes::{claim_name, mount};
 
-use crate::{Settings, names};
+use crate::{error::FieldError, labels, settings::Settings};
 
 /// With a sandbox's id, the name of the Secret that holds its vault.
 pub(crate) const VAULT_PREFIX: &str = "sandgate-vault-";
@@ -49,22 +47,14 @@ const SYSCTLS: [(&str, &str); 2] =
 /// With none, the pod's object would go before its processes do.
 const GRACE_SECONDS: i64 = 1;
 
-/// A field that we do not implement, or that could defeat the gate.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{field}: {why}")]
-pub(crate) struct Refusal {
-    pub field: String,
-    pub why: String,
-}
-
-impl Refusal {
-    pub(crate) fn new(field: impl Display, why: impl Display) -> Self {
-        Self { field: field.to_string(), why: why.to_string() }
-    }
-
-    /// Names the field from further out.
-    pub(crate) fn within(self, parent: &str) -> Self {
-        Self { field: format!("{parent}.{}", self.field), ..self }
+impl Settings {
+    /// Refuses a template from which no pod could be made.
+    pub fn with_template(self, template: &serde_json::Value) -> Result<Self, String> {
+        let template = read(template).map_err(|cause| cause.to_string())?;
+        let settings = Self { template, ..self };
+        let trial = self::template(&settings, "image", <_>::default());
+        build(&trial, "name", &settings.namespace, &settings).map_err(|cause| cause.to_string())?;
+        Ok(settings)
     }
 }
 
@@ -74,8 +64,8 @@ pub(crate) fn build(
     name: &str,
     namespace: &str,
     settings: &Settings,
-) -> Result<Pod, Refusal> {
-    vet::template(template)?;
+) -> Result<Pod, FieldError> {
+    validate::template(template)?;
     let given = template.metadata.clone().unwrap_or_default();
     let mut spec = template.spec.clone().unwrap_or_default();
     let container = &mut spec.containers[0];
@@ -96,8 +86,8 @@ pub(crate) fn build(
         ..ObjectMeta::default()
     };
     let mut pod = Pod { metadata, spec: Some(spec), status: None };
-    pod.labels_mut().insert(names::ROLE.into(), names::SANDBOX.into());
-    pod.annotations_mut().insert(names::ENTRYPOINT.into(), json!(entrypoint).to_string());
+    pod.labels_mut().insert(labels::ROLE.into(), labels::SANDBOX.into());
+    pod.annotations_mut().insert(labels::ENTRYPOINT.into(), json!(entrypoint).to_string());
     Ok(pod)
 }
 
@@ -160,7 +150,7 @@ fn hold(container: &mut Container) {
 }
 
 fn gate(spec: &mut PodSpec, settings: &Settings) {
-    let gate = PodReadinessGate { condition_type: names::ENFORCED.into() };
+    let gate = PodReadinessGate { condition_type: labels::ENFORCED.into() };
     spec.readiness_gates.get_or_insert_default().push(gate);
     spec.restart_policy = Some("Never".into());
     spec.termination_grace_period_seconds = Some(GRACE_SECONDS);

@@ -3,7 +3,7 @@
 
 use k8s_openapi::api::core::v1::PodSpec;
 
-use crate::Settings;
+use crate::settings::Settings;
 
 const ALWAYS: &str = "Always";
 

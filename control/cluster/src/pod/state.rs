@@ -1,9 +1,11 @@
 //! What a pod's status says about its sandbox.
 
+use std::net::IpAddr;
+
 use k8s_openapi::api::core::v1::{ContainerState, Pod, PodCondition};
 use kube::ResourceExt;
 
-use crate::names;
+use crate::labels;
 
 /// The kubelet's reasons for a container that waits on something wrong. It keeps trying.
 const STUCK: [&str; 8] = [
@@ -24,7 +26,7 @@ const THROTTLED: &str = "pull QPS exceeded";
 /// The agent has heard from execd, so this does not wait for the kubelet, which can take a second
 /// longer to report that the container runs.
 pub(crate) fn is_available(pod: &Pod) -> bool {
-    condition(pod, names::ENFORCED).is_some_and(|enforced| enforced.status == "True")
+    condition(pod, labels::ENFORCED).is_some_and(|enforced| enforced.status == "True")
         && pod.metadata.deletion_timestamp.is_none()
         && !has_ended(pod)
 }
@@ -75,7 +77,7 @@ pub(crate) fn unschedulable(pod: &Pod) -> Option<&str> {
 
 /// Empty if nothing is to run but execd.
 pub(crate) fn entrypoint(pod: &Pod) -> Vec<String> {
-    let words = pod.annotations().get(names::ENTRYPOINT);
+    let words = pod.annotations().get(labels::ENTRYPOINT);
     words.and_then(|words| serde_json::from_str(words).ok()).unwrap_or_default()
 }
 
@@ -88,7 +90,7 @@ pub(crate) fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition
 }
 
 fn unenforceable(pod: &Pod) -> Option<&PodCondition> {
-    condition(pod, names::ENFORCED).filter(|enforced| enforced.status == "False")
+    condition(pod, labels::ENFORCED).filter(|enforced| enforced.status == "False")
 }
 
 fn phase(pod: &Pod) -> Option<&str> {
@@ -114,4 +116,8 @@ fn current(pod: &Pod) -> Option<&ContainerState> {
 
 pub(crate) fn is_ready(pod: &Pod) -> bool {
     condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
+}
+
+pub(crate) fn address(pod: &Pod) -> Option<IpAddr> {
+    pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()
 }

@@ -4,13 +4,13 @@
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use serde_json::{Value, json};
 
-use super::Refusal;
+use crate::error::FieldError;
 
-pub(crate) fn read(given: &Value) -> Result<PodTemplateSpec, Refusal> {
+pub(crate) fn read(given: &Value) -> Result<PodTemplateSpec, FieldError> {
     let template: PodTemplateSpec = serde_path_to_error::deserialize(given)
-        .map_err(|error| Refusal::new(error.path(), error.inner()))?;
+        .map_err(|error| FieldError::new(error.path(), error.inner()))?;
     match first_lost(given, &json!(template)) {
-        Some(path) => Err(Refusal::new(&path[1..], "this is not a field that Sandgate knows")),
+        Some(path) => Err(FieldError::new(&path[1..], "this is not a field that Sandgate knows")),
         None => Ok(template),
     }
 }

@@ -19,7 +19,7 @@ pub(crate) fn settings() -> Settings {
 }
 
 /// Builds the least template, with `value` at the dotted `path`.
-fn with(path: &str, value: Value) -> Result<Pod, Refusal> {
+fn with(path: &str, value: Value) -> Result<Pod, FieldError> {
     let mut given = json!({"spec": {"containers": [{"name": "main", "image": "busybox"}]}});
     *path.split('.').fold(&mut given, |at, name| match name {
         "containers[0]" => &mut at["containers"][0],
@@ -49,7 +49,7 @@ fn the_command_is_held_back_and_execd_runs_in_its_place() {
     assert_eq!(container["args"], Value::Null);
     assert_eq!(container["volumeMounts"][0]["readOnly"], true);
     assert_eq!(container["securityContext"]["capabilities"]["drop"], json!(["ALL"]));
-    assert_eq!(spec["readinessGates"], json!([{"conditionType": names::ENFORCED}]));
+    assert_eq!(spec["readinessGates"], json!([{"conditionType": labels::ENFORCED}]));
     assert_eq!(spec["automountServiceAccountToken"], false);
     assert_eq!(spec["runtimeClassName"], "gvisor");
 }
@@ -194,7 +194,7 @@ fn a_status_tells_available_from_waiting_from_failed() {
         let pod: Pod = serde_json::from_value(json!({"status": status})).expect("a pod");
         (is_available(&pod), has_ended(&pod), failure(&pod).map(|(reason, _)| reason))
     };
-    let gate = |status| json!([{"type": names::ENFORCED, "status": status, "reason": "NoAgent"}]);
+    let gate = |status| json!([{"type": labels::ENFORCED, "status": status, "reason": "NoAgent"}]);
     let waiting =
         |reason| json!({"containerStatuses": [{"state": {"waiting": {"reason": reason}}}]});
     assert_eq!(verdict(json!({"conditions": gate("True")})), (true, false, None));

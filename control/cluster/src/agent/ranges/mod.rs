@@ -1,0 +1,134 @@
+//! The addresses of the cluster's Services, pods and nodes. They can be public, as GKE's Services and
+//! most IPv6 addresses are, and a sandbox must not reach them as if they were the internet.
+
+mod sources;
+
+use std::{collections::HashMap, mem, pin::pin, sync::Arc, time::Duration};
+
+use futures_util::StreamExt;
+use ipnet::IpNet;
+use kube::{
+    Client, ResourceExt,
+    api::DynamicObject,
+    runtime::watcher::{self, Event},
+};
+use parking_lot::Mutex;
+use sandgate_policies::Node;
+use sources::{SOURCES, Source};
+use tokio::{sync::watch, time::sleep};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{apiserver::WATCH_SECONDS, cache::RETRY};
+
+/// How often to ask again for a kind of object that the cluster does not serve.
+const UNSERVED_RETRY: Duration = Duration::from_secs(60);
+
+/// The public ranges of each object that has any, by its uid.
+type Objects = HashMap<String, Vec<IpNet>>;
+
+pub(crate) struct Ranges {
+    shared: Arc<Shared>,
+    _watches: Vec<AbortOnDropHandle<()>>,
+}
+
+struct Shared {
+    fixed: Vec<IpNet>,
+    /// By the place in [`SOURCES`]. A source appears once it has been listed.
+    listed: Mutex<HashMap<usize, Objects>>,
+    merged: watch::Sender<Vec<IpNet>>,
+    /// It knows which ranges are private everywhere. Leaving those out means that on most clusters
+    /// no pod's arrival makes any sandbox's table change.
+    plain_node: Node,
+}
+
+impl Ranges {
+    /// Returns once every source has been listed. Until then, it logs what is in the way.
+    pub(crate) async fn start(client: &Client, fixed: &[IpNet]) -> Self {
+        let (listed, merged, plain_node) = Default::default();
+        let shared = Arc::new(Shared { fixed: fixed.to_vec(), listed, merged, plain_node });
+        let mut changes = shared.merged.subscribe();
+        let watches = (0..SOURCES.len()).map(|place| {
+            AbortOnDropHandle::new(tokio::spawn(shared.clone().follow(client.clone(), place)))
+        });
+        let this = Self { _watches: watches.collect(), shared };
+        while this.shared.listed.lock().len() < SOURCES.len() {
+            let _ = changes.changed().await;
+        }
+        this
+    }
+
+    /// Sorted, and merged as far as they can be.
+    pub(crate) fn subscribe(&self) -> watch::Receiver<Vec<IpNet>> {
+        self.shared.merged.subscribe()
+    }
+}
+
+impl Shared {
+    /// While a watch fails, what it has shown stays closed.
+    async fn follow(self: Arc<Self>, client: Client, place: usize) {
+        let source = &SOURCES[place];
+        let (api, config) = source.watch(client);
+        let mut events = pin!(watcher::watcher(api, config.timeout(WATCH_SECONDS)));
+        let (mut listing, mut pause) = (Objects::new(), RETRY.0);
+        while let Some(event) = events.next().await {
+            if event.is_ok() && !matches!(event, Ok(Event::Init)) {
+                pause = RETRY.0;
+            }
+            match event {
+                Ok(Event::Init) => listing.clear(),
+                Ok(Event::InitApply(object)) => _ = self.put(&mut listing, source, &object),
+                Ok(Event::InitDone) => self.edit(place, |objects| {
+                    *objects = mem::take(&mut listing);
+                    true
+                }),
+                Ok(Event::Apply(object)) => {
+                    self.edit(place, |objects| self.put(objects, source, &object));
+                }
+                Ok(Event::Delete(object)) => {
+                    self.edit(place, |objects| objects.remove(&key(&object)).is_some());
+                }
+                Err(error) if is_unserved(&error) => {
+                    if !self.listed.lock().contains_key(&place) {
+                        self.edit(place, |_| true);
+                    }
+                    sleep(UNSERVED_RETRY).await;
+                }
+                Err(error) => {
+                    tracing::warn!("cannot learn the addresses of {}: {error}", source.plural);
+                    sleep(pause).await;
+                    pause = RETRY.1.min(pause * 2);
+                }
+            }
+        }
+    }
+
+    /// Returns whether that changed anything.
+    fn put(&self, objects: &mut Objects, source: &Source, object: &DynamicObject) -> bool {
+        let mut ranges = source.ranges(&object.data);
+        ranges.retain(|range| !self.plain_node.is_private(*range));
+        if ranges.is_empty() {
+            return objects.remove(&key(object)).is_some();
+        }
+        objects.insert(key(object), ranges.clone()) != Some(ranges)
+    }
+
+    /// `edit` returns whether it changed anything.
+    fn edit(&self, place: usize, edit: impl FnOnce(&mut Objects) -> bool) {
+        let mut listed = self.listed.lock();
+        if edit(listed.entry(place).or_default()) {
+            let learned = listed.values().flat_map(HashMap::values).flatten();
+            let all = learned.chain(&self.fixed).copied().collect();
+            self.merged.send_replace(IpNet::aggregate(&all));
+        }
+    }
+}
+
+fn key(object: &DynamicObject) -> String {
+    object.uid().unwrap_or_default()
+}
+
+fn is_unserved(error: &watcher::Error) -> bool {
+    use watcher::Error::{InitialListFailed, WatchStartFailed};
+    matches!(error, InitialListFailed(kube::Error::Api(status))
+        | WatchStartFailed(kube::Error::Api(status)) if status.code == 404)
+}

@@ -1,0 +1,243 @@
+//! Creating a sandbox: its resource, its pod, and then the agent of whichever node gets the pod.
+//! The environment goes straight to that agent, and is stored nowhere.
+//!
+//! If this replica dies halfway, the reconciler removes what was never acknowledged.
+
+use std::time::Duration;
+
+use data_encoding::BASE64;
+use http::StatusCode;
+use k8s_openapi::api::core::v1::{LocalObjectReference, Pod, PodTemplateSpec, Secret};
+use kube::{Resource, ResourceExt, api::ObjectMeta};
+use sandgate_runtime::{Credentials, Limits};
+use sandgate_server::{Basis, Error, Fleet, Placement, Record, Start, chain};
+use serde_json::json;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Replica;
+use crate::{
+    apiserver::{from_kubernetes, gone_is_fine, unless_it_exists},
+    crds::Sandbox,
+    error::{Answer, refusal, unavailable},
+    pod, records,
+    rpc::{
+        protocol::{self, Launch},
+        transport::{post, read},
+    },
+};
+
+/// How long an agent that is restarting is waited for.
+const AGENT_GRACE: Duration = Duration::from_secs(15);
+/// The agent words a pod's failure better, if it is there to do so.
+const AGENT_HEAD_START: Duration = Duration::from_secs(2);
+
+impl Replica {
+    pub(super) async fn create_now(&self, mut placement: Placement) -> Answer<Record> {
+        let extras = &placement.record.extras;
+        let limits = Limits {
+            cpu_millis: extras.cpu_millis,
+            memory_bytes: extras.memory_bytes,
+            ..Limits::default()
+        };
+        let template = match &placement.basis {
+            Basis::Pool { name, image } => {
+                let pool = self.pool(name, image.as_deref(), extras.tenant.as_deref())?;
+                placement.record.extras.pool = Some(name.clone());
+                if let Some(record) = self.claim(&pool, &placement).await? {
+                    return Ok(record);
+                }
+                self.pool_template(&pool, limits)?
+            }
+            _ => pod::template(&self.directory.settings, &placement.record.image, limits),
+        };
+        self.create_cold(placement, &template).await
+    }
+
+    /// Writes the resource. `None` if one of that name exists.
+    pub(super) async fn register(&self, record: &mut Record, pod: &Pod) -> Answer<Option<Sandbox>> {
+        let (limits, extras) = (records::limits(pod), &mut record.extras);
+        extras.cpu_millis = extras.cpu_millis.or(limits.cpu_millis);
+        extras.memory_bytes = extras.memory_bytes.or(limits.memory_bytes);
+        record.image = records::image(pod).unwrap_or_default().to_owned();
+        let tenant =
+            record.extras.tenant.as_deref().filter(|name| self.ingress.rulebook.has_quota(name));
+        let _counting = match tenant {
+            Some(_) => Some(self.counting.lock().await),
+            None => None,
+        };
+        let sandbox = records::resource(record, &self.directory.settings);
+        let made = self
+            .directory
+            .api(&sandbox.namespace().unwrap_or_default())
+            .create(&<_>::default(), &sandbox)
+            .await;
+        let Some(sandbox) = unless_it_exists(made).map_err(from_kubernetes)? else {
+            return Ok(None);
+        };
+        // Counted after it is written, so of two that race, at least one sees the other.
+        if tenant.is_some() {
+            let room = self
+                .list(tenant)
+                .await
+                .and_then(|all| self.ingress.rulebook.check_room(all, record));
+            if let Err(error) = room {
+                self.unregister(&sandbox).await?;
+                return Err(error);
+            }
+        }
+        Ok(Some(sandbox))
+    }
+
+    pub(super) async fn unregister(&self, sandbox: &Sandbox) -> Answer<()> {
+        let api = self.directory.api::<Sandbox>(&sandbox.namespace().unwrap_or_default());
+        gone_is_fine(api.delete(&sandbox.name_any(), &<_>::default()).await)
+    }
+
+    /// Returns the record as the agent stored it.
+    pub(super) async fn launch(
+        &self,
+        node: &str,
+        sandbox: &Sandbox,
+        start: &Start,
+    ) -> Answer<Record> {
+        let request = post(
+            protocol::agent::START,
+            &Launch { sandbox: sandbox.clone(), start: start.clone() },
+        )?;
+        let give_up = Instant::now() + AGENT_GRACE;
+        loop {
+            // An agent starts a pod only once, so asking again is safe.
+            match self.ingress.agents.send(node, request.clone()).await {
+                Ok(reply) => return read(reply).await,
+                Err(error) if Instant::now() >= give_up => return Err(error),
+                Err(_) => sleep(Duration::from_millis(250)).await,
+            }
+        }
+    }
+
+    pub(super) async fn abandon(&self, sandbox: &Sandbox) {
+        let id = sandbox.name_any();
+        if let Err(error) = self.remove(&sandbox.namespace().unwrap_or_default(), &id).await {
+            tracing::warn!(sandbox = id, "leaving it to the reconciler: {}", chain(&error));
+        }
+    }
+
+    async fn create_cold(
+        &self,
+        placement: Placement,
+        template: &PodTemplateSpec,
+    ) -> Answer<Record> {
+        let Placement { mut record, basis, start, mounts, claims } = placement;
+        let settings = &self.directory.settings;
+        let namespace = settings.namespace_of(record.extras.tenant.as_deref());
+        let mut pod = pod::build(template, &record.id, namespace, settings)
+            .map_err(|cause| refusal(StatusCode::BAD_REQUEST, "INVALID_PARAMETER", cause))?;
+        // A template may name no path of the node, but these the operator has allowed.
+        pod::mount(&mut pod, &mounts);
+        pod::conceal(&mut pod);
+        if let Some(arch) = record.architecture() {
+            let selector = pod.spec.get_or_insert_default().node_selector.get_or_insert_default();
+            selector.entry("kubernetes.io/arch".into()).or_insert_with(|| arch.into());
+        }
+        let sandbox = self.register(&mut record, &pod).await?.ok_or(Error::Taken)?;
+        pod.owner_references_mut().extend(sandbox.controller_owner_ref(&()));
+
+        let mut fresh_volumes = Vec::new();
+        let started = async {
+            self.join_volumes(&sandbox, &claims, &mut fresh_volumes).await?;
+            if let Basis::Image(image, Some(credentials)) = &basis {
+                let secret = pull_secret(&mut pod, image, credentials);
+                self.directory
+                    .api(namespace)
+                    .create(&<_>::default(), &secret)
+                    .await
+                    .map_err(from_kubernetes)?;
+            }
+            self.directory
+                .api(namespace)
+                .create(&<_>::default(), &pod)
+                .await
+                .map_err(from_kubernetes)?;
+            self.run(namespace, &sandbox, &start).await
+        };
+        let started = started.await;
+        if started.is_err() {
+            self.abandon(&sandbox).await;
+            self.remove_volumes(namespace, &record.id, &fresh_volumes).await;
+        }
+        started
+    }
+
+    async fn run(&self, namespace: &str, sandbox: &Sandbox, start: &Start) -> Answer<Record> {
+        let (id, patience) = (sandbox.name_any(), self.directory.settings.start_timeout);
+        let launched = async {
+            let node =
+                self.await_pod(namespace, &id, |pod| pod::node(pod).map(str::to_owned)).await;
+            self.launch(&node, sandbox, start).await
+        };
+        let failed = async {
+            let (reason, message) = self.await_pod(namespace, &id, pod::failure).await;
+            sleep(AGENT_HEAD_START).await;
+            refusal(StatusCode::SERVICE_UNAVAILABLE, "POD_FAILED", format!("{reason}: {message}"))
+        };
+        let settled = async {
+            tokio::select! {
+                record = launched => record,
+                error = failed => Err(error),
+            }
+        };
+        timeout(patience, settled).await.unwrap_or_else(|_| {
+            let conditions =
+                self.pods.get(namespace, &id).and_then(|pod| pod.status.clone()?.conditions);
+            let causes: Vec<_> = conditions
+                .into_iter()
+                .flatten()
+                .filter_map(|condition| condition.message)
+                .collect();
+            Err(unavailable(format!(
+                "the pod did not start in {patience:?}: {}",
+                causes.join("; ")
+            )))
+        })
+    }
+
+    async fn await_pod<T>(&self, namespace: &str, id: &str, find: impl Fn(&Pod) -> Option<T>) -> T {
+        let mut changes = self.pods.changes();
+        loop {
+            if let Some(found) = self.pods.get(namespace, id).and_then(|pod| find(&pod)) {
+                return found;
+            }
+            let _ = changes.changed().await;
+        }
+    }
+}
+
+/// Gives the pod its own credentials, and has them checked even if the node has the image.
+fn pull_secret(
+    pod: &mut Pod,
+    image: &str,
+    Credentials { username, password }: &Credentials,
+) -> Secret {
+    let name = format!("sandgate-pull-{}", pod.name_any());
+    let spec = pod.spec.get_or_insert_default();
+    spec.image_pull_secrets
+        .get_or_insert_default()
+        .push(LocalObjectReference { name: name.clone() });
+    pod::pulls::always(spec);
+    let host = image.split_once('/').map(|(first, _)| first);
+    // A name with no host is the default registry's. The Secret serves this one pull only.
+    let host =
+        host.filter(|host| host.contains(['.', ':']) || *host == "localhost").unwrap_or("*.*");
+    let auth = BASE64.encode(format!("{username}:{}", **password).as_bytes());
+    let config = json!({"auths": {host: {"auth": auth}}}).to_string();
+    Secret {
+        metadata: ObjectMeta {
+            name: Some(name),
+            owner_references: pod.metadata.owner_references.clone(),
+            ..ObjectMeta::default()
+        },
+        type_: Some("kubernetes.io/dockerconfigjson".into()),
+        string_data: Some([(".dockerconfigjson".to_owned(), config)].into()),
+        ..Secret::default()
+    }
+}

@@ -1,0 +1,73 @@
+//! Runs an API replica.
+
+use std::sync::Arc;
+
+use sandgate_gateway::Tls;
+use sandgate_server::FleetApi;
+use tokio_util::sync::CancellationToken;
+
+use super::{Replica, agent_api::Hub, metrics::PoolLevels};
+use crate::{
+    apiserver, controller,
+    error::Error,
+    gateway::{ReplicaParts, start_ingress},
+    rpc::{
+        keys::Keys,
+        protocol::{HUB_PORT, bind},
+        transport,
+    },
+    settings::Settings,
+};
+
+/// Serves the API and the agents, and reconciles while it is the leader. `key` is the operator's.
+pub async fn run_api(
+    parts: ReplicaParts,
+    (key, tls): (String, Option<Tls>),
+    agent_service_account: &str,
+    shutdown: CancellationToken,
+) -> Result<(), Error> {
+    let ReplicaParts { cluster, sandboxes, catalog, gateway, mut metrics, listener } = parts;
+    let settings = Arc::new(Settings { mounts: sandboxes.mounts_with(Vec::new()), ..cluster });
+    let client = apiserver::connect().await?;
+    let mut pools = Vec::new();
+    for pool in &sandboxes.pools {
+        let tenants = sandboxes.tenants.iter().filter(|tenant| tenant.pools.contains(&pool.name));
+        let owners = [None].into_iter().chain(tenants.map(|tenant| Some(tenant.name.as_str())));
+        pools.extend(owners.map(|owner| (settings.namespace_of(owner).to_owned(), pool.clone())));
+    }
+    let start = async {
+        let keys = Keys::establish(&client).await?;
+        let ingress =
+            start_ingress(&client, keys.clone(), settings.clone(), (sandboxes, catalog), gateway)
+                .await?;
+        Ok::<_, Error>((keys, Replica::start(ingress.clone()).await, ingress))
+    };
+    let Some(started) = shutdown.run_until_cancelled(start).await else { return Ok(()) };
+    let (keys, replica, ingress) = started?;
+    metrics.register_collector(Box::new(PoolLevels(replica.clone())));
+
+    // It stops last, since the creates that are being finished need it.
+    let hub_shutdown = CancellationToken::new();
+    let hub = transport::serve(
+        bind(HUB_PORT).await?,
+        keys.replica()?.acceptor(None)?,
+        Hub::routes(replica.clone(), agent_service_account),
+        hub_shutdown.clone(),
+    );
+    let api = FleetApi {
+        fleet: replica.clone(),
+        rulebook: ingress.rulebook.clone(),
+        gateway: ingress.gateway.clone(),
+        policy: ingress,
+    };
+    let api = async {
+        api.serve((listener, tls), key, metrics, shutdown.clone()).await;
+        replica.tasks.close();
+        replica.tasks.wait().await;
+        hub_shutdown.cancel();
+    };
+    tracing::info!("the API is ready");
+    let reconciler = tokio::spawn(controller::run(client, settings, pools, shutdown.clone()));
+    let (_, _, reconciled) = tokio::join!(api, hub, reconciler);
+    reconciled.map_err(Error::during("reconcile"))
+}

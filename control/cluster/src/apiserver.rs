@@ -1,0 +1,53 @@
+//! Connecting to the Kubernetes apiserver, and interpreting its errors.
+
+use http::StatusCode;
+use rustls::crypto::CryptoProvider;
+use sandgate_server::chain;
+
+use crate::error::{Answer, Error, refusal, unavailable};
+
+/// Each watch is renewed after this long, which is how a connection that died silently is noticed.
+pub(crate) const WATCH_SECONDS: u32 = 20;
+
+/// With the pod's own account, or else as `KUBECONFIG` says.
+pub(crate) async fn connect() -> Result<kube::Client, Error> {
+    // kube uses the process's provider. This fails only if there is one already.
+    let _ = provider().install_default();
+    let mut config =
+        kube::Config::infer().await.map_err(Error::during("find a Kubernetes cluster"))?;
+    // kube's default is to wait for ever. This is just longer than a watch may be silent.
+    config.read_timeout = Some(std::time::Duration::from_secs(u64::from(WATCH_SECONDS) + 10));
+    // It would repeat a create whose outcome is unknown, and keep a caller waiting for minutes.
+    config.default_retry = false;
+    config.try_into().map_err(Error::during("connect to Kubernetes"))
+}
+
+#[expect(deprecated, reason = "ring is the one provider in this build")]
+pub(crate) fn provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+/// Kubernetes's objections, such as a quota's or an admission policy's, are the caller's to read.
+pub(crate) fn from_kubernetes(error: kube::Error) -> sandgate_server::Error {
+    match error {
+        kube::Error::Api(status) if matches!(status.code, 400 | 403 | 413 | 422) => {
+            let message = format!("Kubernetes refused: {}", status.message);
+            refusal(StatusCode::BAD_REQUEST, "REFUSED_BY_CLUSTER", message)
+        }
+        error => unavailable(format!("the Kubernetes API does not answer: {}", chain(&error))),
+    }
+}
+
+pub(crate) fn gone_is_fine<T>(outcome: kube::Result<T>) -> Answer<()> {
+    match outcome {
+        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+        outcome => outcome.map(drop).map_err(from_kubernetes),
+    }
+}
+
+pub(crate) fn unless_it_exists<T>(made: kube::Result<T>) -> kube::Result<Option<T>> {
+    match made {
+        Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(None),
+        made => made.map(Some),
+    }
+}

@@ -1,0 +1,249 @@
+//! The gateway's routes on a cluster. They follow the watches, and lead through the agents.
+
+mod agents;
+mod gateways;
+mod run;
+mod usage;
+
+use std::{
+    collections::HashMap,
+    io,
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+pub(crate) use agents::Agents;
+use async_trait::async_trait;
+use axum::{body::to_bytes, response::IntoResponse};
+use bytes::Bytes;
+pub(crate) use gateways::Gateways;
+use http::{Request, Response};
+use parking_lot::Mutex;
+pub(crate) use run::start_ingress;
+pub use run::{ReplicaParts, run_gateway};
+use sandgate_gateway::{Backend, Dial, Gateway, PolicyApi, Wake};
+use sandgate_server::{ApiError, Error, Placed, Record, Rulebook, State, chain};
+use tokio::{net::TcpStream, time::sleep};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    cache::{Directory, Listing},
+    error::{Answer, unavailable},
+    rpc::{
+        protocol::{self, Usage},
+        transport::{Caller, MAX_MESSAGE, post, read},
+    },
+};
+
+/// How long a route that was looked up stands without the watch having shown it.
+const LONGEST_LAG: Duration = Duration::from_secs(10);
+
+pub(crate) struct Ingress {
+    pub directory: Arc<Directory>,
+    pub caller: Arc<Caller>,
+    pub agents: Arc<Agents>,
+    pub rulebook: Arc<Rulebook>,
+    pub gateway: Arc<Gateway>,
+    published: Mutex<HashMap<String, Published>>,
+    tasks: Mutex<Vec<AbortOnDropHandle<()>>>,
+}
+
+struct Published {
+    placed: Placed,
+    version: u64,
+    /// When it was looked up, unless the watch has shown it since.
+    ahead_since: Option<Instant>,
+}
+
+/// One sandbox, as the gateway reaches it.
+struct Remote {
+    ingress: Weak<Ingress>,
+    id: String,
+    target: String,
+    node: String,
+}
+
+impl Ingress {
+    pub(crate) async fn start(
+        directory: Arc<Directory>,
+        rulebook: Arc<Rulebook>,
+        gateway: Arc<Gateway>,
+    ) -> Result<Arc<Self>, crate::error::Error> {
+        let keys = &directory.keys;
+        let caller = Arc::new(Caller::new(&keys.authority, Some(keys.replica()?))?);
+        let agents = Agents::start(&directory.client, caller.clone()).await?;
+        let (published, tasks) = Default::default();
+        let this =
+            Arc::new(Self { directory, caller, agents, rulebook, gateway, published, tasks });
+        let changes = this.clone().follow();
+        this.catch_up();
+        let rulebook = this.rulebook.clone();
+        *this.tasks.lock() = [
+            tokio::spawn(changes),
+            tokio::spawn(usage::report(this.clone())),
+            tokio::spawn(async move { rulebook.follow_policy_files().await }),
+        ]
+        .map(AbortOnDropHandle::new)
+        .into();
+        Ok(this)
+    }
+
+    pub(crate) fn recall(&self, id: &str) -> Option<Placed> {
+        self.published.lock().get(id).map(|published| published.placed.clone())
+    }
+
+    /// Asks Kubernetes, and brings the route up to date without waiting for the watch.
+    pub(crate) async fn look_up(self: &Arc<Self>, id: &str) -> Answer<Listing> {
+        let listing = self.directory.find(id).await?.ok_or_else(|| Error::NotFound(id.into()))?;
+        self.advance(id, &listing);
+        Ok(listing)
+    }
+
+    /// Publishes a listing that the watch may not have shown yet, unless the route is newer.
+    fn advance(self: &Arc<Self>, id: &str, listing: &Listing) {
+        self.offer(&mut self.published.lock(), id, listing, Some(Instant::now()));
+    }
+
+    fn follow(self: Arc<Self>) -> impl Future<Output = ()> {
+        let (mut own, mut batches) =
+            (self.directory.sandboxes.changes(), self.directory.batches.changes());
+        let mut files = self.rulebook.changes();
+        async move {
+            loop {
+                tokio::select! {
+                    _ = own.changed() => {}
+                    _ = batches.changed() => {}
+                    () = sleep(LONGEST_LAG) => {}
+                    _ = files.changed() => {
+                        self.published.lock().values().for_each(|route| self.publish(&route.placed));
+                    }
+                }
+                let began = Instant::now();
+                self.catch_up();
+                // A pass takes time in proportion to the cluster, and may have a tenth of a core.
+                let rest = began.elapsed() * 9;
+                if rest > Duration::from_millis(5) {
+                    sleep(rest).await;
+                }
+            }
+        }
+    }
+
+    fn catch_up(self: &Arc<Self>) {
+        let cached = self.directory.cached();
+        let mut published = self.published.lock();
+        cached.iter().for_each(|(id, listing)| self.offer(&mut published, id, listing, None));
+        published.retain(|id, route| {
+            let stays = cached.contains_key(id)
+                || route.ahead_since.is_some_and(|since| since.elapsed() < LONGEST_LAG);
+            if !stays {
+                self.gateway.withdraw(id);
+            }
+            stays
+        });
+    }
+
+    fn offer(
+        self: &Arc<Self>,
+        published: &mut HashMap<String, Published>,
+        id: &str,
+        listing: &Listing,
+        looked_up: Option<Instant>,
+    ) {
+        let version = listing.version();
+        match published.get_mut(id) {
+            // Of two listings of one id, the one that the watches prefer counts in the end.
+            Some(route)
+                if route.version == version
+                    || route.version > version
+                        && (route.ahead_since.is_some() || looked_up.is_some()) =>
+            {
+                if looked_up.is_none() && route.version == version {
+                    route.ahead_since = None;
+                }
+            }
+            _ => {
+                let placed = self.directory.read(listing, None);
+                self.publish(&placed);
+                published
+                    .insert(id.to_owned(), Published { placed, version, ahead_since: looked_up });
+            }
+        }
+    }
+
+    fn publish(self: &Arc<Self>, Placed { record, node }: &Placed) {
+        let remote = |node: &String| {
+            Arc::new(Remote {
+                ingress: Arc::downgrade(self),
+                id: record.id.clone(),
+                target: self.target(record),
+                node: node.clone(),
+            })
+        };
+        let backend = match (record.status.state, node) {
+            (State::Running, Some(node)) => Backend::Ready(remote(node)),
+            (State::Paused, Some(node)) if record.wakes_on_access() => {
+                Backend::Asleep(remote(node))
+            }
+            (State::Paused, _) => Backend::Paused,
+            (State::Pending | State::Running, _) => Backend::Starting,
+            (State::Terminated | State::Failed, _) => Backend::Stopped,
+        };
+        self.gateway.publish(&record.id, self.rulebook.route(record, backend));
+    }
+
+    /// How an agent is told which sandbox is meant.
+    fn target(&self, record: &Record) -> String {
+        let namespace = self.directory.settings.namespace_of(record.extras.tenant.as_deref());
+        format!("{namespace}.{}", record.id)
+    }
+
+    async fn ask_policy_port(
+        &self,
+        id: &str,
+        request: Request<Bytes>,
+    ) -> Answer<axum::response::Response> {
+        let Placed { node, record } = self.recall(id).ok_or_else(|| Error::NotFound(id.into()))?;
+        let (head, body) = request.into_parts();
+        let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
+        let uri = format!("{}/{}{path}", protocol::agent::POLICY, self.target(&record));
+        let request =
+            Request::builder().method(head.method).uri(uri).body(body).map_err(unavailable)?;
+        self.agents.send(&node.ok_or(Error::NotRunning)?, request).await
+    }
+}
+
+#[async_trait]
+impl PolicyApi for Ingress {
+    async fn answer(&self, sandbox: &str, request: Request<Bytes>) -> Response<Bytes> {
+        let reply = self.ask_policy_port(sandbox, request).await;
+        let (head, body) = reply.map_err(ApiError::from).into_response().into_parts();
+        Response::from_parts(head, to_bytes(body, MAX_MESSAGE).await.unwrap_or_default())
+    }
+}
+
+#[async_trait]
+impl Dial for Remote {
+    async fn dial(&self, port: u16) -> io::Result<TcpStream> {
+        let ingress = self.ingress.upgrade().ok_or(io::ErrorKind::NotConnected)?;
+        ingress.agents.tunnel(&self.node, &self.target, port).await
+    }
+}
+
+#[async_trait]
+impl Wake for Remote {
+    async fn wake(&self) {
+        let Some(ingress) = self.ingress.upgrade() else { return };
+        let woken = async {
+            let usage = Usage { used: vec![self.id.clone()], ..Usage::default() };
+            read::<()>(
+                ingress.agents.send(&self.node, post(protocol::agent::USAGE, &usage)?).await?,
+            )
+            .await?;
+            ingress.look_up(&self.id).await
+        };
+        if let Err(error) = woken.await {
+            tracing::warn!(sandbox = self.id, "cannot wake: {}", chain(&error));
+        }
+    }
+}

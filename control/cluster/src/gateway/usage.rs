@@ -1,0 +1,85 @@
+//! Tells each agent what this replica has seen of its sandboxes: the verdicts, for the flow log,
+//! and which are in use, for those that pause when idle or are renewed by use.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use sandgate_gateway::{Observer, Sighting};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, interval, timeout},
+};
+
+use super::Ingress;
+use crate::rpc::{
+    protocol::{self, Usage, Visit},
+    transport::post,
+};
+
+const PERIOD: Duration = Duration::from_millis(250);
+const PATIENCE: Duration = Duration::from_secs(5);
+const QUEUE: usize = 16_384;
+/// The flow log keeps no more than this of a path, and marks one that was longer.
+const MAX_TEXT: usize = 1025;
+
+struct Queue(mpsc::Sender<Visit>);
+
+pub(super) async fn report(ingress: Arc<Ingress>) {
+    let (queue, mut visits) = mpsc::channel(QUEUE);
+    ingress.gateway.report_to(Box::new(Queue(queue)));
+    let (mut counts, mut since, mut ticks) =
+        (HashMap::<Visit, u32>::new(), Instant::now(), interval(PERIOD));
+    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            Some(visit) = visits.recv(), if counts.len() < QUEUE => {
+                *counts.entry(visit).or_default() += 1;
+                continue;
+            }
+            _ = ticks.tick() => {}
+        }
+        let before = std::mem::replace(&mut since, Instant::now());
+        for (node, usage) in sort(&ingress, std::mem::take(&mut counts), before) {
+            let agents = ingress.agents.clone();
+            // What an agent misses while it is down is not kept for it.
+            tokio::spawn(timeout(PATIENCE, async move {
+                agents.send(&node, post(protocol::agent::USAGE, &usage)?).await
+            }));
+        }
+    }
+}
+
+fn sort(ingress: &Ingress, counts: HashMap<Visit, u32>, since: Instant) -> HashMap<String, Usage> {
+    let (published, mut by_node) = (ingress.published.lock(), HashMap::<String, Usage>::new());
+    for (visit, count) in counts {
+        if let Some(node) =
+            published.get(&visit.sandbox).and_then(|route| route.placed.node.clone())
+        {
+            by_node.entry(node).or_default().visits.push((visit, count));
+        }
+    }
+    for (id, route) in published.iter().filter(|(_, route)| route.placed.record.follows_use()) {
+        let is_used = ingress.gateway.activity(id).is_some_and(|activity| {
+            activity.last_request().is_some()
+                && activity.idle_since().is_none_or(|end| end >= since)
+        });
+        if let Some(node) = route.placed.node.clone().filter(|_| is_used) {
+            by_node.entry(node).or_default().used.push(id.clone());
+        }
+    }
+    by_node
+}
+
+impl Observer for Queue {
+    fn observe(&self, Sighting { sandbox, port, method, path, verdict }: Sighting) {
+        let Ok(place) = self.0.try_reserve() else { return };
+        let cut = |text: &str| text[..text.ceil_char_boundary(MAX_TEXT)].to_owned();
+        let verdict = verdict.map(str::to_owned).map_err(str::to_owned);
+        place.send(Visit {
+            sandbox: sandbox.into(),
+            port,
+            method: cut(method),
+            path: cut(path),
+            verdict,
+        });
+    }
+}

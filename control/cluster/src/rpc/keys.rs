@@ -1,0 +1,158 @@
+//! One random key, kept in a Secret, from which every replica derives the same tokens, node keys
+//! and certificates. So replicas share nothing else, and no token is written anywhere.
+
+use std::{sync::Arc, time::Duration};
+
+use data_encoding::{BASE32_NOPAD, BASE64, HEXLOWER};
+use k8s_openapi::{
+    ByteString,
+    api::core::v1::{ConfigMap, Secret},
+};
+use kube::{Api, Client, api::ObjectMeta};
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    PKCS_ED25519,
+};
+use ring::{digest, hmac};
+use sandgate_gateway::Tokens;
+use sandgate_server::new_token;
+use tokio::time::sleep;
+
+use crate::{
+    apiserver::unless_it_exists,
+    error::Error,
+    rpc::{
+        protocol::{API_NAME, Enrolment},
+        transport::Identity,
+    },
+};
+
+const SECRET: &str = "sandgate-keys";
+const SECRET_FIELD: &str = "key";
+const AUTHORITY: &str = "sandgate-authority";
+const AUTHORITY_FIELD: &str = "certificate";
+const LEAST_KEY_BYTES: usize = 32;
+/// What PKCS #8 puts before an Ed25519 seed (RFC 8410).
+const SEED_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+const RETRY: Duration = Duration::from_millis(500);
+
+pub(crate) struct Keys {
+    root: hmac::Key,
+    issuer: Issuer<'static, KeyPair>,
+    /// In DER.
+    pub authority: Vec<u8>,
+}
+
+impl Keys {
+    /// Makes the key if this is the first start, and publishes the authority for the agents.
+    pub(crate) async fn establish(client: &Client) -> Result<Arc<Self>, Error> {
+        let named = |name: &str| ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() };
+        let key = ByteString([new_token(), new_token()].concat().into());
+        let data = Some([(SECRET_FIELD.to_owned(), key)].into());
+        let secret = Secret { metadata: named(SECRET), data, ..Secret::default() };
+        let made = Api::default_namespaced(client.clone()).create(&<_>::default(), &secret).await;
+        unless_it_exists(made).map_err(Error::during("create the Secret sandgate-keys"))?;
+        let keys = Self::fetch(client).await?;
+
+        let maps = Api::default_namespaced(client.clone());
+        let data = Some([(AUTHORITY_FIELD.to_owned(), BASE64.encode(&keys.authority))].into());
+        let map = ConfigMap { metadata: named(AUTHORITY), data, ..ConfigMap::default() };
+        let publish = async {
+            match unless_it_exists(maps.create(&<_>::default(), &map).await)? {
+                Some(_) => Ok(()),
+                None => maps.replace(AUTHORITY, &<_>::default(), &map).await.map(drop),
+            }
+        };
+        publish.await.map_err(Error::during("write the ConfigMap sandgate-authority"))?;
+        Ok(keys)
+    }
+
+    /// Waits for an API replica to have made it.
+    pub(crate) async fn fetch(client: &Client) -> Result<Arc<Self>, Error> {
+        let secret: Secret = await_object(client, SECRET).await;
+        let key = secret.data.and_then(|mut data| data.remove(SECRET_FIELD));
+        let key = key.filter(|key| key.0.len() >= LEAST_KEY_BYTES).ok_or(Error::BadKey)?;
+        Ok(Arc::new(Self::new(&key.0)?))
+    }
+
+    pub(crate) fn tokens(&self, sandbox: &str, link_generation: u64) -> Tokens {
+        let token = |port| {
+            BASE32_NOPAD.encode(&derive(&self.root, port, sandbox).as_ref()[..25]).to_lowercase()
+        };
+        Tokens { link_generation, ..Tokens::new(token("execd"), token("policy"), token("access")) }
+    }
+
+    /// That of every API and gateway replica. No other is accepted from a client.
+    pub(crate) fn replica(&self) -> Result<Identity, Error> {
+        use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
+        self.certify(API_NAME, vec![ServerAuth, ClientAuth])
+    }
+
+    /// All that an agent is given. None of it is of use for another node.
+    pub(crate) fn enrol(&self, node: &str) -> Result<Enrolment, Error> {
+        Ok(Enrolment {
+            identity: self.certify(&agent_name(node), vec![ExtendedKeyUsagePurpose::ServerAuth])?,
+            vault_key: BASE64.encode(derive(&self.root, "vault", node).as_ref()),
+            service_ranges: Vec::new(),
+        })
+    }
+
+    pub(crate) fn new(key: &[u8]) -> Result<Self, Error> {
+        let root = hmac::Key::new(hmac::HMAC_SHA256, key);
+        let pair = key_pair(derive(&root, "authority", ""))?;
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, "Sandgate cluster");
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        let authority = params.self_signed(&pair)?.der().to_vec();
+        Ok(Self { root, issuer: Issuer::new(params, pair), authority })
+    }
+
+    fn certify(&self, name: &str, uses: Vec<ExtendedKeyUsagePurpose>) -> Result<Identity, Error> {
+        let pair = key_pair(derive(&self.root, "identity", name))?;
+        let mut params = CertificateParams::new([name.to_owned()])?;
+        params.extended_key_usages = uses;
+        let certificate = params.signed_by(&pair, &self.issuer)?.der().to_vec();
+        Ok(Identity { certificate, key: pair.serialize_der() })
+    }
+}
+
+/// The name in its certificate. A node's own may be too long for one.
+pub(crate) fn agent_name(node: &str) -> String {
+    let digest = digest::digest(&digest::SHA256, node.as_bytes());
+    format!("{}.agents.sandgate.internal", HEXLOWER.encode(&digest.as_ref()[..20]))
+}
+
+/// The authority's certificate, for an agent, which may read no Secret.
+pub(crate) async fn fetch_authority(client: &Client) -> Result<Vec<u8>, Error> {
+    let map: ConfigMap = await_object(client, AUTHORITY).await;
+    let text = map.data.and_then(|mut data| data.remove(AUTHORITY_FIELD)).unwrap_or_default();
+    BASE64.decode(text.as_bytes()).map_err(Error::during("read the ConfigMap sandgate-authority"))
+}
+
+async fn await_object<K>(client: &Client, name: &str) -> K
+where
+    K: kube::Resource<DynamicType = (), Scope = kube::core::NamespaceResourceScope>,
+    K: Clone + std::fmt::Debug + serde::de::DeserializeOwned,
+{
+    let mut last = String::new();
+    loop {
+        match Api::default_namespaced(client.clone()).get(name).await {
+            Ok(object) => return object,
+            Err(error) if error.to_string() != last => {
+                last = error.to_string();
+                tracing::warn!("waiting for the {} {name}: {last}", K::kind(&()));
+            }
+            Err(_) => {}
+        }
+        sleep(RETRY).await;
+    }
+}
+
+fn derive(root: &hmac::Key, purpose: &str, subject: &str) -> hmac::Tag {
+    hmac::sign(root, [purpose, subject].join("\0").as_bytes())
+}
+
+fn key_pair(seed: hmac::Tag) -> Result<KeyPair, rcgen::Error> {
+    let der = [SEED_PREFIX, seed.as_ref()].concat();
+    KeyPair::from_pkcs8_der_and_sign_algo(&der.into(), &PKCS_ED25519)
+}
