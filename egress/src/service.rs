@@ -30,7 +30,7 @@ use crate::{
     connections::Closing,
     dns,
     listen::{self, Registry},
-    network::{self, Network, Port, Resets, node::AddressWatch},
+    network::{self, Network, NodeWatch, Port, Resets, node::AddressWatch},
     outside::Outside,
     unblock,
 };
@@ -220,6 +220,9 @@ impl Egress {
         sink: Arc<dyn FlowSink>,
         watch: AddressWatch,
     ) -> Result<(Arc<Self>, Adopted), Error> {
+        // Opened before the node is set up, so that no change falls between the two.
+        let node_watch = (!settings.wiring.is_cni()).then(NodeWatch::open).transpose();
+        let node_watch = node_watch.context("watch the node's links and firewall")?;
         let network = Network::open(&settings, !survivors.is_empty())?;
 
         let addresses = Addresses::read(&settings.wiring)?;
@@ -266,6 +269,9 @@ impl Egress {
         egress.listen(&authority).context("listen in the edge namespace")?;
         egress.follow_events(events);
         egress.spawn(egress.clone().follow_addresses(watch, addresses));
+        if let Some((uplink, watch)) = egress.network.uplink.clone().zip(node_watch) {
+            egress.spawn(uplink.follow(watch));
+        }
         if egress.settings.wiring.is_cni() {
             egress.spawn(egress.clone().sweep());
         }

@@ -69,7 +69,17 @@ impl Network {
             }
         };
         let (dir, slots, throttles) = (dir.to_owned(), Mutex::default(), Mutex::default());
-        Ok(Self { dir, edge, subnet: SUBNET, mtu: 0, uplink_ifindex: None, ipv6, slots, throttles })
+        Ok(Self {
+            dir,
+            edge,
+            subnet: SUBNET,
+            mtu: 0,
+            uplink_ifindex: None,
+            uplink: None,
+            ipv6,
+            slots,
+            throttles,
+        })
     }
 
     /// The pod drops everything from the first step on, until the maps know its interface.

@@ -1,5 +1,5 @@
 //! Our nftables rules on the node. They masquerade the kernel lane and admit only its replies.
-//! They are written once at start, and hold nothing about any one sandbox or policy.
+//! They hold nothing about any one sandbox or policy.
 
 use std::{
     io::{self, Write},
@@ -11,7 +11,11 @@ use sandgate_policies::Cidr;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::forwarding::Borrowed;
+
 const PREFIX: &str = "sandgate-";
+/// Follows [`PREFIX`] in the name of the table that all instances share.
+const GUARD: &str = "forwarding";
 
 #[derive(Deserialize)]
 struct Chain {
@@ -22,8 +26,12 @@ struct Chain {
     policy: Option<String>,
 }
 
-/// Replaces this uplink's table in one transaction.
-pub(crate) fn install(uplink: &str, allow_internal: &[Cidr]) -> io::Result<()> {
+/// Replaces this uplink's table and the shared one, in one transaction.
+pub(crate) fn install(
+    uplink: &str,
+    allow_internal: &[Cidr],
+    borrowed: &Borrowed,
+) -> io::Result<()> {
     let opened: String = (allow_internal.iter())
         .map(|cidr| match cidr.net() {
             IpNet::V4(net) => format!("iifname {uplink} ip daddr {net} accept\n"),
@@ -33,7 +41,8 @@ pub(crate) fn install(uplink: &str, allow_internal: &[Cidr]) -> io::Result<()> {
     // `input` backs up the eBPF maps, which learn of a new node address a moment late.
     // An invalid packet escapes NAT, and would show a sandbox's address to the world.
     let script = format!(
-        "{removal}
+        "{guard}
+        {emptying}
         table inet {PREFIX}{uplink} {{
             chain input {{
                 type filter hook input priority filter - 10
@@ -58,7 +67,8 @@ pub(crate) fn install(uplink: &str, allow_internal: &[Cidr]) -> io::Result<()> {
                 iifname {uplink} oifname != {uplink} masquerade
             }}
         }}\n",
-        removal = table_removal(uplink),
+        guard = guard(borrowed),
+        emptying = on_table("flush", uplink),
     );
     nft(&["-f", "-"], &script)?;
 
@@ -70,7 +80,7 @@ pub(crate) fn install(uplink: &str, allow_internal: &[Cidr]) -> io::Result<()> {
             let rule = json!({"comment": format!("{PREFIX}{uplink}"), "expr": [on_uplink, {"accept": null}]});
             json!({"add": {"rule": chain.locate(rule)}})
         });
-        if let Err(error) = chain.untag(uplink).and_then(|()| run(&accepts).map(drop)) {
+        if let Err(error) = chain.retag(uplink, &accepts) {
             let Chain { table, name, .. } = chain;
             tracing::warn!(
                 "chain {name} of table {table} will drop the kernel lane; let it forward {uplink}: {error}"
@@ -80,9 +90,57 @@ pub(crate) fn install(uplink: &str, allow_internal: &[Cidr]) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn remove(uplink: &str) -> io::Result<()> {
-    nft(&["-f", "-"], &table_removal(uplink))?;
-    forward_chains()?.iter().try_for_each(|chain| chain.untag(uplink))
+pub(crate) fn remove(uplink: &str, is_last: bool) -> io::Result<()> {
+    let tables = [uplink].into_iter().chain(is_last.then_some(GUARD));
+    nft(&["-f", "-"], &tables.map(|table| on_table("delete", table)).collect::<String>())?;
+    forward_chains()?.iter().try_for_each(|chain| chain.retag(uplink, &[]))
+}
+
+pub(super) fn is_ours(table: &str) -> bool {
+    table.starts_with(PREFIX)
+}
+
+pub(super) fn is_table_of(table: &str, uplink: &str) -> bool {
+    table.strip_prefix(PREFIX).is_some_and(|rest| rest == uplink || rest == GUARD)
+}
+
+/// Drops what the node forwards only because we turned forwarding on.
+fn guard(borrowed: &Borrowed) -> String {
+    let Borrowed { links, ipv4, ipv6_except } = borrowed;
+    // The loopback forwards nothing. It is in each set because nft takes no empty one.
+    let set =
+        |links: &[u32]| links.iter().fold("1".to_owned(), |set, link| format!("{set}, {link}"));
+    let hairpins: String = links.iter().map(|link| format!(", {link} . {link}")).collect();
+    let ipv6 =
+        ipv6_except.as_ref().map_or(String::new(), |links| format!("iif {{ {} }}", set(links)));
+    // With br_netfilter, frames that only cross a bridge come this way too.
+    // The last two accepts are for a link that is newer than these rules, which means that no
+    // instance is running. They let a Docker that starts meanwhile have its bridge and its ports.
+    let rules = format!(
+        "ct state established,related accept
+        meta nfproto ipv4 iif != {{ {ipv4} }} accept
+        meta nfproto ipv6 {ipv6} accept
+        meta iifkind \"bridge\" iif . oif {{ 1 . 1{hairpins} }} accept
+        iif {{ {known} }} oif {{ {known} }} drop
+        iifname \"sg*\" accept
+        oifname \"sg*\" accept
+        iif != {{ {known} }} meta iifkind \"bridge\" accept
+        oif != {{ {known} }} ct status dnat accept
+        drop",
+        ipv4 = set(ipv4),
+        known = set(links),
+    );
+    format!(
+        "{emptying}
+        table inet {PREFIX}{GUARD} {{
+            chain forward {{
+                type filter hook forward priority filter - 10
+                {rules}
+            }}
+        }}",
+        emptying = on_table("flush", GUARD),
+        rules = if links.is_empty() && ipv6_except.is_none() { "" } else { &rules },
+    )
 }
 
 impl Chain {
@@ -95,19 +153,21 @@ impl Chain {
         rule
     }
 
-    fn untag(&self, uplink: &str) -> io::Result<()> {
+    /// Replaces the rules of `uplink` in one transaction.
+    fn retag(&self, uplink: &str, additions: &[Value]) -> io::Result<()> {
         let chain = json!({"family": self.family, "table": self.table, "name": self.name});
-        let deletions: Vec<Value> = (run(&[json!({"list": {"chain": chain}})])?.iter())
+        let commands: Vec<Value> = (run(&[json!({"list": {"chain": chain}})])?.iter())
             .filter(|item| item["rule"]["comment"] == format!("{PREFIX}{uplink}"))
             .map(|item| json!({"delete": {"rule": self.locate(json!({"handle": item["rule"]["handle"]}))}}))
+            .chain(additions.iter().cloned())
             .collect();
-        if deletions.is_empty() { Ok(()) } else { run(&deletions).map(drop) }
+        if commands.is_empty() { Ok(()) } else { run(&commands).map(drop) }
     }
 }
 
-/// Declaring the table first makes deleting it succeed whether or not it exists.
-fn table_removal(uplink: &str) -> String {
-    format!("table inet {PREFIX}{uplink}\ndelete table inet {PREFIX}{uplink}\n")
+/// Declaring the table first makes `command` succeed whether or not it exists.
+fn on_table(command: &str, name: &str) -> String {
+    format!("table inet {PREFIX}{name}\n{command} table inet {PREFIX}{name}\n")
 }
 
 fn forward_chains() -> io::Result<Vec<Chain>> {
@@ -116,9 +176,7 @@ fn forward_chains() -> io::Result<Vec<Chain>> {
     let routed = |chain: &Chain| ["ip", "ip6", "inet"].contains(&chain.family.as_str());
     Ok(chains
         .filter(|chain| {
-            routed(chain)
-                && chain.hook.as_deref() == Some("forward")
-                && !chain.table.starts_with(PREFIX)
+            routed(chain) && chain.hook.as_deref() == Some("forward") && !is_ours(&chain.table)
         })
         .collect())
 }

@@ -13,11 +13,13 @@
 mod cni;
 mod conntrack;
 mod firewall;
+mod forwarding;
 mod namespace;
 mod netlink;
 pub(crate) mod node;
 mod resets;
 mod subnet;
+mod uplink;
 
 use std::{
     collections::HashMap,
@@ -25,6 +27,7 @@ use std::{
     net::{IpAddr, Ipv4Addr},
     os::fd::OwnedFd,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 pub use cni::POD_EDGE_ADDRESS;
@@ -37,6 +40,8 @@ pub(crate) use resets::Resets;
 use sandgate_ebpf::{Direction, Interface, Links, PodLinks, Throttle};
 pub use subnet::SubnetChoice;
 use subnet::{Slots, Subnet};
+pub(crate) use uplink::NodeWatch;
+use uplink::Uplink;
 
 use crate::{Context, Error, Settings};
 
@@ -78,6 +83,8 @@ pub(crate) struct Network {
     mtu: u32,
     /// The edge's end of the uplink. With pods there is none.
     pub uplink_ifindex: Option<u32>,
+    /// Its end on the node.
+    pub uplink: Option<Arc<Uplink>>,
     pub ipv6: bool,
     slots: Mutex<Slots>,
     /// By ifindex.
@@ -116,8 +123,7 @@ impl Network {
             let cause = format!("running sandboxes use {}; delete them first", network.mtu);
             return Err(io::Error::other(cause)).context("change [network] mtu");
         }
-        network.connect_node(&name, settings)?;
-        Ok(network)
+        network.connect_node(name, settings)
     }
 
     /// The sandboxes' gateway and name server, and the source of the gateway's connections.
@@ -267,10 +273,7 @@ impl Network {
 
     fn build(settings: &Settings) -> Result<Self, Error> {
         let dir = &settings.dir;
-        let name = format!(
-            "sg{:08x}",
-            getrandom::u32().map_err(io::Error::other).context("name the uplink")?
-        );
+        let name = Uplink::random_name().context("name the uplink")?;
         // The name is on disk before anything bears it, so that a crash leaves nothing unknown.
         (fs::create_dir_all(dir).and_then(|()| fs::write(dir.join(NAME_FILE), &name)))
             .context("write to the state directory")?;
@@ -305,8 +308,7 @@ impl Network {
             Self::new(dir, edge, subnet)
         };
         let network = configure().context("configure the edge namespace")?;
-        network.connect_node(&name, settings)?;
-        Ok(network)
+        network.connect_node(name, settings)
     }
 
     fn new(dir: &Path, edge: Namespace, subnet: Subnet) -> io::Result<Self> {
@@ -320,15 +322,17 @@ impl Network {
             subnet,
             mtu: uplink.mtu,
             uplink_ifindex: Some(uplink.index),
+            uplink: None,
             ipv6,
             slots,
             throttles: Mutex::default(),
         })
     }
 
-    fn connect_node(&self, name: &str, settings: &Settings) -> Result<(), Error> {
-        firewall::install(name, &settings.allow_internal).context("set up masquerading")?;
-        node::enable_forwarding(self.ipv6).context("turn on forwarding")
+    fn connect_node(self, name: String, settings: &Settings) -> Result<Self, Error> {
+        let uplink = Uplink::new(name, settings.allow_internal.clone(), self.ipv6);
+        uplink.connect()?;
+        Ok(Self { uplink: Some(uplink), ..self })
     }
 
     /// The lock is held throughout, so no address gains an owner during a sweep.
@@ -370,13 +374,7 @@ impl Network {
 /// that are still attached lose their network.
 pub fn dismantle(dir: &Path) -> Result<(), Error> {
     if let Some(name) = uplink_name(dir) {
-        let node = Netlink::open().context("open a netlink socket")?;
-        let deleted = node
-            .find_link(&name)
-            .and_then(|link| link.map_or(Ok(()), |link| node.delete_link(link.index)));
-        deleted.context("delete the uplink")?;
-        // Without nft, no rules can have been written.
-        absent_is_fine(firewall::remove(&name)).context("remove our nftables rules")?;
+        uplink::remove(&name)?;
     }
     for mounted in [NAMESPACE_FILE, PIN_DIR] {
         // This fails if nothing is mounted. Any other failure shows when the directory is removed.

@@ -13,7 +13,7 @@ use nix::{
     sys::statfs::{NSFS_MAGIC, fstatfs},
 };
 
-const CURRENT: &str = "/proc/thread-self/ns/net";
+pub(super) const CURRENT: &str = "/proc/thread-self/ns/net";
 
 #[derive(Debug)]
 pub(crate) struct Namespace(OwnedFd);

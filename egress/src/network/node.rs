@@ -1,15 +1,12 @@
-//! What we need of the node: its addresses, its MTU, and that it forwards.
+//! What we need of the node: its addresses and its MTU.
 
-use std::{fs, io, net::IpAddr};
+use std::{io, net::IpAddr};
 
 use rtnetlink::sys::{
     AsyncSocket, AsyncSocketExt, SocketAddr, TokioSocket, protocols::NETLINK_ROUTE,
 };
 
-use super::{
-    namespace::{read_sysctl, sysctl},
-    netlink::Netlink,
-};
+use super::netlink::Netlink;
 
 const ETHERNET_MTU: u32 = 1500;
 
@@ -46,24 +43,4 @@ pub(crate) fn mtu(node: &Netlink) -> io::Result<u32> {
         .and_then(|route| route.link);
     let link = node.links()?.into_iter().find(|link| Some(link.index) == default);
     Ok(link.map_or(ETHERNET_MTU, |link| link.mtu.min(u16::MAX.into())))
-}
-
-pub(crate) fn enable_forwarding(ipv6: bool) -> io::Result<()> {
-    if read_sysctl("ipv4/ip_forward")? == "0" {
-        tracing::info!(
-            "turning on IP forwarding, so this node routes between all of its links unless its firewall says otherwise"
-        );
-        sysctl("ipv4/ip_forward", "1")?;
-    }
-    if !ipv6 || read_sysctl("ipv6/conf/all/forwarding")? == "1" {
-        return Ok(());
-    }
-    // A forwarding host ignores router advertisements unless this is 2, and would lose its route.
-    for link in fs::read_dir("/proc/sys/net/ipv6/conf")? {
-        let key = format!("ipv6/conf/{}/accept_ra", link?.file_name().to_string_lossy());
-        if read_sysctl(&key).is_ok_and(|value| value == "1") {
-            sysctl(&key, "2")?;
-        }
-    }
-    sysctl("ipv6/conf/all/forwarding", "1")
 }
