@@ -120,3 +120,36 @@ fn ports_of(
         (_, Some(port)) => Ok(vec![port]),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use sandgate_egress::log::{Entry, Outcome};
+
+    use super::*;
+
+    #[test]
+    fn every_field_of_an_entry_is_accepted() {
+        let text = || Some("text".to_owned());
+        let entry = Entry {
+            id: Some(1),
+            time: jiff::Timestamp::UNIX_EPOCH,
+            sandbox: "a".into(),
+            owner: text(),
+            kind: Kind::Http,
+            verdict: Outcome::Deny,
+            rule: "rule".into(),
+            host: text(),
+            address: Some([192, 0, 2, 1].into()),
+            port: Some(80),
+            method: text(),
+            path: text(),
+            secret: text(),
+            vault: true,
+            error: text(),
+            count: 2,
+            bytes_sent: Some(1),
+            bytes_received: Some(1),
+        };
+        serde_json::from_value::<DeniedFlow>(serde_json::to_value(entry).unwrap()).unwrap();
+    }
+}
