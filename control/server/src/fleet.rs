@@ -12,8 +12,11 @@ use sandgate_runtime::Mount;
 use tokio::sync::watch;
 
 use crate::{
-    Basis, Catalog, Claim, Error, PoolLevel, Record, Settings, Start,
-    lifecycle::{Order, check_allowance, route_for},
+    api::PoolLevel,
+    error::Error,
+    model::{record::Record, settings::Settings},
+    policy_files::Catalog,
+    sandbox::{Basis, Claim, Order, Start, check_allowance, route_for},
 };
 
 #[async_trait]

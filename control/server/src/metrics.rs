@@ -22,7 +22,7 @@ use prometheus_client::{
 use sandgate_egress::{FlowRecord, FlowSink, Kind, Stage, Traffic, log::Loss};
 use sandgate_policies::Verdict;
 
-use crate::{Lifecycle, record::State};
+use crate::{model::record::State, sandbox::Lifecycle};
 
 const VERDICTS: [&str; 3] = ["deny", "allow", "audit"];
 /// Denials that go to the server's own log in a second: for each sandbox, and for all.

@@ -83,7 +83,7 @@ const FILES: &[(&str, &str)] = embed![
     "theme.js",
 ];
 
-pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
+pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
     Router::new()
         .route("/", get(async || reply("index.html", PAGE)))
         .route("/console/{name}", get(own_file))

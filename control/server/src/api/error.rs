@@ -11,7 +11,10 @@ use sandgate_runtime::Error as Runtime;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::{chain, lifecycle, vault::VaultError};
+use crate::{
+    error::{Error, chain},
+    vault::VaultError,
+};
 
 #[derive(Debug)]
 pub struct ApiError {
@@ -21,28 +24,28 @@ pub struct ApiError {
 
 #[derive(Debug, Serialize, ToSchema)]
 #[schema(as = Error)]
-pub(super) struct ErrorBody {
+pub(crate) struct ErrorBody {
     #[schema(value_type = String)]
     code: Cow<'static, str>,
     message: String,
 }
 
 impl ApiError {
-    pub(super) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+    pub(crate) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
         Self { status, body: ErrorBody { code: code.into(), message: message.into() } }
     }
 
     /// A value that is wrong.
-    pub(super) fn invalid(message: impl Into<String>) -> Self {
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "INVALID_PARAMETER", message)
     }
 
     /// A request that breaks the schema in a way that OpenSandbox answers with 422.
-    pub(super) fn malformed(message: impl Into<String>) -> Self {
+    pub(crate) fn malformed(message: impl Into<String>) -> Self {
         Self::new(StatusCode::UNPROCESSABLE_ENTITY, "INVALID_REQUEST", message)
     }
 
-    pub(super) fn unimplemented(feature: &str) -> Self {
+    pub(crate) fn unimplemented(feature: &str) -> Self {
         Self::new(
             StatusCode::NOT_IMPLEMENTED,
             "NOT_IMPLEMENTED",
@@ -50,17 +53,17 @@ impl ApiError {
         )
     }
 
-    pub(super) fn internal(error: impl std::error::Error) -> Self {
+    pub(crate) fn internal(error: impl std::error::Error) -> Self {
         let message = chain(&error);
         tracing::error!("{message}");
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL_ERROR", message)
     }
 }
 
-impl From<lifecycle::Error> for ApiError {
-    fn from(error: lifecycle::Error) -> Self {
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        use Error as E;
         use StatusCode as S;
-        use lifecycle::Error as E;
         let (status, code) = match &error {
             E::Refused { status, code, message } => {
                 let body = ErrorBody { code: code.clone().into(), message: message.clone() };

@@ -17,27 +17,27 @@ use super::{MAX_BODY, error::ApiError};
 const BODY_TIME: Duration = Duration::from_secs(60);
 
 /// A JSON body, whatever its content type says. An error names the field.
-pub(super) struct Body<T>(pub T);
+pub(crate) struct Body<T>(pub T);
 
 /// A JSON body that holds secrets. An error names the field, and quotes nothing.
-pub(super) struct Private<T>(pub T);
+pub(crate) struct Private<T>(pub T);
 
-pub(super) struct Path<T>(pub T);
+pub(crate) struct Path<T>(pub T);
 
 /// A handler takes the parameters that it knows, and [`Self::finish`] refuses the rest.
-pub(super) struct Query(Vec<(String, String)>);
+pub(crate) struct Query(Vec<(String, String)>);
 
 impl Query {
-    pub(super) fn all(&mut self, name: &str) -> Vec<String> {
+    pub(crate) fn all(&mut self, name: &str) -> Vec<String> {
         self.0.extract_if(.., |(key, _)| key == name).map(|(_, value)| value).collect()
     }
 
     /// If it is repeated, the last counts.
-    pub(super) fn one(&mut self, name: &str) -> Option<String> {
+    pub(crate) fn one(&mut self, name: &str) -> Option<String> {
         self.all(name).pop()
     }
 
-    pub(super) fn parsed<T: FromStr<Err: Display>>(
+    pub(crate) fn parsed<T: FromStr<Err: Display>>(
         &mut self,
         name: &str,
     ) -> Result<Option<T>, ApiError> {
@@ -47,13 +47,13 @@ impl Query {
     }
 
     /// One of the lower-case words that `T` is read from.
-    pub(super) fn word<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
+    pub(crate) fn word<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
         let word = self.one(name).filter(|word| !word.is_empty());
         let parsed = word.map(|word| serde_json::from_value(word.to_ascii_lowercase().into()));
         parsed.transpose().map_err(|cause| ApiError::invalid(format!("{name}: {cause}")))
     }
 
-    pub(super) fn flag(&mut self, name: &str) -> Result<bool, ApiError> {
+    pub(crate) fn flag(&mut self, name: &str) -> Result<bool, ApiError> {
         match self.one(name).map(|value| value.to_ascii_lowercase()).as_deref() {
             Some("true" | "1") => Ok(true),
             Some("false" | "0" | "") | None => Ok(false),
@@ -61,7 +61,7 @@ impl Query {
         }
     }
 
-    pub(super) fn count(
+    pub(crate) fn count(
         &mut self,
         name: &str,
         default: usize,
@@ -73,7 +73,7 @@ impl Query {
         })
     }
 
-    pub(super) fn finish(self) -> Result<(), ApiError> {
+    pub(crate) fn finish(self) -> Result<(), ApiError> {
         self.0.first().map_or(Ok(()), |(key, _)| {
             Err(ApiError::invalid(format!("there is no query parameter {key:?}")))
         })
@@ -123,14 +123,14 @@ impl<S: Send + Sync> FromRequestParts<S> for Query {
 
 /// Reads the body before anything can refuse the request. An answer that left it unread would cost
 /// the client its connection, and fail the next request that it had already sent there.
-pub(super) async fn gather(request: Request, next: Next) -> Result<Response, ApiError> {
+pub(crate) async fn gather(request: Request, next: Next) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
     let bytes = read(Request::from_parts(head.clone(), body)).await?;
     Ok(next.run(Request::from_parts(head, bytes.into())).await)
 }
 
 /// A JSON body that may be left out.
-pub(super) async fn optional_body<T: DeserializeOwned>(
+pub(crate) async fn optional_body<T: DeserializeOwned>(
     request: Request,
 ) -> Result<Option<T>, ApiError> {
     let bytes = read(request).await?;

@@ -41,12 +41,12 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
 /// The other end of a request's connection.
 #[derive(Clone, Copy)]
-pub(super) struct Peer {
+pub(crate) struct Peer {
     pub address: IpAddr,
     pub is_secure: bool,
 }
 
-pub(super) async fn serve(
+pub(crate) async fn serve(
     mut listener: TcpListener,
     tls: Option<Tls>,
     router: Router,

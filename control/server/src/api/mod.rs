@@ -1,32 +1,19 @@
 //! The REST API: OpenSandbox's lifecycle routes, with and without `/v1`, and our own.
 
-mod allow;
-mod caller;
+mod auth;
 mod console;
-mod create;
-mod description;
-mod diagnostics;
-mod effective;
-mod endpoints;
 mod error;
 mod extract;
 mod fleet;
-mod flows;
-mod hooks;
-mod list;
+mod handlers;
 mod listener;
-mod metadata;
-mod policy;
-mod proxy;
-mod sandboxes;
-mod snapshots;
-mod status;
+mod openapi;
 mod subject;
-mod vault;
-mod volumes;
 
 use std::sync::Arc;
 
+use auth::Keys;
+pub use auth::TENANT_HEADER;
 use axum::{
     Extension, Json, Router,
     extract::{DefaultBodyLimit, Request},
@@ -34,21 +21,22 @@ use axum::{
     response::Response,
     routing::{any, get},
 };
-use caller::Keys;
-pub use caller::TENANT_HEADER;
 pub use error::ApiError;
 pub use fleet::FleetApi;
+use handlers::{
+    allow, create, diagnostics, effective, endpoints, flows, list, metadata, policy, proxy,
+    sandboxes, snapshots, status, vault,
+};
+pub use handlers::{status::PoolLevel, volumes::is_label};
 use http::{HeaderValue, Method, StatusCode, Uri, header};
 use prometheus_client::registry::Registry;
 use sandgate_gateway::Tls;
-pub use status::PoolLevel;
 pub use subject::SandboxApi;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use utoipa_axum::{router::OpenApiRouter, routes};
-pub use volumes::is_label;
 
-use crate::{Lifecycle, new_id};
+use crate::{model::random::new_id, sandbox::Lifecycle};
 
 const MAX_BODY: usize = 1 << 20;
 const REQUEST_ID: &str = "x-request-id";
@@ -80,7 +68,7 @@ impl Api {
 /// What a node answers to the replicas of a [`FleetApi`]. Its listener must admit nobody else.
 pub fn node_routes(lifecycle: Arc<Lifecycle>, shutdown: CancellationToken) -> Router {
     finish(Router::from(lifecycle_routes()))
-        .layer(from_fn_with_state(lifecycle.clone(), caller::believe))
+        .layer(from_fn_with_state(lifecycle.clone(), auth::believe))
         .layer(Extension(shutdown))
         .with_state(lifecycle)
 }
@@ -90,7 +78,7 @@ pub async fn serve_health(listener: TcpListener, metrics: Registry, shutdown: Ca
     let router = Router::new()
         .route("/health", get(status::health))
         .route("/metrics", get(status::metrics))
-        .layer(Extension(caller::Caller(None)))
+        .layer(Extension(auth::Caller(None)))
         .layer(Extension(Arc::new(metrics)));
     listener::serve(listener, None, finish(router), shutdown).await;
 }
@@ -134,13 +122,13 @@ fn assemble<S: Clone + Send + Sync + 'static>(
     let (open, open_paths) = OpenApiRouter::new()
         .routes(routes!(status::health))
         .routes(routes!(status::version))
-        .routes(routes!(description::show))
+        .routes(routes!(openapi::show))
         .split_for_parts();
     finish(keyed.merge(routes).merge(proxy))
-        .layer(from_fn_with_state(Arc::new(keys), caller::authenticate))
+        .layer(from_fn_with_state(Arc::new(keys), auth::authenticate))
         .merge(open.merge(console::routes()).method_not_allowed_fallback(wrong_method))
         .layer(Extension(shutdown))
-        .layer(Extension(description::assemble(keyed_paths, open_paths)))
+        .layer(Extension(openapi::assemble(keyed_paths, open_paths)))
         .layer(Extension(Arc::new(metrics)))
         .layer(from_fn(identify))
 }

@@ -10,15 +10,21 @@ use http::request::Parts;
 use sandgate_gateway::PolicyApi;
 use tower::ServiceExt;
 
-use super::{caller::Caller, error::ApiError, extract::Path, finish, policy, vault};
-use crate::{Lifecycle, lifecycle::Error};
+use super::{
+    auth::Caller,
+    error::ApiError,
+    extract::Path,
+    finish,
+    handlers::{policy, vault},
+};
+use crate::{error::Error, sandbox::Lifecycle};
 
 /// What the gateway serves in place of a sandbox's port 18080.
 pub struct SandboxApi(Router);
 
 /// The sandbox that the gateway routed to, or else the one in the path, if the caller may know of it.
 #[derive(Clone)]
-pub(super) struct Subject(pub String);
+pub(crate) struct Subject(pub String);
 
 impl SandboxApi {
     pub fn new(lifecycle: Arc<Lifecycle>) -> Arc<Self> {

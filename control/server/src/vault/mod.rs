@@ -1,18 +1,21 @@
 //! A sandbox's vault as the API sees it: named credentials and bindings, with revisions.
 
 mod binding;
+mod seal;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 pub(crate) use binding::BindingSpec;
 use sandgate_egress::{Binding, Credential, Secret};
 use sandgate_policies::Policy;
+pub(crate) use seal::SealError;
+pub use seal::VaultKey;
 use serde::{Deserialize, Serialize, Serializer, de::IgnoredAny};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 use zeroize::Zeroizing;
 
-use crate::{VaultKey, lifecycle::Error};
+use crate::error::Error;
 
 const MAX_ENTRIES: usize = 256;
 const MAX_NAME: usize = 128;

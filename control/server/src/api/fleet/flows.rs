@@ -18,7 +18,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{ApiError, Caller, FleetApi, Path, Query, Shared, for_a_node, visible};
-use crate::Error;
+use crate::error::Error;
 
 const MAX_REPLY: usize = 16 << 20;
 
@@ -33,7 +33,7 @@ struct Page {
 /// What the nodes said, and the names of those that could not be asked.
 struct Answers(Vec<Body>, Vec<String>);
 
-pub(super) fn routes() -> Router<Arc<FleetApi>> {
+pub(crate) fn routes() -> Router<Arc<FleetApi>> {
     Router::new()
         .route("/flows", get(of_all))
         .route("/flows/chart", get(chart))

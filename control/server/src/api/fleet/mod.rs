@@ -20,17 +20,25 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     ApiError, Reply, assemble,
-    caller::{Caller, Keys, PresentedKey, TENANT_HEADER},
-    create::{CreateRequest, accepted},
-    endpoints,
+    auth::{Caller, Keys, PresentedKey, TENANT_HEADER},
     extract::{Path, Private, Query},
-    list::{self, Page},
-    listener::{self, Peer},
-    proxy,
-    sandboxes::Sandbox,
-    status::{self, Overview},
+    handlers::{
+        create::{CreateRequest, accepted},
+        endpoints, list,
+        list::Page,
+        proxy,
+        sandboxes::Sandbox,
+        status,
+        status::Overview,
+    },
+    listener,
+    listener::Peer,
 };
-use crate::{Basis, Error, Fleet, Placed, Rulebook};
+use crate::{
+    error::Error,
+    fleet::{Fleet, Placed, Rulebook},
+    sandbox::Basis,
+};
 
 const SNAPSHOTS: &str = "snapshots on Kubernetes";
 

@@ -1,0 +1,129 @@
+//! Who is asking: the operator, or a tenant.
+
+use std::sync::Arc;
+
+use axum::{
+    extract::{FromRequestParts, Request, State},
+    middleware::Next,
+    response::Response,
+};
+use http::{HeaderMap, HeaderValue, StatusCode, header::AUTHORIZATION, request::Parts};
+use ring::digest::{Digest, SHA256, digest};
+use subtle::ConstantTimeEq;
+
+use super::error::ApiError;
+use crate::{
+    model::settings::{Settings, Tenant},
+    sandbox::Lifecycle,
+};
+
+pub(crate) const KEY_HEADER: &str = "OPEN-SANDBOX-API-KEY";
+
+/// Names the tenant for whom a replica asks a node.
+pub const TENANT_HEADER: &str = "sandgate-tenant";
+
+/// The key that the request came with.
+#[derive(Clone)]
+pub(crate) struct PresentedKey(pub String);
+
+/// `None` is the operator, who sees everything.
+#[derive(Clone)]
+pub(crate) struct Caller(pub Option<Arc<Tenant>>);
+
+/// Digests, so that a comparison's time does not depend on a key's length either.
+pub(crate) struct Keys(Vec<(Digest, Caller)>);
+
+impl Caller {
+    pub(crate) fn tenant(&self) -> Option<&str> {
+        self.0.as_ref().map(|tenant| tenant.name.as_str())
+    }
+
+    /// Whether the caller may know of something that belongs to `owner`.
+    pub(crate) fn sees(&self, owner: Option<&str>) -> bool {
+        self.0.is_none() || self.tenant() == owner
+    }
+
+    pub(crate) fn must_be_operator(&self) -> Result<(), ApiError> {
+        self.0.as_ref().map_or(Ok(()), |_| {
+            Err(ApiError::new(StatusCode::FORBIDDEN, "FORBIDDEN", "this needs the operator's key"))
+        })
+    }
+}
+
+impl Keys {
+    pub(crate) fn new(operator: String, settings: &Settings) -> Self {
+        let tenants = settings.tenants.iter().flat_map(|tenant| {
+            tenant.keys.iter().map(|key| (key.clone(), Caller(Some(tenant.clone()))))
+        });
+        let all = tenants.chain([(operator, Caller(None))]);
+        Self(all.map(|(key, caller)| (digest(&SHA256, key.as_bytes()), caller)).collect())
+    }
+
+    fn holder(&self, key: &[u8]) -> Option<Caller> {
+        let given = digest(&SHA256, key);
+        let found = self.0.iter().find(|(known, _)| known.as_ref().ct_eq(given.as_ref()).into());
+        found.map(|(_, caller)| caller.clone())
+    }
+}
+
+pub(crate) async fn authenticate(
+    State(keys): State<Arc<Keys>>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    let refusal = |code, message| ApiError::new(StatusCode::UNAUTHORIZED, code, message);
+    let key = presented_key(request.headers()).ok_or_else(|| {
+        refusal("MISSING_API_KEY", "send the API key in the OPEN-SANDBOX-API-KEY header")
+    })?;
+    let caller =
+        keys.holder(key).ok_or_else(|| refusal("INVALID_API_KEY", "the API key is wrong"))?;
+    let key = PresentedKey(String::from_utf8_lossy(key).into_owned());
+    // The proxy route passes this header on to a sandbox, which may have its own use for it.
+    let holds_key = |value: &HeaderValue| {
+        let after_scheme = value.as_bytes().splitn(2, |byte| *byte == b' ').last();
+        after_scheme.is_some_and(|token| keys.holder(token.trim_ascii()).is_some())
+    };
+    if request.headers().get_all(AUTHORIZATION).iter().any(holds_key) {
+        request.headers_mut().remove(AUTHORIZATION);
+    }
+    request.extensions_mut().insert(key);
+    request.extensions_mut().insert(caller);
+    Ok(next.run(request).await)
+}
+
+/// For a listener that hears only API replicas, which have checked the key.
+pub(crate) async fn believe(
+    State(lifecycle): State<Arc<Lifecycle>>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    let tenant = request.headers().get(TENANT_HEADER).map(|name| {
+        let known = lifecycle.settings.tenants.iter().find(|tenant| *name == tenant.name);
+        known.cloned().ok_or_else(|| {
+            let message = "the node's agent does not know this tenant yet";
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "RUNTIME_UNAVAILABLE", message)
+        })
+    });
+    request.extensions_mut().insert(Caller(tenant.transpose()?));
+    Ok(next.run(request).await)
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Caller {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        parts.extensions.get().cloned().ok_or_else(|| {
+            ApiError::new(StatusCode::UNAUTHORIZED, "MISSING_API_KEY", "this needs an API key")
+        })
+    }
+}
+
+fn presented_key(headers: &HeaderMap) -> Option<&[u8]> {
+    let value = |name| headers.get(name).map(HeaderValue::as_bytes);
+    value(KEY_HEADER).or_else(|| value("x-api-key")).or_else(|| bearer(headers))
+}
+
+/// A bearer token is what Prometheus sends.
+fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
+    headers.get(AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ")
+}

@@ -1,0 +1,124 @@
+//! The credential vault, served in the same two places as the policy. Values are write-only.
+
+use std::{collections::HashMap, sync::Arc};
+
+use axum::{Json, Router, extract::State, routing::get};
+use http::StatusCode;
+use serde_json::{Value, json};
+use utoipa_axum::routes;
+
+use crate::{
+    api::{
+        Reply, Routes,
+        error::ApiError,
+        extract::{Path, Private},
+        subject::Subject,
+    },
+    error::Error,
+    sandbox::Lifecycle,
+    vault::{Contents, Patch, Vault, VaultError},
+};
+
+type Server = State<Arc<Lifecycle>>;
+type Named = Path<HashMap<String, String>>;
+
+pub(crate) fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(get_vault, create_vault, patch_vault, delete_vault))
+        .routes(routes!(list_credentials))
+        .routes(routes!(get_credential))
+        .routes(routes!(list_bindings))
+        .routes(routes!(get_binding))
+}
+
+pub(crate) fn unprefixed() -> Router<Arc<Lifecycle>> {
+    Router::new()
+        .route("/", get(get_vault).post(create_vault).patch(patch_vault).delete(delete_vault))
+        .route("/credentials", get(list_credentials))
+        .route("/credentials/{name}", get(get_credential))
+        .route("/bindings", get(list_bindings))
+        .route("/bindings/{name}", get(get_binding))
+}
+
+/// The vault's revision, credentials and bindings, with no values
+#[utoipa::path(get, path = "/sandboxes/{id}/credential-vault", responses((status = 200, body = Object)))]
+async fn get_vault(State(lifecycle): Server, Subject(id): Subject) -> Reply<Value> {
+    let vault = lifecycle.vault_of(&*lifecycle.get(&id)?)?;
+    Ok(Json(vault.ok_or(Error::from(VaultError::Absent))?.describe()))
+}
+
+/// Create the vault
+#[utoipa::path(post, path = "/sandboxes/{id}/credential-vault", request_body = Contents,
+    responses((status = 201, body = Object)))]
+async fn create_vault(
+    State(lifecycle): Server,
+    Subject(id): Subject,
+    Private(contents): Private<Contents>,
+) -> Result<(StatusCode, Json<Option<Value>>), ApiError> {
+    let create = |old: Option<Vault>| {
+        if old.is_some() { Err(VaultError::Exists) } else { Vault::create(contents).map(Some) }
+    };
+    Ok((StatusCode::CREATED, Json(lifecycle.edit_vault(&id, create).await?)))
+}
+
+/// Add, replace and delete entries, all or none
+#[utoipa::path(patch, path = "/sandboxes/{id}/credential-vault", request_body = Patch,
+    responses((status = 200, body = Object)))]
+async fn patch_vault(
+    State(lifecycle): Server,
+    Subject(id): Subject,
+    Private(patch): Private<Patch>,
+) -> Reply<Option<Value>> {
+    let edit = |old: Option<Vault>| old.ok_or(VaultError::Absent)?.patch(patch).map(Some);
+    Ok(Json(lifecycle.edit_vault(&id, edit).await?))
+}
+
+/// Delete the vault
+#[utoipa::path(delete, path = "/sandboxes/{id}/credential-vault", responses((status = 204)))]
+async fn delete_vault(
+    State(lifecycle): Server,
+    Subject(id): Subject,
+) -> Result<StatusCode, ApiError> {
+    lifecycle.edit_vault(&id, |old| old.ok_or(VaultError::Absent).map(|_| None)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// The vault's credentials
+#[utoipa::path(get, path = "/sandboxes/{id}/credential-vault/credentials", responses((status = 200, body = Object)))]
+async fn list_credentials(server: Server, subject: Subject) -> Reply<Value> {
+    Ok(part(get_vault(server, subject).await?.0, "credentials"))
+}
+
+/// One credential
+#[utoipa::path(get, path = "/sandboxes/{id}/credential-vault/credentials/{name}",
+    responses((status = 200, body = Object)))]
+async fn get_credential(server: Server, subject: Subject, name: Named) -> Reply<Value> {
+    entry(get_vault(server, subject).await?.0, "credentials", name)
+}
+
+/// The vault's bindings
+#[utoipa::path(get, path = "/sandboxes/{id}/credential-vault/bindings", responses((status = 200, body = Object)))]
+async fn list_bindings(server: Server, subject: Subject) -> Reply<Value> {
+    Ok(part(get_vault(server, subject).await?.0, "bindings"))
+}
+
+/// One binding
+#[utoipa::path(get, path = "/sandboxes/{id}/credential-vault/bindings/{name}",
+    responses((status = 200, body = Object)))]
+async fn get_binding(server: Server, subject: Subject, name: Named) -> Reply<Value> {
+    entry(get_vault(server, subject).await?.0, "bindings", name)
+}
+
+fn part(mut vault: Value, part: &str) -> Json<Value> {
+    Json(json!({"revision": vault["revision"].take(), part: vault[part].take()}))
+}
+
+fn entry(vault: Value, part: &str, Path(path): Named) -> Reply<Value> {
+    let mut entries = vault[part].as_array().into_iter().flatten();
+    let found =
+        entries.find(|entry| entry["name"].as_str() == path.get("name").map(String::as_str));
+    found.cloned().map(Json).ok_or_else(|| {
+        let message = format!("none of the vault's {part} has this name");
+        ApiError::new(StatusCode::NOT_FOUND, "NOT_FOUND", message)
+    })
+}

@@ -1,0 +1,163 @@
+//! The `volumes` of a create request. Only their spelling is judged here: links are left to the
+//! runtime, which resolves each source without leaving the allowed path or the volume.
+
+use std::{
+    collections::HashSet,
+    path::{Component, Path, PathBuf},
+};
+
+use http::StatusCode;
+use sandgate_runtime::{Mount, Origin};
+use serde::{Deserialize, de::IgnoredAny};
+use utoipa::ToSchema;
+
+use crate::{api::error::ApiError, sandbox::Claim};
+
+const MAX_VOLUMES: usize = 64;
+const MAX_PATH: usize = 1024;
+/// The kernel's file systems, and execd.
+const RESERVED: [&str; 4] = ["/proc", "/sys", "/dev", "/opt/sandgate"];
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Volume {
+    name: String,
+    host: Option<HostVolume>,
+    pvc: Option<NamedVolume>,
+    /// Answered with 501.
+    #[schema(value_type = Option<Object>)]
+    ossfs: Option<IgnoredAny>,
+    mount_path: String,
+    read_only: Option<bool>,
+    sub_path: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct HostVolume {
+    path: String,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct NamedVolume {
+    claim_name: String,
+    create_if_not_exists: Option<bool>,
+    delete_on_sandbox_termination: Option<bool>,
+    /// This and the next two are for Kubernetes. Other runtimes answer them with 501.
+    storage_class: Option<String>,
+    storage: Option<String>,
+    access_modes: Option<Vec<String>>,
+}
+
+impl Volume {
+    pub(crate) fn unimplemented(&self, is_cluster: bool) -> Option<&'static str> {
+        let pvc = self.pvc.as_ref().filter(|_| !is_cluster);
+        let asked = [
+            ("volumes.ossfs", self.ossfs.is_some()),
+            ("volumes.pvc.storageClass", pvc.is_some_and(|pvc| pvc.storage_class.is_some())),
+            ("volumes.pvc.storage", pvc.is_some_and(|pvc| pvc.storage.is_some())),
+            ("volumes.pvc.accessModes", pvc.is_some_and(|pvc| pvc.access_modes.is_some())),
+        ];
+        asked.into_iter().find(|(_, asked)| *asked).map(|(field, _)| field)
+    }
+
+    fn resolve(
+        self,
+        allowed: &[PathBuf],
+        tenant: Option<&str>,
+    ) -> Result<(Mount, Option<Claim>), String> {
+        if !is_label(&self.name, 63) {
+            return Err(
+                "name must be a DNS label: up to 63 lower-case letters, digits and '-'".into()
+            );
+        }
+        let target = clean("mountPath", &self.mount_path, true)?;
+        let clashes =
+            |reserved: &&str| target.starts_with(reserved) && !target.starts_with("/dev/shm");
+        if target.parent().is_none() || RESERVED.iter().any(clashes) {
+            return Err(format!("mountPath must not be /, or lie in {}", RESERVED.join(", ")));
+        }
+        let sub_path = clean("subPath", self.sub_path.as_deref().unwrap_or_default(), false)?;
+        let (origin, beneath, claim) = match (self.host, self.pvc) {
+            (Some(HostVolume { path }), None) => {
+                let path = clean("host.path", &path, true)?;
+                // The outermost, since a sandbox may be able to replace one that lies in another.
+                let roots =
+                    allowed.iter().filter_map(|root| Some((root, path.strip_prefix(root).ok()?)));
+                let (root, rest) = (roots.min_by_key(|(root, _)| root.components().count()))
+                    .ok_or("host.path is not under a path that the operator allows (allowed_host_paths)")?;
+                (Origin::Host(root.clone()), rest.iter().chain(&sub_path).collect(), None)
+            }
+            (None, Some(pvc)) => {
+                let claim = pvc.claim(tenant)?;
+                (Origin::Volume(claim.name.clone()), sub_path, Some(claim))
+            }
+            _ => return Err("it needs either host or pvc".into()),
+        };
+        let read_only = self.read_only.unwrap_or_default();
+        Ok((Mount { origin, beneath, target, read_only }, claim))
+    }
+}
+
+impl NamedVolume {
+    fn claim(self, tenant: Option<&str>) -> Result<Claim, String> {
+        if !is_label(&self.claim_name, 190) {
+            return Err("pvc.claimName must be up to 190 lower-case letters, digits and '-'".into());
+        }
+        Ok(Claim {
+            // No claim has a dot, so no tenant can name another's volume.
+            name: tenant.map_or(String::new(), |tenant| format!("{tenant}.")) + &self.claim_name,
+            may_create: self.create_if_not_exists.unwrap_or(true),
+            is_temporary: self.delete_on_sandbox_termination.unwrap_or_default(),
+            storage_class: self.storage_class,
+            storage: self.storage,
+            access_modes: self.access_modes,
+        })
+    }
+}
+
+pub(crate) fn resolve(
+    volumes: Vec<Volume>,
+    allowed: &[PathBuf],
+    tenant: Option<&str>,
+) -> Result<(Vec<Mount>, Vec<Claim>), ApiError> {
+    let refuse = |cause| ApiError::new(StatusCode::BAD_REQUEST, "INVALID_VOLUME", cause);
+    if volumes.len() > MAX_VOLUMES {
+        return Err(refuse(format!("volumes: a sandbox may have {MAX_VOLUMES}")));
+    }
+    let (mut mounts, mut claims, mut names) = (Vec::<Mount>::new(), Vec::new(), HashSet::new());
+    for (at, volume) in volumes.into_iter().enumerate() {
+        let is_new = names.insert(volume.name.clone());
+        let resolved = volume.resolve(allowed, tenant).and_then(|(mount, claim)| {
+            match is_new && mounts.iter().all(|other| other.target != mount.target) {
+                true => Ok((mount, claim)),
+                false => Err("an earlier volume has the same name or mountPath".into()),
+            }
+        });
+        let (mount, claim) = resolved.map_err(|cause| refuse(format!("volumes[{at}]: {cause}")))?;
+        mounts.push(mount);
+        claims.extend(claim);
+    }
+    Ok((mounts, claims))
+}
+
+fn clean(field: &str, text: &str, is_absolute: bool) -> Result<PathBuf, String> {
+    let path = Path::new(text);
+    let is_plain = text.len() <= MAX_PATH
+        && !text.contains('\0')
+        && path.components().all(|part| part != Component::ParentDir);
+    if !is_plain || path.is_absolute() != is_absolute {
+        let kind = if is_absolute { "an absolute" } else { "a relative" };
+        return Err(format!(
+            "{field} must be {kind} path of up to {MAX_PATH} bytes, with no \"..\""
+        ));
+    }
+    Ok(path.components().filter(|part| *part != Component::CurDir).collect())
+}
+
+pub fn is_label(text: &str, longest: usize) -> bool {
+    (1..=longest).contains(&text.len())
+        && text.trim_matches('-') == text
+        && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+}

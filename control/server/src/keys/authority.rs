@@ -1,0 +1,52 @@
+//! The server's certificate authority. Running sandboxes trust it, so it has to outlive the process.
+
+use std::sync::Arc;
+
+use sandgate_egress::{Authority, Secret};
+
+use crate::{
+    error::Error,
+    store::Store,
+    vault::{SealError, VaultKey},
+};
+
+pub(crate) const LABEL: &str = "authority";
+
+/// Opens the stored authority, or makes the first. This is also what proves the vault key right.
+pub async fn open_authority(store: &Store, key: &VaultKey) -> Result<Arc<Authority>, Error> {
+    let (certificate, private_key) = match store.authority().await? {
+        Some((certificate, sealed)) => (certificate, unseal(key, &sealed)?),
+        None => generate(store, key).await?,
+    };
+    Ok(Authority::new(certificate, &private_key)?)
+}
+
+/// Gives the authority a new certificate for the same key, and returns it.
+pub async fn renew_authority(store: &Store, key: &VaultKey) -> Result<String, Error> {
+    let Some((_, sealed)) = store.authority().await? else {
+        return replace_authority(store, key).await;
+    };
+    let certificate = Authority::renew(&unseal(key, &sealed)?)?;
+    store.put_authority(certificate.clone(), sealed).await?;
+    Ok(certificate)
+}
+
+/// Makes a new authority, which no running sandbox trusts, and returns its certificate.
+pub async fn replace_authority(store: &Store, key: &VaultKey) -> Result<String, Error> {
+    if let Some((_, sealed)) = store.authority().await? {
+        // Under a wrong key it would be sealed apart from the vaults.
+        unseal(key, &sealed)?;
+    }
+    Ok(generate(store, key).await?.0)
+}
+
+async fn generate(store: &Store, key: &VaultKey) -> Result<(String, Secret), Error> {
+    let (certificate, private_key) = Authority::generate()?;
+    let sealed = key.seal(LABEL, private_key.expose().as_bytes())?;
+    store.put_authority(certificate.clone(), sealed).await?;
+    Ok((certificate, private_key))
+}
+
+fn unseal(key: &VaultKey, sealed: &str) -> Result<Secret, SealError> {
+    Ok(String::from_utf8_lossy(&key.unseal(LABEL, sealed)?).into_owned().into())
+}

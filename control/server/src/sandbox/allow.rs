@@ -1,0 +1,132 @@
+//! Allowing one flow that a sandbox was denied, if a rule of its own can do that.
+
+use std::{net::IpAddr, num::NonZeroU16, sync::Arc};
+
+use sandgate_egress::{Kind, Lookup};
+use sandgate_policies::{Host, NetworkRule, Observed, Policy, Target};
+use serde_json::json;
+
+use super::{Lifecycle, own_policy};
+use crate::{error::Error, model::record::Record};
+
+/// A denied flow, as the log has it.
+pub(crate) struct Denial {
+    pub kind: Kind,
+    pub host: Option<Host>,
+    pub address: Option<IpAddr>,
+    /// The flow's port, or for a lookup those of the web.
+    pub ports: Vec<NonZeroU16>,
+    pub method: Option<String>,
+    pub path: Option<String>,
+}
+
+/// The rule that lets a denied flow through.
+pub(crate) struct Remedy {
+    pub rule: NetworkRule,
+    /// The policy had come to allow the flow without it.
+    pub was_allowed: bool,
+}
+
+impl Lifecycle {
+    /// Puts `rule` first among the sandbox's own, without the ports on which the flow would still
+    /// be denied. A dry run changes nothing.
+    pub(crate) async fn allow(
+        self: &Arc<Self>,
+        id: &str,
+        denial: Denial,
+        mut rule: NetworkRule,
+        is_dry_run: bool,
+    ) -> Result<Remedy, Error> {
+        self.change(id, async move |this, held| {
+            let link = held.link.as_ref().ok_or(Error::NotRunning)?;
+            let old = held.entry.record();
+            let trial = this.rules(&with_first(&old, opening_no_private_address(&rule))).await?;
+            let mut ports = denial.open_ports(trial.policy(), &denial.ports, &[])?;
+
+            let mut addresses = Vec::new();
+            if let Some(host) = denial.name_to_resolve() {
+                // A name can carry data, so no query leaves until somebody has chosen to allow it.
+                let lookup = if is_dry_run { Lookup::CacheOnly } else { Lookup::Upstream };
+                addresses = this.egress.addresses_of(link, host, lookup).await;
+                ports = denial.open_ports(trial.policy(), &ports, &addresses)?;
+            }
+            let open_now = denial.open_ports(&link.policy(), &ports, &addresses);
+            let was_allowed = open_now.is_ok_and(|open| open == ports);
+            rule.ports = rule.ports.and(Some(ports));
+            if !is_dry_run {
+                let new = with_first(&old, rule.clone());
+                let rules = this.rules(&new).await?;
+                this.enforce(&held, new, rules).await?;
+            }
+            Ok(Remedy { rule, was_allowed })
+        })
+        .await
+    }
+}
+
+impl Denial {
+    /// The web lanes dial an address that they resolve for the name. The kernel keeps the flow's.
+    fn name_to_resolve(&self) -> Option<&Host> {
+        self.host.as_ref().filter(|_| matches!(self.kind, Kind::Dns | Kind::Tls | Kind::Http))
+    }
+
+    /// Those of `ports` on which `policy` allows the flow, both to its logged address and to one of
+    /// `resolved`, if there are any. With no such port, the error names the rule in the way.
+    fn open_ports(
+        &self,
+        policy: &Policy,
+        ports: &[NonZeroU16],
+        resolved: &[IpAddr],
+    ) -> Result<Vec<NonZeroU16>, Error> {
+        let (mut open, mut obstacle) = (Vec::new(), "");
+        for &port in ports {
+            let denier = |address| self.denier(policy, address, port);
+            let at_each: Option<Vec<_>> = resolved.iter().map(|it| denier(Some(*it))).collect();
+            match denier(self.address).or(at_each.and_then(|rules| rules.first().copied())) {
+                Some(rule) => obstacle = rule,
+                None => open.push(port),
+            }
+        }
+        if open.is_empty() { Err(Error::StillDenied(obstacle.to_owned())) } else { Ok(open) }
+    }
+
+    /// The rule that denies the flow at this destination. Audit mode denies nothing.
+    fn denier<'p>(
+        &self,
+        policy: &'p Policy,
+        address: Option<IpAddr>,
+        port: NonZeroU16,
+    ) -> Option<&'p str> {
+        // A lookup stands for the web connection that would follow it.
+        let kind = if self.kind == Kind::Dns { Kind::Http } else { self.kind };
+        let entry = json!({
+            "kind": kind,
+            "verdict": "deny",
+            "host": self.host.as_ref().map(Host::as_str),
+            "address": address,
+            "port": port,
+            "method": self.method,
+            "path": self.path,
+        });
+        let flow = serde_json::from_value::<Observed>(entry).ok();
+        match flow.and_then(|flow| flow.replay(policy)) {
+            Some(verdict) => (!verdict.allowed).then_some(verdict.rule),
+            None => Some("no egress rule covers this kind"),
+        }
+    }
+}
+
+fn with_first(record: &Record, rule: NetworkRule) -> Record {
+    let mut policy = own_policy(record);
+    policy.egress.retain(|other| *other != rule);
+    policy.egress.insert(0, rule);
+    Record { network_policy: Some(policy), ..record.clone() }
+}
+
+/// A rule that names a private address opens it, and a sandbox picks what it is denied. So the
+/// trial has a rule for every address in its place, which matches the same flow and opens none.
+fn opening_no_private_address(rule: &NetworkRule) -> NetworkRule {
+    let Some(Target::Cidr(cidr)) = &rule.target else { return rule.clone() };
+    let everything = if cidr.net().addr().is_ipv4() { "0.0.0.0/0" } else { "::/0" };
+    NetworkRule { target: everything.parse().ok(), ..rule.clone() }
+}

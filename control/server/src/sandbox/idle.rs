@@ -1,0 +1,149 @@
+//! What follows from use through the gateway, or the lack of it: renewing, pausing and waking.
+
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use http::{Request, StatusCode};
+use jiff::SignedDuration;
+use sandgate_gateway::{Activity, Wake};
+use serde_json::Value;
+use tokio::time::{sleep, timeout};
+
+use super::{Entry, Held, Lifecycle, execd::exchange};
+use crate::{
+    error::{Error, chain},
+    model::{
+        idle::{Probe, RenewalPolicy},
+        record,
+        record::{Record, State, Status},
+    },
+};
+
+/// Bounds the writes that traffic can cause. The shortest extension is five times this.
+const RENEWAL_REST: Duration = Duration::from_secs(60);
+const PROBE_SECONDS: u32 = 2;
+
+pub(super) struct Waker(pub Weak<Lifecycle>, pub String);
+
+impl Lifecycle {
+    /// A stream that stays open counts as use, so a desktop that is being watched does not expire.
+    pub(super) async fn renew_on_access(
+        self: &Arc<Self>,
+        id: &str,
+        activity: &Activity,
+        policy: RenewalPolicy,
+    ) {
+        let mut seen = None;
+        loop {
+            if activity.open() == 0 {
+                activity.request_after(seen).await;
+            }
+            seen = activity.last_request();
+            let wanted = record::now() + SignedDuration::from_secs(policy.extend_seconds.into());
+            let renewed = self.change(id, async move |this, held| {
+                let record = held.entry.record();
+                if record.expires_at.is_none_or(|time| time >= wanted)
+                    || record.status.state.has_ended()
+                {
+                    return Ok(false);
+                }
+                let renewed = Record { expires_at: Some(wanted), ..Record::clone(&record) };
+                this.commit(&held, renewed).await.map(|()| true)
+            });
+            let rest = match renewed.await {
+                Ok(true) => RENEWAL_REST,
+                Ok(false) => Duration::from_secs(1),
+                Err(Error::NotFound(_)) => return,
+                Err(error) => {
+                    tracing::error!(sandbox = id, "cannot renew: {}", chain(&error));
+                    Duration::from_secs(5)
+                }
+            };
+            sleep(rest).await;
+        }
+    }
+
+    pub(super) async fn pause_when_idle(
+        self: &Arc<Self>,
+        entry: &Arc<Entry>,
+        activity: &Arc<Activity>,
+        period: Duration,
+        probe: Option<&Probe>,
+    ) {
+        let (id, mut changes) = (entry.record().id.clone(), entry.record.subscribe());
+        loop {
+            let running = changes.wait_for(|record| record.status.state == State::Running).await;
+            let Ok(since) = running.map(|record| record.status.last_transition_at) else { return };
+            // A whole period, even for one that was resumed by hand and has had no request.
+            sleep(period).await;
+            activity.idle_for(period).await;
+            if let Some(probe) = probe
+                && self.is_busy(entry, probe).await
+            {
+                continue;
+            }
+            let activity = activity.clone();
+            let paused = self.change(&id, async move |this, held| {
+                match held.entry.record().status.last_transition_at == since {
+                    true => this.doze(&held, &activity, period).await,
+                    false => Ok(()),
+                }
+            });
+            if let Err(error) = paused.await {
+                tracing::error!(sandbox = id, "cannot pause an idle sandbox: {}", chain(&error));
+            }
+        }
+    }
+
+    /// The route goes to sleep first. If nothing is open then, no request can meet a frozen sandbox.
+    async fn doze(
+        self: &Arc<Self>,
+        held: &Held,
+        activity: &Activity,
+        period: Duration,
+    ) -> Result<(), Error> {
+        self.publish_as(held, State::Paused);
+        let mut paused = Ok(());
+        if activity.idle_since().is_some_and(|since| since.elapsed() >= period) {
+            let status =
+                Status::new(State::Paused, "IDLE", "The sandbox was paused for being idle.");
+            paused = self.freeze_or_thaw(held, status).await;
+        }
+        self.publish(held);
+        paused
+    }
+
+    /// A probe that is too slow to answer is taken to be at work.
+    async fn is_busy(&self, entry: &Arc<Entry>, probe: &Probe) -> bool {
+        let Some(link) = entry.clone().hold().await.and_then(|held| held.link.clone()) else {
+            return false;
+        };
+        let ask = async {
+            let stream = sandgate_gateway::connect(&*self.dialler(link), probe.port).await?;
+            exchange(stream, Request::get(&probe.path), Bytes::new()).await
+        };
+        let seconds = probe.timeout_seconds.unwrap_or(PROBE_SECONDS);
+        match timeout(Duration::from_secs(seconds.into()), ask).await {
+            Ok(Ok((StatusCode::OK, body))) => {
+                serde_json::from_slice::<Value>(&body).is_ok_and(|reply| reply["active"] == true)
+            }
+            Ok(_) => false,
+            Err(_) => true,
+        }
+    }
+}
+
+#[async_trait]
+impl Wake for Waker {
+    async fn wake(&self) {
+        let Some(lifecycle) = self.0.upgrade() else { return };
+        match lifecycle.set_paused(&self.1, false).await {
+            Ok(()) | Err(Error::NotPaused | Error::NotFound(_)) => {}
+            Err(error) => tracing::error!(sandbox = self.1, "cannot wake: {}", chain(&error)),
+        }
+    }
+}

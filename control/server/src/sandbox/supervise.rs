@@ -1,0 +1,157 @@
+//! Watches each sandbox for the things that happen unasked: its exit, its expiry, its hooks, and
+//! a pause through the runtime's own tools.
+
+use std::{future::pending, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use sandgate_runtime::{Cause, Exit};
+use tokio::time::sleep;
+
+use super::{Entry, Held, Lifecycle};
+use crate::{
+    error::{Error, chain},
+    model::{
+        idle::IdlePolicy,
+        record::{Record, State, Status},
+    },
+};
+
+/// Of a sandbox that has ended.
+pub(super) const KEPT_OUTPUT: usize = 16 << 10;
+const QUOTED_OUTPUT: usize = 1024;
+const RETRY: Duration = Duration::from_secs(5);
+/// Timers stand still while the node is suspended, and do not follow a change of its clock.
+const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+
+/// Why the supervisor woke.
+enum Wakeup {
+    Expiry,
+    Exit(Exit),
+    Freezer,
+}
+
+impl Lifecycle {
+    pub(super) fn supervise(self: &Arc<Self>, entry: Arc<Entry>) {
+        self.start_companions(&entry);
+        let this = self.clone();
+        self.tasks.spawn(async move {
+            let mut changes = entry.record.subscribe();
+            loop {
+                let record = changes.borrow_and_update().clone();
+                let is_alive = record.status.state.is_alive();
+                let wakeup = tokio::select! {
+                    () = this.stopping.cancelled() => return,
+                    () = entry.deleted.cancelled() => return,
+                    _ = changes.changed() => continue,
+                    () = reach(record.expires_at) => Wakeup::Expiry,
+                    exit = this.runtime.wait(&record.id), if is_alive => Wakeup::Exit(exit),
+                    () = this.runtime.freezer_event(&record.id), if is_alive => Wakeup::Freezer,
+                };
+                let Some(held) = entry.clone().hold().await else { return };
+                if let Err(error) = this.settle(held, wakeup).await {
+                    tracing::error!(sandbox = record.id, "will try again: {}", chain(&error));
+                    this.stopping.run_until_cancelled(sleep(RETRY)).await;
+                }
+            }
+        });
+    }
+
+    /// Frees a sandbox whose processes are over, and keeps the end of its output.
+    pub(super) async fn end(
+        &self,
+        held: &mut Held,
+        status: impl FnOnce(&str) -> Status,
+    ) -> Result<(), Error> {
+        let record = held.entry.record();
+        let last_output = self.output(&record.id, KEPT_OUTPUT).await;
+        let status = status(&last_output);
+        self.release(held).await?;
+        self.commit(held, Record { status, last_output, ..Record::clone(&record) }).await
+    }
+
+    /// Starts a task for each thing that the sandbox's `lifecycle` asks for.
+    fn start_companions(self: &Arc<Self>, entry: &Arc<Entry>) {
+        let record = entry.record();
+        for hook in record.extras.periodic.clone() {
+            let (this, owned) = (self.clone(), entry.clone());
+            self.accompany(entry, async move { this.repeat(&owned, &hook).await });
+        }
+        let Some(activity) = self.gateway.activity(&record.id) else { return };
+        if let Some(policy) = record.extras.renewal {
+            let (this, id, activity) = (self.clone(), record.id.clone(), activity.clone());
+            self.accompany(
+                entry,
+                async move { this.renew_on_access(&id, &activity, policy).await },
+            );
+        }
+        if let Some(IdlePolicy { idle_timeout_seconds: Some(seconds), active_probe, .. }) =
+            record.extras.idle.clone()
+        {
+            let (this, owned, period) =
+                (self.clone(), entry.clone(), Duration::from_secs(seconds.into()));
+            self.accompany(entry, async move {
+                this.pause_when_idle(&owned, &activity, period, active_probe.as_ref()).await;
+            });
+        }
+    }
+
+    /// Runs `work` until the sandbox is deleted or the server stops, when it is simply dropped.
+    fn accompany(&self, entry: &Entry, work: impl Future<Output = ()> + Send + 'static) {
+        let work = entry.deleted.clone().run_until_cancelled_owned(work);
+        self.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(work));
+    }
+
+    /// Reads the record again under the lock, since a renewal may have won the race.
+    async fn settle(self: &Arc<Self>, mut held: Held, wakeup: Wakeup) -> Result<(), Error> {
+        let record = held.entry.record();
+        if record.expires_at.is_some_and(|time| time <= Timestamp::now()) {
+            tracing::info!(sandbox = record.id, "expired");
+            return self.remove(&mut held).await;
+        }
+        let exit = match wakeup {
+            Wakeup::Expiry => return Ok(()),
+            Wakeup::Freezer => return self.follow_freezer(&held).await,
+            Wakeup::Exit(exit) => exit,
+        };
+        tracing::info!(sandbox = record.id, code = exit.code, "exited");
+        self.end(&mut held, |output| exit_status(exit, output)).await?;
+        self.publish(&held);
+        Ok(())
+    }
+}
+
+pub(super) fn exit_status(exit: Exit, output: &str) -> Status {
+    let (state, reason, summary) = match (exit.cause, exit.code) {
+        (Cause::OutOfMemory, _) => {
+            (State::Failed, "OUT_OF_MEMORY", "The sandbox ran out of memory.".to_owned())
+        }
+        (Cause::DiskQuota, _) => {
+            (State::Failed, "DISK_QUOTA_EXCEEDED", "The sandbox used too much disk.".to_owned())
+        }
+        (Cause::Removed, _) => {
+            (State::Failed, "REMOVED", "Something else removed the sandbox's container.".to_owned())
+        }
+        (_, Some(0)) => {
+            return Status::new(State::Terminated, "EXITED", "The entrypoint exited with code 0.");
+        }
+        (_, Some(code)) => {
+            (State::Failed, "EXITED", format!("The entrypoint exited with code {code}."))
+        }
+        (_, None) => (
+            State::Terminated,
+            "EXITED",
+            "The entrypoint exited. Its code is not known.".to_owned(),
+        ),
+    };
+    match output[output.ceil_char_boundary(output.len().saturating_sub(QUOTED_OUTPUT))..].trim() {
+        "" => Status::new(state, reason, summary),
+        output => Status::new(state, reason, format!("{summary} Its last output: {output}")),
+    }
+}
+
+pub(super) async fn reach(time: Option<Timestamp>) {
+    let Some(time) = time else { return pending().await };
+    while let Ok(left) = Duration::try_from(time.duration_since(Timestamp::now())) {
+        sleep(left.min(LONGEST_SLEEP)).await;
+    }
+}
