@@ -63,12 +63,29 @@ def test_a_file_that_the_sandbox_can_write_to_is_not_read_again(own_node, tmp_pa
         outer.write_text('include = ["project/job.toml"]')
     elif way == "hard link":
         outer.hardlink_to(inner)
+    guardrail = own_node.directory / "guardrail.toml"
+    guardrail.write_text('default = "allow"')
+    own_node.configure({"egress": {"guardrail": "guardrail.toml"}})
     options = ["--policy", inner if way == "inside" else outer, "--mount", inner.parent]
     with probing(own_node, *options) as reaches:
         assert reaches("allowed.example")
         inner.write_text(allowing("other.example"))
         eventually(lambda: "the sandbox can write to" in own_node.log.read_text())
         assert reaches("allowed.example") and not reaches("other.example")
+
+        (tmp_path / "outside.toml").write_text("only_on_the_node = 1")
+        inner.write_text(f'include = ["{tmp_path}/outside.toml"]')
+        guardrail.write_text('default = "allow"\n[[deny]]\nhosts = ["allowed.example"]')
+        eventually(lambda: not reaches("allowed.example"))
+    assert "only_on_the_node" not in own_node.log.read_text()
+
+
+@pytest.mark.parametrize("key", ["ports = [3000]", 'access = "token"'])
+def test_a_port_that_the_file_does_not_serve_openly_cannot_be_published(own_node, tmp_path, key):
+    (tmp_path / "job.toml").write_text(f"[ingress]\n{key}")
+    options = ["--config", own_node.config, "--policy", tmp_path / "job.toml", "--publish", 8000]
+    done = sandgate("run", *options, "--", "true")
+    assert done.returncode == 125 and f"[ingress] {key.split()[0]}" in done.stderr
 
 
 def test_an_allow_that_would_open_nothing_is_refused(own_node, tmp_path):

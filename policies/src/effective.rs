@@ -34,12 +34,12 @@ impl Policy {
     /// `own` is the sandbox's `networkPolicy`. It is shown as written unless a file narrows it.
     pub fn effective(&self, own: &NetworkPolicy) -> Effective {
         let file_rules = || self.enforced_files().flat_map(Layer::rules);
-        let conditions = (file_rules().filter(|rule| !is_expressible(rule)))
+        let mut conditions: Vec<String> = (file_rules().filter(|rule| !is_expressible(rule)))
             .flat_map(Clause::all_of)
             .map(|clause| format!("{} {clause}", clause.rule.action.as_str()))
             .collect();
         let is_narrowed = self.enforced_files().any(|file| file.default_action() == Action::Deny);
-        let mut policy = if is_narrowed { self.allowlist() } else { own.clone() };
+        let mut policy = if is_narrowed { self.allowlist(&mut conditions) } else { own.clone() };
         let denials = file_rules().filter(|rule| rule.action == Action::Deny);
         let denials = relevant_denials(denials, &policy);
         policy.egress.splice(..0, denials);
@@ -71,16 +71,21 @@ impl Policy {
         Some(Obstacle { file: None, rule: self.decide_range(&flows().next()?, net).rule })
     }
 
-    /// Whether some port of `target` is open. A name is taken to have a public address.
+    /// Whether some port of `target` is open, or of a part of it that a file allows and the
+    /// sandbox's own rules do not name. A name is taken to have a public address.
     pub fn opens(&self, target: &Target) -> bool {
-        !self.open_ports(Some(target), &PortSet::all()).ranges().is_empty()
+        let is_open =
+            |target: &Target| !self.open_ports(Some(target), &PortSet::all()).ranges().is_empty();
+        let own = self.enforced().find(|layer| layer.origin() == ORIGIN);
+        let mut parts = (self.enforced_files().flat_map(allowed_targets))
+            .filter(|part| target.contains(part) && !own.is_some_and(|own| has_allow(own, part)));
+        is_open(target) || parts.any(|part| is_open(&part))
     }
 
-    /// The most specific file that has an allow rule for `target`.
+    /// The most specific file that has an allow rule for `target`, or for a part of it.
     pub fn file_allowing(&self, target: &Target) -> Option<&str> {
-        let (host, net) = target.example();
         let allows = |file: &&Layer| {
-            file.covering(host.as_ref(), net).any(|rule| rule.action == Action::Allow)
+            has_allow(file, target) || allowed_targets(file).any(|part| target.contains(&part))
         };
         self.enforced_files().filter(allows).last().map(Layer::origin)
     }
@@ -94,7 +99,7 @@ impl Policy {
     }
 
     /// Each target that a layer names, narrowest first, with the ports that are open to it.
-    fn allowlist(&self) -> NetworkPolicy {
+    fn allowlist(&self, conditions: &mut Vec<String>) -> NetworkPolicy {
         let own_rules = self.enforced().filter(|layer| layer.origin() == ORIGIN);
         let own_denials: Vec<Target> = (own_rules.flat_map(Layer::rules))
             .filter(|rule| rule.action == Action::Deny)
@@ -115,11 +120,18 @@ impl Policy {
         for target in targets {
             let open = self.open_ports(Some(&target), &PortSet::all());
             let rule = |action, ports| NetworkRule { action, target: Some(target.clone()), ports };
+            let closed = PortSet::usable().without(&open);
+            if listed(&open).is_none() && !closed.ranges().is_empty() {
+                match listed(&closed) {
+                    Some(ports) => egress.push(rule(Action::Deny, Some(ports))),
+                    None => conditions.push(format!("allow {target} only on ports {open}")),
+                }
+            }
             if !open.ranges().is_empty() {
                 egress.push(rule(Action::Allow, listed(&open)));
             }
             // Otherwise a wider target, further down, would seem to open the remaining ports.
-            if own_denials.contains(&target) && !open.covers(&PortSet::usable()) {
+            if own_denials.contains(&target) && !closed.ranges().is_empty() {
                 egress.push(rule(Action::Deny, None));
             }
         }
@@ -165,6 +177,12 @@ impl Policy {
             .filter(move |protocol| is_web || !protocol.is_web())
             .map(move |protocol| Flow { host, address: None, port, protocol, request: None })
     }
+}
+
+/// Whether an allow rule of `layer` covers all of `target`.
+fn has_allow(layer: &Layer, target: &Target) -> bool {
+    let (host, net) = target.example();
+    layer.covering(host.as_ref(), net).any(|rule| rule.action == Action::Allow)
 }
 
 fn allowed_targets(layer: &Layer) -> impl Iterator<Item = Target> {

@@ -30,8 +30,8 @@ mod source;
 pub use address::{Cidr, Node};
 pub use effective::{Effective, Obstacle};
 pub use file::{
-    Auth, AwsSigV4, Ingress, IngressAccess, OAuth2, PolicyFile, SecretRule, SecretSource, Test,
-    is_injectable_header,
+    Auth, AwsSigV4, Ingress, IngressAccess, MAX_POLICY_BYTES, OAuth2, PolicyFile, SecretRule,
+    SecretSource, Test, is_injectable_header,
 };
 pub use flow::{Flow, Protocol, Request, Transport, Verdict};
 pub use host::{Host, HostPattern};

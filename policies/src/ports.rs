@@ -46,7 +46,7 @@ impl PortSet {
         )
     }
 
-    pub(crate) fn contains(&self, port: u16) -> bool {
+    pub fn contains(&self, port: u16) -> bool {
         self.range_of(port).is_some()
     }
 

@@ -260,3 +260,16 @@ fn a_patch_goes_first_and_replaces_rules_with_equal_targets_and_ports() {
     policy.remove(&["::ffff:203.0.113.1", "a.example"].map(|text| text.parse().ok()));
     assert_eq!(json!(policy.egress), json!([rule("allow", "b.example")]));
 }
+
+#[test]
+fn a_read_shows_a_port_that_is_denied_within_a_wide_range() {
+    let text = "[[allow]]\ncidrs = '203.0.113.1'\nports = '1-65535'";
+    let file = load(&[("p.toml", text.as_bytes())]).unwrap().compile().unwrap();
+    let denial = json!({"action": "deny", "target": "203.0.113.1", "ports": [22]});
+    let own = network_policy(json!({"defaultAction": "allow", "egress": [denial]}));
+    let policy =
+        Policy::new(vec![Arc::new(file), Arc::new(own.compile().unwrap())], Arc::default());
+    let shown = policy.effective(&own).policy.compile().unwrap();
+    let is_open = |port| explain(&shown, &format!("tcp://203.0.113.1:{port}")).0;
+    assert_eq!([22, 23].map(is_open), [false, true]);
+}

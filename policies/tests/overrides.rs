@@ -41,6 +41,18 @@ fn names_that_only_resemble_an_override_are_not_one() {
 }
 
 #[test]
+fn only_a_top_level_member_of_a_json_body_is_an_override() {
+    let decoys =
+        r#""a":{"_method":"PUT"},"b":["_method","PUT"],"c":"_method","d":"\",\"_method\":\"PUT""#;
+    let body =
+        format!(r#" {{{decoys},"e":"{}\\", "\u005fmethod" : "DELET\u0045"}}"#, "x".repeat(9000));
+    for chunk_size in [1, 7, body.len()] {
+        assert_eq!(scan("application/vnd.api+json", &body, chunk_size), ["DELETE"]);
+    }
+    assert_eq!(scan("application/json", r#"[{"_method":"PUT"},"_method","PUT"]"#, 3), [""; 0]);
+}
+
+#[test]
 fn a_crowd_of_methods_cannot_hide_one() {
     let methods: Vec<_> = (0..40).map(|number| format!("M{number}")).collect();
     let head = head("", &[("x-http-method", &methods.join(","))]);

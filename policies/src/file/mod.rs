@@ -28,7 +28,7 @@ const MAX_INCLUDE_DEPTH: usize = 16;
 const MAX_INCLUDES: usize = 1024;
 const MAX_SECRETS: usize = 1024;
 /// Of a file and all that it includes.
-const MAX_MEBIBYTES: usize = 16;
+pub const MAX_POLICY_BYTES: usize = 16 << 20;
 
 /// A policy file with all that it includes.
 #[derive(Debug, Clone, Default)]
@@ -60,9 +60,9 @@ impl PolicyFile {
         let read = &|path: &Path| {
             let bytes = read(path)?;
             size.set(size.get() + bytes.len());
-            if size.get() > MAX_MEBIBYTES << 20 {
-                let cause =
-                    format!("the policy's files are larger than the limit of {MAX_MEBIBYTES} MiB");
+            if size.get() > MAX_POLICY_BYTES {
+                let limit = MAX_POLICY_BYTES >> 20;
+                let cause = format!("the policy's files are larger than the limit of {limit} MiB");
                 return Err(io::Error::other(cause));
             }
             Ok(bytes)

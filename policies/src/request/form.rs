@@ -2,10 +2,10 @@
 
 use std::mem;
 
-use super::{is_method_parameter, is_pair_separator, method_in_pair};
+use super::{is_method_parameter, is_pair_separator, json::JsonScanner, method_in_pair};
 
 /// How much of a field or a line is kept. No override is nearly so long.
-const MAX_PIECE: usize = 4096;
+pub(super) const MAX_PIECE: usize = 4096;
 
 pub struct FormScanner {
     encoding: Encoding,
@@ -17,6 +17,8 @@ pub struct FormScanner {
 enum Encoding {
     Urlencoded,
     Multipart(Position),
+    /// Laravel reads a JSON object's members as the fields of a form.
+    Json(JsonScanner),
 }
 
 /// Servers disagree on what a boundary is, so a part is found by the header that names it.
@@ -37,23 +39,29 @@ impl FormScanner {
             return Vec::new();
         }
         let (mut is_typed, mut is_urlencoded, mut is_multipart) = (false, false, false);
+        let mut is_json = false;
         for kind in content_types {
             let has = |word: &str| {
                 kind.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word.as_bytes()))
             };
             is_typed |= has("/");
+            is_json |= has("/json") || has("+json");
             is_multipart |= has("multipart/");
             // Rack reads a body as URL-encoded if it has no type, or no boundary.
             is_urlencoded |= has("urlencoded") || has("multipart/") && !has("boundary=");
         }
         let urlencoded = (is_urlencoded || !is_typed).then_some(Encoding::Urlencoded);
         let multipart = is_multipart.then_some(Encoding::Multipart(Position::Content));
-        let encodings = urlencoded.into_iter().chain(multipart);
+        let json = is_json.then_some(Encoding::Json(JsonScanner::default()));
+        let encodings = [urlencoded, multipart, json].into_iter().flatten();
         encodings.map(|encoding| Self { encoding, piece: Vec::new() }).collect()
     }
 
     /// The values of the overrides that end in `chunk`.
     pub fn feed(&mut self, chunk: &[u8], is_last: bool) -> Vec<Vec<u8>> {
+        if let Encoding::Json(json) = &mut self.encoding {
+            return json.feed(chunk, &mut self.piece);
+        }
         let is_urlencoded = self.encoding == Encoding::Urlencoded;
         let is_end =
             |byte: &u8| if is_urlencoded { is_pair_separator(byte) } else { *byte == b'\n' };

@@ -4,6 +4,7 @@
 //! a given origin does. So each reading must be allowed, and the request is passed on as it is.
 
 mod form;
+mod json;
 
 pub use form::FormScanner;
 use percent_encoding::percent_decode;

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    path::Path,
     sync::Arc,
 };
 
@@ -99,6 +100,12 @@ pub fn learn(
         if let count @ 1.. = flows.len() {
             warnings.push(format!("{cause} {count} of the flows; the policy's comments list them"));
         }
+    }
+    for layer in &after.layers {
+        let failures = base.file.failed_tests(Path::new("the base"), layer);
+        warnings.extend(failures.iter().map(|failure| {
+            format!("the result will not load until you settle this test: {failure}")
+        }));
     }
     if before.layers.iter().any(|layer| layer.default_action() == Action::Allow) {
         warnings.push("the base has default = \"allow\", and so has the result".into());

@@ -7,6 +7,7 @@ mod policy;
 mod report;
 mod scratch;
 mod sinks;
+mod writable;
 
 use std::{
     collections::{BTreeMap, HashMap},

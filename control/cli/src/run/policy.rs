@@ -1,19 +1,17 @@
 //! A run's policy: the guardrail, a file and `--allow`, kept in step with the files.
 
 use std::{
-    fs,
-    os::unix::fs::MetadataExt,
-    path::{self, Path, PathBuf},
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
 use anyhow::{Context, bail};
 use sandgate_egress::{Binding, Egress, Grants, Rules, Sandbox};
-use sandgate_policies::{Obstacle, PolicyFile};
+use sandgate_policies::{Ingress, IngressAccess, Obstacle, PolicyFile};
 use sandgate_runtime::{Mount, Origin};
 use sandgate_server::Catalog;
 
-use super::Options;
+use super::{Options, writable::Writable};
 use crate::config::Config;
 
 pub(super) struct RunPolicy {
@@ -21,8 +19,6 @@ pub(super) struct RunPolicy {
     allow: Vec<String>,
     /// As the run began.
     first: Grants,
-    /// What the sandbox can write to.
-    writable: Vec<PathBuf>,
 }
 
 impl RunPolicy {
@@ -34,12 +30,17 @@ impl RunPolicy {
             Mount { origin: Origin::Host(path), read_only: false, .. } => Some(path),
             _ => None,
         });
-        Ok(Self {
-            first: grants(&catalog, &options.allow)?,
-            catalog: Arc::new(catalog),
-            allow: options.allow.clone(),
-            writable: writable.collect(),
-        })
+        let writable = Writable::new(writable);
+        // The sandbox can remove the link that exposes a file, and go on writing to the file.
+        let exposed: Vec<PathBuf> =
+            catalog.sources().filter(|file| writable.exposes(file)).map(Path::to_owned).collect();
+        let catalog = catalog
+            .freezing(move |file| exposed.iter().any(|it| it == file) || writable.exposes(file));
+        for (_, port) in &options.publish {
+            check_ingress(&catalog, *port)?;
+        }
+        let first = grants(&catalog, &options.allow)?;
+        Ok(Self { catalog: Arc::new(catalog), allow: options.allow.clone(), first })
     }
 
     pub(super) fn placeholders(&self) -> Vec<(String, String)> {
@@ -62,20 +63,11 @@ impl RunPolicy {
         Ok(rules)
     }
 
-    /// Puts edits of the files in force, as a server does. Call it before the command starts.
+    /// Puts edits of the files in force, as a server does.
     pub(super) fn follow(mut self, egress: Arc<Egress>, sandbox: Arc<Sandbox>) -> Following {
-        let mut exposed = self.exposed_file();
         Following(tokio::spawn(async move {
             loop {
                 self.catalog = self.catalog.clone().successor().await;
-                // Hostile code must not write its own policy, or a secret's command, which root runs.
-                if let Some(file) = exposed.take().or_else(|| self.exposed_file()) {
-                    return eprintln!(
-                        "sandgate: the policy has changed, but this run keeps its old rules, because \
-                         the sandbox can write to {}; mount it with :ro, or keep it elsewhere",
-                        file.display()
-                    );
-                }
                 if let Err(error) = self.enforce(&egress, &sandbox).await {
                     eprintln!("sandgate: cannot take the new policy files: {error:#}");
                 }
@@ -95,14 +87,6 @@ impl RunPolicy {
             }
         }
     }
-
-    fn exposed_file(&self) -> Option<PathBuf> {
-        let writable: Vec<_> = self.writable.iter().filter_map(|path| identity(path)).collect();
-        // Another name of the file could be anywhere.
-        let has_other_names = |file: &Path| fs::metadata(file).is_ok_and(|found| found.nlink() > 1);
-        let is_exposed = |file: &&Path| has_other_names(file) || leads_through(file, &writable);
-        self.catalog.sources().filter(|_| !writable.is_empty()).find(is_exposed).map(Path::to_owned)
-    }
 }
 
 /// Edits are followed until this is dropped.
@@ -112,6 +96,20 @@ impl Drop for Following {
     fn drop(&mut self) {
         self.0.abort();
     }
+}
+
+/// `--publish` asks for no token, so it needs a port that every file serves to anyone.
+fn check_ingress(catalog: &Catalog, port: u16) -> anyhow::Result<()> {
+    for (file, Ingress { ports, access }) in catalog.ingress_tables() {
+        let file = file.display();
+        if ports.as_ref().is_some_and(|ports| !ports.contains(port)) {
+            bail!("--publish {port}: [ingress] ports of {file} does not list that port");
+        }
+        if *access == Some(IngressAccess::Token) {
+            bail!("--publish {port} takes no token, and [ingress] access of {file} asks for one");
+        }
+    }
+    Ok(())
 }
 
 fn grants(catalog: &Catalog, allow: &[String]) -> anyhow::Result<Grants> {
@@ -125,18 +123,4 @@ fn grants(catalog: &Catalog, allow: &[String]) -> anyhow::Result<Grants> {
     }
     let bindings = file.secrets.iter().map(Binding::from_file).collect();
     Ok(catalog.grants(Some(Grants { bindings, ..file.compile()?.into() })))
-}
-
-/// Whether resolving `path` visits one of `places`, by any link on the way. True when in doubt.
-fn leads_through(path: &Path, places: &[(u64, u64)]) -> bool {
-    let Ok(path) = path::absolute(path) else { return true };
-    path.ancestors().any(|step| {
-        // A loop of links has no identity, which ends the recursion.
-        identity(step).is_none_or(|found| places.contains(&found))
-            || fs::read_link(step).is_ok_and(|to| leads_through(&step.with_file_name(to), places))
-    })
-}
-
-fn identity(path: &Path) -> Option<(u64, u64)> {
-    fs::metadata(path).ok().map(|found| (found.dev(), found.ino()))
 }

@@ -16,7 +16,7 @@ use std::{
 use last_good::LastGood;
 pub(crate) use loaded::Loaded;
 use sandgate_egress::Grants;
-use sandgate_policies::{Layer, PolicyFile, SourceError};
+use sandgate_policies::{Ingress, Layer, PolicyFile, SourceError};
 use serde::{Deserialize, Serialize};
 use stamps::Stamps;
 use tokio::{task::spawn_blocking, time::sleep};
@@ -25,6 +25,7 @@ use crate::model::record::Record;
 
 /// The files are polled this often, and a change is taken once two polls agree.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const EXPOSED: &str = "the sandbox can write to it; mount it with :ro, or keep it elsewhere";
 
 #[derive(Clone, Default)]
 pub struct PolicyPaths {
@@ -37,11 +38,15 @@ pub struct PolicyPaths {
     pub tenant_guardrails: BTreeMap<String, PathBuf>,
 }
 
+/// Says whether a sandbox can write to a path.
+type IsExposed = Arc<dyn Fn(&Path) -> bool + Send + Sync>;
+
 /// The files as they were at one time.
 #[derive(Default)]
 pub struct Catalog {
     paths: PolicyPaths,
     run_file: Option<PathBuf>,
+    is_exposed: Option<IsExposed>,
     last_good: Option<LastGood>,
     loaded: BTreeMap<Role, Arc<Loaded>>,
     /// The files that have an error and no earlier rules. Each denies everything.
@@ -90,6 +95,17 @@ impl Catalog {
     pub fn for_run(paths: &PolicyPaths, file: Option<PathBuf>) -> Result<Self, SourceError> {
         let paths = PolicyPaths { guardrail: paths.guardrail.clone(), ..PolicyPaths::default() };
         Self { paths, run_file: file, ..Self::default() }.reloaded().unless_flawed()
+    }
+
+    /// Never reads a file again for which `is_exposed` holds. A sandbox that can write to it could
+    /// otherwise choose its own rules, includes, and secret commands, which run as root.
+    pub fn freezing(self, is_exposed: impl Fn(&Path) -> bool + Send + Sync + 'static) -> Self {
+        Self { is_exposed: Some(Arc::new(is_exposed)), ..self }
+    }
+
+    /// Each file's `[ingress]`.
+    pub fn ingress_tables(&self) -> impl Iterator<Item = (&Path, &Ingress)> {
+        self.loaded.values().filter_map(|file| Some((file.path.as_path(), file.ingress.as_ref()?)))
     }
 
     pub fn read(path: &Path) -> Result<PolicyFile, SourceError> {
@@ -209,6 +225,7 @@ impl Catalog {
         let mut next = Self {
             paths: self.paths.clone(),
             run_file: self.run_file.clone(),
+            is_exposed: self.is_exposed.clone(),
             last_good: self.last_good.clone(),
             ..Self::default()
         };
@@ -233,7 +250,17 @@ impl Catalog {
 
     fn add(&mut self, earlier: &Self, role: Role, path: &Path) {
         let old = earlier.loaded.get(&role).filter(|old| old.path == path);
-        let read = Loaded::read(&role, path, |path| self.stamps.read_finished(path));
+        let read = Loaded::read(&role, path, |path| {
+            if !earlier.is_frozen(path) {
+                return self.stamps.read_finished(path);
+            }
+            self.stamps.add(path);
+            if earlier.stamps.has_changed(path) {
+                tracing::warn!("ignoring an edit of {}: {EXPOSED}", path.display());
+            }
+            let known = old.and_then(|old| loaded::text_of(&old.texts, path).ok());
+            known.ok_or_else(|| io::Error::other(EXPOSED))
+        });
         match read.and_then(|new| new.unless_truncated(old.map(|old| &**old))) {
             Ok(new) => {
                 let unchanged = old.filter(|old| old.texts == new.texts).cloned();
@@ -266,10 +293,14 @@ impl Catalog {
             self.loaded.extend(earlier.loaded.get(&role).map(|old| (role.clone(), old.clone())));
         } else {
             self.stamps.add(path);
-            if path.exists() {
+            if earlier.is_frozen(path) || path.exists() {
                 self.add(earlier, role, path);
             }
         }
+    }
+
+    fn is_frozen(&self, path: &Path) -> bool {
+        self.is_exposed.as_ref().is_some_and(|is_exposed| is_exposed(path))
     }
 
     /// The names in `policy_dir`, or those that it had if it cannot be listed.

@@ -8,6 +8,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use sandgate_policies::MAX_POLICY_BYTES;
+
 use super::lease::has_writer;
 
 /// Every path whose change could change the catalog, as it was just before it was read. Links are
@@ -37,6 +39,10 @@ impl Stamps {
         self.by_path.get(path).is_some_and(|stamp| *stamp != Stamp::Stream)
     }
 
+    pub(super) fn has_changed(&self, path: &Path) -> bool {
+        self.by_path.get(path).is_some_and(|stamp| *stamp != Stamp::of(path))
+    }
+
     /// The same paths, as they are now.
     pub(super) fn again(&self) -> Self {
         let is_unfinished = |path: &&PathBuf| File::open(path).is_ok_and(|file| has_writer(&file));
@@ -58,7 +64,10 @@ impl Stamps {
     /// Fails while the file is open for writing: its first half may be valid, without its denials.
     pub(super) fn read_finished(&mut self, path: &Path) -> io::Result<Vec<u8>> {
         self.add(path);
-        let mut file = File::open(path)?;
+        if !fs::metadata(path)?.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let file = File::open(path)?;
         if has_writer(&file) {
             self.unfinished.insert(path.to_owned());
             return Err(io::Error::other(match file.metadata()?.len() {
@@ -67,7 +76,8 @@ impl Stamps {
             }));
         }
         let mut text = Vec::new();
-        file.read_to_end(&mut text)?;
+        // One byte more than is allowed, so that the loader names its limit.
+        file.take(MAX_POLICY_BYTES as u64 + 1).read_to_end(&mut text)?;
         Ok(text)
     }
 }
