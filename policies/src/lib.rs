@@ -4,50 +4,52 @@
 //! [`Policy`] stacks layers over the closed address ranges, and [`Policy::decide`] turns a [`Flow`]
 //! into a [`Verdict`]. The kernel's tables are a projection of that same function: see
 //! [`Policy::lanes`].
+//!
+//! Each folder imports only from those below it:
+//!
+//! | Folder | Holds |
+//! |---|---|
+//! | `review` | `check`, `diff`, `learn`, and the effective policy |
+//! | `file` | Reading TOML files and `networkPolicy` |
+//! | `decide` | Layers, the decision function, and its projection for the kernel |
+//! | `request` | The methods and paths that a server may read into an HTTP request |
+//! | `model` | Hosts, addresses, ports, paths, rules, flows and verdicts |
 
 #![forbid(unsafe_code)]
 
-mod address;
-mod effective;
+mod decide;
 mod file;
-mod flow;
-mod host;
-mod json;
-mod lanes;
-mod layer;
-mod lenient;
-mod path;
-mod policy;
-mod ports;
-mod preset;
-mod probe;
+mod model;
 mod request;
 mod review;
-mod rule;
-mod scope;
-mod source;
 
-pub use address::{Cidr, Node};
-pub use effective::{Effective, Obstacle};
+pub use decide::{
+    lanes::{Lane, PortLanes},
+    layer::Layer,
+    policy::Policy,
+    probe::Probe,
+    scope::{Place, Rank, Scheme, Scope},
+};
 pub use file::{
     Auth, AwsSigV4, Ingress, IngressAccess, MAX_POLICY_BYTES, OAuth2, PolicyFile, SecretRule,
     SecretSource, Test, is_injectable_header,
+    lenient::closest,
+    network_policy::{NetworkPolicy, NetworkRule},
+    preset::Preset,
+    source::{Source, SourceError},
 };
-pub use flow::{Flow, Protocol, Request, Transport, Verdict};
-pub use host::{Host, HostPattern};
-pub use json::{NetworkPolicy, NetworkRule, Target};
-pub use lanes::{Lane, PortLanes};
-pub use layer::Layer;
-pub use lenient::closest;
-pub use policy::Policy;
-pub use ports::PortSet;
-pub use preset::Preset;
-pub use probe::Probe;
+pub use model::{
+    address::{Cidr, Node},
+    flow::{Flow, Protocol, Request, Transport, Verdict},
+    host::{Host, HostPattern},
+    ports::PortSet,
+    rule::Action,
+    target::Target,
+};
 pub use request::{FormScanner, RequestHead};
-pub use review::{Base, Difference, Learned, Observations, Observed, Warning, learn};
-pub use rule::Action;
-pub use scope::{Place, Rank, Scheme, Scope};
-pub use source::{Source, SourceError};
+pub use review::{
+    Base, Difference, Effective, Learned, Observations, Observed, Obstacle, Warning, learn,
+};
 
 /// The most hosts and CIDRs that one layer may list.
 pub const MAX_TARGETS: usize = 100_000;
@@ -85,8 +87,8 @@ deserialize_from_str!(
     HostPattern,
     Probe,
     Target,
-    path::PathPattern,
-    rule::Method,
+    model::path::PathPattern,
+    model::rule::Method,
     file::Listed<Cidr>,
     file::Listed<HostPattern>
 );

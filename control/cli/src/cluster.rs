@@ -19,9 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     config::{Config, Kubernetes},
-    keys, preflight,
-    serve::{listen, lock},
-    workers,
+    node::{keys, listener::listen, preflight, state_lock::lock, workers},
 };
 
 #[derive(Subcommand)]

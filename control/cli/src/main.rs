@@ -1,24 +1,22 @@
 //! The `sandgate` command. This is the only crate that wires the others together.
+//!
+//! Each command has a module or a folder. They share `node`, which prepares this machine and this
+//! process, and `config`.
 
 #![forbid(unsafe_code)]
 
 mod arguments;
-mod ballast;
 mod client;
 mod cluster;
 mod config;
 mod image;
-mod keys;
 mod maintenance;
-mod memory;
+mod node;
 mod policy;
-mod preflight;
-mod privileges;
 mod run;
 mod serve;
 mod setup;
 mod table;
-mod workers;
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -27,6 +25,7 @@ use std::{
 };
 
 use clap::{CommandFactory, Parser, Subcommand};
+use node::{memory, privileges};
 use tracing_subscriber::EnvFilter;
 
 #[global_allocator]

@@ -15,7 +15,10 @@ use sandgate_server::{
     reseal,
 };
 
-use crate::{config::Config, keys, preflight, serve};
+use crate::{
+    config::Config,
+    node::{keys, preflight, state_lock},
+};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -102,7 +105,7 @@ impl Node {
     fn stopped(&self) -> anyhow::Result<Stopped> {
         let config = self.load()?;
         let dir = config.private_dir("node")?;
-        let Some(_lock) = serve::try_lock(&dir)? else {
+        let Some(_lock) = state_lock::try_lock(&dir)? else {
             bail!("a server is using {}; stop it first. Its sandboxes keep running", dir.display())
         };
         Ok(Stopped { database: config.database(), key_file: config.vault_key_file()?, _lock })

@@ -1,26 +1,29 @@
 //! `sandgate serve`: the API, the gateway and egress in one process.
 
 use std::{
-    fs::{File, TryLockError},
     io::{self, Write},
-    net::SocketAddr,
-    path::Path,
     sync::Arc,
 };
 
 use anyhow::Context;
 use prometheus_client::registry::Registry;
 use sandgate_egress::log::FlowLog;
-use sandgate_gateway::{Gateway, Scheme, Tls};
+use sandgate_gateway::Gateway;
 use sandgate_runtime::{Docker, Local};
 use sandgate_server::{Api, Catalog, Lifecycle, Parts, SandboxApi, Store, open_authority};
-use tokio::{
-    net::{TcpListener, TcpSocket},
-    signal::unix::{SignalKind, signal},
-};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::{ballast, config::Config, keys, preflight};
+use crate::{
+    config::Config,
+    node::{
+        disk_reserve, keys,
+        listener::{listen, scheme},
+        memory, preflight,
+        state_lock::lock,
+        workers,
+    },
+};
 
 pub(crate) async fn serve(mut config: Config) -> anyhow::Result<()> {
     config.ignored_keys().inspect(|warning| tracing::warn!("{warning}"));
@@ -39,7 +42,7 @@ pub(crate) async fn serve(mut config: Config) -> anyhow::Result<()> {
 
     let (state, node) = (config.private_dir("")?, config.private_dir("node")?);
     let _lock = lock(&node)?;
-    let room = ballast::release(&state);
+    let room = disk_reserve::release(&state);
     let catalog = Catalog::open(config.policies.clone(), Some(state.join("last-good-policies")))?;
     let (database, key_file) = (config.database(), config.vault_key_file()?);
     let store = Store::open(&database).with_context(|| database.display().to_string())?;
@@ -60,7 +63,7 @@ pub(crate) async fn serve(mut config: Config) -> anyhow::Result<()> {
     let flows = FlowLog::open(&flows, &config.flows, &config.egress)
         .with_context(|| flows.display().to_string())?;
 
-    let workers = crate::workers::start()?;
+    let workers = workers::start()?;
     let mut metrics = Registry::with_prefix("sandgate");
     let gateway_tls = config.gateway.tls.clone();
     let gateway = Gateway::new(
@@ -112,7 +115,7 @@ pub(crate) async fn serve(mut config: Config) -> anyhow::Result<()> {
     tokio::select! {
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}
-        () = crate::memory::give_back_with_workers() => {}
+        () = memory::give_back_with_workers() => {}
     }
     shutdown.cancel();
     gateway.await?;
@@ -125,36 +128,4 @@ pub(crate) async fn serve(mut config: Config) -> anyhow::Result<()> {
         ),
     }
     Ok(())
-}
-
-pub(crate) fn scheme(tls: Option<&Tls>) -> Scheme {
-    if tls.is_some() { Scheme::Https } else { Scheme::Http }
-}
-
-pub(crate) fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
-    let bind = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(4096)
-    };
-    bind().context(address)
-}
-
-pub(crate) fn lock(dir: &Path) -> anyhow::Result<File> {
-    try_lock(dir)?.with_context(|| {
-        format!("another server is using {}; set [server] state_dir", dir.display())
-    })
-}
-
-/// `None` if another process holds it.
-pub(crate) fn try_lock(dir: &Path) -> anyhow::Result<Option<File>> {
-    let file = File::open(dir)?;
-    match file.try_lock() {
-        Ok(()) => Ok(Some(file)),
-        Err(TryLockError::WouldBlock) => Ok(None),
-        Err(TryLockError::Error(error)) => {
-            Err(error).with_context(|| format!("cannot lock {}", dir.display()))
-        }
-    }
 }

@@ -16,7 +16,7 @@ use serde::Serialize;
 
 use crate::{
     config::{self, Config},
-    preflight, serve,
+    node::{listener, preflight},
 };
 
 #[derive(Args)]
@@ -108,7 +108,7 @@ impl Findings {
         for (address, key) in
             [(config.api, "[server] port"), (config.gateway.address, "[gateway] listen")]
         {
-            if let Err(error) = serve::listen(address) {
+            if let Err(error) = listener::listen(address) {
                 self.add(
                     Level::Warning,
                     format!("{error:#}: unless that is a running Sandgate, set {key}"),

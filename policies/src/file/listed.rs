@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crate::{Cidr, HostPattern, Invalid, PortSet, layer::MAX_PORT_RANGES};
+use crate::{Cidr, HostPattern, Invalid, PortSet, decide::layer::MAX_PORT_RANGES};
 
 pub(crate) struct Listed<T> {
     target: T,

@@ -1,7 +1,11 @@
 //! Policy files: TOML with includes, where deny beats allow and order does not matter.
 
+pub(crate) mod lenient;
 mod listed;
+pub(crate) mod network_policy;
+pub(crate) mod preset;
 mod secret;
+pub(crate) mod source;
 mod syntax;
 
 use std::{
@@ -18,7 +22,7 @@ use syntax::{Document, Mode};
 pub use syntax::{Ingress, IngressAccess, Test};
 
 use crate::{
-    Action, Invalid, Layer, Policy, PortSet, Preset, Source, SourceError, Target, rule::Rule,
+    Action, Invalid, Layer, Policy, PortSet, Preset, Source, SourceError, Target, model::rule::Rule,
 };
 
 pub(crate) const LOOPBACK: &str = "is the sandbox's own loopback, which needs no rule, and no rule \

@@ -5,7 +5,10 @@ use std::{path::PathBuf, time::Duration};
 use serde::Deserialize;
 
 use super::listed::{Listed, group};
-use crate::{HostPattern, Place, PortSet, Scheme, Scope, Source, path::PathPattern, rule::Method};
+use crate::{
+    HostPattern, Place, PortSet, Scheme, Scope, Source,
+    model::{path::PathPattern, rule::Method},
+};
 
 const DEFAULT_REFRESH: Duration = Duration::from_secs(300);
 

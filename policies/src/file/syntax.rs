@@ -9,8 +9,10 @@ use super::{
 };
 use crate::{
     Action, Cidr, HostPattern, PortSet, Probe, Protocol,
-    path::PathPattern,
-    rule::{EVERY_METHOD, Method, Rule, Targets},
+    model::{
+        path::PathPattern,
+        rule::{EVERY_METHOD, Method, Rule, Targets},
+    },
 };
 
 const MAX_PATTERNS: usize = 200_000;

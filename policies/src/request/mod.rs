@@ -9,7 +9,7 @@ mod json;
 pub use form::FormScanner;
 use percent_encoding::percent_decode;
 
-use crate::{Request, Verdict, rule::COMMON_METHODS};
+use crate::{Request, Verdict, model::rule::COMMON_METHODS};
 
 const METHOD_HEADERS: [&str; 3] = ["x-http-method", "x-http-method-override", "x-method-override"];
 const PATH_HEADERS: [&str; 3] = ["x-forwarded-uri", "x-original-url", "x-rewrite-url"];

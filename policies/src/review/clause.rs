@@ -4,13 +4,16 @@
 use std::{fmt, slice};
 
 use crate::{
-    Action, Layer, PortSet, Protocol, Target, address,
-    path::PathPattern,
-    rule::{Method, Rule, Targets},
+    Action, Layer, PortSet, Protocol, Target,
+    model::{
+        address,
+        path::PathPattern,
+        rule::{Method, Rule, Targets},
+    },
 };
 
 #[derive(Clone)]
-pub(crate) struct Clause<'a> {
+pub(super) struct Clause<'a> {
     pub rule: &'a Rule,
     /// Absent: every address.
     pub target: Option<Target>,
@@ -20,7 +23,7 @@ pub(crate) struct Clause<'a> {
 }
 
 impl<'a> Clause<'a> {
-    pub(crate) fn all_of(rule: &'a Rule) -> impl Iterator<Item = Self> {
+    pub(super) fn all_of(rule: &'a Rule) -> impl Iterator<Item = Self> {
         let targets: Vec<_> = match &rule.targets {
             Targets::Hosts(hosts) => hosts.iter().cloned().map(Target::Host).map(Some).collect(),
             Targets::Cidrs(cidrs) => cidrs.iter().copied().map(Target::Cidr).map(Some).collect(),

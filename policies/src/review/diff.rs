@@ -4,7 +4,8 @@ use serde::Serialize;
 
 use super::clause::Clause;
 use crate::{
-    Action, Invalid, Layer, PolicyFile, PortSet, SecretRule, policy::web_ports, rule::Rule,
+    Action, Invalid, Layer, PolicyFile, PortSet, SecretRule, decide::policy::web_ports,
+    model::rule::Rule,
 };
 
 /// Rules that were only renamed, moved, split or joined make no difference.

@@ -11,7 +11,10 @@ use super::{
     observed::{Kind, Outcome},
     paths,
 };
-use crate::{Host, Node, PortSet, Protocol, address::Reach, rule::Method};
+use crate::{
+    Host, Node, PortSet, Protocol,
+    model::{address::Reach, rule::Method},
+};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Destination {

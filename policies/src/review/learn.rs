@@ -11,7 +11,7 @@ use super::{
     observed::{Kind, Outcome, printable},
     render::{self, comments},
 };
-use crate::{Action, Cidr, Host, Invalid, Layer, Node, Policy, PortSet, address::Reach};
+use crate::{Action, Cidr, Host, Invalid, Layer, Node, Policy, PortSet, model::address::Reach};
 
 pub struct Learned {
     /// A policy file.

@@ -3,7 +3,10 @@
 use std::collections::BTreeSet;
 
 use super::clause::Clause;
-use crate::{Action, HostPattern, Layer, PolicyFile, Target, file::LOOPBACK, preset};
+use crate::{
+    Action, HostPattern, Layer, PolicyFile, Target,
+    file::{LOOPBACK, preset},
+};
 
 /// Each holds public suffixes, without being one.
 const CLOUDS: [&str; 4] = ["amazonaws.com", "azure.com", "core.windows.net", "windows.net"];

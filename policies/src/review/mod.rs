@@ -1,9 +1,11 @@
-//! What helps a person to write a policy: warnings, differences, and learning from a flow log.
+//! What helps a person to read and write a policy: warnings, differences, the effect of all layers
+//! together, and learning from a flow log.
 
 mod base;
 mod clause;
 mod diff;
 mod draft;
+mod effective;
 mod learn;
 mod lint;
 mod observed;
@@ -11,8 +13,8 @@ mod paths;
 mod render;
 
 pub use base::Base;
-pub(crate) use clause::Clause;
 pub use diff::Difference;
+pub use effective::{Effective, Obstacle};
 pub use learn::{Learned, learn};
 pub use lint::Warning;
 pub use observed::{Observations, Observed};

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Host, Node, Policy, Probe, Protocol, Verdict, address::Reach, rule::Method};
+use crate::{
+    Host, Node, Policy, Probe, Protocol, Verdict,
+    model::{address::Reach, rule::Method},
+};
 
 /// Each distinct flow, and how often it was seen.
 pub type Observations = BTreeMap<Observed, u64>;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use crate::path::{PathPattern, Readings};
+use crate::model::path::{PathPattern, Readings};
 
 /// This many different names at one place in a path become `*`.
 pub(super) const MANY: usize = 10;

@@ -13,7 +13,7 @@ use tokio_tungstenite::{
 };
 
 use super::printable;
-use crate::{config::Config, serve};
+use crate::{config::Config, node::listener};
 
 #[derive(Args)]
 #[command(next_help_heading = "Server")]
@@ -151,5 +151,5 @@ fn local(config: Config, key: Option<String>) -> anyhow::Result<(String, String)
             )
         },
     )?;
-    Ok((format!("{}://{address}", serve::scheme(config.api_tls.as_ref())), key))
+    Ok((format!("{}://{address}", listener::scheme(config.api_tls.as_ref())), key))
 }

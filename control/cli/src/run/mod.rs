@@ -35,7 +35,7 @@ use tokio::{
     sync::mpsc,
 };
 
-use crate::{config::Config, image, preflight};
+use crate::{config::Config, image, node::preflight};
 
 /// As with `env` and `docker run`, so that it can be told from the command's own failure.
 pub(crate) const OWN_FAILURE: u8 = 125;

@@ -4,8 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Flow, Host, HostPattern, Invalid, Policy, PortSet, Protocol, Request,
-    path::{PathPattern, Readings},
-    rule::Method,
+    model::{
+        path::{PathPattern, Readings},
+        rule::Method,
+    },
 };
 
 #[derive(Debug, Clone)]

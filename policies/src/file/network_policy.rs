@@ -1,14 +1,13 @@
 //! OpenSandbox's `networkPolicy`: ordered rules, where a target with no ports covers them all.
 
-use std::{collections::BTreeSet, fmt, net::IpAddr, num::NonZeroU16, str::FromStr};
+use std::{collections::BTreeSet, num::NonZeroU16};
 
 use foldhash::HashSet;
-use ipnet::IpNet;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, Cidr, Host, HostPattern, Invalid, Layer, PortSet, Protocol,
-    rule::{Rule, Targets},
+    Action, Invalid, Layer, PortSet, Protocol, Target,
+    model::rule::{Rule, Targets},
 };
 
 pub(crate) const ORIGIN: &str = "networkPolicy";
@@ -36,13 +35,6 @@ pub struct NetworkRule {
     pub ports: Option<Vec<NonZeroU16>>,
 }
 
-/// A name, a wildcard, an address or a CIDR.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Target {
-    Host(HostPattern),
-    Cidr(Cidr),
-}
-
 impl NetworkPolicy {
     pub fn compile(&self) -> Result<Layer, Invalid> {
         let rules = self.egress.iter().map(NetworkRule::compile).collect::<Result<_, _>>()?;
@@ -63,39 +55,6 @@ impl NetworkPolicy {
     pub fn remove(&mut self, targets: &[Option<Target>]) {
         let targets: HashSet<_> = targets.iter().collect();
         self.egress.retain(|rule| !targets.contains(&rule.target));
-    }
-}
-
-impl Target {
-    /// OpenSandbox writes the target of a rule that has only ports as `""`.
-    pub fn unless_blank(text: &str) -> Result<Option<Self>, Invalid> {
-        (!text.trim().is_empty()).then(|| text.parse()).transpose()
-    }
-
-    /// A name or a range that only the rules which cover the whole target apply to.
-    pub(crate) fn example(&self) -> (Option<Host>, Option<IpNet>) {
-        match self {
-            Self::Host(pattern) => (pattern.example(), None),
-            Self::Cidr(cidr) => (None, Some(cidr.net())),
-        }
-    }
-
-    pub(crate) fn contains(&self, other: &Self) -> bool {
-        match (self, other.example()) {
-            (Self::Host(pattern), (Some(host), _)) => pattern.matches(&host),
-            (Self::Cidr(cidr), (_, Some(net))) => cidr.net().contains(&net),
-            _ => false,
-        }
-    }
-
-    /// Whether a program in a sandbox that dials this target reaches the sandbox itself.
-    pub fn is_loopback(&self) -> bool {
-        match self {
-            Self::Host(HostPattern::Exact(name) | HostPattern::Subdomains(name)) => {
-                name.as_str().rsplit('.').next() == Some("localhost")
-            }
-            Self::Cidr(cidr) => cidr.net().addr().is_loopback(),
-        }
     }
 }
 
@@ -125,41 +84,6 @@ impl NetworkRule {
         }
         let rule = Rule::new(name, self.action, targets, self.port_set());
         Ok(Rule { protocol: Some(Protocol::Tcp), ..rule })
-    }
-}
-
-impl From<Target> for Targets {
-    fn from(target: Target) -> Self {
-        match target {
-            Target::Host(pattern) => Self::Hosts(vec![pattern]),
-            Target::Cidr(cidr) => Self::Cidrs(vec![cidr]),
-        }
-    }
-}
-
-impl FromStr for Target {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        match text.split('/').next().unwrap_or(text).trim().parse::<IpAddr>() {
-            Ok(_) => text.parse().map(Self::Cidr),
-            Err(_) => text.parse().map(Self::Host),
-        }
-    }
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Host(pattern) => pattern.fmt(f),
-            Self::Cidr(cidr) => cidr.fmt(f),
-        }
-    }
-}
-
-impl Serialize for Target {
-    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
-        output.collect_str(self)
     }
 }
 

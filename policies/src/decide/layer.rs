@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use crate::{
     Action, Flow, Host, HostPattern, Invalid, MAX_TARGETS, Node, PortSet, Protocol, Target,
     Verdict,
-    rule::{Rule, Targets},
+    model::rule::{Rule, Targets},
 };
 
 pub(crate) const MAX_PORT_RANGES: usize = 1024;

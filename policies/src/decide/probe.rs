@@ -4,7 +4,9 @@ use std::{fmt, net::IpAddr, str::FromStr};
 
 use url::Url;
 
-use crate::{Flow, Host, Invalid, Policy, Protocol, Request, RequestHead, Verdict, rule::Method};
+use crate::{
+    Flow, Host, Invalid, Policy, Protocol, Request, RequestHead, Verdict, model::rule::Method,
+};
 
 /// What `policy explain` and `[[test]]` ask about.
 #[derive(Debug, Clone)]

@@ -5,7 +5,7 @@ use std::{io, num::NonZero, thread};
 
 use tokio::runtime::{Builder, Handle};
 
-use crate::memory;
+use crate::node::memory;
 
 /// One for each core. They last as long as the process.
 pub(crate) fn start() -> io::Result<Vec<Handle>> {

@@ -12,7 +12,7 @@ use toml::{
     de::{DeTable, DeValue},
 };
 
-use crate::lenient::{Fault, Lenient};
+use crate::file::lenient::{Fault, Lenient};
 
 /// A decoded file.
 #[derive(Debug)]

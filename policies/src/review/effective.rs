@@ -7,10 +7,12 @@ use ipnet::IpNet;
 
 use crate::{
     Action, Flow, Host, Layer, NetworkPolicy, NetworkRule, Policy, PortSet, Protocol, Target,
-    host::Patterns,
-    json::{MAX_PORTS, ORIGIN},
-    review::Clause,
-    rule::{Rule, Targets},
+    file::network_policy::{MAX_PORTS, ORIGIN},
+    model::{
+        host::Patterns,
+        rule::{Rule, Targets},
+    },
+    review::clause::Clause,
 };
 
 /// A stack of layers, written as one `networkPolicy`.

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, ops::RangeInclusive};
 
 use ipnet::IpNet;
 
-use crate::{Host, Policy, PortSet, Transport, address::Reach};
+use crate::{Host, Policy, PortSet, Transport, model::address::Reach};
 
 /// Where the packets of a flow go. With neither flag, the flow is refused.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]

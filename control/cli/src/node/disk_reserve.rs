@@ -7,9 +7,9 @@ use std::{
 
 use rustix::fs::{FallocateFlags, fallocate};
 
-const BYTES: u64 = 8 << 20;
+const RESERVED_BYTES: u64 = 8 << 20;
 
-/// The room is free while this lives.
+/// The reserved space is free until this is dropped.
 pub(crate) struct Released(PathBuf);
 
 pub(crate) fn release(state_dir: &Path) -> Released {
@@ -22,7 +22,7 @@ pub(crate) fn release(state_dir: &Path) -> Released {
 impl Drop for Released {
     fn drop(&mut self) {
         let taken = File::create(&self.0)
-            .and_then(|file| Ok(fallocate(file, FallocateFlags::empty(), 0, BYTES)?));
+            .and_then(|file| Ok(fallocate(file, FallocateFlags::empty(), 0, RESERVED_BYTES)?));
         if let Err(error) = taken {
             tracing::warn!("too little disk is set aside for the next start: {error}");
         }

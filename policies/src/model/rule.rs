@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Cidr, Flow, HostPattern, Invalid, PortSet, Protocol, Request,
-    path::{PathPattern, Readings},
+    model::path::{PathPattern, Readings},
 };
 
 pub(crate) const EVERY_METHOD: &str = "to cover every method, leave `methods` out";

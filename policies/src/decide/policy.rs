@@ -8,8 +8,8 @@ use std::{
 use ipnet::IpNet;
 
 use crate::{
-    Flow, Host, Layer, Node, PortSet, Protocol, Transport, Verdict, address::Reach, host::Patterns,
-    rule::Rule,
+    Flow, Host, Layer, Node, PortSet, Protocol, Transport, Verdict,
+    model::{address::Reach, host::Patterns, rule::Rule},
 };
 
 const PRIVATE: &str = "private address: name its CIDR in a rule, or set private = true";

@@ -1,0 +1,7 @@
+//! The decision function, and the questions that are answered by calling it.
+
+pub(crate) mod lanes;
+pub(crate) mod layer;
+pub(crate) mod policy;
+pub(crate) mod probe;
+pub(crate) mod scope;
