@@ -10,7 +10,7 @@ use std::{
 use anyhow::Context;
 use clap::Subcommand;
 use prometheus_client::registry::Registry;
-use sandgate_cluster::{AgentParts, ReplicaParts};
+use sandgate_cluster::{AgentParts, ApiParts, RegistryRules, ReplicaParts};
 use sandgate_egress::log::{self, FlowLog};
 use sandgate_gateway::Gateway;
 use sandgate_server::{Catalog, Store, open_authority};
@@ -52,9 +52,18 @@ pub(crate) async fn api(mut config: Config, kubernetes: Kubernetes) -> anyhow::R
     let key = config.api_key.take().context(
         "replicas must share an API key; set [server] api_key or OPENSANDBOX_SERVER_API_KEY",
     )?;
-    let (tls, account) = (config.api_tls.take(), kubernetes.agent_service_account.clone());
+    let api = ApiParts {
+        key,
+        tls: config.api_tls.take(),
+        agent_service_account: kubernetes.agent_service_account.clone(),
+        registries: RegistryRules {
+            trusted: config.local.images.trusted_registries.clone(),
+            internal: config.egress.internal.clone(),
+            allow_internal: config.egress.allow_internal.clone(),
+        },
+    };
     let parts = replica(config, kubernetes)?;
-    Ok(sandgate_cluster::run_api(parts, (key, tls), &account, until_signalled()?).await?)
+    Ok(sandgate_cluster::run_api(parts, api, until_signalled()?).await?)
 }
 
 async fn gateway((config, kubernetes): (Config, Kubernetes)) -> anyhow::Result<()> {

@@ -1,13 +1,40 @@
 //! Connecting to the Kubernetes apiserver, and interpreting its errors.
 
+use std::fmt::Debug;
+
 use http::StatusCode;
+use kube::{Resource, core::NamespaceResourceScope};
 use rustls::crypto::CryptoProvider;
 use sandgate_server::chain;
+use serde::de::DeserializeOwned;
 
 use crate::error::{Answer, Error, refusal, unavailable};
 
 /// Each watch is renewed after this long, which is how a connection that died silently is noticed.
 pub(crate) const WATCH_SECONDS: u32 = 20;
+
+/// A kind of object that lives in a namespace, with the bounds that kube's API needs.
+pub(crate) trait Namespaced:
+    Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    + Clone
+    + Debug
+    + DeserializeOwned
+    + Send
+    + Sync
+    + 'static
+{
+}
+
+impl<K> Namespaced for K where
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+        + Clone
+        + Debug
+        + DeserializeOwned
+        + Send
+        + Sync
+        + 'static
+{
+}
 
 /// With the pod's own account, or else as `KUBECONFIG` says.
 pub(crate) async fn connect() -> Result<kube::Client, Error> {

@@ -24,7 +24,7 @@ mod rpc;
 mod settings;
 
 pub use agent::{AgentParts, run_agent};
-pub use api::run_api;
+pub use api::{ApiParts, RegistryRules, run_api};
 pub use crds::definitions;
 pub use error::Error;
 pub use gateway::{ReplicaParts, run_gateway};

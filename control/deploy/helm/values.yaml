@@ -23,6 +23,8 @@ config:
   #   internal: [198.51.100.0/24]         # Public addresses to close, besides the cluster's own
   #   default_policy: agent
   #   guardrail: guardrail.toml
+  # images:
+  #   trusted_registries: [registry.corp.example]    # API callers may name it at a private address
   # pool:
   #   - {name: warm, image: "python:3.12", size: 10}
   # tenant:

@@ -29,6 +29,9 @@ pub trait Fleet: Send + Sync + 'static {
 
     async fn list(&self, tenant: Option<&str>) -> Result<Vec<Arc<Record>>, Error>;
 
+    /// Every tenant's records, from this replica's cache. They may be a moment old.
+    fn cached(&self) -> Vec<Arc<Record>>;
+
     /// Returns once a node has the policy in force and has started the entrypoint.
     async fn create(self: Arc<Self>, placement: Placement) -> Result<Record, Error>;
 

@@ -40,7 +40,6 @@ const KEYS: &[Key] = &[
     Key::new("images.insecure_registries", ONE_MACHINE, Role::Commands),
     Key::new("images.max_files", ONE_MACHINE, Role::Commands),
     Key::new("images.max_size", ONE_MACHINE, Role::Commands),
-    Key::new("images.trusted_registries", ONE_MACHINE, Role::Server),
     Key::new("kubernetes.agent_service_account", &[Kubernetes], Role::Server),
     Key::new("kubernetes.image_pull_policy", &[Kubernetes], Role::Server),
     Key::new("kubernetes.namespace", &[Kubernetes], Role::Server),

@@ -25,7 +25,7 @@ use serde_json::json;
 
 use super::{Replica, service_range, token_review::Reviewer, vault_name};
 use crate::{
-    apiserver::{from_kubernetes, gone_is_fine, unless_it_exists},
+    apiserver::{Namespaced, from_kubernetes, gone_is_fine, unless_it_exists},
     crds::{BatchSandbox, Sandbox, SandboxSpec},
     error::{Answer, refusal, unavailable},
     labels, pod, records,
@@ -89,10 +89,7 @@ impl Hub {
         }
     }
 
-    fn api<K>(&self, namespace: &str, name: &str) -> Answer<kube::Api<K>>
-    where
-        K: Resource<DynamicType = (), Scope = kube::core::NamespaceResourceScope>,
-    {
+    fn api<K: Namespaced>(&self, namespace: &str, name: &str) -> Answer<kube::Api<K>> {
         let is_plain = name.split('.').all(|label| sandgate_server::is_label(label, 253));
         let directory = &self.replica.directory;
         let is_ours = directory.settings.namespaces().iter().any(|ours| ours == namespace);

@@ -48,7 +48,11 @@ impl Replica {
                 }
                 self.pool_template(&pool, limits)?
             }
-            _ => pod::template(&self.directory.settings, &placement.record.image, limits),
+            _ => {
+                let image = &placement.record.image;
+                self.registries.check(image, self.ingress.agents.addresses()).await?;
+                pod::template(&self.directory.settings, image, limits)
+            }
         };
         self.create_cold(placement, &template).await
     }
@@ -132,6 +136,9 @@ impl Replica {
         let namespace = settings.namespace_of(record.extras.tenant.as_deref());
         let mut pod = pod::build(template, &record.id, namespace, settings)
             .map_err(|cause| refusal(StatusCode::BAD_REQUEST, "INVALID_PARAMETER", cause))?;
+        let mut ranges = self.limit_ranges.all();
+        ranges.retain(|range| range.metadata.namespace.as_deref() == Some(namespace));
+        pod::DefaultMemory::new(settings, &ranges).apply(&mut pod);
         // A template may name no path of the node, but these the operator has allowed.
         pod::mount(&mut pod, &mounts);
         pod::conceal(&mut pod);
@@ -176,8 +183,10 @@ impl Replica {
             self.launch(&node, sandbox, start).await
         };
         let failed = async {
-            let (reason, message) = self.await_pod(namespace, &id, pod::failure).await;
+            let failure = self.await_pod(namespace, &id, pod::failure).await;
             sleep(AGENT_HEAD_START).await;
+            failure.log(&id);
+            let pod::Failure { reason, message, .. } = failure;
             refusal(StatusCode::SERVICE_UNAVAILABLE, "POD_FAILED", format!("{reason}: {message}"))
         };
         let settled = async {

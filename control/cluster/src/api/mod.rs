@@ -4,6 +4,7 @@ mod agent_api;
 mod claim;
 mod create;
 mod metrics;
+mod registry;
 mod run;
 mod service_range;
 mod token_review;
@@ -15,14 +16,15 @@ use async_trait::async_trait;
 use axum::body::Body;
 use bytes::Bytes;
 use http::{Request, Response};
-use k8s_openapi::api::core::v1::{Pod, Secret};
+use k8s_openapi::api::core::v1::{LimitRange, Pod, Secret};
 use kube::{ResourceExt, api::DeleteParams, runtime::watcher};
 use parking_lot::Mutex;
 use sandgate_server::{Error, Fleet, Placed, Placement, PoolLevel, Record, TENANT_HEADER};
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
-pub use run::run_api;
+pub use registry::RegistryRules;
+pub use run::{ApiParts, run_api};
 
 use crate::{
     apiserver::gone_is_fine,
@@ -42,6 +44,8 @@ pub(crate) struct Replica {
     gateways: Gateways,
     pods: Watched<Pod>,
     pools: Watched<Pool>,
+    limit_ranges: Watched<LimitRange>,
+    registries: RegistryRules,
     /// The pooled pods that this replica has asked for, until they are gone.
     asked: Mutex<HashSet<String>>,
     /// Held while a quota is counted, so that only other replicas can race for it.
@@ -51,17 +55,29 @@ pub(crate) struct Replica {
 }
 
 impl Replica {
-    pub(crate) async fn start(ingress: Arc<Ingress>) -> Arc<Self> {
+    pub(crate) async fn start(ingress: Arc<Ingress>, registries: RegistryRules) -> Arc<Self> {
         let directory = ingress.directory.clone();
         let (client, namespaces) = (&directory.client, directory.settings.namespaces());
         let ours = watcher::Config::default().labels(&labels::having_role(labels::SANDBOX));
-        let (gateways, pods, pools) = tokio::join!(
+        let (gateways, pods, pools, limit_ranges) = tokio::join!(
             Gateways::start(client, ingress.caller.clone()),
             Watched::start(client, &namespaces, ours),
             Watched::start(client, &namespaces, <_>::default()),
+            Watched::start(client, &namespaces, <_>::default()),
         );
         let (asked, counting, tasks) = Default::default();
-        Arc::new(Self { ingress, directory, gateways, pods, pools, asked, counting, tasks })
+        Arc::new(Self {
+            ingress,
+            directory,
+            gateways,
+            pods,
+            pools,
+            limit_ranges,
+            registries,
+            asked,
+            counting,
+            tasks,
+        })
     }
 
     fn read(&self, id: &str, listing: &Listing) -> Placed {
@@ -119,6 +135,10 @@ impl Fleet for Replica {
     async fn list(&self, tenant: Option<&str>) -> Answer<Vec<Arc<Record>>> {
         let all = self.directory.list(tenant).await?;
         Ok(all.iter().map(|(id, listing)| self.read(id, listing).record).collect())
+    }
+
+    fn cached(&self) -> Vec<Arc<Record>> {
+        self.ingress.records()
     }
 
     async fn create(self: Arc<Self>, placement: Placement) -> Answer<Record> {

@@ -6,7 +6,7 @@ use sandgate_gateway::Tls;
 use sandgate_server::FleetApi;
 use tokio_util::sync::CancellationToken;
 
-use super::{Replica, agent_api::Hub, metrics::PoolLevels};
+use super::{RegistryRules, Replica, agent_api::Hub, metrics::PoolLevels};
 use crate::{
     apiserver, controller,
     error::Error,
@@ -19,11 +19,19 @@ use crate::{
     settings::Settings,
 };
 
-/// Serves the API and the agents, and reconciles while it is the leader. `key` is the operator's.
+/// What only an API replica has from its configuration.
+pub struct ApiParts {
+    /// The operator's API key.
+    pub key: String,
+    pub tls: Option<Tls>,
+    pub agent_service_account: String,
+    pub registries: RegistryRules,
+}
+
+/// Serves the API and the agents, and runs the controller while this replica is the leader.
 pub async fn run_api(
     parts: ReplicaParts,
-    (key, tls): (String, Option<Tls>),
-    agent_service_account: &str,
+    ApiParts { key, tls, agent_service_account, registries }: ApiParts,
     shutdown: CancellationToken,
 ) -> Result<(), Error> {
     let ReplicaParts { cluster, sandboxes, catalog, gateway, mut metrics, listener } = parts;
@@ -40,7 +48,7 @@ pub async fn run_api(
         let ingress =
             start_ingress(&client, keys.clone(), settings.clone(), (sandboxes, catalog), gateway)
                 .await?;
-        Ok::<_, Error>((keys, Replica::start(ingress.clone()).await, ingress))
+        Ok::<_, Error>((keys, Replica::start(ingress.clone(), registries).await, ingress))
     };
     let Some(started) = shutdown.run_until_cancelled(start).await else { return Ok(()) };
     let (keys, replica, ingress) = started?;
@@ -51,7 +59,7 @@ pub async fn run_api(
     let hub = transport::serve(
         bind(HUB_PORT).await?,
         keys.replica()?.acceptor(None)?,
-        Hub::routes(replica.clone(), agent_service_account),
+        Hub::routes(replica.clone(), &agent_service_account),
         hub_shutdown.clone(),
     );
     let api = FleetApi {

@@ -4,4 +4,4 @@ mod sandboxes;
 mod watch;
 
 pub(crate) use sandboxes::{Directory, Listing};
-pub(crate) use watch::{RETRY, Watched, watch_role};
+pub(crate) use watch::{Backoff, Watched, watch_role};

@@ -1,19 +1,14 @@
 //! Every sandbox of the cluster, as a replica sees it: from its own resource, or else its batch.
 
-use std::{collections::HashMap, fmt::Debug, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use futures_util::future::try_join_all;
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Time};
-use kube::{
-    Api, Client, Resource, ResourceExt,
-    api::ListParams,
-    core::{DeserializeGuard, NamespaceResourceScope},
-};
+use kube::{Api, Client, Resource, ResourceExt, api::ListParams, core::DeserializeGuard};
 use sandgate_server::{Placed, is_label};
-use serde::de::DeserializeOwned;
 
 use crate::{
-    apiserver::from_kubernetes,
+    apiserver::{Namespaced, from_kubernetes},
     cache::Watched,
     crds::{BatchSandbox, Sandbox},
     error::Answer,
@@ -55,10 +50,7 @@ impl Directory {
         Arc::new(Self { client, settings, keys, sandboxes, batches, default_policy })
     }
 
-    pub(crate) fn api<K>(&self, namespace: &str) -> Api<K>
-    where
-        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
-    {
+    pub(crate) fn api<K: Namespaced>(&self, namespace: &str) -> Api<K> {
         Api::namespaced(self.client.clone(), namespace)
     }
 
@@ -122,15 +114,17 @@ impl Directory {
         Placed { record: Arc::new(record), node: node.clone() }
     }
 
-    async fn fetch<K: Stored>(&self, namespace: &str, name: &str) -> Answer<Option<Arc<K>>> {
+    async fn fetch<K: Namespaced>(&self, namespace: &str, name: &str) -> Answer<Option<Arc<K>>> {
         Ok(self.api(namespace).get_opt(name).await.map_err(from_kubernetes)?.map(Arc::new))
     }
 
-    async fn fetch_all<K: Stored>(&self, namespaces: &[String]) -> Answer<Vec<Arc<K>>> {
+    async fn fetch_all<K: Namespaced>(&self, namespaces: &[String]) -> Answer<Vec<Arc<K>>> {
         let one = async |namespace: &String| {
-            let (mut all, mut params) = (Vec::new(), ListParams::default().limit(PAGE));
+            let api = Api::<DeserializeGuard<K>>::namespaced(self.client.clone(), namespace);
+            let mut all = Vec::new();
+            let mut params = ListParams::default().limit(PAGE);
             loop {
-                let page = self.api::<DeserializeGuard<K>>(namespace).list(&params).await?;
+                let page = api.list(&params).await?;
                 all.extend(page.items.into_iter().filter_map(|item| item.0.ok()).map(Arc::new));
                 match page.metadata.continue_.filter(|token| !token.is_empty()) {
                     Some(token) => params = params.continue_token(&token),
@@ -142,13 +136,6 @@ impl Directory {
         Ok(try_join_all(each).await.map_err(from_kubernetes)?.concat())
     }
 }
-
-trait Stored:
-    Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned
-{
-}
-impl Stored for Sandbox {}
-impl Stored for BatchSandbox {}
 
 impl Listing {
     pub(crate) fn namespace(&self) -> &str {

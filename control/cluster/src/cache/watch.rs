@@ -1,144 +1,182 @@
-//! A cache of one kind of object in several namespaces. Watching each on its own needs no right
-//! over the whole cluster.
+//! A cache of one kind of object, made of one kube reflector for each namespace. Watching namespaces
+//! one by one needs no cluster-wide RBAC rule.
+//!
+//! This file adds only what a reflector lacks: it skips objects that do not deserialize, signals
+//! changes to any number of readers, and retries sooner.
 
-use std::{collections::HashMap, fmt::Debug, pin::pin, sync::Arc, time::Duration};
+use std::{collections::HashMap, future::ready, pin::pin, sync::Arc, time::Duration};
 
-use futures_util::StreamExt;
+use futures_util::{StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
-    Api, Client, Resource, ResourceExt,
-    core::{DeserializeGuard, NamespaceResourceScope},
-    runtime::watcher::{self, Event},
+    Api, Client, ResourceExt,
+    core::DeserializeGuard,
+    runtime::{
+        reflector::{self, ObjectRef, Store, store::Writer},
+        watcher::{self, Event},
+    },
 };
-use parking_lot::RwLock;
-use serde::de::DeserializeOwned;
 use tokio::{sync::watch, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{apiserver::WATCH_SECONDS, labels};
+use crate::{
+    apiserver::{Namespaced, WATCH_SECONDS},
+    labels,
+};
 
-/// The first and the longest pause after a failure. kube's own backoff grows to a minute.
-pub(crate) const RETRY: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(3));
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(200);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(3);
 
-type Objects<K> = HashMap<String, Arc<K>>;
-
-pub(crate) struct Watched<K> {
-    shared: Arc<Shared<K>>,
-    _watches: Vec<AbortOnDropHandle<()>>,
-}
-
-struct Shared<K> {
-    /// A namespace appears once it has been listed.
-    namespaces: RwLock<HashMap<String, Objects<K>>>,
+pub(crate) struct Watched<K: Namespaced> {
+    /// By namespace.
+    stores: HashMap<String, Store<K>>,
     changed: watch::Sender<()>,
+    _reflectors: Vec<AbortOnDropHandle<()>>,
 }
 
-impl<K> Watched<K>
-where
-    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
-        + Clone
-        + Debug
-        + DeserializeOwned
-        + Send
-        + Sync
-        + 'static,
-{
-    /// Returns once every namespace has been listed. Until then, it logs what is in the way.
+/// The delay before a failed watch is retried. kube's default grows to half a minute or more, and
+/// its `StreamBackoff` resets at the `Init` event that precedes each failed listing.
+pub(crate) struct Backoff(Duration);
+
+impl<K: Namespaced> Watched<K> {
+    /// Returns once every namespace has been listed. Until then, it logs each failure and retries.
     pub(crate) async fn start(
         client: &Client,
         namespaces: &[String],
         config: watcher::Config,
     ) -> Self {
-        let shared =
-            Arc::new(Shared { namespaces: RwLock::default(), changed: watch::Sender::new(()) });
-        let mut changes = shared.changed.subscribe();
-        let watches = namespaces.iter().map(|namespace| {
-            let api = Api::namespaced(client.clone(), namespace);
-            let follow = shared.clone().follow(api, namespace.clone(), config.clone());
-            AbortOnDropHandle::new(tokio::spawn(follow))
-        });
-        let this = Self { _watches: watches.collect(), shared };
-        let _ = changes.wait_for(|()| this.has_listed(namespaces)).await;
-        this
+        let changed = watch::Sender::new(());
+        let mut stores = HashMap::new();
+        let mut reflectors = Vec::new();
+        for namespace in namespaces {
+            let (store, writer) = reflector::store();
+            let task =
+                reflect(client.clone(), namespace.clone(), config.clone(), writer, changed.clone());
+            reflectors.push(AbortOnDropHandle::new(tokio::spawn(task)));
+            stores.insert(namespace.clone(), store);
+        }
+        for store in stores.values() {
+            // An empty cache must not pass for an empty namespace.
+            store.wait_until_ready().await.expect("a reflector runs until it is aborted");
+        }
+        Self { stores, changed, _reflectors: reflectors }
     }
 
     pub(crate) fn get(&self, namespace: &str, name: &str) -> Option<Arc<K>> {
-        self.shared.namespaces.read().get(namespace)?.get(name).cloned()
+        self.stores.get(namespace)?.get(&ObjectRef::new(name).within(namespace))
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<K>> {
-        self.shared.namespaces.read().values().flat_map(HashMap::values).cloned().collect()
+        self.stores.values().flat_map(Store::state).collect()
     }
 
-    /// Changes that come close together are seen as one.
+    /// Signals after a change is in the cache. Changes that come close together signal once.
     pub(crate) fn changes(&self) -> watch::Receiver<()> {
-        self.shared.changed.subscribe()
-    }
-
-    fn has_listed(&self, namespaces: &[String]) -> bool {
-        let listed = self.shared.namespaces.read();
-        namespaces.iter().all(|namespace| listed.contains_key(namespace))
+        self.changed.subscribe()
     }
 }
 
-/// Our own pods, in the namespace of the installation.
+impl Backoff {
+    pub(crate) fn new() -> Self {
+        Self(MIN_RETRY_DELAY)
+    }
+
+    pub(crate) async fn wait(&mut self) {
+        sleep(self.0).await;
+        self.0 = MAX_RETRY_DELAY.min(self.0 * 2);
+    }
+}
+
+/// Watches Sandgate's own pods of one role, in the namespace of the installation.
 pub(crate) async fn watch_role(client: &Client, role: &str) -> Watched<Pod> {
     let config = watcher::Config::default().labels(&labels::having_role(role));
     Watched::start(client, &[client.default_namespace().to_owned()], config).await
 }
 
-impl<K> Shared<K>
-where
-    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
-{
-    async fn follow(
-        self: Arc<Self>,
-        api: Api<DeserializeGuard<K>>,
-        namespace: String,
-        config: watcher::Config,
-    ) {
-        let mut events = pin!(watcher::watcher(api, config.timeout(WATCH_SECONDS)));
-        let (mut listing, mut pause) = (Objects::new(), RETRY.0);
-        while let Some(event) = events.next().await {
-            match event {
-                Ok(Event::Init) => listing.clear(),
-                Ok(Event::InitApply(object)) => put(&mut listing, object),
-                Ok(Event::InitDone) => {
-                    self.edit(&namespace, |objects| *objects = std::mem::take(&mut listing));
-                    pause = RETRY.0;
-                }
-                Ok(Event::Apply(object)) => {
-                    self.edit(&namespace, |objects| put(objects, object));
-                    pause = RETRY.0;
-                }
-                Ok(Event::Delete(object)) => {
-                    self.edit(&namespace, |objects| drop(objects.remove(&object.name_any())));
-                }
-                Err(error) => {
-                    tracing::warn!(namespace, "cannot watch {}: {error}", K::plural(&()));
-                    sleep(pause).await;
-                    pause = RETRY.1.min(pause * 2);
-                }
+async fn reflect<K: Namespaced>(
+    client: Client,
+    namespace: String,
+    config: watcher::Config,
+    writer: Writer<K>,
+    changed: watch::Sender<()>,
+) {
+    let store = writer.as_reader();
+    let api = Api::<DeserializeGuard<K>>::namespaced(client, &namespace);
+    let events = watcher::watcher(api, config.timeout(WATCH_SECONDS))
+        .try_filter_map(move |event| ready(Ok(skip_invalid(event, &store))));
+    let mut events = pin!(reflector::reflector(writer, events));
+    let mut backoff = Backoff::new();
+    while let Some(event) = events.next().await {
+        match event {
+            // The store changes only when a listing is complete.
+            Ok(Event::Init | Event::InitApply(_)) => {}
+            Ok(Event::InitDone | Event::Apply(_) | Event::Delete(_)) => {
+                changed.send_replace(());
+                backoff = Backoff::new();
+            }
+            Err(error) => {
+                tracing::warn!(namespace, "cannot watch {}: {error}", K::plural(&()));
+                backoff.wait().await;
             }
         }
     }
-
-    fn edit(&self, namespace: &str, edit: impl FnOnce(&mut Objects<K>)) {
-        edit(self.namespaces.write().entry(namespace.to_owned()).or_default());
-        self.changed.send_replace(());
-    }
 }
 
-/// One that cannot be read keeps its last good form, and must not stop the watch of the others.
-fn put<K: Resource<DynamicType = ()>>(objects: &mut Objects<K>, object: DeserializeGuard<K>) {
+/// One object that does not deserialize must not stop the watch of the others. It keeps its last
+/// valid form in `store` until it is deleted or the namespace is listed again.
+fn skip_invalid<K: Namespaced>(
+    event: Event<DeserializeGuard<K>>,
+    store: &Store<K>,
+) -> Option<Event<K>> {
+    Some(match event {
+        Event::Init => Event::Init,
+        Event::InitApply(object) => Event::InitApply(valid(object)?),
+        Event::InitDone => Event::InitDone,
+        Event::Apply(object) => Event::Apply(valid(object)?),
+        Event::Delete(object) => {
+            let key = ObjectRef::new(&object.name_any()).within(&object.namespace()?);
+            Event::Delete(K::clone(&*store.get(&key)?))
+        }
+    })
+}
+
+/// Also drops `managedFields`, which is large and never read.
+fn valid<K: Namespaced>(object: DeserializeGuard<K>) -> Option<K> {
     let name = object.name_any();
     match object.0 {
         Ok(mut object) => {
             object.meta_mut().managed_fields = None;
-            objects.insert(name, Arc::new(object));
+            Some(object)
         }
         Err(invalid) => {
-            tracing::warn!("cannot read the {} {name}: {}", K::kind(&()), invalid.error)
+            tracing::warn!("cannot read the {} {name}: {}", K::kind(&()), invalid.error);
+            None
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn an_invalid_object_keeps_its_last_valid_form_until_it_is_deleted() {
+        let pod = |spec: Value| -> DeserializeGuard<Pod> {
+            let object = json!({"metadata": {"name": "a", "namespace": "boxes"}, "spec": spec});
+            serde_json::from_value(object).unwrap()
+        };
+        let (store, mut writer) = reflector::store();
+        let mut count_after = |event| {
+            if let Some(event) = skip_invalid(event, &store) {
+                writer.apply_watcher_event(&event);
+            }
+            store.len()
+        };
+        assert_eq!(count_after(Event::Apply(pod(json!(7)))), 0);
+        assert_eq!(count_after(Event::Apply(pod(json!({"containers": []})))), 1);
+        assert_eq!(count_after(Event::Apply(pod(json!(7)))), 1);
+        assert_eq!(count_after(Event::Delete(pod(json!(7)))), 0);
     }
 }

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     crds::{BatchSandbox, Member},
     error::FieldError,
-    pod,
+    pod::{self, DefaultMemory},
 };
 
 /// The longest that a pool puts off its refill for a claim, which new pods would slow down.
@@ -29,7 +29,9 @@ const CLAIM: Duration = Duration::from_secs(2);
 pub(super) struct Batches(HashMap<String, Roll>);
 
 pub(super) struct Roll {
+    /// `source` is derived again when either of these two changes.
     generation: Option<i64>,
+    memory: DefaultMemory,
     /// An invalid batch keeps the members that it has, and gets no more.
     pub source: Result<Source, FieldError>,
     pub members: Vec<Member>,
@@ -44,13 +46,14 @@ impl Batches {
             // An earlier leader's last write may land after we have drawn up the roll.
             batch.members().iter().for_each(|member| pass.spend(&member.name));
             let (uid, generation) = (batch.uid().unwrap_or_default(), batch.metadata.generation);
-            let source = || validate::batch(batch, pass.settings);
+            let memory = pass.memory;
+            let source = || validate::batch(batch, pass.settings, memory);
             let mut roll = match before.remove(&uid) {
-                Some(roll) if roll.generation == generation => roll,
-                Some(roll) => Roll { generation, source: source(), ..roll },
+                Some(roll) if roll.generation == generation && roll.memory == memory => roll,
+                Some(roll) => Roll { generation, memory, source: source(), ..roll },
                 None => {
                     let members = batch.members().to_vec();
-                    Roll { generation, source: source(), members, claimed_at: None }
+                    Roll { generation, memory, source: source(), members, claimed_at: None }
                 }
             };
             roll.review(batch, world);

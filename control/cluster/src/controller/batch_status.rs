@@ -33,7 +33,7 @@ impl State {
             None => {}
         }
         let Some(pod) = world.pods.get(name) else { return Self::Starting };
-        if let Some((reason, message)) = pod::failure(pod) {
+        if let Some(pod::Failure { reason, message, .. }) = pod::failure(pod) {
             return Self::Failed { reason, message };
         }
         match (report, pod::has_ended(pod)) {

@@ -19,7 +19,11 @@ use super::{
     snapshot::World,
     write::{Change, Write},
 };
-use crate::{labels, pod, settings::Settings};
+use crate::{
+    labels,
+    pod::{self, DefaultMemory},
+    settings::Settings,
+};
 
 /// The most pods that one pool or batch has asked for and not yet seen.
 pub(super) const BURST: usize = 32;
@@ -49,6 +53,7 @@ struct Setback {
 pub(super) struct Pass<'a> {
     pub world: &'a World,
     pub settings: &'a Settings,
+    pub memory: DefaultMemory,
     pub spent: &'a mut HashSet<String>,
     /// The members of all batches.
     pub members: HashSet<String>,
@@ -92,6 +97,7 @@ impl<'a> Planner<'a> {
         let mut pass = Pass {
             world,
             settings: self.settings,
+            memory: DefaultMemory::new(self.settings, &world.limit_ranges),
             spent: &mut self.spent,
             members: HashSet::new(),
             stock: HashMap::new(),

@@ -79,7 +79,7 @@ impl Pools {
             discard(&mut stock, pass, |pod| pod::has_ended(pod) && world.is_older(pod, LEAST_LIFE));
             let old = pool.status.clone().unwrap_or_default();
             // An invalid pool keeps the pods that it has, and gets no more.
-            let (revision, ready) = match validate::pool(pool, pass.settings) {
+            let (revision, ready) = match validate::pool(pool, pass.settings, pass.memory) {
                 Ok(order) => {
                     let ready = self.resize(pool, &order, taken.len(), &mut stock, pass);
                     (order.revision, ready)
@@ -199,8 +199,8 @@ fn discard(stock: &mut Stock, pass: &mut Pass, mut unwanted: impl FnMut(&Pod) ->
 fn obstacle(stock: &Stock, setback: Option<&str>) -> Finding {
     if let Some(message) = setback {
         Finding::no("PodNotCreated", message)
-    } else if let Some((reason, message)) = stock.idle.iter().find_map(|pod| pod::failure(pod)) {
-        Finding::no(&reason, message)
+    } else if let Some(failure) = stock.idle.iter().find_map(|pod| pod::failure(pod)) {
+        Finding::no(&failure.reason, failure.message)
     } else if let Some(message) = stock.idle.iter().find_map(|pod| pod::unschedulable(pod)) {
         Finding::no("Unschedulable", message)
     } else {

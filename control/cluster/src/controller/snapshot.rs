@@ -7,7 +7,10 @@ use std::{
 };
 
 use futures_util::future::select_all;
-use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
+use k8s_openapi::{
+    api::core::v1::{LimitRange, Pod},
+    jiff::Timestamp,
+};
 use kube::{Client, Resource, ResourceExt, runtime::watcher::Config};
 use tokio::sync::watch;
 
@@ -27,6 +30,7 @@ pub(super) struct World {
     pub sandboxes: Named<Sandbox>,
     pub batches: Named<BatchSandbox>,
     pub pools: Named<Pool>,
+    pub limit_ranges: Vec<Arc<LimitRange>>,
     /// The nodes that have a ready agent.
     pub served: HashSet<String>,
 }
@@ -46,6 +50,7 @@ pub(super) struct Caches {
     sandboxes: Watched<Sandbox>,
     batches: Watched<BatchSandbox>,
     pools: Watched<Pool>,
+    limit_ranges: Watched<LimitRange>,
     changes: [watch::Receiver<()>; 4],
 }
 
@@ -53,14 +58,15 @@ impl Caches {
     pub(super) async fn start(client: &Client, namespace: &str) -> Self {
         let namespaces = [namespace.to_owned()];
         let ours = Config::default().labels(&labels::having_role(labels::SANDBOX));
-        let (pods, sandboxes, batches, pools) = tokio::join!(
+        let (pods, sandboxes, batches, pools, limit_ranges) = tokio::join!(
             Watched::start(client, &namespaces, ours),
+            Watched::start(client, &namespaces, Config::default()),
             Watched::start(client, &namespaces, Config::default()),
             Watched::start(client, &namespaces, Config::default()),
             Watched::start(client, &namespaces, Config::default()),
         );
         let changes = [pods.changes(), sandboxes.changes(), batches.changes(), pools.changes()];
-        Self { pods, sandboxes, batches, pools, changes }
+        Self { pods, sandboxes, batches, pools, limit_ranges, changes }
     }
 
     /// Resolves when something is newer than the last world.
@@ -78,6 +84,7 @@ impl Caches {
             sandboxes: named(self.sandboxes.all()),
             batches: named(self.batches.all()),
             pools: named(self.pools.all()),
+            limit_ranges: self.limit_ranges.all(),
             served: ready.filter_map(|agent| pod::node(agent)).map(String::from).collect(),
         }
     }

@@ -13,7 +13,8 @@ use super::sizing::Share;
 use crate::{
     crds::{BatchSandbox, Pace, Pool, check_known},
     error::FieldError,
-    labels, pod,
+    labels,
+    pod::{self, DefaultMemory},
     settings::Settings,
 };
 
@@ -37,7 +38,11 @@ pub(super) struct PoolOrder {
     pub updating: Share,
 }
 
-pub(super) fn batch(batch: &BatchSandbox, settings: &Settings) -> Result<Source, FieldError> {
+pub(super) fn batch(
+    batch: &BatchSandbox,
+    settings: &Settings,
+    memory: DefaultMemory,
+) -> Result<Source, FieldError> {
     let spec = &batch.spec;
     check_name(batch)?;
     check_known(&spec.unknown)?;
@@ -54,7 +59,7 @@ pub(super) fn batch(batch: &BatchSandbox, settings: &Settings) -> Result<Source,
         }
         (Some(name), None) => Ok(Source::Pool(name.to_owned())),
         (None, Some(template)) => {
-            let mut model = model(batch, template, settings)?;
+            let mut model = model(batch, template, settings, memory)?;
             model.labels_mut().insert(labels::BATCH.into(), batch.name_any());
             model.owner_references_mut().extend(batch.controller_owner_ref(&()));
             Ok(Source::Template(Arc::new(model)))
@@ -63,7 +68,11 @@ pub(super) fn batch(batch: &BatchSandbox, settings: &Settings) -> Result<Source,
     }
 }
 
-pub(super) fn pool(pool: &Pool, settings: &Settings) -> Result<PoolOrder, FieldError> {
+pub(super) fn pool(
+    pool: &Pool,
+    settings: &Settings,
+    memory: DefaultMemory,
+) -> Result<PoolOrder, FieldError> {
     let (spec, capacity) = (&pool.spec, pool.spec.capacity_spec);
     check_name(pool)?;
     check_known(&spec.unknown)?;
@@ -80,7 +89,7 @@ pub(super) fn pool(pool: &Pool, settings: &Settings) -> Result<PoolOrder, FieldE
     }
     let missing = || FieldError::new("spec.template", "a pool needs one");
     // The pool does not own its pods, or deleting it would end the sandboxes that came from it.
-    let mut model = model(pool, spec.template.as_ref().ok_or_else(missing)?, settings)?;
+    let mut model = model(pool, spec.template.as_ref().ok_or_else(missing)?, settings, memory)?;
     let revision = digest(&SHA256, json!(model).to_string().as_bytes());
     let revision = HEXLOWER.encode(&revision.as_ref()[..8]);
     model.labels_mut().insert(labels::POOL.into(), pool.name_any());
@@ -94,11 +103,17 @@ pub(super) fn pool(pool: &Pool, settings: &Settings) -> Result<PoolOrder, FieldE
 }
 
 /// The pod, but for its name.
-fn model(owner: &impl Resource, template: &Value, settings: &Settings) -> Result<Pod, FieldError> {
+fn model(
+    owner: &impl Resource,
+    template: &Value,
+    settings: &Settings,
+    memory: DefaultMemory,
+) -> Result<Pod, FieldError> {
     let namespace = owner.namespace().unwrap_or_default();
     let mut model = pod::read(template)
         .and_then(|template| pod::build(&template, "", &namespace, settings))
         .map_err(|refusal| refusal.within("spec.template"))?;
+    memory.apply(&mut model);
     pod::mount(&mut model, &settings.mounts);
     Ok(model)
 }

@@ -1,7 +1,7 @@
 //! Everything that the reconciler asks of the API server. A write is decided from a cache, so each
 //! one has a precondition, or looks again before it destroys something.
 
-use std::{fmt::Debug, sync::Arc};
+use std::sync::Arc;
 
 use k8s_openapi::{
     api::core::v1::{Pod, Secret},
@@ -10,12 +10,11 @@ use k8s_openapi::{
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
-    core::NamespaceResourceScope,
 };
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::{
+    apiserver::Namespaced,
     crds::{BatchSandbox, Pool, PoolSpec, Sandbox},
     labels, pod,
 };
@@ -161,34 +160,21 @@ impl Writer<'_> {
         self.api::<Sandbox>().patch(&write.name, &PatchParams::default(), &patch).await.map(drop)
     }
 
-    async fn status<K: Kind>(&self, write: &Write, status: &Value) -> kube::Result<()> {
+    async fn status<K: Namespaced>(&self, write: &Write, status: &Value) -> kube::Result<()> {
         let patch = Patch::Merge(guarded(write, status));
         self.api::<K>().patch_status(&write.name, &PatchParams::default(), &patch).await.map(drop)
     }
 
-    async fn delete<K: Kind>(&self, write: &Write) -> kube::Result<()> {
+    async fn delete<K: Namespaced>(&self, write: &Write) -> kube::Result<()> {
         let same =
             Preconditions { uid: write.uid.clone(), resource_version: write.version.clone() };
         let params = DeleteParams::default().preconditions(same);
         self.api::<K>().delete(&write.name, &params).await.map(drop)
     }
 
-    fn api<K: Kind>(&self) -> Api<K> {
+    fn api<K: Namespaced>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), self.namespace)
     }
-}
-
-trait Kind:
-    Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned
-{
-}
-
-impl<K> Kind for K where
-    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
-        + Clone
-        + Debug
-        + DeserializeOwned
-{
 }
 
 fn guarded(write: &Write, status: &Value) -> Value {

@@ -1,6 +1,10 @@
 //! Finding a node's agent, and calling it.
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use axum::body::Body;
 use bytes::Bytes;
@@ -42,6 +46,11 @@ impl Agents {
         nodes.sort();
         nodes.dedup();
         nodes
+    }
+
+    /// Agents use the host network, so these are the nodes' addresses.
+    pub(crate) fn addresses(&self) -> Vec<IpAddr> {
+        self.pods.all().iter().filter_map(|agent| address(agent)).collect()
     }
 
     pub(crate) fn serves(&self, node: &str) -> bool {

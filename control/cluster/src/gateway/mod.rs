@@ -92,6 +92,11 @@ impl Ingress {
         self.published.lock().get(id).map(|published| published.placed.clone())
     }
 
+    /// The record of every sandbox that has a route.
+    pub(crate) fn records(&self) -> Vec<Arc<Record>> {
+        self.published.lock().values().map(|route| route.placed.record.clone()).collect()
+    }
+
     /// Asks Kubernetes, and brings the route up to date without waiting for the watch.
     pub(crate) async fn look_up(self: &Arc<Self>, id: &str) -> Answer<Listing> {
         let listing = self.directory.find(id).await?.ok_or_else(|| Error::NotFound(id.into()))?;

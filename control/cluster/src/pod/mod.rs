@@ -3,6 +3,7 @@
 
 mod barrier;
 mod memory;
+mod pull_error;
 pub(crate) mod pulls;
 mod state;
 mod strict;
@@ -21,6 +22,8 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource::Quantity,
 };
 use kube::{ResourceExt, api::ObjectMeta};
+pub(crate) use memory::DefaultMemory;
+pub(crate) use pull_error::{PullError, prose};
 use sandgate_egress::POD_EDGE_ADDRESS;
 use sandgate_gateway::EXECD_PORT;
 use sandgate_runtime::Limits;
@@ -28,8 +31,8 @@ use sandgate_runtime::guest;
 use sandgate_server::{cpu_millis, memory_bytes};
 use serde_json::json;
 pub(crate) use state::{
-    address, barrier, condition, container, entrypoint, failure, has_ended, is_available, is_ready,
-    node, unschedulable,
+    Failure, address, barrier, condition, container, entrypoint, failure, has_ended, is_available,
+    is_ready, node, unschedulable,
 };
 pub(crate) use strict::read;
 pub(crate) use volumes::{claim_name, mount};
@@ -74,9 +77,6 @@ pub(crate) fn build(
     hold(container);
     pulls::set_policy(&mut spec, namespace, settings);
     gate(&mut spec, settings);
-    if let Some(bytes) = settings.default_memory {
-        memory::limit_by_default(&mut spec, bytes);
-    }
 
     let metadata = ObjectMeta {
         name: Some(name.to_owned()),

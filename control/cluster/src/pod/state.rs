@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use k8s_openapi::api::core::v1::{ContainerState, Pod, PodCondition};
 use kube::ResourceExt;
 
+use super::pull_error::{self, PullError};
 use crate::labels;
 
 /// The kubelet's reasons for a container that waits on something wrong. It keeps trying.
@@ -20,6 +21,27 @@ const STUCK: [&str; 8] = [
 ];
 /// In the message of a pull that the kubelet's own rate limit has put off. It will try again.
 const THROTTLED: &str = "pull QPS exceeded";
+
+/// Why a pod cannot start, or was ended from outside.
+pub(crate) struct Failure {
+    /// One word, as Kubernetes or the agent spells it.
+    pub reason: String,
+    /// It quotes no registry, and so may be shown to callers.
+    pub message: String,
+    /// Set for a failed pull.
+    pub pull: Option<PullError>,
+    /// The kubelet's own message about a failed pull.
+    private_message: Option<String>,
+}
+
+impl Failure {
+    /// Logs what `message` leaves out.
+    pub(crate) fn log(&self, pod: &str) {
+        if let Some(message) = &self.private_message {
+            pull_error::log(pod, message);
+        }
+    }
+}
 
 /// Whether it is enforced, alive and not being deleted. It may be taken all the same.
 ///
@@ -38,9 +60,21 @@ pub(crate) fn has_ended(pod: &Pod) -> bool {
         || unenforceable(pod).is_some()
 }
 
-/// The reason, as Kubernetes or the agent spells it, and the message, if the pod cannot start or
-/// was ended from outside. A container's own exit is not among these.
-pub(crate) fn failure(pod: &Pod) -> Option<(String, String)> {
+/// A container's own exit is not a failure.
+pub(crate) fn failure(pod: &Pod) -> Option<Failure> {
+    let (reason, message) = reported_failure(pod)?;
+    if !matches!(reason.as_str(), "ErrImagePull" | "ImagePullBackOff") {
+        return Some(Failure { reason, message, pull: None, private_message: None });
+    }
+    let private_message = current(pod).and_then(|state| state.waiting.as_ref()?.message.clone());
+    let error = PullError::classify(private_message.as_deref().unwrap_or_default());
+    let message =
+        format!("cannot pull the image: {error}; Sandgate's log has the kubelet's message");
+    Some(Failure { reason, message, pull: Some(error), private_message })
+}
+
+/// The reason and the message, as they are in the pod's status.
+fn reported_failure(pod: &Pod) -> Option<(String, String)> {
     let told = |reason: &Option<String>, message: &Option<String>| {
         Some((reason.clone()?, message.clone().unwrap_or_default()))
     };

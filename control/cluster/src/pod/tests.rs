@@ -192,7 +192,7 @@ fn with_tenants_only_the_operator_s_setting_spares_a_pull_and_only_in_its_namesp
 fn a_status_tells_available_from_waiting_from_failed() {
     let verdict = |status: Value| {
         let pod: Pod = serde_json::from_value(json!({"status": status})).expect("a pod");
-        (is_available(&pod), has_ended(&pod), failure(&pod).map(|(reason, _)| reason))
+        (is_available(&pod), has_ended(&pod), failure(&pod).map(|failure| failure.reason))
     };
     let gate = |status| json!([{"type": labels::ENFORCED, "status": status, "reason": "NoAgent"}]);
     let waiting =
@@ -213,4 +213,21 @@ fn a_status_tells_available_from_waiting_from_failed() {
     );
     let evicted = json!({"phase": "Failed", "reason": "Evicted", "conditions": gate("True")});
     assert_eq!(verdict(evicted), (false, true, Some("Evicted".into())));
+}
+
+#[test]
+fn a_failed_pull_is_reported_without_the_registry_s_reply() {
+    let message = "failed to resolve: 403 Forbidden: the-reply";
+    let waiting = json!([{"state": {"waiting": {"reason": "ErrImagePull", "message": message}}}]);
+    let gate = json!([{"type": labels::ENFORCED, "status": "False", "message": message}]);
+    for status in [
+        json!({"containerStatuses": waiting}),
+        json!({"initContainerStatuses": waiting}),
+        json!({"containerStatuses": waiting, "conditions": gate}),
+    ] {
+        let pod: Pod = serde_json::from_value(json!({"status": status})).expect("a pod");
+        let failure = failure(&pod).expect("a failure");
+        assert_eq!(failure.pull, Some(PullError::Denied));
+        assert!(!failure.message.contains("the-reply"));
+    }
 }

@@ -19,7 +19,7 @@ use sandgate_server::new_token;
 use tokio::time::sleep;
 
 use crate::{
-    apiserver::unless_it_exists,
+    apiserver::{Namespaced, unless_it_exists},
     error::Error,
     rpc::{
         protocol::{API_NAME, Enrolment},
@@ -129,11 +129,7 @@ pub(crate) async fn fetch_authority(client: &Client) -> Result<Vec<u8>, Error> {
     BASE64.decode(text.as_bytes()).map_err(Error::during("read the ConfigMap sandgate-authority"))
 }
 
-async fn await_object<K>(client: &Client, name: &str) -> K
-where
-    K: kube::Resource<DynamicType = (), Scope = kube::core::NamespaceResourceScope>,
-    K: Clone + std::fmt::Debug + serde::de::DeserializeOwned,
-{
+async fn await_object<K: Namespaced>(client: &Client, name: &str) -> K {
     let mut last = String::new();
     loop {
         match Api::default_namespaced(client.clone()).get(name).await {

@@ -28,8 +28,9 @@
 
   {{- if ne .role "api" -}}
     {{- $_ := set $config "server" (omit $config.server "tls_certificate" "tls_key") -}}
-    {{- /* So a change of pools restarts no agent. */ -}}
+    {{- /* So a change of pools or registries restarts no agent. */ -}}
     {{- $_ := unset $config "pool" -}}
+    {{- $_ := unset $config "images" -}}
     {{- range $config.tenant -}}
       {{- $_ := unset (set . "api_keys" list) "pools" -}}
     {{- end -}}

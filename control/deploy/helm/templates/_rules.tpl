@@ -25,6 +25,8 @@ api:
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [secrets], verbs: [get, create, update, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create, patch, delete]}
+  # To add no default memory limit where the namespace has its own.
+  - {apiGroups: [""], resources: [limitranges], verbs: [list, watch]}
   - apiGroups: [sandgate.internal]
     resources: [sandboxes]
     verbs: [get, list, watch, create, update, patch, delete]

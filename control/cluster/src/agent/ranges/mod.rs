@@ -18,7 +18,7 @@ use sources::{SOURCES, Source};
 use tokio::{sync::watch, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{apiserver::WATCH_SECONDS, cache::RETRY};
+use crate::{apiserver::WATCH_SECONDS, cache::Backoff};
 
 /// How often to ask again for a kind of object that the cluster does not serve.
 const UNSERVED_RETRY: Duration = Duration::from_secs(60);
@@ -69,10 +69,11 @@ impl Shared {
         let source = &SOURCES[place];
         let (api, config) = source.watch(client);
         let mut events = pin!(watcher::watcher(api, config.timeout(WATCH_SECONDS)));
-        let (mut listing, mut pause) = (Objects::new(), RETRY.0);
+        let mut listing = Objects::new();
+        let mut backoff = Backoff::new();
         while let Some(event) = events.next().await {
             if event.is_ok() && !matches!(event, Ok(Event::Init)) {
-                pause = RETRY.0;
+                backoff = Backoff::new();
             }
             match event {
                 Ok(Event::Init) => listing.clear(),
@@ -95,8 +96,7 @@ impl Shared {
                 }
                 Err(error) => {
                     tracing::warn!("cannot learn the addresses of {}: {error}", source.plural);
-                    sleep(pause).await;
-                    pause = RETRY.1.min(pause * 2);
+                    backoff.wait().await;
                 }
             }
         }

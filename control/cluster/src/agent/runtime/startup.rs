@@ -11,7 +11,7 @@ use sandgate_runtime::{
 use tokio::{task::spawn_blocking, time::sleep};
 
 use super::Pods;
-use crate::pod;
+use crate::pod::{self, Failure, PullError};
 
 /// For the watch to show a pod that an API replica has seen.
 const LONGEST_LAG: Duration = Duration::from_secs(30);
@@ -33,8 +33,9 @@ impl Pods {
                 None => return Err(Error::Unavailable("the sandbox's pod was deleted".into())),
                 Some(pod) => {
                     is_seen = true;
-                    if let Some((reason, message)) = pod::failure(&pod) {
-                        return Err(explain(&reason, message));
+                    if let Some(failure) = pod::failure(&pod) {
+                        failure.log(id);
+                        return Err(to_error(failure));
                     }
                     if pod::has_ended(&pod) {
                         return Err(Error::Unavailable("the pod's container has ended".into()));
@@ -83,47 +84,24 @@ fn is_running(pod: &Pod, stage: Stage) -> bool {
     state.is_some_and(|state| state.running.is_some())
 }
 
-/// The kubelet has one reason for every failed pull, so the registry's words must tell them apart.
-fn explain(reason: &str, message: String) -> Error {
-    // What is quoted, or has a slash, is a name or an address, and may say anything.
-    let unquoted = message.split('"').step_by(2).flat_map(str::split_whitespace);
-    let lower =
-        Vec::from_iter(unquoted.filter(|word| !word.contains('/'))).join(" ").to_lowercase();
-    let says = |words: &[&str]| words.iter().any(|word| lower.contains(word));
-    match reason {
-        "InvalidImageName" | "ErrImageNeverPull" => Error::UnknownImage(message),
-        "ErrImagePull" | "ImagePullBackOff" => {
-            if says(&["unauthorized", "authorization", "denied", "forbidden", "no basic auth"]) {
-                Error::ImageDenied(message)
-            } else if says(&["digest", "extract", "no match for platform", "unexpected commit"]) {
-                Error::BadImage(message)
-            } else if says(&["not found", "manifest unknown"]) {
-                Error::UnknownImage(message)
-            } else {
-                Error::Pull(message)
-            }
-        }
-        "CreateContainerError" | "ImageInspectError" => Error::BadImage(message),
-        "CreateContainerConfigError" | "RunContainerError" | "StartError"
-            if says(&["mount", "subpath"]) =>
+fn to_error(Failure { reason, message, pull, .. }: Failure) -> Error {
+    match (pull, reason.as_str()) {
+        (Some(PullError::Denied), _) => Error::ImageDenied(message),
+        (Some(PullError::BadImage), _) => Error::BadImage(message),
+        (Some(PullError::NotFound), _) => Error::UnknownImage(message),
+        (Some(PullError::Unreachable), _) => Error::Pull(message),
+        (None, "InvalidImageName" | "ErrImageNeverPull") => Error::UnknownImage(message),
+        (None, "CreateContainerError" | "ImageInspectError") => Error::BadImage(message),
+        (None, "CreateContainerConfigError" | "RunContainerError" | "StartError")
+            if is_about_a_mount(&message) =>
         {
             Error::BadMount(message)
         }
-        _ => Error::Unavailable(format!("{reason}: {message}")),
+        (None, _) => Error::Unavailable(format!("{reason}: {message}")),
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_image_s_name_does_not_decide_why_its_pull_failed() {
-        let name = "registry.example/extract:denied";
-        let of =
-            |cause| explain("ErrImagePull", format!("failed to pull {name:?}: {name}: {cause}"));
-        assert!(matches!(of("not found"), Error::UnknownImage(_)));
-        assert!(matches!(of("401 Unauthorized"), Error::ImageDenied(_)));
-        assert!(matches!(of("connection refused"), Error::Pull(_)));
-    }
+fn is_about_a_mount(message: &str) -> bool {
+    let text = pod::prose(message);
+    text.contains("mount") || text.contains("subpath")
 }

@@ -152,7 +152,11 @@ async fn pass_on(
 
 async fn overview(State(api): Shared, caller: Caller) -> Json<Overview> {
     let catalog = api.rulebook.catalog();
-    let problems = catalog.problems.iter().filter(|_| caller.sees(None)).map(ToString::to_string);
+    // The console polls this route, so it must make no request to the apiserver.
+    let problems = catalog.problems_for(api.fleet.cached()).into_iter().filter(|(record, _)| {
+        caller.sees(record.as_ref().and_then(|record| record.extras.tenant.as_deref()))
+    });
+    let problems = problems.map(|(_, problem)| problem);
     let pools = api.fleet.pools(caller.tenant());
     Json(Overview::new(&caller, "kubernetes", &catalog, pools, problems.collect()))
 }
