@@ -73,7 +73,11 @@ class Kubernetes(Platform):
 
     def start(self):
         if not self.release:
-            config = {"storage": self.node.defaults["storage"]}
+            registries = [self.registry.host, self.private_registry.host]
+            config = {
+                "storage": self.node.defaults["storage"],
+                "images": {"trusted_registries": registries},
+            }
             self.release = Release(self.cluster, merged({"config": config}, self.values))
             self.node.release = self.release
         self.node.start()

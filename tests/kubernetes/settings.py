@@ -9,5 +9,8 @@ VALUES = {
             {"name": "globex", "api_keys": [GLOBEX_KEY], "namespace": "globex"},
         ],
     },
-    "policies": {"sites": '[[allow]]\nhosts = ["allowed.example"]\n'},
+    "policies": {
+        "sites": '[[allow]]\nhosts = ["allowed.example"]\n',
+        "to-delete": '[[allow]]\nhosts = ["allowed.example"]\n',
+    },
 }

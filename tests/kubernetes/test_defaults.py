@@ -4,6 +4,7 @@ import pytest
 
 from conformance.checks import limits
 from kubernetes.manifests import Manifests
+from lab.cluster import path
 from lab.cluster_release import SANDBOXES
 from support import REQUEST, eventually
 
@@ -28,6 +29,26 @@ def test_pools_batches_and_claims_have_a_memory_limit_and_reserve_no_more(manife
     eventually(lambda: batches[1].pods)
     [pod] = batches[1].pods.values()
     assert pod["spec"]["containers"][0]["resources"]["limits"]["memory"] in ("5Gi", str(5 << 30))
+
+
+@pytest.fixture
+def limit_range(cluster):
+    bounds = {"min": {"memory": "32Mi"}, "max": {"memory": "1Gi"}, "default": {"memory": "512Mi"}}
+    bounds |= {"type": "Container", "defaultRequest": {"memory": "32Mi"}}
+    manifest = {"metadata": {"name": "memory"}, "spec": {"limits": [bounds]}}
+    cluster.api.post(path("limitranges", SANDBOXES), json=manifest).raise_for_status()
+    yield
+    cluster.api.delete(path("limitranges", SANDBOXES, "memory")).raise_for_status()
+
+
+def test_a_limit_range_s_default_comes_before_sandgate_s(limit_range, manifests, platform, api):
+    batch = manifests.batch("bounded").ready()
+    # With no pod waiting, the API makes this one from the pool's template.
+    manifests.pool("empty", 0).ready()
+    claim = api.post("/sandboxes", json={"extensions": {"poolRef": "empty"}}).raise_for_status()
+    for sandbox in [batch.members[0], claim.json()["id"]]:
+        resources = platform.node.pod(sandbox)["spec"]["containers"][0]["resources"]
+        assert resources == {"limits": {"memory": "512Mi"}, "requests": {"memory": "32Mi"}}
 
 
 def test_a_platform_decides_the_node(platform, api):

@@ -45,6 +45,28 @@ def test_an_image_that_one_tenant_pulled_is_of_no_use_to_another(platform, api):
         eventually(lambda: "Pull" in condition(pool.get(), "Ready").get("reason", ""), 60)
 
 
+def test_the_kubelet_s_pull_error_goes_only_to_the_log(platform, node, api):
+    missing, kubelet_s_words = f"{platform.registry.host}/missing:1", "failed to resolve reference"
+    reply = api.post("/sandboxes", json=REQUEST | {"image": {"uri": missing}})
+    assert reply.json()["code"] == "IMAGE_NOT_FOUND"
+    assert kubelet_s_words not in reply.text
+    assert kubelet_s_words in node.log.read_text()
+
+    with Manifests(platform) as manifests:
+        batch = manifests.batch("missing", template=manifests.template(image=missing))
+        assert "no such image" in batch.until(phase="Failed")["message"]
+        assert kubelet_s_words not in str(batch.get())
+
+
+def test_a_registry_at_a_closed_address_must_be_listed(platform, api):
+    listed = platform.registry.push("reachable:1", images.busybox())
+    unlisted = listed.replace("127.0.0.1", "localhost")
+    reply = api.post("/sandboxes", json=REQUEST | {"image": {"uri": unlisted}})
+    assert (reply.status_code, reply.json()["code"]) == (502, "IMAGE_PULL_FAILED")
+    assert "trusted_registries" in reply.text
+    assert api.post("/sandboxes", json=REQUEST | {"image": {"uri": listed}}).is_success
+
+
 @pytest.fixture
 def unschedulable(cluster, node):
     """Pods wait until the function that this returns is called."""

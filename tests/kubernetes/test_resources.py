@@ -85,6 +85,20 @@ def test_a_policy_file_of_the_chart_changes_with_no_restart(cluster, release, no
     assert cluster.pid(release.pods("agent", node.worker)[0]) == cluster.pid(agent)
 
 
+def test_the_overview_reports_a_deleted_policy_file(cluster, release, sandboxes, api):
+    def problems(**headers):
+        return api.get("/overview", headers=headers).json()["policyProblems"]
+
+    sandbox = sandboxes.create(default=None, extensions={"sandgate.policy": "to-delete"})
+    assert problems() == []
+    cluster.patch("configmaps", NAMESPACE, "sandgate-policies", {"data": {"to-delete.toml": None}})
+    touch = {"metadata": {"annotations": {"lab/touched": sandbox.id}}}
+    for replica in release.pods("api"):
+        cluster.patch("pods", NAMESPACE, replica["metadata"]["name"], touch)
+    eventually(lambda: "to-delete" in str(problems()), 150)
+    assert problems(**{"OPEN-SANDBOX-API-KEY": ACME_KEY}) == []
+
+
 def test_each_tenant_has_a_namespace_and_sees_no_other(platform, cluster, api):
     pvc = {"claimName": "data", "deleteOnSandboxTermination": True}
     request = REQUEST | {"image": {"uri": platform.image}}
