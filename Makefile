@@ -24,7 +24,7 @@ KUBERNETES_PACKAGES := kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernete
 
 # Runs a command as root in the lab's namespaces, against the binary of cargo profile $(1).
 lab = $(SUDO) env PATH="$(PATH)" PYTHONDONTWRITEBYTECODE=1 PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/bench" \
-	SANDGATE_KUBERNETES="$(KUBERNETES)" SANDGATE="$(TARGET)/$(1)/sandgate" "$(VENV)/bin/python" -m lab
+	SANDGATE_KUBERNETES="$(KUBERNETES)" SANDGATE="$(TARGET)/$(1)/sandgate" "$(VENV)/bin/python" -m harness.lab
 pytest = $(call lab,debug) "$(VENV)/bin/pytest" -q tests
 USUAL := 'not slow and not kubernetes and not code_server'
 
@@ -77,12 +77,12 @@ lint: toolchain python
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	"$(VENV)/bin/ruff" check
 	"$(VENV)/bin/ruff" format --check tests bench docs/examples
-	"$(VENV)/bin/mypy" --strict --python-version 3.11 tests/lab bench/harness
+	"$(VENV)/bin/mypy" --strict --python-version 3.11 tests/harness/lab bench/benchmarks
 
 bench: build python kubernetes
 	@.ci/install $(RUN_PACKAGES) $(IMAGE_PACKAGES) $(BENCH_PACKAGES)
 	cargo build --locked --release --package sandgate-policies --example decide
-	$(call lab,release) "$(VENV)/bin/python" -m harness --json "$(TARGET)/bench.json" $(ARGS)
+	$(call lab,release) "$(VENV)/bin/python" -m benchmarks --json "$(TARGET)/bench.json" $(ARGS)
 
 fuzz: toolchain
 	tests/fuzz/run $(ARGS)

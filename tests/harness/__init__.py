@@ -1,0 +1,1 @@
+"""What the suites share: the lab, mock servers, fixtures and helpers. It holds no tests."""

@@ -1,0 +1,113 @@
+"""A pod's traffic, in both directions, on a bridge and on a routed CNI."""
+
+import socket
+
+import pytest
+
+from harness.chart_values import SERVICE, SERVICE_ADDRESS
+from harness.checks import serve
+from harness.lab.cluster import core
+from harness.lab.cluster_control import APISERVER_SERVICE
+from harness.lab.node import GATEWAY
+from harness.lab.world import ECHO_PORT, OTHER, SITE
+from harness.observe import capture
+from harness.sandboxes import allow
+from harness.sockets import client, echoes
+from harness.vault import BEARER, bind, received
+from harness.wait import eventually
+
+
+@pytest.fixture(scope="module")
+def shop(shared_platform, world):
+    """An ordinary pod behind a Service, and a function that runs a command in it."""
+    cluster, command = shared_platform.cluster, "echo -n for sale >/tmp/index.html; httpd -fh /tmp"
+    container = {"name": "web", "image": shared_platform.image, "command": ["sh", "-c", command]}
+    pod = core("Pod", "shop", "web", spec={"containers": [container]})
+    pod["metadata"]["labels"] = {"app": "web"}
+    pod["spec"]["terminationGracePeriodSeconds"] = 1
+    service = {"clusterIP": SERVICE_ADDRESS, "selector": {"app": "web"}, "ports": [{"port": 80}]}
+    cluster.apply(core("Namespace", "", "shop"), core("Service", "shop", "web", spec=service))
+    cluster.wait("an account", lambda: cluster.get("serviceaccounts", "shop", "default"))
+    cluster.apply(pod)
+    world.zone.add(SERVICE, "A", service["clusterIP"])
+    cluster.kubectl(
+        "wait", "--for=condition=Ready", "--timeout=120s", "--namespace=shop", "pod/web"
+    )
+
+    def run(command):
+        argv = ["exec", "--namespace=shop", "web", "--", "sh", "-c", f"{command}; echo $?"]
+        return cluster.kubectl(*argv).strip()
+
+    eventually(lambda: run("curl -s --max-time 2 web.shop") == "for sale0", 60)
+    yield run
+    cluster.kubectl("delete", "pod", "--namespace=shop", "web", "--wait=false")
+
+
+def test_every_lane_works_and_nothing_else_gets_out(either_node, create_on, origin):
+    sandbox = create_on(either_node, allow("allowed.example"), allow(origin.name))
+    for url in [
+        "http://allowed.example",
+        "https://allowed.example",
+        "https://allowed.example:8443",
+    ]:
+        assert sandbox.fetch(f"-4 {url}")["client"] == either_node.address
+    assert received(bind(sandbox, origin), origin).authorization == BEARER
+    with capture(either_node) as reached:
+        assert "resolve" in sandbox.curl_fails("https://denied.example")
+        for port in [80, 443, ECHO_PORT]:
+            assert sandbox.is_refused(OTHER, port)
+        assert sandbox.is_refused(OTHER, ECHO_PORT, socket.SOCK_DGRAM)
+    assert OTHER not in reached
+
+    stream = sandbox.connect(SITE, ECHO_PORT)
+    assert echoes(stream)
+    sandbox.sdk.delete_egress_rules(["allowed.example", origin.name])
+    with pytest.raises(ConnectionError):
+        echoes(stream)
+
+
+def test_a_pod_hears_the_gateway_but_no_other_pod_and_no_node(either_node, create_on, node, shop):
+    sandbox = create_on(either_node, default="allow")
+    serve(sandbox, "hello")
+    assert client().get(f"http://{GATEWAY}/{sandbox.id}/8000/").text == "hello"
+
+    eventually(lambda: "podIPs" in either_node.pod(sandbox.id)["status"], 60)
+    addresses = [item["ip"] for item in either_node.pod(sandbox.id)["status"]["podIPs"]]
+    sandbox.output("httpd -vv -f -p 8001 -h /tmp/site >/tmp/heard 2>&1 &")
+    eventually(lambda: sandbox.run("curl -s 127.0.0.1:8001/own")[0] == 0)
+    for address in addresses:
+        host = f"[{address}]" if ":" in address else address
+        assert shop(f"curl -s --max-time 1 {host}:8001/stranger") in ("7", "28")
+        for source in {node, either_node}:
+            for port in [8001, 44772]:
+                with source.namespace.entered(), pytest.raises(OSError):
+                    socket.create_connection((address, port), 0.3)
+    heard = sandbox.output("cat /tmp/heard")
+    assert ("/own" in heard, "/stranger" in heard) == (True, False)
+
+
+def test_default_allow_reaches_nothing_of_the_cluster(either_node, create_on, node, release, shop):
+    sandbox = create_on(either_node, default="allow")
+    assert sandbox.fetch("https://example.com")["server"] == SITE
+    for address, port in [
+        (APISERVER_SERVICE, 443),
+        (SERVICE_ADDRESS, 80),
+        (node.address, 10250),
+        (either_node.address, 10250),
+        (either_node.address, 28893),
+        (release.pods("api")[0]["status"]["podIP"], 8080),
+        (node.pod("web")["status"]["podIP"], 80),
+    ]:
+        sandbox.curl_fails(f"-k {'https' if port in (443, 10250) else 'http'}://{address}:{port}")
+    sandbox.curl_fails(SERVICE)
+
+
+def test_a_service_is_found_through_the_search_domains(either_node, create_on, shop, world):
+    rules = map(allow, [SERVICE, SERVICE_ADDRESS, "allowed.example"])
+    sandbox = create_on(either_node, *rules)
+    asked = len(world.zone.queries)
+    for name in [SERVICE, "web.shop.svc", "web.shop"]:
+        assert sandbox.output(f"curl -fsS --max-time 10 {name}") == "for sale"
+    assert sandbox.fetch("https://allowed.example")["path"] == "/"
+    assert "resolve" in sandbox.curl_fails("till.shop")
+    assert set(world.zone.queries[asked:]) <= {SERVICE, "allowed.example"}
