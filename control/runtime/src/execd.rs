@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::Init;
+use crate::model::Init;
 
 pub(crate) const DIR: &str = "/opt/sandgate";
 /// Where it is mounted in a sandbox.
@@ -17,15 +17,15 @@ static PACKED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/execd.zst"));
 
 /// Writes it into `dir`, and returns its path. Running sandboxes keep the one that they have.
 pub(crate) fn install(dir: &Path) -> io::Result<PathBuf> {
-    let (draft, path) = (dir.join("execd.new"), dir.join("execd"));
+    let (temp_path, path) = (dir.join("execd.new"), dir.join("execd"));
     let program = zstd::decode_all(PACKED)?;
     // Left alone if it can be, so that all sandboxes share its pages.
     if fs::read(&path).is_ok_and(|installed| installed == program) {
         return Ok(path);
     }
-    fs::write(&draft, program)?;
-    fs::set_permissions(&draft, Permissions::from_mode(0o555))?;
-    fs::rename(draft, &path)?;
+    fs::write(&temp_path, program)?;
+    fs::set_permissions(&temp_path, Permissions::from_mode(0o555))?;
+    fs::rename(temp_path, &path)?;
     Ok(path)
 }
 

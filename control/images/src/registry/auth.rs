@@ -6,7 +6,7 @@ use http_auth::{ChallengeParser, ChallengeRef};
 use serde::Deserialize;
 use url::Url;
 
-use super::failure::Failure;
+use super::error::TransportError;
 
 #[derive(Clone)]
 pub struct Credentials {
@@ -22,7 +22,10 @@ impl Credentials {
 }
 
 /// Where to get a token for pulling from `repository`. `None` if no challenge asks for one.
-pub(super) fn token_url(headers: &HeaderMap, repository: &str) -> Result<Option<Url>, Failure> {
+pub(super) fn token_url(
+    headers: &HeaderMap,
+    repository: &str,
+) -> Result<Option<Url>, TransportError> {
     let values = headers.get_all(header::WWW_AUTHENTICATE).iter().flat_map(HeaderValue::to_str);
     let mut bearers = (values.flat_map(ChallengeParser::new).flatten())
         .filter(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"));
@@ -30,7 +33,7 @@ pub(super) fn token_url(headers: &HeaderMap, repository: &str) -> Result<Option<
     else {
         return Ok(None);
     };
-    let mut url = Url::parse(&realm).map_err(|_| Failure::BadUrl)?;
+    let mut url = Url::parse(&realm).map_err(|_| TransportError::BadUrl)?;
     url.query_pairs_mut()
         .append_pair("scope", &format!("repository:{repository}:pull"))
         .extend_pairs(parameter(&challenge, "service").map(|service| ("service", service)));
@@ -38,15 +41,15 @@ pub(super) fn token_url(headers: &HeaderMap, repository: &str) -> Result<Option<
 }
 
 /// The `Authorization` that a token service's reply grants.
-pub(super) fn bearer(json: &[u8]) -> Result<HeaderValue, Failure> {
+pub(super) fn bearer(json: &[u8]) -> Result<HeaderValue, TransportError> {
     #[derive(Deserialize)]
     struct Grant {
         token: Option<String>,
         access_token: Option<String>,
     }
-    let grant: Grant = serde_json::from_slice(json).map_err(|_| Failure::NoToken)?;
+    let grant: Grant = serde_json::from_slice(json).map_err(|_| TransportError::NoToken)?;
     let token = grant.token.into_iter().chain(grant.access_token).find(|it| !it.is_empty());
-    token.and_then(|token| sensitive(format!("Bearer {token}"))).ok_or(Failure::NoToken)
+    token.and_then(|token| sensitive(format!("Bearer {token}"))).ok_or(TransportError::NoToken)
 }
 
 fn parameter(challenge: &ChallengeRef, name: &str) -> Option<String> {

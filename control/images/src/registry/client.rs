@@ -10,12 +10,12 @@ use hyper_util::{client::legacy, rt::TokioExecutor};
 use tokio::time::timeout;
 use url::{Position, Url};
 
-use super::{connector::Connector, failure::Failure};
+use super::{connector::Connector, error::TransportError};
 
 const MAX_REDIRECTS: usize = 10;
 /// A server may close a pooled connection just as a request goes out on it.
 const MAX_RETRIES: usize = 2;
-const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 const USER_AGENT: &str = concat!("sandgate/", env!("CARGO_PKG_VERSION"));
 
 pub(super) struct Client {
@@ -26,7 +26,7 @@ pub(super) struct Client {
 pub(super) struct Reply {
     pub response: Response<Incoming>,
     /// A redirect led to another scheme, host or port.
-    pub is_from_elsewhere: bool,
+    pub is_cross_origin: bool,
 }
 
 impl Client {
@@ -41,20 +41,20 @@ impl Client {
         first: &Url,
         accept: &str,
         authorization: Option<&HeaderValue>,
-    ) -> Result<Reply, Failure> {
-        let (mut url, mut is_from_elsewhere) = (first.clone(), false);
+    ) -> Result<Reply, TransportError> {
+        let (mut url, mut is_cross_origin) = (first.clone(), false);
         for _ in 0..=MAX_REDIRECTS {
-            is_from_elsewhere |= url.origin() != first.origin();
-            let authorization = authorization.filter(|_| !is_from_elsewhere);
+            is_cross_origin |= url.origin() != first.origin();
+            let authorization = authorization.filter(|_| !is_cross_origin);
             let response = self.send(&url, accept, authorization).await?;
             let location = response.headers().get(header::LOCATION);
             let Some(location) = location.filter(|_| response.status().is_redirection()) else {
-                return Ok(Reply { response, is_from_elsewhere });
+                return Ok(Reply { response, is_cross_origin });
             };
             let next = str::from_utf8(location.as_bytes()).ok().and_then(|it| url.join(it).ok());
-            url = next.ok_or(Failure::BadUrl)?;
+            url = next.ok_or(TransportError::BadUrl)?;
         }
-        Err(Failure::TooManyRedirects(MAX_REDIRECTS))
+        Err(TransportError::TooManyRedirects(MAX_REDIRECTS))
     }
 
     async fn send(
@@ -62,12 +62,12 @@ impl Client {
         url: &Url,
         accept: &str,
         authorization: Option<&HeaderValue>,
-    ) -> Result<Response<Incoming>, Failure> {
-        let scheme @ ("http" | "https") = url.scheme() else { return Err(Failure::BadUrl) };
+    ) -> Result<Response<Incoming>, TransportError> {
+        let scheme @ ("http" | "https") = url.scheme() else { return Err(TransportError::BadUrl) };
         let uri = format!("{scheme}://{}", &url[Position::BeforeHost..Position::AfterQuery]);
         let request =
             Request::get(uri).header(header::USER_AGENT, USER_AGENT).header(header::ACCEPT, accept);
-        let mut request = request.body(Empty::new()).map_err(|_| Failure::BadUrl)?;
+        let mut request = request.body(Empty::new()).map_err(|_| TransportError::BadUrl)?;
         if let Some(value) = authorization {
             request.headers_mut().insert(header::AUTHORIZATION, value.clone());
         }
@@ -76,19 +76,22 @@ impl Client {
         }
         let mut retries = 0;
         loop {
-            let sent = timeout(SILENCE_TIMEOUT, self.pool.request(request.clone())).await;
-            match sent.map_err(|_| Failure::TimedOut)? {
+            let sent = timeout(READ_TIMEOUT, self.pool.request(request.clone())).await;
+            match sent.map_err(|_| TransportError::TimedOut)? {
                 Err(error) if !error.is_connect() && retries < MAX_RETRIES => retries += 1,
-                sent => return sent.map_err(|error| Failure::of(&error)),
+                sent => return sent.map_err(|error| TransportError::of(&error)),
             }
         }
     }
 }
 
-pub(super) fn chunks(body: Incoming) -> impl Stream<Item = Result<Bytes, Failure>> + Send + Unpin {
+pub(super) fn chunks(
+    body: Incoming,
+) -> impl Stream<Item = Result<Bytes, TransportError>> + Send + Unpin {
     let chunks = stream::try_unfold(body.into_data_stream(), |mut body| async move {
-        let next = timeout(SILENCE_TIMEOUT, body.next()).await.map_err(|_| Failure::TimedOut)?;
-        let chunk = next.transpose().map_err(|error| Failure::of(&error))?;
+        let next =
+            timeout(READ_TIMEOUT, body.next()).await.map_err(|_| TransportError::TimedOut)?;
+        let chunk = next.transpose().map_err(|error| TransportError::of(&error))?;
         Ok(chunk.map(|chunk| (chunk, body)))
     });
     Box::pin(chunks)

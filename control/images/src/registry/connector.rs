@@ -32,7 +32,7 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 use tower::{Service, ServiceExt, service_fn};
 
-use super::failure::Failure;
+use super::error::TransportError;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -84,9 +84,9 @@ impl Connector {
         is_https(uri) || self.guard.is_some()
     }
 
-    async fn connect(&self, uri: Uri) -> Result<Stream, Failure> {
+    async fn connect(&self, uri: Uri) -> Result<Stream, TransportError> {
         let io = match self.proxies.intercept(&uri) {
-            None => dial(&uri, self.judged_addresses(&uri).await?).await?,
+            None => dial(&uri, self.allowed_addresses(&uri).await?).await?,
             Some(proxy) if !self.needs_tunnel(&uri) => {
                 return Ok(Stream { io: self.dial_proxy(proxy.uri()).await?, is_proxy: true });
             }
@@ -96,11 +96,11 @@ impl Connector {
         Ok(Stream { io: self.secure(&uri, io).await?, is_proxy: false })
     }
 
-    async fn judged_addresses(&self, uri: &Uri) -> Result<Vec<SocketAddr>, Failure> {
+    async fn allowed_addresses(&self, uri: &Uri) -> Result<Vec<SocketAddr>, TransportError> {
         let addresses = resolve(uri).await?;
         match &self.guard {
             Some(node) if addresses.iter().any(|it| node.is_closed(it.ip())) => {
-                Err(Failure::Closed)
+                Err(TransportError::Closed)
             }
             _ => Ok(addresses),
         }
@@ -111,55 +111,56 @@ impl Connector {
         &self,
         proxy: &Intercept,
         uri: &Uri,
-    ) -> Result<Box<dyn Io>, Failure> {
-        let addresses = match self.judged_addresses(uri).await {
-            Err(Failure::Unresolved) => Vec::new(),
-            judged => judged?,
+    ) -> Result<Box<dyn Io>, TransportError> {
+        let addresses = match self.allowed_addresses(uri).await {
+            Err(TransportError::Unresolved) => Vec::new(),
+            allowed => allowed?,
         };
         for address in addresses {
-            let target = address.to_string().parse().map_err(|_| Failure::BadUrl)?;
+            let target = address.to_string().parse().map_err(|_| TransportError::BadUrl)?;
             match self.tunnel(proxy, target).await {
-                Err(Failure::ProxyRefused) => {}
+                Err(TransportError::ProxyRefused) => {}
                 outcome => return outcome,
             }
         }
-        Err(Failure::ProxyNeedsName)
+        Err(TransportError::ProxyNeedsName)
     }
 
-    async fn tunnel(&self, proxy: &Intercept, target: Uri) -> Result<Box<dyn Io>, Failure> {
+    async fn tunnel(&self, proxy: &Intercept, target: Uri) -> Result<Box<dyn Io>, TransportError> {
         let mut io = Some(self.dial_proxy(proxy.uri()).await?);
         let dialled = service_fn(move |_: Uri| {
-            ready(io.take().map(TokioIo::new).ok_or(Failure::ProxyUnreachable))
+            ready(io.take().map(TokioIo::new).ok_or(TransportError::ProxyUnreachable))
         });
         let mut tunnel = Tunnel::new(proxy.uri().clone(), dialled);
         if let Some(authorization) = proxy.basic_auth() {
             tunnel = tunnel.with_auth(authorization.clone());
         }
-        Ok(tunnel.call(target).await.map_err(|_| Failure::ProxyRefused)?.into_inner())
+        Ok(tunnel.call(target).await.map_err(|_| TransportError::ProxyRefused)?.into_inner())
     }
 
     /// The operator chose the proxy, so its address is not judged.
-    async fn dial_proxy(&self, proxy: &Uri) -> Result<Box<dyn Io>, Failure> {
+    async fn dial_proxy(&self, proxy: &Uri) -> Result<Box<dyn Io>, TransportError> {
         let dialled = async { self.secure(proxy, dial(proxy, resolve(proxy).await?).await?).await };
-        dialled.await.map_err(|_| Failure::ProxyUnreachable)
+        dialled.await.map_err(|_| TransportError::ProxyUnreachable)
     }
 
     /// Starts TLS if the scheme asks for it.
-    async fn secure(&self, uri: &Uri, io: Box<dyn Io>) -> Result<Box<dyn Io>, Failure> {
+    async fn secure(&self, uri: &Uri, io: Box<dyn Io>) -> Result<Box<dyn Io>, TransportError> {
         if !is_https(uri) {
             return Ok(io);
         }
-        let name = ServerName::try_from(host(uri).to_owned()).map_err(|_| Failure::BadUrl)?;
-        Ok(Box::new(self.tls.connect(name, io).await.map_err(|error| Failure::of(&error))?))
+        let name =
+            ServerName::try_from(host(uri).to_owned()).map_err(|_| TransportError::BadUrl)?;
+        Ok(Box::new(self.tls.connect(name, io).await.map_err(|error| TransportError::of(&error))?))
     }
 }
 
 impl Service<Uri> for Connector {
     type Response = TokioIo<Stream>;
-    type Error = Failure;
-    type Future = BoxFuture<'static, Result<Self::Response, Failure>>;
+    type Error = TransportError;
+    type Future = BoxFuture<'static, Result<Self::Response, TransportError>>;
 
-    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Failure>> {
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), TransportError>> {
         Poll::Ready(Ok(()))
     }
 
@@ -167,24 +168,25 @@ impl Service<Uri> for Connector {
         let this = self.clone();
         Box::pin(async move {
             let connected = timeout(2 * CONNECT_TIMEOUT, this.connect(uri)).await;
-            connected.map_err(|_| Failure::TimedOut)?.map(TokioIo::new)
+            connected.map_err(|_| TransportError::TimedOut)?.map(TokioIo::new)
         })
     }
 }
 
-async fn resolve(uri: &Uri) -> Result<Vec<SocketAddr>, Failure> {
+async fn resolve(uri: &Uri) -> Result<Vec<SocketAddr>, TransportError> {
     let port = uri.port_u16().unwrap_or(if is_https(uri) { 443 } else { 80 });
-    Ok(lookup_host((host(uri), port)).await.map_err(|_| Failure::Unresolved)?.collect())
+    Ok(lookup_host((host(uri), port)).await.map_err(|_| TransportError::Unresolved)?.collect())
 }
 
 /// Connects to one of `addresses`, with no second lookup.
-async fn dial(uri: &Uri, addresses: Vec<SocketAddr>) -> Result<Box<dyn Io>, Failure> {
+async fn dial(uri: &Uri, addresses: Vec<SocketAddr>) -> Result<Box<dyn Io>, TransportError> {
     let resolved = move |_: dns::Name| ready(io::Result::Ok(addresses.clone().into_iter()));
     let mut connector = HttpConnector::new_with_resolver(service_fn(resolved));
     connector.enforce_http(false);
     connector.set_nodelay(true);
     connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    let stream = connector.oneshot(uri.clone()).await.map_err(|error| Failure::of(&error))?;
+    let stream =
+        connector.oneshot(uri.clone()).await.map_err(|error| TransportError::of(&error))?;
     Ok(Box::new(stream.into_inner()))
 }
 

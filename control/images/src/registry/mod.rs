@@ -4,7 +4,7 @@
 mod auth;
 mod client;
 mod connector;
-mod failure;
+mod error;
 
 use std::{
     io::{self, Read},
@@ -15,7 +15,7 @@ use std::{
 pub use auth::Credentials;
 use client::{Client, Reply};
 use connector::Connector;
-use failure::Failure;
+use error::TransportError;
 use futures_util::TryStreamExt;
 use http::{HeaderValue, StatusCode, header};
 use hyper::body::{Body, Incoming};
@@ -29,13 +29,15 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use url::Url;
 
 use crate::{
-    Caller, Error, Name, Settings,
-    budget::Budget,
-    digest::Digest,
-    manifest::{
-        self, Config, Descriptor, Document, MAX_DOCUMENT_BYTES, MAX_INDEXES, Manifest, Step,
+    blocking::unblock,
+    model::{
+        Caller, Error, Name, Settings,
+        digest::Digest,
+        manifest::{
+            self, Config, Descriptor, Document, MAX_DOCUMENT_BYTES, MAX_INDEXES, Manifest, Step,
+        },
     },
-    unblock,
+    unpack::budget::Budget,
 };
 
 const MANIFEST_TYPES: [&str; 4] = [
@@ -59,13 +61,13 @@ pub(crate) struct Registry {
 }
 
 /// What a registry says of an image, for this node's platform.
-pub(crate) struct Remote {
+pub(crate) struct RemoteImage {
     pub manifest_digest: Digest,
     pub manifest: Manifest,
     pub config: Config,
 }
 
-impl Remote {
+impl RemoteImage {
     /// Each blob with the digest that it has uncompressed, the lowest first.
     pub(crate) fn layers(&self) -> Vec<(Descriptor, Digest)> {
         self.manifest.layers.iter().cloned().zip(self.config.diff_ids().to_vec()).collect()
@@ -90,21 +92,21 @@ impl Registry {
             credentials,
             authorization: Mutex::default(),
         };
-        let mut greeting = registry.get("", ANY_TYPE).await;
-        if greeting.as_ref().is_err_and(|failure| failure.suggests_plain_http())
+        let mut version_check = registry.get("", ANY_TYPE).await;
+        if version_check.as_ref().is_err_and(|error| error.suggests_plain_http())
             && !is_insecure
             && (may_fall_back || name.is_on_loopback())
         {
             registry.scheme = "http";
-            greeting = registry.get("", ANY_TYPE).await;
+            version_check = registry.get("", ANY_TYPE).await;
         }
-        registry.authenticate(greeting.map_err(|failure| registry.failed(failure))?).await?;
+        registry.authenticate(version_check.map_err(|error| registry.failed(error))?).await?;
         Ok(registry)
     }
 
     /// Fetches the manifest and the configuration. An image is refused here if even its compressed
     /// layers would not fit `budget`.
-    pub(crate) async fn describe(&self, budget: &Budget) -> Result<Remote, Error> {
+    pub(crate) async fn describe(&self, budget: &Budget) -> Result<RemoteImage, Error> {
         let (manifest_digest, manifest) = self.manifest().await?;
         budget.expect(manifest.layers.iter().fold(0, |sum, it| it.size.saturating_add(sum)))?;
         let json = async {
@@ -114,7 +116,7 @@ impl Registry {
         };
         let json = json.await.map_err(|error| error.within("its configuration"))?;
         let config = Config::parse(&json, manifest.layers.len())?;
-        Ok(Remote { manifest_digest, manifest, config })
+        Ok(RemoteImage { manifest_digest, manifest, config })
     }
 
     /// A blob is always asked of the registry, and never of the `urls` of a manifest.
@@ -137,10 +139,10 @@ impl Registry {
         let noted = broken.clone();
         let chunks = client::chunks(self.open_blob(blob).await?)
             .inspect_ok(move |chunk| progress(chunk.len() as u64))
-            .map_err(move |failure| io::Error::other(*noted.get_or_init(|| failure)));
+            .map_err(move |error| io::Error::other(*noted.get_or_init(|| error)));
         let mut bytes = SyncIoBridge::new(StreamReader::new(chunks)).take(blob.size);
         let consumed = unblock(move || consume(&mut bytes)).await;
-        broken.get().map_or(consumed, |failure| Err(self.failed(*failure)))
+        broken.get().map_or(consumed, |error| Err(self.failed(*error)))
     }
 
     async fn manifest(&self) -> Result<(Digest, Manifest), Error> {
@@ -166,7 +168,7 @@ impl Registry {
 
     async fn fetch(&self, kind: &str, wanted: &str, accept: &str) -> Result<Incoming, Error> {
         let path = format!("{}/{kind}/{wanted}", self.name.0.repository());
-        let failed = |failure| self.failed(failure);
+        let failed = |error| self.failed(error);
         let mut reply = self.get(&path, accept).await.map_err(failed)?;
         // A token can expire during a long pull.
         if reply.response.status() == StatusCode::UNAUTHORIZED {
@@ -180,9 +182,9 @@ impl Registry {
     }
 
     /// `path` follows `/v2/`.
-    async fn get(&self, path: &str, accept: &str) -> Result<Reply, Failure> {
+    async fn get(&self, path: &str, accept: &str) -> Result<Reply, TransportError> {
         let url = format!("{}://{}/v2/{path}", self.scheme, self.name.0.resolve_registry());
-        let url = Url::parse(&url).map_err(|_| Failure::BadUrl)?;
+        let url = Url::parse(&url).map_err(|_| TransportError::BadUrl)?;
         let authorization = self.authorization.lock().clone();
         self.client.get(&url, accept, authorization.as_ref()).await
     }
@@ -190,10 +192,10 @@ impl Registry {
     /// Answers the challenge in `reply`, if it has one and is the registry's own.
     async fn authenticate(&self, reply: Reply) -> Result<(), Error> {
         let headers = reply.response.into_parts().0.headers;
-        if reply.is_from_elsewhere || !headers.contains_key(header::WWW_AUTHENTICATE) {
+        if reply.is_cross_origin || !headers.contains_key(header::WWW_AUTHENTICATE) {
             return Ok(());
         }
-        let failed = |failure| self.failed(failure);
+        let failed = |error| self.failed(error);
         let mut authorization = self.credentials.as_ref().and_then(Credentials::basic);
         if let Some(url) = auth::token_url(&headers, self.name.0.repository()).map_err(failed)? {
             let granted = self.client.get(&url, ANY_TYPE, authorization.as_ref()).await;
@@ -225,11 +227,11 @@ impl Registry {
             }
             Ok(whole)
         };
-        timeout(BODY_TIMEOUT, read).await.map_err(|_| self.failed(Failure::TimedOut))?
+        timeout(BODY_TIMEOUT, read).await.map_err(|_| self.failed(TransportError::TimedOut))?
     }
 
-    fn failed(&self, failure: Failure) -> Error {
-        Error::Unreachable(format!("cannot pull {} from its registry: {failure}", self.name))
+    fn failed(&self, error: TransportError) -> Error {
+        Error::Unreachable(format!("cannot pull {} from its registry: {error}", self.name))
     }
 
     /// Only the status is used. The body of a refusal is never read.

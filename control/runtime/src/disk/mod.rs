@@ -3,7 +3,7 @@
 //! Measuring a sandbox is costly, so only the free space of the file system is watched. A sandbox
 //! is measured again once that has moved by as much as the sandbox had left.
 
-mod gauge;
+mod free_space;
 pub(crate) mod usage;
 
 use std::{
@@ -14,25 +14,25 @@ use std::{
 };
 
 use async_trait::async_trait;
-pub(crate) use gauge::Gauge;
+pub(crate) use free_space::FreeSpace;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use crate::{Cause, Exit};
+use crate::model::{Cause, Exit};
 
 const INTERVAL: Duration = Duration::from_secs(1);
-const MEASURED_AT_ONCE: usize = 16;
+const MAX_CONCURRENT_MEASUREMENTS: usize = 16;
 /// Every sandbox that a start finds is due. They sit out so many intervals, or would slow it.
-const REST_WHEN_FOUND: u8 = 2;
+const RECOVERY_DELAY_INTERVALS: u8 = 2;
 /// One whose files defy this many measurements in a row counts as past its quota.
-const MAX_DEFIED: u8 = 3;
+const MAX_FAILED_MEASUREMENTS: u8 = 3;
 /// One that is close to its quota is left alone until the disk has moved by this part of it.
-const SLACK: u64 = 64;
+const MIN_CREDIT_DIVISOR: u64 = 64;
 
 #[async_trait]
-pub(crate) trait Occupant: Send + Sync + 'static {
-    /// In bytes. Counting may stop past `most`. `InvalidData` means that its files are the cause.
-    async fn usage(&self, most: u64) -> io::Result<u64>;
+pub(crate) trait QuotaTarget: Send + Sync + 'static {
+    /// In bytes. Counting may stop past `max_bytes`. `InvalidData` means that its files are the cause.
+    async fn usage(&self, max_bytes: u64) -> io::Result<u64>;
 
     async fn kill(&self) -> io::Result<()>;
 }
@@ -45,32 +45,32 @@ pub(crate) struct Quota {
 }
 
 struct Account {
-    occupant: Arc<dyn Occupant>,
+    quota_target: Arc<dyn QuotaTarget>,
     /// How far free space may move before it is measured.
     credit: u64,
     /// While it is being measured: how far free space has moved since that began.
-    unseen: Option<u64>,
-    rest: u8,
-    defied: u8,
+    change_during_measurement: Option<u64>,
+    delay: u8,
+    failures: u8,
     is_exceeded: bool,
 }
 
 impl Quota {
-    pub(crate) fn start(bytes: Option<u64>, gauge: Option<Gauge>) -> Arc<Self> {
-        let Some((bytes, gauge)) = bytes.zip(gauge) else { return Arc::default() };
+    pub(crate) fn start(bytes: Option<u64>, free_space: Option<FreeSpace>) -> Arc<Self> {
+        let Some((bytes, free_space)) = bytes.zip(free_space) else { return Arc::default() };
         let quota = Arc::new(Self { bytes: Some(bytes), ..Self::default() });
-        tokio::spawn(Self::enforce(Arc::downgrade(&quota), bytes, gauge));
+        tokio::spawn(Self::enforce(Arc::downgrade(&quota), bytes, free_space));
         quota
     }
 
     /// For a sandbox that has written nothing yet.
-    pub(crate) fn watch_new(&self, id: &str, occupant: impl Occupant) {
-        self.watch(id, Arc::new(occupant), self.bytes.unwrap_or(0), 0);
+    pub(crate) fn watch_new(&self, id: &str, quota_target: impl QuotaTarget) {
+        self.watch(id, Arc::new(quota_target), self.bytes.unwrap_or(0), 0);
     }
 
     /// For one that ran while nobody was watching.
-    pub(crate) fn watch_found(&self, id: &str, occupant: impl Occupant) {
-        self.watch(id, Arc::new(occupant), 0, REST_WHEN_FOUND);
+    pub(crate) fn watch_found(&self, id: &str, quota_target: impl QuotaTarget) {
+        self.watch(id, Arc::new(quota_target), 0, RECOVERY_DELAY_INTERVALS);
     }
 
     pub(crate) fn forget(&self, id: &str) {
@@ -85,58 +85,66 @@ impl Quota {
         }
     }
 
-    fn watch(&self, id: &str, occupant: Arc<dyn Occupant>, credit: u64, rest: u8) {
+    fn watch(&self, id: &str, quota_target: Arc<dyn QuotaTarget>, credit: u64, delay: u8) {
         if self.bytes.is_some() {
-            let account =
-                Account { occupant, credit, unseen: None, rest, defied: 0, is_exceeded: false };
+            let account = Account {
+                quota_target,
+                credit,
+                change_during_measurement: None,
+                delay,
+                failures: 0,
+                is_exceeded: false,
+            };
             self.accounts.lock().insert(id.to_owned(), account);
         }
     }
 
-    async fn enforce(this: Weak<Self>, bytes: u64, mut gauge: Gauge) {
-        let turns = Arc::new(Semaphore::new(MEASURED_AT_ONCE));
+    async fn enforce(this: Weak<Self>, bytes: u64, mut free_space: FreeSpace) {
+        let permits = Arc::new(Semaphore::new(MAX_CONCURRENT_MEASUREMENTS));
         loop {
             tokio::time::sleep(INTERVAL).await;
             let Some(this) = this.upgrade() else { return };
             // Each by itself, so that one which is slow to measure shields no other.
-            for (id, occupant) in this.charge(gauge.movement()) {
-                let (this, turns) = (this.clone(), turns.clone());
+            for (id, quota_target) in this.charge(free_space.change()) {
+                let (this, permits) = (this.clone(), permits.clone());
                 tokio::spawn(async move {
-                    let _turn = turns.acquire().await;
-                    this.audit(id, occupant, bytes).await;
+                    let _permit = permits.acquire().await;
+                    this.measure(id, quota_target, bytes).await;
                 });
             }
         }
     }
 
-    /// Any of them may have caused all of `movement`. Returns those that have to be measured.
-    fn charge(&self, movement: u64) -> Vec<(String, Arc<dyn Occupant>)> {
+    /// Any of them may have caused all of `change`. Returns those that have to be measured.
+    fn charge(&self, change: u64) -> Vec<(String, Arc<dyn QuotaTarget>)> {
         let mut accounts = self.accounts.lock();
         let due = accounts.iter_mut().filter_map(|(id, account)| {
-            if let Some(unseen) = &mut account.unseen {
-                *unseen = unseen.saturating_add(movement);
+            if let Some(change_during_measurement) = &mut account.change_during_measurement {
+                *change_during_measurement = change_during_measurement.saturating_add(change);
                 return None;
             }
-            account.credit = account.credit.saturating_sub(movement);
-            account.unseen = (account.credit == 0 && account.rest == 0).then_some(0);
-            account.rest = account.rest.saturating_sub(1);
-            account.unseen.map(|_| (id.clone(), account.occupant.clone()))
+            account.credit = account.credit.saturating_sub(change);
+            account.change_during_measurement =
+                (account.credit == 0 && account.delay == 0).then_some(0);
+            account.delay = account.delay.saturating_sub(1);
+            account.change_during_measurement.map(|_| (id.clone(), account.quota_target.clone()))
         });
         due.collect()
     }
 
-    async fn audit(&self, id: String, occupant: Arc<dyn Occupant>, bytes: u64) {
-        let used = occupant.usage(bytes).await.map_err(|error| {
+    async fn measure(&self, id: String, quota_target: Arc<dyn QuotaTarget>, bytes: u64) {
+        let used = quota_target.usage(bytes).await.map_err(|error| {
             // One that is being deleted is no news.
             if error.kind() != io::ErrorKind::NotFound {
                 tracing::warn!(sandbox = id, "cannot measure its disk use: {error}");
             }
             error.kind()
         });
-        let is_past = self.accounts.lock().get_mut(&id).is_some_and(|it| it.settle(used, bytes));
+        let is_past =
+            self.accounts.lock().get_mut(&id).is_some_and(|it| it.record_measurement(used, bytes));
         if is_past {
             tracing::warn!(sandbox = id, "killing it: past its disk quota of {} MiB", bytes >> 20);
-            if let Err(error) = occupant.kill().await {
+            if let Err(error) = quota_target.kill().await {
                 tracing::error!(sandbox = id, "cannot kill it: {error}");
             }
         }
@@ -145,14 +153,15 @@ impl Quota {
 
 impl Account {
     /// Returns whether it is past the quota of `bytes`.
-    fn settle(&mut self, used: Result<u64, io::ErrorKind>, bytes: u64) -> bool {
-        self.defied = match used {
+    fn record_measurement(&mut self, used: Result<u64, io::ErrorKind>, bytes: u64) -> bool {
+        self.failures = match used {
             Ok(_) => 0,
-            Err(kind) => self.defied.saturating_add((kind == io::ErrorKind::InvalidData).into()),
+            Err(kind) => self.failures.saturating_add((kind == io::ErrorKind::InvalidData).into()),
         };
-        let left = bytes.saturating_sub(used.unwrap_or(bytes)).max(bytes / SLACK);
-        self.credit = left.saturating_sub(self.unseen.take().unwrap_or(0));
-        self.is_exceeded |= self.defied >= MAX_DEFIED || used.is_ok_and(|used| used > bytes);
+        let left = bytes.saturating_sub(used.unwrap_or(bytes)).max(bytes / MIN_CREDIT_DIVISOR);
+        self.credit = left.saturating_sub(self.change_during_measurement.take().unwrap_or(0));
+        self.is_exceeded |=
+            self.failures >= MAX_FAILED_MEASUREMENTS || used.is_ok_and(|used| used > bytes);
         self.is_exceeded
     }
 }
@@ -164,7 +173,7 @@ mod tests {
     struct Holding(u64);
 
     #[async_trait]
-    impl Occupant for Holding {
+    impl QuotaTarget for Holding {
         async fn usage(&self, _: u64) -> io::Result<u64> {
             Ok(self.0)
         }
@@ -179,19 +188,18 @@ mod tests {
         let quota = Quota { bytes: Some(6400), ..Quota::default() };
         quota.watch_new("new", Holding(0));
         quota.watch_found("found", Holding(6000));
-        let measured = async |movement| {
+        let measured = async |change| {
             let mut ids = Vec::new();
-            for (id, occupant) in quota.charge(movement) {
-                quota.audit(id.clone(), occupant, 6400).await;
+            for (id, quota_target) in quota.charge(change) {
+                quota.measure(id.clone(), quota_target, 6400).await;
                 ids.push(id);
             }
             ids.sort();
             ids.join(" ")
         };
         assert_eq!([measured(6400).await, measured(0).await], ["new", ""]);
-        for (movement, due) in [(0, "found"), (0, ""), (399, ""), (1, "found"), (6000, "found new")]
-        {
-            assert_eq!(measured(movement).await, due);
+        for (change, due) in [(0, "found"), (0, ""), (399, ""), (1, "found"), (6000, "found new")] {
+            assert_eq!(measured(change).await, due);
         }
     }
 
@@ -199,8 +207,8 @@ mod tests {
     fn what_is_written_during_a_measurement_counts_afterwards() {
         let quota = Quota { bytes: Some(6400), ..Quota::default() };
         quota.watch_new("slow", Holding(0));
-        assert_eq!([6400, 6400].map(|movement| quota.charge(movement).len()), [1, 0]);
-        assert!(!quota.accounts.lock().get_mut("slow").unwrap().settle(Ok(0), 6400));
+        assert_eq!([6400, 6400].map(|change| quota.charge(change).len()), [1, 0]);
+        assert!(!quota.accounts.lock().get_mut("slow").unwrap().record_measurement(Ok(0), 6400));
         assert_eq!(quota.charge(0).len(), 1);
     }
 
@@ -210,8 +218,9 @@ mod tests {
         {
             let quota = Quota { bytes: Some(6400), ..Quota::default() };
             quota.watch_new("a", Holding(0));
-            let settle = |_| quota.accounts.lock().get_mut("a").unwrap().settle(Err(kind), 6400);
-            assert_eq!([(); 3].map(settle), [false, false, is_fatal]);
+            let record_measurement =
+                |_| quota.accounts.lock().get_mut("a").unwrap().record_measurement(Err(kind), 6400);
+            assert_eq!([(); 3].map(record_measurement), [false, false, is_fatal]);
         }
     }
 }

@@ -14,17 +14,17 @@ use rustix::{
 };
 
 /// What even an empty file counts for, since inodes run out too.
-pub(super) const LEAST_FILE_BYTES: u64 = 4096;
+pub(super) const MIN_FILE_BYTES: u64 = 4096;
 /// Each level holds a descriptor.
 const MAX_DEPTH: usize = 2048;
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
-/// The blocks under `top`, counted only until they pass `most`. A tree that is too deep to count
+/// The blocks under `top`, counted only until they pass `max_bytes`. A tree that is too deep to count
 /// passes it.
-pub(crate) fn of_tree(top: &Path, most: u64) -> io::Result<u64> {
+pub(crate) fn of_tree(top: &Path, max_bytes: u64) -> io::Result<u64> {
     let mut open_dirs = vec![Dir::new(open(top, DIRECTORY, Mode::empty())?)?];
     let (mut total, mut linked) = (0, HashSet::new());
-    while let Some(dir) = open_dirs.last_mut().filter(|_| total <= most) {
+    while let Some(dir) = open_dirs.last_mut().filter(|_| total <= max_bytes) {
         let Some(Ok(entry)) = dir.next() else {
             open_dirs.pop();
             continue;
@@ -70,7 +70,7 @@ pub(crate) fn of_deleted_files(pid: i64) -> u64 {
 }
 
 fn bytes(blocks: u64) -> u64 {
-    (blocks * 512).max(LEAST_FILE_BYTES)
+    (blocks * 512).max(MIN_FILE_BYTES)
 }
 
 #[cfg(test)]
@@ -91,6 +91,6 @@ mod tests {
         symlink(outside, top.join("link")).unwrap();
         fs::File::create(top.join("sparse")).unwrap().set_len(1 << 30).unwrap();
 
-        assert_eq!(of_tree(&top, u64::MAX).unwrap(), (1 << 20) + 3 * LEAST_FILE_BYTES);
+        assert_eq!(of_tree(&top, u64::MAX).unwrap(), (1 << 20) + 3 * MIN_FILE_BYTES);
     }
 }

@@ -14,25 +14,26 @@ use bollard::models::{
 use nix::libc;
 use serde_json::json;
 
-use super::{Daemon, DockerSettings, OWNER, fitting, image::Image};
+use super::{Daemon, DockerSettings, OWNER_LABEL, image::Image, user};
 use crate::{
-    Error, Limits, Spec, execd,
-    profile::{self, CPU_PERIOD_MICROS, MASKED, READ_ONLY},
-    seccomp,
+    execd,
+    kernel::cgroup::CPU_PERIOD_MICROS,
+    model::{Error, Limits, Spec},
+    profile::{self, MASKED, READ_ONLY, seccomp},
 };
 
 /// The label that holds the sandbox's id.
-pub(super) const SANDBOX: &str = "sandgate.sandbox";
+pub(super) const SANDBOX_LABEL: &str = "sandgate.sandbox";
 /// The label that tells the sandbox's own container from the holder of its network.
-pub(super) const ROLE: &str = "sandgate.role";
+pub(super) const ROLE_LABEL: &str = "sandgate.role";
 const HOLDER: &str = "network";
 const RUNC: &str = "runc";
 /// An update cannot lift a memory limit, only move it out of reach.
-const BOUNDLESS: i64 = 1 << 60;
+const UNLIMITED_MEMORY: i64 = 1 << 60;
 
 /// Calls that programs try first and can do without. Docker 20.10 ignores a profile's default
 /// errno, and EPERM would pass for a real failure: with it, glibc starts no thread.
-const ABSENT: [&str; 9] = [
+const ENOSYS_SYSCALLS: [&str; 9] = [
     "clone3",
     "io_uring_setup",
     "userfaultfd",
@@ -123,7 +124,7 @@ impl Template {
         holder: Option<&str>,
     ) -> ContainerCreateBody {
         let mut body = self.base(spec, image, "sandbox");
-        let variables = [fitting::variables(image)].into_iter().chain(image.variables());
+        let variables = [user::variables(image)].into_iter().chain(image.variables());
         let mut env = profile::environment(spec, variables);
         if !env.iter().any(|entry| entry.starts_with("HOSTNAME=")) {
             // A bare name unsets what Docker would add.
@@ -182,9 +183,9 @@ impl Template {
         let labels = container.labels.as_ref()?;
         let mut targets =
             container.mounts.iter().flatten().map(|mount| mount.destination.as_deref());
-        let ours =
-            labels.get(OWNER) == Some(&self.owner) && targets.any(|it| it == Some(execd::PATH));
-        ours.then_some((labels.get(SANDBOX)?, labels.get(ROLE)? == HOLDER))
+        let ours = labels.get(OWNER_LABEL) == Some(&self.owner)
+            && targets.any(|it| it == Some(execd::PATH));
+        ours.then_some((labels.get(SANDBOX_LABEL)?, labels.get(ROLE_LABEL)? == HOLDER))
     }
 
     fn base(&self, spec: &Spec, image: &Image, role: &str) -> ContainerCreateBody {
@@ -193,7 +194,11 @@ impl Template {
         ContainerCreateBody {
             image: Some(image.id.clone()),
             hostname: Some(spec.id.clone()),
-            labels: Some(map([(OWNER, &self.owner), (SANDBOX, &spec.id), (ROLE, role)])),
+            labels: Some(map([
+                (OWNER_LABEL, &self.owner),
+                (SANDBOX_LABEL, &spec.id),
+                (ROLE_LABEL, role),
+            ])),
             healthcheck: Some(HealthConfig { test: Some(strings(["NONE"])), ..Default::default() }),
             stop_signal: Some("SIGTERM".into()),
             // Unlike the mode "none" alone, this skips Docker's network set-up, which is most of a
@@ -227,7 +232,7 @@ impl Template {
 }
 
 pub(super) fn update(limits: Limits) -> ContainerUpdateBody {
-    let memory = memory(limits).or(Some(BOUNDLESS));
+    let memory = memory(limits).or(Some(UNLIMITED_MEMORY));
     ContainerUpdateBody {
         cpu_period: Some(CPU_PERIOD_MICROS as i64),
         cpu_quota: cpu_quota(limits).or(Some(-1)),
@@ -273,7 +278,9 @@ fn saturate(number: u64) -> i64 {
 fn default_seccomp() -> String {
     let mut profile = seccomp::profile();
     if let Some(rules) = profile["syscalls"].as_array_mut() {
-        rules.push(json!({"names": ABSENT, "action": "SCMP_ACT_ERRNO", "errnoRet": libc::ENOSYS}));
+        rules.push(
+            json!({"names": ENOSYS_SYSCALLS, "action": "SCMP_ACT_ERRNO", "errnoRet": libc::ENOSYS}),
+        );
     }
     profile.to_string()
 }

@@ -16,12 +16,12 @@ use bollard::{
 };
 use tokio::net::UnixStream;
 
-use crate::Error;
+use crate::model::Error;
 
 const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(180);
 /// Docker 20.10.
-const LEAST_API: ClientVersion = ClientVersion { major_version: 1, minor_version: 41 };
+const MIN_API_VERSION: ClientVersion = ClientVersion { major_version: 1, minor_version: 41 };
 
 pub(super) struct Daemon {
     pub api: bollard::Docker,
@@ -34,28 +34,31 @@ impl Daemon {
     pub(super) async fn connect(timeout: Option<Duration>, shared: &Path) -> Result<Self, Error> {
         let host = env::var("DOCKER_HOST").ok().filter(|host| !host.is_empty());
         let host = host.unwrap_or_else(|| DEFAULT_HOST.into());
-        let unfit = |why: &str| Error::Unavailable(format!("cannot use Docker at {host}: {why}"));
+        let unusable =
+            |why: &str| Error::Unavailable(format!("cannot use Docker at {host}: {why}"));
         let socket = host.strip_prefix("unix://").ok_or_else(|| {
-            unfit(
+            unusable(
                 "a sandbox's network is filtered in the kernel that runs it, so the daemon must be \
                  on this machine. Set DOCKER_HOST to its unix:// socket",
             )
         })?;
 
         let peer = UnixStream::connect(socket).await.and_then(|stream| stream.peer_cred());
-        let peer = peer.map_err(|error| silent(&host, &error.to_string()))?;
+        let peer = peer.map_err(|error| unreachable(&host, &error.to_string()))?;
         let greet = async {
             let api = bollard::Docker::connect_with_host(&host)?;
             let timeout = timeout.unwrap_or(DEFAULT_TIMEOUT).max(Duration::from_secs(1));
             let api = api.with_timeout(timeout).negotiate_version().await?;
             Ok((api.info().await?, api))
         };
-        let (info, api) = greet.await.map_err(|error| silent(&host, &describe(&error)))?;
-        if api.client_version() < LEAST_API {
+        let (info, api) = greet.await.map_err(|error| unreachable(&host, &describe(&error)))?;
+        if api.client_version() < MIN_API_VERSION {
             let version = info.server_version.as_deref().unwrap_or("older");
-            return Err(unfit(&format!("it is version {version}, and 20.10 or later is needed")));
+            return Err(unusable(&format!(
+                "it is version {version}, and 20.10 or later is needed"
+            )));
         }
-        check_reach(&info, peer.pid().unwrap_or(0), shared).map_err(|why| unfit(&why))?;
+        check_reach(&info, peer.pid().unwrap_or(0), shared).map_err(|why| unusable(&why))?;
         Ok(Self { api, info, host })
     }
 
@@ -71,7 +74,7 @@ impl Daemon {
             ApiError::HyperLegacyError { .. }
             | ApiError::HyperResponseError { .. }
             | ApiError::IOError { .. }
-            | ApiError::RequestTimeoutError => silent(&self.host, &describe(&error)),
+            | ApiError::RequestTimeoutError => unreachable(&self.host, &describe(&error)),
             _ => Error::during(doing)(io::Error::other(describe(&error))),
         }
     }
@@ -93,7 +96,7 @@ pub(super) fn status(error: &ApiError) -> Option<u16> {
 }
 
 /// The daemon's own words, if it was the daemon that refused.
-pub(super) fn complaint(error: &ApiError) -> Option<&str> {
+pub(super) fn daemon_message(error: &ApiError) -> Option<&str> {
     match error {
         ApiError::DockerResponseServerError { message, .. } => Some(message.trim()),
         ApiError::DockerStreamError { error } => Some(error.trim()),
@@ -104,10 +107,10 @@ pub(super) fn complaint(error: &ApiError) -> Option<&str> {
 fn describe(error: &ApiError) -> String {
     let deepest = std::iter::successors(error.source(), |&cause| cause.source()).last();
     let cause = || deepest.map_or_else(|| error.to_string(), ToString::to_string);
-    complaint(error).map_or_else(cause, str::to_owned)
+    daemon_message(error).map_or_else(cause, str::to_owned)
 }
 
-fn silent(host: &str, cause: &str) -> Error {
+fn unreachable(host: &str, cause: &str) -> Error {
     Error::Unavailable(format!(
         "Docker does not answer at {host}: {cause}. Start it, or set DOCKER_HOST"
     ))

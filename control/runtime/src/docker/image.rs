@@ -8,11 +8,11 @@ use sandgate_images::{Caller, Settings, architecture};
 use super::{
     Daemon,
     access::{Access, AccessList, SharedImage},
-    daemon::{complaint, optional, status},
+    daemon::{daemon_message, optional, status},
     pull::{Puller, Request},
     snapshot,
 };
-use crate::{Credentials, Error, HOST_IMAGE};
+use crate::model::{Credentials, Error, HOST_IMAGE};
 
 const MAX_REFERENCE: usize = 512;
 
@@ -92,7 +92,7 @@ impl Images {
             found = self.pull(&request, is_tenant).await?;
         }
         // A snapshot holds someone's files, and is to be had only by its id, which the server checks.
-        let found = found.filter(|found| access != Access::Hidden && !snapshot::is_one(found));
+        let found = found.filter(|found| access != Access::Hidden && !snapshot::is_snapshot(found));
         let found =
             found.ok_or_else(|| Error::UnknownImage(format!("there is no image {reference}")))?;
 
@@ -139,7 +139,7 @@ pub(super) async fn inspect(
     optional(daemon.api.inspect_image(reference).await).map_err(|error| match status(&error) {
         Some(400) => Error::UnknownImage(format!(
             "{reference:?} is not an image reference: {}",
-            complaint(&error).unwrap_or_default()
+            daemon_message(&error).unwrap_or_default()
         )),
         _ => daemon.failed("inspect the image")(error),
     })

@@ -18,15 +18,18 @@ use bollard::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Docker, OWNER,
-    container::SANDBOX,
-    daemon::{complaint, optional, status},
-    files::Files,
+    Docker, OWNER_LABEL,
+    container::SANDBOX_LABEL,
+    daemon::{daemon_message, optional, status},
     image::Image,
-    process::{Process, Root},
     snapshot, unblock,
 };
-use crate::{Error, Found, Init, Source, Spec, execd, pin};
+use crate::{
+    execd,
+    kernel::procfs::{Process, Root},
+    model::{Error, Found, Init, Source, Spec},
+    rootfs::{files::Files, pin},
+};
 
 const PINS: &str = "pins";
 const REMOVAL_POLL: Duration = Duration::from_millis(50);
@@ -54,15 +57,16 @@ impl Docker {
         let container = self.make(name, self.template.sandbox(spec, &image, mounts, None)).await?;
         self.watch.track(&spec.id, &container);
         let process = self.run_and_open(&container).await?;
-        let ((), network) =
-            self.furnish(process, spec, image, |files, root| files.write(&root.files)).await?;
+        let ((), network) = self
+            .set_up_rootfs(process, spec, image, |files, root| files.write(&root.files))
+            .await?;
         Ok(network)
     }
 
     pub(super) async fn run(&self, container: &str) -> Result<(), Error> {
         self.daemon.api.start_container(container, None).await.map_err(|error| {
-            let blamed = complaint(&error).and_then(blame);
-            blamed.unwrap_or_else(|| self.daemon.failed("start the container")(error))
+            let classified = daemon_message(&error).and_then(classify_start_error);
+            classified.unwrap_or_else(|| self.daemon.failed("start the container")(error))
         })
     }
 
@@ -121,8 +125,9 @@ impl Docker {
 
         // The files of a sandbox under gVisor or Kata are not in our /proc, so Docker writes them.
         let mounts = spec.mounts.clone();
-        let (archive, network) =
-            self.furnish(process, spec, image, move |files, _| files.archive(&mounts)).await?;
+        let (archive, network) = self
+            .set_up_rootfs(process, spec, image, move |files, _| files.archive(&mounts))
+            .await?;
         let options = UploadToContainerOptions { path: "/".into(), ..Default::default() };
         let body = bollard::body_full(archive.into());
         let uploaded = self.daemon.api.upload_to_container(&container, Some(options), body).await;
@@ -131,20 +136,20 @@ impl Docker {
     }
 
     /// Has `deliver` deal with the sandbox's files, and returns its answer and the network.
-    async fn furnish<T: Send + 'static>(
+    async fn set_up_rootfs<T: Send + 'static>(
         &self,
         process: Process,
         spec: &Spec,
         image: Image,
         deliver: impl FnOnce(Files, &Root) -> io::Result<T> + Send + 'static,
     ) -> Result<(T, OwnedFd), Error> {
-        let (layers, spec, execd) =
-            (self.layers.clone(), spec.clone(), self.template.execd().to_owned());
+        let (setups, spec, execd) =
+            (self.setups.clone(), spec.clone(), self.template.execd().to_owned());
         unblock(move || {
             let root = process.root(&execd)?;
             let delivered =
-                layers.files(&image, &root, &spec).and_then(|files| deliver(files, &root));
-            Ok((delivered.map_err(Files::refusal)?, process.network()?))
+                setups.files(&image, &root, &spec).and_then(|files| deliver(files, &root));
+            Ok((delivered.map_err(Files::classify_error)?, process.network()?))
         })
         .await
     }
@@ -157,7 +162,7 @@ impl Docker {
         let options = CreateContainerOptions { name: Some(name), ..Default::default() };
         let made = self.daemon.api.create_container(Some(options), body).await;
         made.map(|made| made.id).map_err(|error| {
-            match complaint(&error)
+            match daemon_message(&error)
                 .filter(|text| text.contains("mount config") || text.contains("mount point"))
             {
                 Some(text) => Error::BadMount(format!("Docker refuses a mount: {text}")),
@@ -180,8 +185,8 @@ impl Docker {
     }
 
     async fn list(&self, sandbox: Option<&str>) -> Result<Vec<ContainerSummary>, Error> {
-        let mut labels = vec![format!("{OWNER}={}", self.owner)];
-        labels.extend(sandbox.map(|id| format!("{SANDBOX}={id}")));
+        let mut labels = vec![format!("{OWNER_LABEL}={}", self.owner)];
+        labels.extend(sandbox.map(|id| format!("{SANDBOX_LABEL}={id}")));
         let filters = Some(HashMap::from([("label".to_owned(), labels)]));
         let options = ListContainersOptions { all: true, filters, ..Default::default() };
         let listed = self.daemon.api.list_containers(Some(options)).await;
@@ -212,14 +217,16 @@ impl Docker {
 }
 
 /// Finds the faults of the request among runc's reasons for not starting.
-fn blame(complaint: &str) -> Option<Error> {
-    if complaint.contains("unable to find user") || complaint.contains("unable to find group") {
-        return Some(Error::BadImage(format!("the image cannot be run: {complaint}")));
+fn classify_start_error(daemon_message: &str) -> Option<Error> {
+    if daemon_message.contains("unable to find user")
+        || daemon_message.contains("unable to find group")
+    {
+        return Some(Error::BadImage(format!("the image cannot be run: {daemon_message}")));
     }
     // The rest of the text has paths of the node.
-    let target = complaint.split_once("to rootfs at \"")?.1.split_once('"')?.0;
+    let target = daemon_message.split_once("to rootfs at \"")?.1.split_once('"')?.0;
     let cause = format!("the image has a file where {target} needs a directory, or the reverse");
-    complaint.contains("not a directory").then(|| match target {
+    daemon_message.contains("not a directory").then(|| match target {
         execd::PATH => Error::BadImage(cause),
         _ => Error::BadMount(cause),
     })

@@ -4,16 +4,15 @@
 mod access;
 mod container;
 mod daemon;
-pub(crate) mod files;
-mod fitting;
 mod image;
 mod launch;
 mod marks;
-mod occupant;
-pub(crate) mod process;
+mod mount_targets;
 mod pull;
+mod quota_target;
+mod rootfs_setup;
 mod snapshot;
-mod survey;
+mod user;
 mod volume;
 mod watch;
 
@@ -33,26 +32,31 @@ use bollard::query_parameters::LogsOptions;
 use container::Template;
 use daemon::Daemon;
 use data_encoding::HEXLOWER;
-use files::Layers;
 use futures_util::StreamExt;
 use image::Images;
+use mount_targets::ResolvedPaths;
+use rootfs_setup::SetupCache;
 use snapshot::Snapshots;
-use survey::Landings;
 use tokio_util::task::AbortOnDropHandle;
 use watch::Watch;
 
-use crate::{Console, Error, Exit, Found, Limits, Privileges, Runtime, Spec, disk::Quota, execd};
+use crate::{
+    disk::Quota,
+    execd,
+    model::{Console, Error, Exit, Found, Limits, Runtime, Spec},
+    profile::Privileges,
+};
 
 /// The label on our containers and volumes. Its value is the state directory's identity.
-const OWNER: &str = "sandgate.owner";
+const OWNER_LABEL: &str = "sandgate.owner";
 
 pub struct Docker {
     daemon: Arc<Daemon>,
     dir: PathBuf,
     owner: String,
     template: Template,
-    layers: Arc<Layers>,
-    landings: Landings,
+    setups: Arc<SetupCache>,
+    resolved_paths: ResolvedPaths,
     images: Images,
     snapshots: Snapshots,
     quota: Arc<Quota>,
@@ -89,7 +93,7 @@ impl Docker {
         let daemon = Arc::new(Daemon::connect(settings.api_timeout, &execd).await?);
         let watch = Arc::new(Watch::new(daemon.clone()));
         Ok(Arc::new(Self {
-            quota: occupant::quota(&daemon, settings.disk_quota),
+            quota: quota_target::quota(&daemon, settings.disk_quota),
             images: Images::new(
                 daemon.clone(),
                 dir,
@@ -97,8 +101,8 @@ impl Docker {
                 settings.shared_images.clone(),
             ),
             template: Template::new(&daemon, &owner, execd, settings)?,
-            layers: Arc::new(Layers::new(dir, extra_roots)),
-            landings: Landings::default(),
+            setups: Arc::new(SetupCache::new(dir, extra_roots)),
+            resolved_paths: ResolvedPaths::default(),
             snapshots: Snapshots::new(daemon.clone(), &owner),
             _events: AbortOnDropHandle::new(tokio::spawn(watch.clone().follow(owner.clone()))),
             dir: dir.to_owned(),
@@ -129,7 +133,7 @@ impl Runtime for Docker {
         if self.template.needs_holder() {
             self.run(&container).await?;
         }
-        self.quota.watch_new(&spec.id, self.occupant(&container));
+        self.quota.watch_new(&spec.id, self.quota_target(&container));
         Ok(Console::None)
     }
 
@@ -169,17 +173,19 @@ impl Runtime for Docker {
         updated.map_err(self.daemon.failed(DOING))
     }
 
-    async fn output(&self, id: &str, most: u64) -> Vec<u8> {
+    async fn output(&self, id: &str, max_bytes: u64) -> Vec<u8> {
         let Some(container) = self.watch.container(id) else { return Vec::new() };
         // Docker counts lines, and each has a byte at least.
-        let tail = most.min(i32::MAX as u64).to_string();
+        let tail = max_bytes.min(i32::MAX as u64).to_string();
         let options = LogsOptions { stdout: true, stderr: true, tail, ..Default::default() };
         let mut lines = self.daemon.api.logs(&container, Some(options));
         let mut output = Vec::new();
         while let Some(Ok(line)) = lines.next().await {
             output.extend_from_slice(line.as_ref());
         }
-        output.split_off(output.len().saturating_sub(usize::try_from(most).unwrap_or(usize::MAX)))
+        output.split_off(
+            output.len().saturating_sub(usize::try_from(max_bytes).unwrap_or(usize::MAX)),
+        )
     }
 
     async fn identifiers(&self, id: &str) -> BTreeMap<String, String> {
@@ -200,7 +206,7 @@ impl Runtime for Docker {
         let found = self.take_over().await?;
         for Found { id, .. } in found.iter().filter(|found| found.running) {
             if let Some(container) = self.watch.container(id) {
-                self.quota.watch_found(id, self.occupant(&container));
+                self.quota.watch_found(id, self.quota_target(&container));
             }
         }
         Ok(found)
@@ -237,11 +243,11 @@ fn prepare(dir: &Path) -> io::Result<(String, PathBuf)> {
     fs::set_permissions(dir, Permissions::from_mode(0o700))?;
     let path = dir.join("identity");
     if !path.try_exists()? {
-        let (draft, mut random) = (dir.join("identity.new"), [0; 8]);
+        let (temp_path, mut random) = (dir.join("identity.new"), [0; 8]);
         File::open("/dev/urandom")?.read_exact(&mut random)?;
-        fs::write(&draft, HEXLOWER.encode(&random))?;
-        File::open(&draft)?.sync_all()?;
-        fs::rename(draft, &path)?;
+        fs::write(&temp_path, HEXLOWER.encode(&random))?;
+        File::open(&temp_path)?.sync_all()?;
+        fs::rename(temp_path, &path)?;
         File::open(dir)?.sync_all()?;
     }
     let identity = fs::read_to_string(&path)?.trim().to_owned();

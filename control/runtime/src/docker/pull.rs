@@ -14,8 +14,8 @@ use ipnet::IpNet;
 use sandgate_images::{Caller, Name, Preflight, Settings};
 use tokio::time::timeout;
 
-use super::{Daemon, access, daemon::complaint, image::inspect, marks::Marks};
-use crate::{Credentials, Error};
+use super::{Daemon, access, daemon::daemon_message, image::inspect, marks::Marks};
+use crate::model::{Credentials, Error};
 
 const MAX_LOGGED_BYTES: usize = 1000;
 
@@ -145,13 +145,13 @@ impl Puller {
 
     /// The daemon's message quotes the registry's reply, so only the operator's log gets it.
     fn refused(&self, request: &Request, error: ApiError) -> Error {
-        let Some(complaint) = complaint(&error) else {
+        let Some(daemon_message) = daemon_message(&error) else {
             return self.daemon.failed("pull the image")(error);
         };
         let reference = request.reference;
-        let start = &complaint[..complaint.floor_char_boundary(MAX_LOGGED_BYTES)];
+        let start = &daemon_message[..daemon_message.floor_char_boundary(MAX_LOGGED_BYTES)];
         tracing::warn!("Docker cannot pull {reference}: {start:?}");
-        let (kind, cause) = classify(complaint, request.credentials.is_some());
+        let (kind, cause) = classify(daemon_message, request.credentials.is_some());
         kind(format!("cannot pull {reference}: {cause}; the server's log has Docker's message"))
     }
 }
@@ -165,8 +165,8 @@ fn login(request: &Request) -> Option<DockerCredentials> {
 }
 
 /// Docker passes on a registry's answer only as prose.
-fn classify(complaint: &str, with_credentials: bool) -> (fn(String) -> Error, &'static str) {
-    let prose = complaint.to_lowercase();
+fn classify(daemon_message: &str, with_credentials: bool) -> (fn(String) -> Error, &'static str) {
+    let prose = daemon_message.to_lowercase();
     // Each phrase has a space, so none can come from the image's name.
     let says = |phrases: &[&str]| phrases.iter().any(|phrase| prose.contains(phrase));
     if says(&["no space left"]) {

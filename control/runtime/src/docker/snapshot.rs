@@ -14,19 +14,19 @@ use bollard::{
 use tokio::sync::RwLock;
 
 use super::{
-    Daemon, OWNER,
-    container::{ROLE, SANDBOX, map},
+    Daemon, OWNER_LABEL,
+    container::{ROLE_LABEL, SANDBOX_LABEL, map},
     daemon::optional,
     image::Image,
     unblock,
 };
-use crate::Error;
+use crate::model::Error;
 
 const REPOSITORY: &str = "sandgate-snapshot";
 /// The label on a snapshot. Its value is the state directory's identity.
-const KEEPER: &str = "sandgate.snapshot";
+const SNAPSHOT_LABEL: &str = "sandgate.snapshot";
 /// Docker answers only when it has copied every changed file.
-const COMMIT_TIME: Duration = Duration::from_secs(3600);
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub(super) struct Snapshots {
     daemon: Arc<Daemon>,
@@ -73,7 +73,12 @@ impl Snapshots {
         };
         // Docker fills in from the container whatever is absent here, so labels can only be blanked.
         let config = ContainerConfig {
-            labels: Some(map([(OWNER, ""), (SANDBOX, ""), (ROLE, ""), (KEEPER, &self.owner)])),
+            labels: Some(map([
+                (OWNER_LABEL, ""),
+                (SANDBOX_LABEL, ""),
+                (ROLE_LABEL, ""),
+                (SNAPSHOT_LABEL, &self.owner),
+            ])),
             entrypoint: Some(Vec::new()),
             ..Default::default()
         };
@@ -82,7 +87,7 @@ impl Snapshots {
             self.daemon
                 .api
                 .clone()
-                .with_timeout(COMMIT_TIME)
+                .with_timeout(COMMIT_TIMEOUT)
                 .commit_container(options, config)
                 .await
         };
@@ -113,8 +118,10 @@ impl Snapshots {
     /// commit is under way or Docker is away, the next call gets.
     pub(super) async fn collect(&self) {
         let Ok(_alone) = self.commits.try_write() else { return };
-        let filters =
-            [("dangling", "true".to_owned()), ("label", format!("{KEEPER}={}", self.owner))];
+        let filters = [
+            ("dangling", "true".to_owned()),
+            ("label", format!("{SNAPSHOT_LABEL}={}", self.owner)),
+        ];
         let filters =
             Some(HashMap::from(filters.map(|(key, value)| (key.to_owned(), vec![value]))));
         let options = ListImagesOptions { filters, ..Default::default() };
@@ -153,11 +160,11 @@ impl Snapshots {
 
 /// A container has its image's labels.
 pub(super) fn is_marked(labels: Option<&HashMap<String, String>>) -> bool {
-    labels.is_some_and(|labels| labels.contains_key(KEEPER))
+    labels.is_some_and(|labels| labels.contains_key(SNAPSHOT_LABEL))
 }
 
 /// Whether it is any Sandgate's snapshot, to which the operator has given no name of their own.
-pub(super) fn is_one(image: &ImageInspect) -> bool {
+pub(super) fn is_snapshot(image: &ImageInspect) -> bool {
     let mut names = image.repo_tags.iter().chain(&image.repo_digests).flatten();
     is_marked(image.config.as_ref().and_then(|config| config.labels.as_ref()))
         && names.all(|name| name.split([':', '@']).next() == Some(REPOSITORY))

@@ -12,13 +12,16 @@ use bollard::{
 };
 
 use super::{
-    Docker, OWNER,
+    Docker, OWNER_LABEL,
     container::{bind, map},
     daemon::optional,
     image::Image,
     unblock,
 };
-use crate::{Error, Origin, Spec, pin};
+use crate::{
+    model::{Error, Origin, Spec},
+    rootfs::pin,
+};
 
 impl Docker {
     /// Returns `spec` with its true targets, and its mounts. Sources that a sandbox could swap are
@@ -44,7 +47,7 @@ impl Docker {
             let pins = pins.clone();
             sources.push(unblock(move || pin::pin(&pins, number, &origin, &mount)).await?);
         }
-        let settled = self.survey(spec, image).await?.settle(&spec.mounts, &sources)?;
+        let settled = self.targets(spec, image).await?.settle(&spec.mounts, &sources)?;
         let mounts = settled.iter().zip(sources).map(|(mount, source)| {
             let target = mount.target.to_string_lossy().into_owned();
             match &mount.origin {
@@ -61,7 +64,7 @@ impl Docker {
     /// A volume that exists but may not be mounted is an error.
     pub(super) async fn usable_volume(&self, name: &str) -> Result<Option<Volume>, Error> {
         let Some(volume) = self.volume(name).await? else { return Ok(None) };
-        let fault = if volume.labels.get(OWNER).is_some_and(|owner| *owner != self.owner) {
+        let fault = if volume.labels.get(OWNER_LABEL).is_some_and(|owner| *owner != self.owner) {
             "belongs to another Sandgate"
         } else if volume.driver != "local" || !volume.options.is_empty() {
             "has a driver or options of its own, which could reach any path; use a host volume"
@@ -80,7 +83,7 @@ impl Docker {
         let request = VolumeCreateRequest {
             name: Some(name.to_owned()),
             driver: Some("local".into()),
-            labels: Some(map([(OWNER, &self.owner)])),
+            labels: Some(map([(OWNER_LABEL, &self.owner)])),
             ..Default::default()
         };
         let made = self.daemon.api.create_volume(request).await;
@@ -92,7 +95,7 @@ impl Docker {
 
     pub(super) async fn remove_own_volume(&self, name: &str) -> Result<(), Error> {
         let volume = self.volume(name).await?;
-        if volume.is_none_or(|volume| volume.labels.get(OWNER) != Some(&self.owner)) {
+        if volume.is_none_or(|volume| volume.labels.get(OWNER_LABEL) != Some(&self.owner)) {
             return Ok(());
         }
         let removed = self.daemon.api.remove_volume(name, None::<RemoveVolumeOptions>).await;

@@ -17,10 +17,10 @@ use tokio::{
     time::sleep,
 };
 
-use super::{Daemon, OWNER, container::SANDBOX};
-use crate::{Cause, Error, Exit};
+use super::{Daemon, OWNER_LABEL, container::SANDBOX_LABEL};
+use crate::model::{Cause, Error, Exit};
 
-const RETRY: Duration = Duration::from_millis(500);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 const KILLED: u8 = 137;
 const REMOVED: Exit = Exit { code: None, cause: Cause::Removed };
 
@@ -89,25 +89,25 @@ impl Watch {
 
     /// Never returns. While Docker is away its containers may well run on, so nothing is concluded.
     pub(super) async fn follow(self: Arc<Self>, owner: String) {
-        let mut was_there = true;
+        let mut was_connected = true;
         loop {
-            let mut is_there = false;
-            let outcome = self.listen(&owner, &mut is_there).await;
-            if was_there || is_there {
+            let mut is_connected = false;
+            let outcome = self.listen(&owner, &mut is_connected).await;
+            if was_connected || is_connected {
                 let cause =
                     outcome.map_or_else(|error| error.to_string(), |()| "it hung up".into());
                 tracing::warn!("lost Docker's events, and will keep asking for them: {cause}");
             }
-            was_there = false;
-            sleep(RETRY).await;
+            was_connected = false;
+            sleep(RETRY_INTERVAL).await;
         }
     }
 
     /// Looks at every container, and then follows the events from before that look.
-    async fn listen(&self, owner: &str, is_there: &mut bool) -> Result<(), Error> {
+    async fn listen(&self, owner: &str, is_connected: &mut bool) -> Result<(), Error> {
         let since = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         self.daemon.api.ping().await.map_err(self.daemon.failed("reach Docker"))?;
-        *is_there = true;
+        *is_connected = true;
         let all: Vec<_> = self.sandboxes.lock().values().cloned().collect();
         for tracked in all {
             tracked.end(exit_of(self.daemon.state(&tracked.container).await?));
@@ -117,7 +117,7 @@ impl Watch {
         let filters = HashMap::from([
             ("type".into(), vec!["container".into()]),
             ("event".into(), ["die", "destroy", "pause", "unpause"].map(String::from).into()),
-            ("label".into(), vec![format!("{OWNER}={owner}")]),
+            ("label".into(), vec![format!("{OWNER_LABEL}={owner}")]),
         ]);
         let options =
             EventsOptions { since: Some(since.to_string()), until: None, filters: Some(filters) };
@@ -131,7 +131,7 @@ impl Watch {
     async fn note(&self, event: EventMessage) -> Result<(), Error> {
         let actor = event.actor.unwrap_or_default();
         let attributes = actor.attributes.unwrap_or_default();
-        let tracked = attributes.get(SANDBOX).and_then(|id| self.get(id));
+        let tracked = attributes.get(SANDBOX_LABEL).and_then(|id| self.get(id));
         let Some(tracked) = tracked.filter(|tracked| {
             actor.id.as_ref() == Some(&tracked.container) && tracked.exit.borrow().is_none()
         }) else {

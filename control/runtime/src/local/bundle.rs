@@ -9,11 +9,11 @@ use sandgate_images::{Image, Store};
 use serde_json::Value;
 
 use super::{
-    fitting::Fitting,
     host_image,
-    overlay::{CHANGES, LOWER, ROOT, Stack, UPPER},
+    overlay::{CHANGES, LOWER, OverlayStack, ROOT, UPPER},
+    rootfs_setup::RootfsSetup,
 };
-use crate::{Spec, profile, trust::Patch};
+use crate::{model::Spec, profile, rootfs::patch::Patch};
 
 const IMAGE: &str = "image.json";
 const OLD_ETC_LINK: &str = "etc";
@@ -27,18 +27,18 @@ impl Bundle {
         &self,
         spec: &Spec,
         image: &Image,
-        fitting: &Fitting,
+        setup: &RootfsSetup,
         config: &Value,
-    ) -> io::Result<Stack> {
+    ) -> io::Result<OverlayStack> {
         fs::create_dir(&self.dir)?;
         fs::write(self.dir.join(IMAGE), serde_json::to_vec(image)?)?;
         fs::write(self.dir.join("config.json"), config.to_string())?;
-        let stack = Stack::lay_out(&self.dir, &fitting.layers, &fitting.node_dirs)?;
+        let stack = OverlayStack::lay_out(&self.dir, &setup.layers, &setup.node_dirs)?;
 
         let changes = self.dir.join(CHANGES);
-        Patch { image: &fitting.layers[0], layer: &changes }.make_dirs(&fitting.etc)?;
+        Patch { image: &setup.layers[0], layer: &changes }.make_dirs(&setup.etc)?;
         for (name, text) in profile::network_files(spec) {
-            host_image::write(&changes.join(&fitting.etc).join(name), &text)?;
+            host_image::write(&changes.join(&setup.etc).join(name), &text)?;
         }
         Ok(stack)
     }

@@ -4,21 +4,19 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{
-    cgroup::{self, Cgroup},
-    fitting::Fitting,
-    overlay::ROOT,
-};
+use super::{overlay::ROOT, rootfs_setup::RootfsSetup};
 use crate::{
-    Command, Init, Limits, Privileges, Spec, Stdio, directories, execd,
-    profile::{self, CPU_PERIOD_MICROS, MASKED, READ_ONLY},
-    seccomp,
+    execd,
+    kernel::cgroup::{self, CPU_PERIOD_MICROS, Cgroup},
+    model::{Command, Init, Limits, Spec, Stdio},
+    profile::{self, MASKED, Privileges, READ_ONLY, seccomp},
+    rootfs::directories,
 };
 
 /// `network` is the path of the namespace to join, and `sources` has one for each of the mounts.
 pub(super) fn of(
     spec: &Spec,
-    fitting: &Fitting,
+    setup: &RootfsSetup,
     privileges: &Privileges,
     execd: &Path,
     network: &str,
@@ -41,7 +39,7 @@ pub(super) fn of(
         "ociVersion": "1.0.2",
         "hostname": spec.id,
         "root": {"path": ROOT},
-        "process": process(spec, fitting, privileges),
+        "process": process(spec, setup, privileges),
         "mounts": mounts,
         "linux": {
             "namespaces": namespaces,
@@ -59,9 +57,9 @@ pub(super) fn of(
     })
 }
 
-fn process(spec: &Spec, fitting: &Fitting, privileges: &Privileges) -> Value {
-    let (account, open_files) = (&fitting.account, profile::open_files());
-    let mut env = fitting.env.clone();
+fn process(spec: &Spec, setup: &RootfsSetup, privileges: &Privileges) -> Value {
+    let (account, open_files) = (&setup.account, profile::open_files());
+    let mut env = setup.env.clone();
     if account.uid != 0 && matches!(spec.init, Init::Held { .. }) {
         env.push(directories::env_file());
     }
@@ -70,7 +68,7 @@ fn process(spec: &Spec, fitting: &Fitting, privileges: &Privileges) -> Value {
     let mut process = json!({
         "args": execd::command_line(&spec.init),
         "env": profile::environment(spec, env),
-        "cwd": fitting.working_dir,
+        "cwd": setup.working_dir,
         "user": {"uid": account.uid, "gid": account.gid, "additionalGids": account.groups},
         "capabilities": {"bounding": bounding, "effective": held, "permitted": held},
         "noNewPrivileges": privileges.no_new_privileges,

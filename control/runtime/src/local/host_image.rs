@@ -9,7 +9,7 @@ use std::{
 
 use sandgate_images::{Contents, Image};
 
-use super::HOST_IMAGE;
+use crate::model::HOST_IMAGE;
 
 /// What programs under `/usr` need from `/etc`. A trailing `*` matches any ending. Left out is all
 /// that could hold a credential or describe the node, such as settings for pip, npm, git or ssh.

@@ -2,20 +2,18 @@
 
 mod account;
 mod bundle;
-pub(crate) mod cgroup;
 mod config;
-mod fitting;
 mod host_image;
-mod namespace;
-mod occupant;
+mod maintenance;
+mod mount_targets;
 mod output;
 mod overlay;
-pub(crate) mod process;
+mod process;
+mod quota_target;
+mod rootfs_setup;
 mod runc;
 mod source;
 mod storage;
-mod survey;
-mod upkeep;
 mod volumes;
 
 use std::{
@@ -32,24 +30,27 @@ use std::{
 
 use async_trait::async_trait;
 use bundle::Bundle;
-use cgroup::Cgroup;
-use fitting::{Fitted, Fittings};
-use occupant::Occupant;
-use overlay::Stack;
+use overlay::OverlayStack;
 use parking_lot::Mutex;
 use process::Process;
+use quota_target::LocalQuotaTarget;
+use rootfs_setup::{SetupCache, SetupHandle};
 use runc::Runc;
 use rustix::process::{Signal, getpid, set_child_subreaper};
 use sandgate_images::{Store, remove_tree};
 use volumes::Volumes;
 
 use crate::{
-    Console, Error, Exit, Found, Limits, Origin, Privileges, Runtime, Spec,
-    disk::{Gauge, Quota},
-    execd, pin, unblock,
+    disk::{FreeSpace, Quota},
+    execd,
+    kernel::{
+        cgroup::{self, Cgroup},
+        namespace, unblock,
+    },
+    model::{Console, Error, Exit, Found, Limits, Origin, Runtime, Spec},
+    profile::Privileges,
+    rootfs::pin,
 };
-
-pub const HOST_IMAGE: &str = "host";
 
 const BUNDLES: &str = "bundles";
 const PINS: &str = "pins";
@@ -73,7 +74,7 @@ pub struct Local {
     runc: Runc,
     privileges: Privileges,
     store: Store,
-    fittings: Fittings,
+    setups: SetupCache,
     volumes: Volumes,
     quota: Arc<Quota>,
     sandboxes: Arc<Sandboxes>,
@@ -84,10 +85,10 @@ type Sandboxes = Mutex<HashMap<String, Sandbox>>;
 #[derive(Default)]
 struct Sandbox {
     /// Our descriptor keeps the network namespace alive until the sandbox is in it.
-    unstarted: Option<(OwnedFd, Stack)>,
+    unstarted: Option<(OwnedFd, OverlayStack)>,
     process: Option<Arc<Process>>,
     paused: bool,
-    _fitted: Option<Fitted>,
+    _setup: Option<SetupHandle>,
 }
 
 impl Local {
@@ -113,17 +114,17 @@ impl Local {
                 execd: execd::install(&dir)?,
                 runc: Runc::choose(&dir, &settings.program)?,
                 privileges: settings.privileges,
-                fittings: Fittings::new(&dir, roots, store.clone(), &in_use)?,
+                setups: SetupCache::new(&dir, roots, store.clone(), &in_use)?,
                 volumes: Volumes(settings.data_dir.join("volumes")),
-                quota: Quota::start(settings.disk_quota, Gauge::new(dir.clone())),
+                quota: Quota::start(settings.disk_quota, FreeSpace::new(dir.clone())),
                 sandboxes: Arc::default(),
                 store,
                 dir,
             })
         });
         let local = local.await.map_err(Error::during("prepare the host image"))?;
-        local.fittings.fit(&host_image::record().contents).await?;
-        tokio::spawn(upkeep::run(local.dir.clone(), Arc::downgrade(&local.sandboxes)));
+        local.setups.get_or_create(&host_image::record().contents).await?;
+        tokio::spawn(maintenance::run(local.dir.clone(), Arc::downgrade(&local.sandboxes)));
         Ok(local)
     }
 
@@ -171,8 +172,9 @@ impl Local {
 
     fn adopt(&self, id: &str, pid: i32, paused: bool) -> io::Result<()> {
         let process = self.track(id, pid, paused)?;
-        process.note_survival_until_now();
-        self.quota.watch_found(id, Occupant { bundle: bundle_in(&self.dir, id).dir, process });
+        process.ignore_earlier_oom_kills();
+        self.quota
+            .watch_found(id, LocalQuotaTarget { bundle: bundle_in(&self.dir, id).dir, process });
         Ok(())
     }
 
@@ -198,27 +200,27 @@ impl Runtime for Local {
 
     async fn create(&self, spec: &Spec) -> Result<OwnedFd, Error> {
         let (image, lease) = source::fetch(&self.store, &spec.source).await?;
-        let fitted = self.fittings.fit(&image.contents).await?;
-        tokio::task::spawn_blocking(cgroup::pave_the_way);
+        let setup = self.setups.get_or_create(&image.contents).await?;
+        tokio::task::spawn_blocking(cgroup::prewarm_cgroup_move);
         let sources = self.mount_sources(spec)?;
         let (bundle, execd) = (bundle_in(&self.dir, &spec.id), self.execd.clone());
         let (id, mut spec) = (spec.id.clone(), spec.clone());
         if !spec.mounts.is_empty() {
-            let (fitted, mounts) = (fitted.clone(), spec.mounts.clone());
-            let scratch = self.fittings.fresh_path();
-            let survey = unblock(move || survey::of(&fitted, &mounts, &scratch)).await;
-            let survey = survey.map_err(Error::during("follow the mounts' targets"))?;
-            spec.mounts = survey.settle(&spec.mounts, &sources)?;
+            let (setup, mounts) = (setup.clone(), spec.mounts.clone());
+            let scratch = self.setups.fresh_path();
+            let targets = unblock(move || mount_targets::of(&setup, &mounts, &scratch)).await;
+            let targets = targets.map_err(Error::during("follow the mounts' targets"))?;
+            spec.mounts = targets.settle(&spec.mounts, &sources)?;
         }
         let privileges = self.privileges.clone();
         let created = unblock(move || {
             let network = namespace::new_network()?;
             let path = format!("/proc/{}/fd/{}", std::process::id(), network.as_raw_fd());
-            let config = config::of(&spec, &fitted, &privileges, &execd, &path, &sources);
-            let stack = bundle.write(&spec, &image, &fitted, &config)?;
+            let config = config::of(&spec, &setup, &privileges, &execd, &path, &sources);
+            let stack = bundle.write(&spec, &image, &setup, &config)?;
             lease.map_or(Ok(()), |lease| lease.hand_over(&spec.id, &bundle.dir))?;
             let (theirs, unstarted) = (network.try_clone()?, Some((network, stack)));
-            Ok((theirs, Sandbox { unstarted, _fitted: Some(fitted), ..Sandbox::default() }))
+            Ok((theirs, Sandbox { unstarted, _setup: Some(setup), ..Sandbox::default() }))
         });
         let (network, sandbox) = created.await.map_err(Error::during("prepare the sandbox"))?;
         self.sandboxes.lock().insert(id, sandbox);
@@ -233,7 +235,7 @@ impl Runtime for Local {
             let (pid, console) = self.runc.run(&spec.id, &bundle.dir, stack, &spec.init).await?;
             let process = self.track(&spec.id, pid, false)?;
             process.reap_helpers();
-            self.quota.watch_new(&spec.id, Occupant { bundle: bundle.dir, process });
+            self.quota.watch_new(&spec.id, LocalQuotaTarget { bundle: bundle.dir, process });
             io::Result::Ok(console)
         };
         started.await.map_err(Error::during("start the sandbox"))
@@ -266,9 +268,9 @@ impl Runtime for Local {
         unblock(move || cgroup.limit(limits)).await.map_err(Error::during("change the limits"))
     }
 
-    async fn output(&self, id: &str, most: u64) -> Vec<u8> {
+    async fn output(&self, id: &str, max_bytes: u64) -> Vec<u8> {
         let dir = bundle_in(&self.dir, id).dir;
-        unblock(move || output::tail(&dir, most)).await.unwrap_or_default()
+        unblock(move || output::tail(&dir, max_bytes)).await.unwrap_or_default()
     }
 
     async fn identifiers(&self, id: &str) -> BTreeMap<String, String> {

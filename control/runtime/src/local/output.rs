@@ -17,11 +17,11 @@ pub(super) fn open(bundle: &Path) -> io::Result<File> {
     File::options().create(true).append(true).open(bundle.join(FILE))
 }
 
-pub(super) fn tail(bundle: &Path, most: u64) -> io::Result<Vec<u8>> {
-    let (mut file, mut tail, most) =
-        (File::open(bundle.join(FILE))?, Vec::new(), most.min(KEPT_BYTES));
-    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(most)))?;
-    file.take(most).read_to_end(&mut tail).map(|_| tail)
+pub(super) fn tail(bundle: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
+    let (mut file, mut tail, max_bytes) =
+        (File::open(bundle.join(FILE))?, Vec::new(), max_bytes.min(KEPT_BYTES));
+    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(max_bytes)))?;
+    file.take(max_bytes).read_to_end(&mut tail).map(|_| tail)
 }
 
 /// Frees the disk under all but the end. The length stays, so no writer is disturbed.

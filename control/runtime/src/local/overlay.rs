@@ -13,7 +13,8 @@ use std::{
 use nix::sched::{CloneFlags, unshare};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 
-use super::{host_image, namespace::on_own_thread};
+use super::host_image;
+use crate::kernel::namespace::on_own_thread;
 
 pub(super) const ROOT: &str = "rootfs";
 /// Numbered links to the layers. Their own paths would not fit the options of one mount.
@@ -30,13 +31,13 @@ const OPTIONS: &str = "volatile,index=off,metacopy=off,redirect_dir=nofollow";
 /// The kernel would cut off the rest without a word.
 const MAX_OPTIONS_BYTES: usize = 4095;
 
-pub(super) struct Stack {
+pub(super) struct OverlayStack {
     dir: PathBuf,
     /// Each mount point below the root, and its options.
     mounts: Vec<(&'static str, CString)>,
 }
 
-impl Stack {
+impl OverlayStack {
     /// `layers` has the topmost first. Each of `node_dirs` gets the node's directory of that name
     /// beneath them.
     pub(super) fn lay_out(

@@ -9,14 +9,14 @@ use std::{
 use parking_lot::Mutex;
 use rustix::{
     io::Errno,
-    process::{
-        Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
-    },
+    process::{Signal, WaitId, WaitIdOptions, pidfd_send_signal, waitid},
 };
-use tokio::io::{Interest, unix::AsyncFd};
+use tokio::io::unix::AsyncFd;
 
-use super::cgroup::Cgroup;
-use crate::{Cause, Exit};
+use crate::{
+    kernel::{cgroup::Cgroup, pidfd},
+    model::{Cause, Exit},
+};
 
 const KILLED: u8 = 128 + 9;
 
@@ -24,14 +24,14 @@ pub(super) struct Process {
     pub pid: i32,
     pidfd: AsyncFd<OwnedFd>,
     cgroup: Cgroup,
-    /// The count at the last two calls of [`Self::note_survival`], the older first.
+    /// The count at the last two calls of [`Self::sample_oom_kills`], the older first.
     oom_kills: Mutex<[u64; 2]>,
     exit: OnceLock<Exit>,
 }
 
 impl Process {
     pub(super) fn open(pid: i32, cgroup: Cgroup) -> io::Result<Self> {
-        let pidfd = watch(pid)?;
+        let pidfd = pidfd::open(pid)?;
         let oom_kills = Mutex::new([0; 2]);
         Ok(Self { pid, pidfd, cgroup, oom_kills, exit: OnceLock::new() })
     }
@@ -39,7 +39,8 @@ impl Process {
     /// An OCI runtime may start helpers, as gVisor does. They become our children too, and it
     /// cannot delete the sandbox while they are zombies.
     pub(super) fn reap_helpers(&self) {
-        for helper in self.cgroup.pids().into_iter().filter(|&pid| pid != self.pid).flat_map(watch)
+        for helper in
+            self.cgroup.pids().into_iter().filter(|&pid| pid != self.pid).flat_map(pidfd::open)
         {
             tokio::spawn(async move {
                 if helper.readable().await.is_ok() {
@@ -52,14 +53,14 @@ impl Process {
 
     /// The kernel counts its victims and does not name them. One that the entrypoint has outlived
     /// for a while was some command, and must not be taken for the cause of a later end.
-    pub(super) fn note_survival(&self) {
+    pub(super) fn sample_oom_kills(&self) {
         let now = self.cgroup.oom_kills();
         let mut counts = self.oom_kills.lock();
         *counts = [counts[1], now];
     }
 
     /// For one that is found running: it has outlived every kill so far.
-    pub(super) fn note_survival_until_now(&self) {
+    pub(super) fn ignore_earlier_oom_kills(&self) {
         *self.oom_kills.lock() = [self.cgroup.oom_kills(); 2];
     }
 
@@ -86,16 +87,8 @@ impl Process {
             let code = code.map(|code| code as u8);
             // execd outlives a killed entrypoint, and passes its status on.
             let killed = code.is_none_or(|code| code == KILLED);
-            let starved = killed && self.cgroup.oom_kills() > self.oom_kills.lock()[0];
-            Exit { code, cause: if starved { Cause::OutOfMemory } else { Cause::Ended } }
+            let is_oom = killed && self.cgroup.oom_kills() > self.oom_kills.lock()[0];
+            Exit { code, cause: if is_oom { Cause::OutOfMemory } else { Cause::Ended } }
         })
     }
-}
-
-pub(crate) fn watch(pid: i32) -> io::Result<AsyncFd<OwnedFd>> {
-    let pidfd = pidfd_open(Pid::from_raw(pid).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
-    #[allow(unsafe_code)]
-    // SAFETY: the `AsyncFd` owns the descriptor, and nothing replaces it.
-    let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?;
-    Ok(pidfd)
 }

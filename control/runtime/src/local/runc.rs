@@ -17,8 +17,11 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg}
 use serde::Deserialize;
 use tokio::{process::Command, runtime::Handle, time::timeout};
 
-use super::{output, overlay::Stack};
-use crate::{Console, Init, Stdio, unblock};
+use super::{output, overlay::OverlayStack};
+use crate::{
+    kernel::unblock,
+    model::{self, Console, Init, Stdio},
+};
 
 /// A link to the program, for whoever has to clean up with no configuration at hand.
 const PROGRAM_LINK: &str = "program";
@@ -63,7 +66,7 @@ impl Runc {
         &self,
         id: &str,
         bundle: &Path,
-        stack: Stack,
+        stack: OverlayStack,
         init: &Init,
     ) -> io::Result<(i32, Console)> {
         let mut command = self.command();
@@ -84,13 +87,13 @@ impl Runc {
                 let log = output::open(bundle)?;
                 command.stdout(log.try_clone()?).stderr(log);
             }
-            Init::Command(crate::Command { stdio: Stdio::Pipes, .. }) => {
+            Init::Command(model::Command { stdio: Stdio::Pipes, .. }) => {
                 command
                     .stdin(process::Stdio::piped())
                     .stdout(process::Stdio::piped())
                     .stderr(process::Stdio::piped());
             }
-            Init::Command(crate::Command { stdio: Stdio::Terminal { .. }, .. }) => {
+            Init::Command(model::Command { stdio: Stdio::Terminal { .. }, .. }) => {
                 // Named through a descriptor, because a socket's path is limited to 107 bytes.
                 let directory = File::open(bundle)?;
                 listener = Some(UnixListener::bind(format!(
@@ -176,8 +179,8 @@ impl Runc {
 }
 
 fn not_installed(program: &Path, error: io::Error) -> io::Error {
-    let cure = if error.kind() == io::ErrorKind::NotFound { "; install it" } else { "" };
-    io::Error::new(error.kind(), format!("cannot run {} ({error}){cure}", program.display()))
+    let hint = if error.kind() == io::ErrorKind::NotFound { "; install it" } else { "" };
+    io::Error::new(error.kind(), format!("cannot run {} ({error}){hint}", program.display()))
 }
 
 fn last_error(log: &Path) -> Option<String> {

@@ -4,8 +4,8 @@ use std::io;
 
 use sandgate_images::{self as images, Image, Lease, Store};
 
-use super::{HOST_IMAGE, host_image};
-use crate::{Error, Source};
+use super::host_image;
+use crate::model::{Error, HOST_IMAGE, Source};
 
 pub(super) async fn fetch(store: &Store, source: &Source) -> Result<(Image, Option<Lease>), Error> {
     let (image, lease) = match source {

@@ -9,7 +9,7 @@ use std::{
 
 use sandgate_images::remove_tree;
 
-use crate::{Error, unblock};
+use crate::{kernel::unblock, model::Error};
 
 /// Only root may enter this directory, since a sandbox can make setuid files.
 pub(super) struct Volumes(pub PathBuf);
@@ -38,13 +38,13 @@ impl Volumes {
     }
 
     pub(super) async fn remove(&self, name: &str) -> Result<(), Error> {
-        let (path, doomed) = (self.path(name)?, self.0.join(format!(".{name}")));
+        let (path, trash) = (self.path(name)?, self.0.join(format!(".{name}")));
         let removed = unblock(move || {
-            remove_tree(&doomed)?;
+            remove_tree(&trash)?;
             // So that a crash cannot leave half a volume under its name.
-            match fs::rename(path, &doomed) {
+            match fs::rename(path, &trash) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-                moved => moved.and_then(|()| remove_tree(&doomed)),
+                moved => moved.and_then(|()| remove_tree(&trash)),
             }
         });
         removed.await.map_err(Error::during("remove a volume"))

@@ -1,0 +1,9 @@
+//! Brings images into the store, from a registry or from an archive.
+
+mod archive;
+mod preflight;
+mod pull;
+mod pull_lock;
+
+pub use preflight::Preflight;
+pub use pull::{Progress, Silent};

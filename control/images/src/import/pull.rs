@@ -1,0 +1,183 @@
+//! From a name to an image in the store.
+
+use std::{
+    io::{self, Read},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use futures_util::{StreamExt, stream};
+
+use super::pull_lock::PullLock;
+use crate::{
+    blocking::unblock,
+    model::{Caller, Error, Image, Name, digest::Digest, manifest::Descriptor},
+    registry::{Credentials, Registry},
+    store::{Lease, RecordKind, Store, layer::EVERYONE},
+    unpack::budget::Budget,
+};
+
+pub(crate) const MAX_CONCURRENT_LAYERS: usize = 3;
+
+pub trait Progress: Send + Sync + 'static {
+    /// A download of `bytes` starts. The result is told of each piece, and dropped at the end.
+    fn layer(&self, digest: &str, bytes: u64) -> Box<dyn FnMut(u64) + Send>;
+}
+
+pub struct Silent;
+
+impl Store {
+    /// The image for one caller, pulled if it is not here. What was pulled with a
+    /// caller's credentials is given only to those whom the registry admits at this moment.
+    pub async fn get(
+        &self,
+        name: &Name,
+        credentials: Option<Credentials>,
+        caller: &Caller,
+    ) -> Result<(Image, Lease), Error> {
+        let cached = async || {
+            let (store, name) = (self.clone(), name.to_string());
+            unblock(move || Ok(store.lease(RecordKind::Images, &name)?)).await
+        };
+        let (mut found, mut _lock) = (cached().await?, None);
+        if found.is_none() {
+            // One wrong password must not fail the others, so each waiter tries for itself.
+            let lock = PullLock::acquire(self, &name.to_string()).await?;
+            found = cached().await?;
+            _lock = found.is_none().then_some(lock);
+        }
+        match found {
+            Some((image, lease)) if !image.private => Ok((image, lease)),
+            _ => {
+                self.fetch(name, credentials.is_some(), credentials, caller, Arc::new(Silent)).await
+            }
+        }
+    }
+
+    /// Asks the registry even if the image is here. It is then there for every caller.
+    pub async fn pull(
+        &self,
+        name: &Name,
+        credentials: Option<Credentials>,
+        progress: Arc<dyn Progress>,
+    ) -> Result<Image, Error> {
+        Ok(self.fetch(name, false, credentials, &Caller::Operator, progress).await?.0)
+    }
+
+    /// As [`Self::get`] does for a missing image, but with progress.
+    pub async fn prefetch(
+        &self,
+        name: &Name,
+        credentials: Option<Credentials>,
+        progress: Arc<dyn Progress>,
+    ) -> Result<(), Error> {
+        self.fetch(name, credentials.is_some(), credentials, &Caller::Operator, progress)
+            .await
+            .map(drop)
+    }
+
+    /// It goes on if the caller gives up, so that a later attempt finds the work done.
+    async fn fetch(
+        &self,
+        name: &Name,
+        private: bool,
+        credentials: Option<Credentials>,
+        caller: &Caller,
+        progress: Arc<dyn Progress>,
+    ) -> Result<(Image, Lease), Error> {
+        let (store, name, caller) = (self.clone(), name.clone(), caller.clone());
+        let work = async move {
+            let outcome = async {
+                let registry =
+                    Registry::connect(&store.settings, &name, credentials, &caller, false).await?;
+                let audience = if private { name.repository() } else { EVERYONE.to_owned() };
+                let budget = Arc::new(Budget::new(&store.settings));
+                let pull = Pull { store: store.clone(), registry, audience, budget, progress };
+                pull.run(name.to_string(), private).await
+            };
+            outcome.await.map_err(|error| error.within(format_args!("image {name}")))
+        };
+        tokio::spawn(work).await.map_err(io::Error::from)?
+    }
+}
+
+impl Progress for Silent {
+    fn layer(&self, _: &str, _: u64) -> Box<dyn FnMut(u64) + Send> {
+        Box::new(drop)
+    }
+}
+
+struct Pull {
+    store: Store,
+    registry: Registry,
+    audience: String,
+    budget: Arc<Budget>,
+    progress: Arc<dyn Progress>,
+}
+
+impl Pull {
+    async fn run(self, name: String, private: bool) -> Result<(Image, Lease), Error> {
+        let remote = self.registry.describe(&self.budget).await?;
+        let (store, layers) = (self.store.clone(), remote.config.contents().layers);
+        let lease = unblock(move || {
+            let lease = Lease::new(&store)?;
+            lease.protect(&layers)?;
+            Ok(Arc::new(lease))
+        });
+        let lease = lease.await?;
+
+        // Downloads that have begun are waited for, so that none is still writing afterwards.
+        let failed = AtomicBool::new(false);
+        let outcomes = stream::iter(remote.layers()).map(|(blob, diff_id)| {
+            let (pull, lease, failed) = (&self, lease.clone(), &failed);
+            async move {
+                if failed.load(Ordering::Relaxed) {
+                    return Ok(());
+                }
+                let outcome = pull.layer(blob.clone(), diff_id, lease).await;
+                failed.fetch_or(outcome.is_err(), Ordering::Relaxed);
+                outcome.map_err(|error| error.within(format_args!("layer {}", blob.digest)))
+            }
+        });
+        let outcomes: Vec<_> = outcomes.buffer_unordered(MAX_CONCURRENT_LAYERS).collect().await;
+
+        let store = self.store;
+        unblock(move || {
+            let lease = Arc::into_inner(lease).expect("every download has ended");
+            let recorded = outcomes.into_iter().collect::<Result<(), _>>().and_then(|()| {
+                let image =
+                    store.describe(&name, &remote.manifest.config.digest, &remote.config)?;
+                store.record_image(Image { private, ..image }, &lease)
+            });
+            match recorded {
+                Ok(image) => Ok((image, lease)),
+                Err(error) => Err(store.abandon(lease, error)),
+            }
+        })
+        .await
+    }
+
+    async fn layer(
+        &self,
+        blob: Descriptor,
+        diff_id: Digest,
+        lease: Arc<Lease>,
+    ) -> Result<(), Error> {
+        if self.store.has_layer(&diff_id, &self.audience) {
+            return Ok(());
+        }
+        let _lock = PullLock::acquire(&self.store, diff_id.as_str()).await?;
+        if self.store.has_layer(&diff_id, &self.audience) {
+            return Ok(());
+        }
+        let progress = self.progress.layer(blob.digest.as_str(), blob.size);
+        let (store, audience) = (self.store.clone(), self.audience.clone());
+        let (packed, budget) = (blob.digest.clone(), self.budget.clone());
+        let add = move |bytes: &mut dyn Read| {
+            store.add_layer(bytes, Some(&packed), &diff_id, &audience, &lease, &budget)
+        };
+        self.registry.read_blob(&blob, progress, add).await
+    }
+}

@@ -1,0 +1,31 @@
+//! The stored record of an image.
+
+use serde::{Deserialize, Serialize};
+
+/// overlayfs stacks 500, and the runtime adds some of its own.
+pub const MAX_LAYERS: usize = 490;
+
+/// The stored record of an image or a snapshot.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    pub name: String,
+    /// The digest of its configuration, as Docker has it.
+    pub id: String,
+    pub contents: Contents,
+    /// Of all its layers, unpacked.
+    pub bytes: u64,
+    /// It was pulled with one caller's credentials, so the registry is asked about every use.
+    pub private: bool,
+}
+
+/// All that a sandbox gets from an image.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Contents {
+    /// The topmost first.
+    pub layers: Vec<String>,
+    /// Whether the node's own files lie beneath the layers.
+    pub on_host: bool,
+    pub env: Vec<String>,
+    pub user: String,
+    pub working_dir: String,
+}

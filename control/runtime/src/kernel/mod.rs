@@ -1,0 +1,15 @@
+//! The kernel's interfaces that more than one runtime uses.
+
+pub(crate) mod cgroup;
+pub(crate) mod namespace;
+pub(crate) mod pidfd;
+pub(crate) mod procfs;
+
+use std::io;
+
+/// Runs blocking system calls on the blocking thread pool.
+pub(crate) async fn unblock<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}

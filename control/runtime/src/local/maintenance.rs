@@ -1,0 +1,56 @@
+//! What is done for every running sandbox from time to time, but only if the node's own counters
+//! show that there may be something to do.
+
+use std::{fs, path::PathBuf, sync::Weak, time::Duration};
+
+use super::{Sandboxes, bundle_in, output};
+use crate::disk::FreeSpace;
+
+const INTERVAL: Duration = Duration::from_secs(2);
+/// No log can have grown by more than free space has moved.
+const TRIM_AFTER_BYTES: u64 = 4 << 20;
+/// A kill counts as survived at the second look. The node counts it just before the cgroup does,
+/// so the first may come too early.
+const SAMPLES_AFTER_OOM_KILL: u8 = 3;
+
+/// Ends when the runtime is dropped. `dir` is the runtime's.
+pub(super) async fn run(dir: PathBuf, sandboxes: Weak<Sandboxes>) {
+    let (mut free_space, mut moved) = (FreeSpace::new(dir.clone()), 0_u64);
+    let (mut kills, mut samples) = (oom_kills(), 0_u8);
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        let Some(sandboxes) = sandboxes.upgrade() else { return };
+        moved = moved.saturating_add(free_space.as_mut().map_or(u64::MAX, FreeSpace::change));
+        let before = std::mem::replace(&mut kills, oom_kills());
+        samples = match kills.is_none() || kills != before {
+            true => SAMPLES_AFTER_OOM_KILL,
+            false => samples.saturating_sub(1),
+        };
+        let trim = moved >= TRIM_AFTER_BYTES;
+        if trim {
+            moved = 0;
+        } else if samples == 0 {
+            continue;
+        }
+        let started: Vec<_> = (sandboxes.lock().iter())
+            .filter_map(|(id, sandbox)| Some((bundle_in(&dir, id), sandbox.process.clone()?)))
+            .collect();
+        let round = tokio::task::spawn_blocking(move || {
+            for (bundle, process) in started {
+                if trim {
+                    output::trim(&bundle.dir);
+                }
+                if samples > 0 {
+                    process.sample_oom_kills();
+                }
+            }
+        });
+        let _ = round.await;
+    }
+}
+
+/// On the whole node, at a cgroup's limit or otherwise.
+fn oom_kills() -> Option<u64> {
+    let counters = fs::read_to_string("/proc/vmstat").ok()?;
+    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}

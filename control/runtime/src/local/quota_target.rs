@@ -1,0 +1,33 @@
+//! A local sandbox, as the disk quota sees it.
+
+use std::{io, path::PathBuf, sync::Arc};
+
+use async_trait::async_trait;
+use rustix::process::Signal;
+
+use super::process::Process;
+use crate::{
+    disk::{QuotaTarget, usage},
+    kernel::unblock,
+};
+
+pub(super) struct LocalQuotaTarget {
+    /// Its layers are only links there, and nothing is mounted there in our namespace.
+    pub bundle: PathBuf,
+    pub process: Arc<Process>,
+}
+
+#[async_trait]
+impl QuotaTarget for LocalQuotaTarget {
+    async fn usage(&self, max_bytes: u64) -> io::Result<u64> {
+        let (bundle, pid) = (self.bundle.clone(), self.process.pid.into());
+        unblock(move || {
+            Ok(usage::of_tree(&bundle, max_bytes)?.saturating_add(usage::of_deleted_files(pid)))
+        })
+        .await
+    }
+
+    async fn kill(&self) -> io::Result<()> {
+        self.process.signal(Signal::KILL)
+    }
+}

@@ -1,0 +1,195 @@
+//! What makes an image a sandbox: a layer with our trust settings and the directories that it
+//! lacks, and the account to run as. It is worked out once for each image.
+
+use std::{
+    collections::{HashMap, HashSet},
+    fs, io,
+    ops::Deref,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use parking_lot::Mutex;
+use sandgate_images::{Contents, Store, remove_tree};
+use tokio::sync::OnceCell;
+
+use super::{account::Account, entries, host_image, overlay::OverlayStack};
+use crate::{
+    execd,
+    kernel::unblock,
+    model::Error,
+    rootfs::{
+        directories::{ensure, ensure_standard},
+        patch::Patch,
+        trust,
+    },
+};
+
+const DEFAULT_HOME: &str = "/home/sandbox";
+const DIR: &str = "fittings";
+/// Where earlier versions kept their copies of the node's `/etc`.
+const OLD_DIR: &str = "etc";
+/// Past this many, those that no sandbox uses are removed.
+const MAX_CACHED_SETUPS: usize = 64;
+
+pub(super) struct RootfsSetup {
+    /// All of a sandbox's lower directories. The first is the fitting's own.
+    pub layers: Vec<PathBuf>,
+    pub node_dirs: Vec<&'static str>,
+    pub account: Account,
+    pub env: Vec<(String, String)>,
+    pub working_dir: String,
+    /// Where `/etc` leads, below the root.
+    pub etc: PathBuf,
+}
+
+/// Keeps a fitting from being removed.
+#[derive(Clone)]
+pub(super) struct SetupHandle(Arc<OnceCell<RootfsSetup>>);
+
+pub(super) struct SetupCache {
+    /// Each of our directories is this path and a number.
+    prefix: String,
+    count: AtomicU64,
+    roots: Arc<str>,
+    store: Store,
+    host: (PathBuf, Vec<&'static str>),
+    known: Mutex<HashMap<Contents, Arc<OnceCell<RootfsSetup>>>>,
+}
+
+impl SetupCache {
+    /// Starts afresh, since the roots and the node may have changed. What is `in_use` stays.
+    pub(super) fn new(
+        dir: &Path,
+        roots: String,
+        store: Store,
+        in_use: &HashSet<PathBuf>,
+    ) -> io::Result<Self> {
+        for dir in [DIR, OLD_DIR].map(|name| dir.join(name)) {
+            let all = entries(&dir).unwrap_or_default().into_iter().map(|name| dir.join(name));
+            all.filter(|old| !in_use.contains(old)).try_for_each(|old| remove_tree(&old))?;
+        }
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+        let prefix = format!("{}/{now}-", dir.join(DIR).display());
+        let base = PathBuf::from(format!("{prefix}host"));
+        let node_dirs = host_image::lay_out(&base)?;
+        let (count, known) = Default::default();
+        Ok(Self { prefix, count, roots: roots.into(), store, host: (base, node_dirs), known })
+    }
+
+    /// The caller keeps the layers leased.
+    pub(super) async fn get_or_create(&self, contents: &Contents) -> Result<SetupHandle, Error> {
+        let cell = self.known.lock().entry(contents.clone()).or_default().clone();
+        cell.get_or_try_init(|| self.make(contents.clone())).await?;
+        Ok(SetupHandle(cell))
+    }
+
+    /// A path that nothing has. What a crash leaves there goes at the next start.
+    pub(super) fn fresh_path(&self) -> PathBuf {
+        format!("{}{}", self.prefix, self.count.fetch_add(1, Ordering::Relaxed)).into()
+    }
+
+    async fn make(&self, contents: Contents) -> Result<RootfsSetup, Error> {
+        let (own, scratch) = (self.fresh_path(), self.fresh_path());
+        // An empty one stands in for our own, which overlayfs must not see while it changes.
+        let mut layers = vec![scratch.join("empty")];
+        layers.extend(contents.layers.iter().map(|layer| self.store.files(layer)));
+        layers.extend(contents.on_host.then(|| self.host.0.clone()));
+        let node_dirs = if contents.on_host { self.host.1.clone() } else { Vec::new() };
+        let (roots, unused) = (self.roots.clone(), self.evict());
+
+        let made = unblock(move || {
+            unused.iter().try_for_each(|dir| remove_tree(dir))?;
+            [&own, &layers[0]].into_iter().try_for_each(fs::create_dir_all)?;
+            let made = OverlayStack::lay_out(&scratch, &layers, &node_dirs).and_then(|stack| {
+                layers[0] = own.clone();
+                let (setup, namespace) = stack.mounted(|image| {
+                    trust::install(&roots, image, &own)?;
+                    RootfsSetup::new(&contents, &Patch { image, layer: &own }, layers, node_dirs)
+                })?;
+                tokio::task::spawn_blocking(|| drop(namespace));
+                Ok(setup)
+            });
+            remove_tree(&scratch)?;
+            if made.is_err() {
+                remove_tree(&own)?;
+            }
+            made
+        });
+        made.await.map_err(|cause| match cause.kind() {
+            io::ErrorKind::InvalidData
+            | io::ErrorKind::InvalidInput
+            | io::ErrorKind::InvalidFilename => {
+                Error::BadImage(format!("the image cannot be run: {cause}"))
+            }
+            _ => Error::during("prepare the image")(cause),
+        })
+    }
+
+    /// Returns the directories to remove.
+    fn evict(&self) -> Vec<PathBuf> {
+        let mut known = self.known.lock();
+        let is_full = known.len() > MAX_CACHED_SETUPS;
+        let unused = known.extract_if(|_, cell| is_full && Arc::strong_count(cell) == 1);
+        unused.filter_map(|(_, cell)| Some(cell.get()?.layers[0].clone())).collect()
+    }
+}
+
+impl RootfsSetup {
+    fn new(
+        contents: &Contents,
+        patch: &Patch,
+        layers: Vec<PathBuf>,
+        node_dirs: Vec<&'static str>,
+    ) -> io::Result<Self> {
+        let [passwd, group] = ["/etc/passwd", "/etc/group"].map(|path| table(patch, path));
+        let account = Account::resolve(&contents.user, &passwd?, &group?).map_err(fault)?;
+        let owner = (account.uid, account.gid);
+
+        let usual = if account.uid == 0 { "/root" } else { DEFAULT_HOME };
+        let mut env =
+            vec![("HOME".to_owned(), account.home.as_deref().unwrap_or(usual).to_owned())];
+        let pairs = contents.env.iter().filter_map(|pair| pair.split_once('='));
+        let pairs = pairs.filter(|(name, value)| {
+            !name.is_empty() && ![name, value].iter().any(|it| it.contains('\0'))
+        });
+        env.extend(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())));
+
+        // As links, these could lead the OCI runtime to mount something other than it means to.
+        ["dev", "proc", "sys"].iter().try_for_each(|name| patch.make_dirs(Path::new(name)))?;
+        patch.write(execd::PATH, "")?;
+        let home = env.iter().rfind(|(name, _)| name == "HOME").map(|(_, home)| &**home);
+        ensure_standard(patch, owner, home)?;
+        let working_dir = format!("/{}", contents.working_dir.trim_start_matches('/'));
+        if patch.find(&working_dir).is_some_and(|found| !found.is_dir()) {
+            return Err(fault(format!("its working directory {working_dir:?} is not a directory")));
+        }
+        ensure(patch, &working_dir, owner, 0o755)?;
+        Ok(Self { layers, node_dirs, account, env, working_dir, etc: patch.make_dir("/etc")? })
+    }
+}
+
+impl Deref for SetupHandle {
+    type Target = RootfsSetup;
+
+    fn deref(&self) -> &RootfsSetup {
+        self.0.get().expect("it is handed out only once it is made")
+    }
+}
+
+fn table(patch: &Patch, path: &str) -> io::Result<String> {
+    let text = patch.read_as_root(path);
+    if text.is_none() && patch.is_taken(path) {
+        // runc reads it too, and would hang on a pipe or a link to a device.
+        patch.write(path, "")?;
+    }
+    Ok(String::from_utf8_lossy(&text.unwrap_or_default()).into_owned())
+}
+
+fn fault(cause: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, cause)
+}

@@ -1,0 +1,11 @@
+//! The types that the runtimes share with their callers.
+
+mod error;
+mod runtime;
+mod spec;
+
+pub use error::Error;
+pub use runtime::{Cause, Console, Exit, Found, Runtime};
+pub use spec::{
+    Command, Credentials, HOST_IMAGE, Init, Limits, Mount, Origin, Source, Spec, Stdio,
+};

@@ -1,0 +1,113 @@
+//! The traits that a runtime implements, and what they return.
+
+use std::{collections::BTreeMap, os::fd::OwnedFd};
+
+use async_trait::async_trait;
+use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
+
+use super::{Error, Limits, Spec};
+
+#[async_trait]
+pub trait Runtime: Send + Sync + 'static {
+    /// As `[runtime] type` spells it.
+    fn name(&self) -> &'static str;
+
+    /// Prepares the sandbox, pulling its image if need be, and returns its network namespace,
+    /// which has no link. Call [`Self::destroy`] whether or not this succeeds.
+    async fn create(&self, spec: &Spec) -> Result<OwnedFd, Error>;
+
+    /// Whether a link that comes after [`Self::start`] would be missed, as it is by gVisor and Kata.
+    fn needs_link_first(&self) -> bool {
+        true
+    }
+
+    /// Runs execd, unless the namespace could not be had without.
+    async fn start(&self, spec: &Spec) -> Result<Console, Error>;
+
+    /// Resolves when the sandbox is not running. Cancel safe, and may be asked again.
+    async fn wait(&self, id: &str) -> Exit;
+
+    /// Freezes or thaws every process. Succeeds if they are that way already.
+    async fn set_paused(&self, id: &str, paused: bool) -> Result<(), Error>;
+
+    /// Resolves when someone else may have frozen or thawed the sandbox. Cancel safe. Only a runtime
+    /// with a daemon that others can ask has such events.
+    async fn freezer_event(&self, _id: &str) {
+        std::future::pending().await
+    }
+
+    /// Whether the sandbox is frozen, after a [`Self::freezer_event`]. `None` if it does not run.
+    async fn is_frozen(&self, _id: &str) -> Result<Option<bool>, Error> {
+        Ok(None)
+    }
+
+    /// Changes the limits of a sandbox that runs.
+    async fn set_limits(&self, id: &str, limits: Limits) -> Result<(), Error>;
+
+    /// The last `max_bytes` bytes that the entrypoint has printed, if its output is logged.
+    async fn output(&self, id: &str, max_bytes: u64) -> Vec<u8>;
+
+    /// What an operator needs to find the sandbox with the runtime's own tools.
+    async fn identifiers(&self, id: &str) -> BTreeMap<String, String>;
+
+    /// Kills the sandbox and removes all of it. Succeeds if it is already gone.
+    async fn destroy(&self, id: &str) -> Result<(), Error>;
+
+    /// Finds the sandboxes that an earlier process left, and takes over those that still run.
+    async fn recover(&self) -> Result<Vec<Found>, Error>;
+
+    /// Keeps the files of a paused sandbox, without its mounts, as `snapshot`. It is on disk when
+    /// this returns, and outlives the sandbox and its image.
+    async fn snapshot(&self, id: &str, snapshot: &str) -> Result<(), Error>;
+
+    /// Those of `snapshots` whose files it does not have.
+    async fn missing_snapshots(&self, snapshots: Vec<String>) -> Result<Vec<String>, Error> {
+        Ok(snapshots)
+    }
+
+    /// Succeeds if it is gone or half made. Sandboxes that were made from it keep working.
+    async fn remove_snapshot(&self, snapshot: &str) -> Result<(), Error>;
+
+    async fn has_volume(&self, name: &str) -> Result<bool, Error>;
+
+    /// Succeeds if it exists.
+    async fn create_volume(&self, name: &str) -> Result<(), Error>;
+
+    /// Succeeds if it is gone.
+    async fn remove_volume(&self, name: &str) -> Result<(), Error>;
+}
+
+/// Our end of the entrypoint's standard streams.
+#[derive(Debug)]
+pub enum Console {
+    None,
+    Pipes(ChildStdin, ChildStdout, ChildStderr),
+    /// The master side of the sandbox's terminal.
+    Terminal(OwnedFd),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Exit {
+    /// As a shell reports it. It may be unknown for a sandbox that an earlier process started.
+    pub code: Option<u8>,
+    pub cause: Cause,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Cause {
+    #[default]
+    Ended,
+    /// The kernel killed the entrypoint, or execd, at the memory limit.
+    OutOfMemory,
+    /// It was killed, because its files had outgrown the quota.
+    DiskQuota,
+    /// Someone else removed the container.
+    Removed,
+}
+
+#[derive(Debug)]
+pub struct Found {
+    pub id: String,
+    /// Paused counts as running.
+    pub running: bool,
+}

@@ -1,0 +1,121 @@
+//! Containers that a kubelet runs. They are found, fitted and frozen through `/proc` and their
+//! cgroups, so it does not matter which container runtime the node has.
+
+mod barrier;
+mod cgroups;
+mod rootfs_setup;
+
+use std::{
+    io,
+    net::Ipv4Addr,
+    os::fd::OwnedFd,
+    time::{Duration, Instant},
+};
+
+pub use barrier::{Barriers, barrier_command};
+pub use cgroups::{Finder, PodCgroup, Stage};
+pub use rootfs_setup::Fitter;
+use rustix::process::{Signal, pidfd_send_signal};
+use serde::{Deserialize, Serialize};
+use tokio::{io::unix::AsyncFd, time::sleep};
+
+use crate::{
+    execd,
+    kernel::{cgroup::Cgroup, pidfd, procfs::Process},
+    model::{Error, Init, Limits},
+    profile,
+};
+
+pub const EXECD_DIR: &str = execd::DIR;
+/// With a random ending, the directory that execd is run from.
+pub const SECRET_DIR: &str = "/dev/.sandgate-";
+pub const CAPABILITIES: [&str; 9] = profile::CAPABILITIES;
+
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Where a container is on the node, which is enough to find it again.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Place {
+    pub pid: i32,
+    pub cgroup: String,
+    /// If not, execd runs under a kernel of the pod's own, as with gVisor and Kata, and this is
+    /// only a process in the pod's network namespace.
+    pub is_execd: bool,
+}
+
+pub struct Container {
+    pub place: Place,
+    pidfd: AsyncFd<OwnedFd>,
+    process: Process,
+}
+
+pub fn held_command(port: u16, peer: Ipv4Addr) -> Vec<String> {
+    execd::command_line(&Init::Held { port, gateway: peer })
+}
+
+impl Container {
+    /// `None` if it has ended.
+    pub fn open(place: Place) -> Option<Self> {
+        let pidfd = pidfd::open(place.pid).ok()?;
+        // Checked after the pidfd is open, so that the pid cannot have been reused in between.
+        let process = Process::open(place.pid.into(), place.cgroup.rsplit('/').next()?).ok()?;
+        Some(Self { place, pidfd, process })
+    }
+
+    pub fn network(&self) -> Result<OwnedFd, Error> {
+        self.process.network()
+    }
+
+    /// PID 1 is the last of its namespace to end.
+    pub async fn ended(&self) {
+        if self.pidfd.readable().await.is_err() {
+            // The runtime is shutting down, which says nothing about the process.
+            std::future::pending().await
+        }
+    }
+
+    pub async fn kill(&self) {
+        // These fail only if it has ended. In cgroup v1, a frozen process does not die.
+        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+        let _ = self.set_frozen(false).await;
+        self.ended().await;
+    }
+
+    pub async fn set_frozen(&self, frozen: bool) -> Result<(), Error> {
+        if !self.place.is_execd && !frozen {
+            return Ok(());
+        }
+        let cgroup = self.cgroup("pausing")?;
+        let (control_file, [off, on], state_file, done) = match cgroup.is_unified() {
+            true => ("cgroup.freeze", ["0", "1"], "cgroup.events", "frozen 1"),
+            false => ("freezer.state", ["THAWED", "FROZEN"], "freezer.state", "FROZEN"),
+        };
+        let deadline = Instant::now() + FREEZE_TIMEOUT;
+        while frozen && Instant::now() < deadline {
+            cgroup.write(control_file, on).map_err(Error::during("freeze the container"))?;
+            if std::fs::read_to_string(cgroup.file(state_file))
+                .is_ok_and(|state| state.contains(done))
+            {
+                return Ok(());
+            }
+            sleep(Duration::from_millis(2)).await;
+        }
+        cgroup.write(control_file, off).map_err(Error::during("thaw the container"))?;
+        match frozen {
+            true => Err(Error::during("freeze the container")(io::ErrorKind::TimedOut)),
+            false => Ok(()),
+        }
+    }
+
+    pub fn limit(&self, limits: Limits) -> Result<(), Error> {
+        self.cgroup("changing limits")?
+            .limit(limits)
+            .map_err(Error::during("set the container's limits"))
+    }
+
+    fn cgroup(&self, feature: &str) -> Result<Cgroup, Error> {
+        let unsupported =
+            || Error::Unavailable(format!("{feature} does not work with this runtime class"));
+        self.place.is_execd.then(|| Cgroup::at(&self.place.cgroup)).ok_or_else(unsupported)
+    }
+}

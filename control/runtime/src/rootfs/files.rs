@@ -1,0 +1,154 @@
+//! Files held in memory, to be written over the root file system of a container.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use bytes::Bytes;
+use rustix::{
+    fs::{
+        AtFlags, Mode, OFlags, ResolveFlags, fchmod, mkdirat, openat, openat2, symlinkat, unlinkat,
+    },
+    io::Errno,
+};
+use tar::{EntryType, Header};
+
+use crate::model::{Error, Mount};
+
+/// A directory comes before its contents.
+#[derive(Clone)]
+pub(crate) struct Files(Vec<Entry>);
+
+#[derive(Clone)]
+struct Entry {
+    /// Relative to the root.
+    path: PathBuf,
+    mode: u32,
+    owner: (u32, u32),
+    kind: Kind,
+}
+
+#[derive(Clone)]
+enum Kind {
+    Directory,
+    File(Bytes),
+    Symlink(PathBuf),
+}
+
+impl Files {
+    pub(crate) fn staged_in(dir: &Path) -> io::Result<Self> {
+        read_tree(dir).map(Self)
+    }
+
+    /// Adds a file that root owns and every user may read. `path` is relative to the root.
+    pub(crate) fn add_file(&mut self, path: PathBuf, text: String) {
+        self.0.push(Entry { path, mode: 0o644, owner: (0, 0), kind: Kind::File(text.into()) });
+    }
+
+    /// As a layer would lie on `root`: what is in the way is replaced, and no link is followed.
+    pub(crate) fn write(&self, root: &OwnedFd) -> io::Result<()> {
+        self.0.iter().try_for_each(|entry| {
+            let named = |error: io::Error| {
+                io::Error::new(error.kind(), format!("/{}: {error}", entry.path.display()))
+            };
+            entry.write(root).map_err(named)
+        })
+    }
+
+    /// For Docker to unpack. It does so with the `mounts` in place, which must not be written to.
+    pub(crate) fn archive(&self, mounts: &[Mount]) -> io::Result<Vec<u8>> {
+        let mut archive = tar::Builder::new(Vec::new());
+        for Entry { path, mode, owner, kind } in &self.0 {
+            if mounts.iter().any(|mount| Path::new("/").join(path).starts_with(&mount.target)) {
+                continue;
+            }
+            let mut header = Header::new_gnu();
+            header.set_mode(*mode);
+            header.set_uid(owner.0.into());
+            header.set_gid(owner.1.into());
+            header.set_size(0);
+            match kind {
+                Kind::Directory => {
+                    header.set_entry_type(EntryType::Directory);
+                    archive.append_data(&mut header, path, io::empty())
+                }
+                Kind::File(contents) => {
+                    header.set_size(contents.len() as u64);
+                    archive.append_data(&mut header, path, &contents[..])
+                }
+                Kind::Symlink(target) => {
+                    header.set_entry_type(EntryType::Symlink);
+                    archive.append_link(&mut header, path, target)
+                }
+            }?;
+        }
+        archive.into_inner()
+    }
+
+    pub(crate) fn classify_error(error: io::Error) -> Error {
+        match error.kind() {
+            io::ErrorKind::IsADirectory
+            | io::ErrorKind::NotADirectory
+            | io::ErrorKind::InvalidData
+            | io::ErrorKind::InvalidInput
+            | io::ErrorKind::InvalidFilename => {
+                Error::BadImage(format!("the image cannot be run: {error}"))
+            }
+            _ => Error::during("prepare the image")(error),
+        }
+    }
+}
+
+impl Entry {
+    fn write(&self, root: &OwnedFd) -> io::Result<()> {
+        let directory = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let above = Path::new(".").join(self.path.parent().unwrap_or(&self.path));
+        let how = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        let parent = openat2(root, above, directory, Mode::empty(), how)?;
+        let name = self.path.file_name().ok_or(Errno::INVAL)?;
+        match (unlinkat(&parent, name, AtFlags::empty()), &self.kind) {
+            (Err(Errno::ISDIR), Kind::Directory) => return Ok(()),
+            (Ok(()) | Err(Errno::NOENT), _) => {}
+            (Err(error), _) => return Err(error.into()),
+        }
+        let made = match &self.kind {
+            Kind::Symlink(target) => return Ok(symlinkat(target, &parent, name)?),
+            Kind::Directory => {
+                mkdirat(&parent, name, Mode::RWXU)?;
+                File::from(openat(&parent, name, directory, Mode::empty())?)
+            }
+            Kind::File(contents) => {
+                let new = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let mut file = File::from(openat(&parent, name, new, Mode::RUSR)?);
+                file.write_all(contents)?;
+                file
+            }
+        };
+        std::os::unix::fs::fchown(&made, Some(self.owner.0), Some(self.owner.1))?;
+        Ok(fchmod(made, Mode::from_raw_mode(self.mode))?)
+    }
+}
+
+fn read_tree(top: &Path) -> io::Result<Vec<Entry>> {
+    let (mut entries, mut pending) = (Vec::new(), vec![PathBuf::new()]);
+    while let Some(dir) = pending.pop() {
+        for found in fs::read_dir(top.join(&dir))? {
+            let found = found?;
+            let (path, metadata) = (dir.join(found.file_name()), found.metadata()?);
+            let kind = if metadata.is_dir() {
+                pending.push(path.clone());
+                Kind::Directory
+            } else if metadata.is_symlink() {
+                Kind::Symlink(fs::read_link(found.path())?)
+            } else {
+                Kind::File(fs::read(found.path())?.into())
+            };
+            let (mode, owner) = (metadata.mode() & 0o7777, (metadata.uid(), metadata.gid()));
+            entries.push(Entry { path, mode, owner, kind });
+        }
+    }
+    Ok(entries)
+}

@@ -1,0 +1,114 @@
+//! Mount sources that a sandbox cannot swap.
+//!
+//! A runtime is given a path, and opens it later. Meanwhile another sandbox with the same volume
+//! could turn a part of that path into a link to anywhere. So the path is resolved once, by the
+//! kernel and without leaving its origin, and what was found is bound where only root can reach.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+};
+
+use rustix::{
+    fs::{
+        AtFlags, CWD, FileType, Gid, Mode, OFlags, ResolveFlags, Uid, chownat, fchmod, fstat,
+        mkdirat, open, openat, openat2,
+    },
+    io::Errno,
+    mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags, move_mount, open_tree, unmount},
+};
+
+use crate::model::{Error, Mount};
+
+/// Returns a path to mount for `mount`, whose origin is at `origin`. Missing directories are made.
+///
+/// `dir` belongs to one sandbox, and `number` to one of its mounts. Only [`release`] may remove
+/// `dir` or anything above it: a recursive removal would reach into the volume.
+pub(crate) fn pin(
+    dir: &Path,
+    number: usize,
+    origin: &Path,
+    mount: &Mount,
+) -> Result<PathBuf, Error> {
+    let refuse = |error: Errno| {
+        let cause = match error {
+            Errno::XDEV => "it leads outside the volume or the allowed path".to_owned(),
+            _ => io::Error::from(error).to_string(),
+        };
+        Error::BadMount(format!(
+            "the source for {} cannot be used: {cause}",
+            mount.target.display()
+        ))
+    };
+    let found = resolve(origin, &mount.beneath).map_err(refuse)?;
+    if mount.beneath.as_os_str().is_empty() {
+        return Ok(origin.to_owned());
+    }
+    let place = dir.join(number.to_string());
+    bind(&found, dir, &place).map_err(Error::during("pin a volume"))?;
+    Ok(place)
+}
+
+/// Undoes every [`pin`] in `dir`. A sandbox that has started keeps its mounts.
+pub(crate) fn release(dir: &Path) -> io::Result<()> {
+    if !dir.exists() {
+        return Ok(());
+    }
+    for entry in fs::read_dir(dir)? {
+        let place = entry?.path();
+        match unmount(&place, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
+            Ok(()) | Err(Errno::INVAL) => {}
+            Err(error) => return Err(error.into()),
+        }
+        if place.is_dir() { fs::remove_dir(place) } else { fs::remove_file(place) }?;
+    }
+    fs::remove_dir(dir)
+}
+
+fn resolve(origin: &Path, beneath: &Path) -> rustix::io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let root = open(origin, flags, Mode::empty())?;
+    let within = |path: &Path| {
+        let how = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
+        // The kernel gives up on a `..` in a link if anything on the node was renamed meanwhile.
+        let mut tries = (0..8).map(|_| openat2(&root, path, flags, Mode::empty(), how));
+        tries.find(|found| !matches!(found, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
+    };
+    let (mut found, mut path) = (open(origin, flags, Mode::empty())?, PathBuf::new());
+    for name in beneath {
+        path.push(name);
+        if let Err(Errno::NOENT) = within(&path) {
+            make_like_parent(&found, Path::new(name))?;
+        }
+        found = within(&path)?;
+    }
+    Ok(found)
+}
+
+/// So that whoever may write to a volume may write to its new `subPath`.
+fn make_like_parent(parent: &OwnedFd, name: &Path) -> rustix::io::Result<()> {
+    match mkdirat(parent, name, Mode::RWXU) {
+        Err(Errno::EXIST) => return Ok(()),
+        made => made?,
+    }
+    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let (new, model) = (openat(parent, name, flags, Mode::empty())?, fstat(parent)?);
+    let (owner, group) = (Uid::from_raw(model.st_uid), Gid::from_raw(model.st_gid));
+    chownat(&new, "", Some(owner), Some(group), AtFlags::EMPTY_PATH)?;
+    fchmod(&new, Mode::from_raw_mode(model.st_mode))
+}
+
+fn bind(found: &OwnedFd, dir: &Path, place: &Path) -> io::Result<()> {
+    fs::create_dir_all(dir)?;
+    match FileType::from_raw_mode(fstat(found)?.st_mode) {
+        FileType::Directory => fs::create_dir(place)?,
+        _ => drop(File::create_new(place)?),
+    }
+    let copy = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH;
+    let tree = open_tree(found, "", copy)?;
+    Ok(move_mount(tree, "", CWD, place, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+}

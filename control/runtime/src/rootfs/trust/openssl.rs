@@ -1,0 +1,105 @@
+//! The system bundle and OpenSSL's hashed directory, which most programs read.
+
+use std::io;
+
+use sha1::{Digest, Sha1};
+
+use super::{
+    ADDED_ROOTS, BUNDLE, Certificate,
+    der::{self, Element, SEQUENCE, SET, UTF8_STRING},
+};
+use crate::rootfs::patch::Patch;
+
+/// Where distributions other than Debian keep the bundle.
+const OTHER_BUNDLES: [&str; 7] = [
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/pki/tls/cert.pem",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/ca-certificates/extracted/tls-ca-bundle.pem",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+    "/etc/ssl/certs/ca-bundle.crt",
+];
+const DIRECTORY: &str = "/etc/ssl/certs";
+/// What `update-ca-certificates` rebuilds the bundle from. An image may install that tool later.
+const SOURCE: &str = "/usr/local/share/ca-certificates";
+/// The same for Fedora, SUSE and Arch.
+const OTHER_SOURCES: [&str; 3] = [
+    "/etc/pki/ca-trust/source/anchors",
+    "/etc/pki/trust/anchors",
+    "/etc/ca-certificates/trust-source/anchors",
+];
+
+/// Returns the new bundle: the image's roots, and then ours.
+pub(super) fn install(roots: &[Certificate], patch: &Patch) -> io::Result<Vec<u8>> {
+    let added: String = roots.iter().map(Certificate::pem).collect();
+    patch.write(ADDED_ROOTS, &added)?;
+
+    let mut paths = vec![BUNDLE];
+    paths.extend(OTHER_BUNDLES.into_iter().filter(|path| patch.has(path)));
+    let mut bundle = paths.iter().find_map(|path| patch.read(path)).unwrap_or_default();
+    bundle.push(b'\n');
+    // A snapshot may have them already.
+    let present = Vec::from_iter(Certificate::all_in(&bundle).flatten());
+    for root in roots.iter().filter(|root| !present.contains(root)) {
+        bundle.extend(root.pem().as_bytes());
+    }
+    paths.iter().try_for_each(|path| patch.write(path, &bundle))?;
+
+    let mut sources = vec![SOURCE];
+    sources.extend(OTHER_SOURCES.into_iter().filter(|dir| patch.has(dir)));
+    for root in roots {
+        patch.write(&file_of(root), root.pem())?;
+        for dir in &sources {
+            patch.write(&format!("{dir}/{}.crt", root.label()), root.pem())?;
+        }
+        // OpenSSL would not load a certificate whose name has no hash.
+        let Some(hash) = name_hash(&root.subject) else { continue };
+        let mut names = (0..u32::MAX).map(|number| format!("{DIRECTORY}/{hash:08x}.{number}"));
+        let is_ours = |name: &str| patch.read(name) == Some(root.pem().into_bytes());
+        if let Some(free) = names.find(|name| !patch.is_taken(name) || is_ours(name)) {
+            patch.write(&free, root.pem())?;
+        }
+    }
+    Ok(bundle)
+}
+
+/// The PEM file that holds this root alone.
+pub(super) fn file_of(root: &Certificate) -> String {
+    format!("{DIRECTORY}/{}.pem", root.label())
+}
+
+/// As `openssl x509 -subject_hash` computes it.
+fn name_hash(name: &[u8]) -> Option<u32> {
+    let mut digest = Sha1::new();
+    for part in der::split(der::split(name)?.first()?.content)? {
+        let mut attributes = Vec::new();
+        for attribute in der::split(part.content)? {
+            let [kind, value] = der::split(attribute.content)?[..] else { return None };
+            attributes.push(der::encode(SEQUENCE, &[kind.whole, &canonical(value)?].concat()));
+        }
+        attributes.sort();
+        digest.update(der::encode(SET, &attributes.concat()));
+    }
+    digest.finalize().first_chunk().copied().map(u32::from_le_bytes)
+}
+
+/// Text becomes UTF-8, with ASCII in lower case and white space collapsed.
+fn canonical(value: Element) -> Option<Vec<u8>> {
+    let of_width = |bytes| -> Option<String> {
+        let code = |unit: &[u8]| unit.iter().fold(0, |code, &byte| code << 8 | u32::from(byte));
+        value.content.chunks(bytes).map(|unit| char::from_u32(code(unit))).collect()
+    };
+    let text = match value.tag {
+        UTF8_STRING => str::from_utf8(value.content).ok()?.to_owned(),
+        // PrintableString, T61String, IA5String and VisibleString.
+        0x13 | 0x14 | 0x16 | 0x1a => of_width(1)?,
+        // BMPString.
+        0x1e => of_width(2)?,
+        // UniversalString.
+        0x1c => of_width(4)?,
+        _ => return Some(value.whole.to_vec()),
+    };
+    let words: Vec<&str> = text.split_ascii_whitespace().collect();
+    Some(der::encode(UTF8_STRING, words.join(" ").to_ascii_lowercase().as_bytes()))
+}
