@@ -138,8 +138,8 @@ impl Stopped {
         let store = Store::open(database)?;
         // Such a name may since have been given to a volume that is meant to last.
         for mut record in Ledger::all(&store).await? {
-            if record.extras.volumes.values().any(|&is_temporary| is_temporary) {
-                record.extras.volumes.values_mut().for_each(|is_temporary| *is_temporary = false);
+            if record.volumes.values().any(|&is_temporary| is_temporary) {
+                record.volumes.values_mut().for_each(|is_temporary| *is_temporary = false);
                 Ledger::put(&store, &record).await?;
             }
         }

@@ -1,13 +1,17 @@
 //! Between the lifecycle's records and the resources that store them. A record that comes from a
 //! resource has neither its tokens nor its vault, which no resource holds.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, api::ObjectMeta};
-use sandgate_gateway::Tokens;
 use sandgate_policies::NetworkPolicy;
 use sandgate_runtime::Limits;
-use sandgate_server::{Extras, Record, State, Status, chain, cpu_millis, memory_bytes};
-use serde::de::DeserializeOwned;
+use sandgate_server::{
+    IdlePolicy, Periodic, Platform, Record, RenewalPolicy, State, Status, StoredTokens, chain,
+    cpu_millis, memory_bytes,
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use crate::{
@@ -22,12 +26,42 @@ pub(crate) struct Reading {
     pub problem: Option<String>,
 }
 
+/// A `Sandbox`'s `spec.options`: the parts of a record that have no field of their own in the
+/// resource. This is a stored format. The tenant is not here, since the namespace names it.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Options {
+    runtime: Option<String>,
+    policy_tenant: Option<String>,
+    snapshot: Option<String>,
+    pool: Option<String>,
+    platform: Option<Platform>,
+    extensions: BTreeMap<String, String>,
+    cpu_millis: Option<u64>,
+    memory_bytes: Option<u64>,
+    volumes: BTreeMap<String, bool>,
+    periodic: Vec<Periodic>,
+    idle: Option<IdlePolicy>,
+    renewal: Option<RenewalPolicy>,
+}
+
 pub(crate) fn resource(record: &Record, settings: &Settings) -> Sandbox {
     let Status { state, reason, message, last_transition_at } = record.status.clone();
-    let mut extras = record.extras.clone();
-    // The namespace says whose it is.
-    let namespace = settings.namespace_of(extras.tenant.take().as_deref()).to_owned();
-    let mut options = json!(extras);
+    let namespace = settings.namespace_of(record.tenant.as_deref()).to_owned();
+    let mut options = json!(Options {
+        runtime: record.runtime.clone(),
+        policy_tenant: record.policy_tenant.clone(),
+        snapshot: record.snapshot.clone(),
+        pool: record.pool.clone(),
+        platform: record.platform.clone(),
+        extensions: record.extensions.clone(),
+        cpu_millis: record.cpu_millis,
+        memory_bytes: record.memory_bytes,
+        volumes: record.volumes.clone(),
+        periodic: record.periodic.clone(),
+        idle: record.idle.clone(),
+        renewal: record.renewal,
+    });
     if let Value::Object(fields) = &mut options {
         fields.retain(|_, value| ![json!(null), json!({}), json!([])].contains(value));
     }
@@ -66,12 +100,10 @@ pub(crate) fn read(sandbox: &Sandbox, settings: &Settings) -> Reading {
     let (spec, status) = (sandbox.spec.clone(), sandbox.status.clone().unwrap_or_default());
     let mut problem = None;
     let network_policy = own_policy(spec.network_policy, &mut problem);
-    let options = spec.options.map(|options| parse::<Extras>("options", options));
-    let mut extras = options
+    let options = spec.options.map(|options| parse::<Options>("options", options));
+    let options = options
         .and_then(|options| options.map_err(|cause| problem = Some(cause)).ok())
         .unwrap_or_default();
-    extras.runtime = Some("kubernetes".into());
-    extras.tenant = settings.tenant_in(&sandbox.namespace().unwrap_or_default()).map(str::to_owned);
     let expires_at = spec.expires_at.and_then(|time| {
         time.parse().map_err(|cause| problem = Some(format!("expiresAt: {cause}"))).ok()
     });
@@ -92,8 +124,20 @@ pub(crate) fn read(sandbox: &Sandbox, settings: &Settings) -> Reading {
         policy_file: spec.policy,
         sealed_vault: None,
         secure_access: spec.secure_access,
-        tokens: Tokens { link_generation: spec.link_generation, ..no_tokens() },
-        extras,
+        tokens: StoredTokens { link_generation: spec.link_generation, ..StoredTokens::default() },
+        runtime: Some("kubernetes".into()),
+        tenant: settings.tenant_in(&sandbox.namespace().unwrap_or_default()).map(str::to_owned),
+        policy_tenant: options.policy_tenant,
+        snapshot: options.snapshot,
+        pool: options.pool,
+        platform: options.platform,
+        extensions: options.extensions,
+        cpu_millis: options.cpu_millis,
+        memory_bytes: options.memory_bytes,
+        volumes: options.volumes,
+        periodic: options.periodic,
+        idle: options.idle,
+        renewal: options.renewal,
         last_output: status.last_output,
     };
     Reading { record, problem }
@@ -109,12 +153,7 @@ pub(crate) fn read_member(
     let (spec, mut problem) = (&batch.spec, None);
     let seconds = batch.creation_timestamp().map_or(0, |time| time.0.as_second());
     let created_at = jiff::Timestamp::from_second(seconds).unwrap_or_default();
-    let mut extras = Extras::default();
-    extras.runtime = Some("kubernetes".into());
-    extras.tenant = settings.tenant_in(&batch.namespace().unwrap_or_default()).map(str::to_owned);
-    extras.pool.clone_from(&spec.pool_ref);
     let Limits { cpu_millis, memory_bytes, .. } = pod.map(limits).unwrap_or_default();
-    (extras.cpu_millis, extras.memory_bytes) = (cpu_millis, memory_bytes);
     let default_policy = default_policy.filter(|_| spec.network_policy.is_none());
     let network_policy = match check_known(&spec.unknown) {
         Ok(()) => own_policy(spec.network_policy.clone(), &mut problem),
@@ -124,20 +163,20 @@ pub(crate) fn read_member(
         }
     };
     let record = Record {
-        id: member.name.clone(),
         image: pod.and_then(image).unwrap_or_default().to_owned(),
         entrypoint: pod.map(pod::entrypoint).unwrap_or_default(),
         metadata: [(labels::BATCH.to_owned(), batch.name_any())].into(),
         created_at,
-        expires_at: None,
         status: Status { last_transition_at: created_at, ..member_status(batch, member) },
         network_policy,
         policy_file: spec.policy.as_deref().or(default_policy).map(str::to_owned),
-        sealed_vault: None,
         secure_access: spec.secure_access,
-        tokens: no_tokens(),
-        extras,
-        last_output: String::new(),
+        runtime: Some("kubernetes".into()),
+        tenant: settings.tenant_in(&batch.namespace().unwrap_or_default()).map(str::to_owned),
+        pool: spec.pool_ref.clone(),
+        cpu_millis,
+        memory_bytes,
+        ..Record::new(member.name.clone())
     };
     Reading { record, problem }
 }
@@ -195,9 +234,4 @@ fn parse<T: DeserializeOwned>(field: &str, value: Value) -> Result<T, String> {
 
 fn state_named(name: &str) -> State {
     serde_json::from_value(name.into()).unwrap_or(State::Pending)
-}
-
-/// An empty token opens nothing.
-fn no_tokens() -> Tokens {
-    Tokens::new(String::new(), String::new(), String::new())
 }

@@ -84,8 +84,6 @@ pub enum Error {
     Vault(#[from] VaultError),
     #[error(transparent)]
     Seal(#[from] SealError),
-    #[error("the sandbox's stored vault is damaged")]
-    DamagedVault,
     #[error(transparent)]
     Authority(#[from] AuthorityError),
 }

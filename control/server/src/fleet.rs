@@ -7,16 +7,11 @@ use async_trait::async_trait;
 use axum::body::Body;
 use bytes::Bytes;
 use http::{Request, Response};
-use sandgate_gateway::{Backend, Route};
-use sandgate_runtime::Mount;
-use tokio::sync::watch;
 
 use crate::{
-    api::PoolLevel,
     error::Error,
-    model::{record::Record, settings::Settings},
-    policy_files::Catalog,
-    sandbox::{Basis, Claim, Order, Start, check_allowance, route_for},
+    model::{create_spec::Placement, record::Record},
+    pools::PoolLevel,
 };
 
 #[async_trait]
@@ -54,64 +49,4 @@ pub struct Placed {
     pub record: Arc<Record>,
     /// Absent until it is scheduled.
     pub node: Option<String>,
-}
-
-/// A sandbox that is to be made. For one from a pool, the id and the image are still open.
-pub struct Placement {
-    pub record: Record,
-    pub basis: Basis,
-    pub start: Start,
-    pub mounts: Vec<Mount>,
-    pub claims: Vec<Claim>,
-}
-
-/// The operator's settings, and the policy files as they are now.
-pub struct Rulebook {
-    pub settings: Settings,
-    catalog: watch::Sender<Arc<Catalog>>,
-}
-
-impl Rulebook {
-    pub fn new(settings: Settings, catalog: Catalog) -> Arc<Self> {
-        Arc::new(Self { settings, catalog: watch::Sender::new(Arc::new(catalog)) })
-    }
-
-    pub async fn follow_policy_files(&self) {
-        loop {
-            self.catalog.send_replace(self.catalog().successor().await);
-        }
-    }
-
-    /// After each, routes must be made again.
-    pub fn changes(&self) -> watch::Receiver<Arc<Catalog>> {
-        self.catalog.subscribe()
-    }
-
-    pub fn route(&self, record: &Record, backend: Backend) -> Route {
-        route_for(&self.settings, &self.catalog(), record, backend)
-    }
-
-    pub fn has_quota(&self, tenant: &str) -> bool {
-        self.settings.tenant(tenant).is_some_and(|tenant| {
-            let most = &tenant.allowance;
-            most.sandboxes.or(most.cpu_millis).or(most.memory_bytes).is_some()
-        })
-    }
-
-    /// Whether `new` fits in its tenant's quota beside the rest of `all`.
-    pub fn check_room(&self, all: Vec<Arc<Record>>, new: &Record) -> Result<(), Error> {
-        check_allowance(&self.settings, all.into_iter().filter(|other| other.id != new.id), new)
-    }
-
-    pub(crate) fn catalog(&self) -> Arc<Catalog> {
-        self.catalog.borrow().clone()
-    }
-
-    pub(crate) fn place(&self, order: Order) -> Result<Placement, Error> {
-        let mut placement = order.into_placement(&self.settings, &self.catalog(), "kubernetes")?;
-        // So that a mistake is refused before a pod is made for it.
-        placement.record.network_policy.iter().try_for_each(|own| own.compile().map(drop))?;
-        placement.mounts = self.settings.mounts_with(placement.mounts);
-        Ok(placement)
-    }
 }

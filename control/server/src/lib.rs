@@ -1,5 +1,21 @@
 //! The control plane: it stores what each sandbox should be, makes the runtime, the gateway and
 //! egress agree, and only then answers.
+//!
+//! Each module imports only from the rows below it.
+//!
+//! | Module                          | Holds                                                      |
+//! |---------------------------------|------------------------------------------------------------|
+//! | `api/`                          | The listener, API keys, the route table and the handlers   |
+//! | `sandbox/`                      | [`Lifecycle`]: create, edit, pause, supervise and recover  |
+//! | `fleet`                         | The trait through which an API replica reaches many nodes  |
+//! | `pools`, `snapshots`, `volumes` | Warm sandboxes, snapshots and named volumes                |
+//! | `node/`                         | A sandbox's container, egress attachment and execd         |
+//! | `operator/`                     | What the settings and the policy files allow a sandbox     |
+//! | `keys/`, `record_store`         | The CA's key and key rotation; where records are kept      |
+//! | `error`                         | Why an operation failed                                    |
+//! | `policy_files/`, `vault/`       | Loading and watching policy files; sealed credentials      |
+//! | `store/`, `metrics`             | The SQLite database; counters of flows                     |
+//! | `model/`                        | Records, settings and other plain data                     |
 
 mod api;
 mod error;
@@ -7,31 +23,40 @@ mod fleet;
 mod keys;
 mod metrics;
 mod model;
+mod node;
+mod operator;
 mod policy_files;
+mod pools;
 mod record_store;
 mod sandbox;
+mod snapshots;
 mod store;
 mod vault;
+mod volumes;
 
 pub use api::{
-    Api, ApiError, FleetApi, PoolLevel, SandboxApi, TENANT_HEADER, is_label, node_routes,
-    serve_health,
+    Api, ApiError, FleetApi, SandboxApi, TENANT_HEADER, is_label, node_routes, serve_health,
 };
 pub use error::{Error, chain};
-pub use fleet::{Fleet, Placed, Placement, Rulebook};
+pub use fleet::{Fleet, Placed};
 pub use keys::{
     authority::{open_authority, renew_authority, replace_authority},
     reseal::{is_sealed_with, reseal},
 };
 pub use metrics::{FlowMetrics, verdict_name};
 pub use model::{
+    create_spec::{Basis, Claim, Placement, Start},
+    hook::Periodic,
+    idle::{IdlePolicy, RenewalPolicy},
     quantity::{cpu_millis, memory_bytes},
     random::{new_id, new_token},
-    record::{Extras, Record, State, Status},
+    record::{Platform, Record, State, Status, StoredTokens},
     settings::{Allowance, PoolSettings, Settings, Tenant},
 };
+pub use operator::Rulebook;
 pub use policy_files::{Catalog, PolicyPaths};
+pub use pools::PoolLevel;
 pub use record_store::Ledger;
-pub use sandbox::{Basis, Claim, Lifecycle, Parts, Start, Terms};
+pub use sandbox::{Lifecycle, Parts, Terms};
 pub use store::Store;
 pub use vault::VaultKey;

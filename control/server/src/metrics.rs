@@ -1,28 +1,22 @@
-//! Prometheus metrics. No label's values come from a sandbox or a caller.
+//! Prometheus metrics of flows. No label's value comes from a sandbox or a caller.
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Weak},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 use prometheus_client::{
-    collector::Collector,
-    encoding::{DescriptorEncoder, EncodeMetric},
     metrics::{
-        MetricType,
-        counter::{ConstCounter, Counter},
+        counter::Counter,
         family::Family,
-        gauge::ConstGauge,
         histogram::{Histogram, exponential_buckets},
     },
     registry::Registry,
 };
-use sandgate_egress::{FlowRecord, FlowSink, Kind, Stage, Traffic, log::Loss};
+use sandgate_egress::{FlowRecord, FlowSink, Kind, Stage, Traffic};
 use sandgate_policies::Verdict;
-
-use crate::{model::record::State, sandbox::Lifecycle};
 
 const VERDICTS: [&str; 3] = ["deny", "allow", "audit"];
 /// Denials that go to the server's own log in a second: for each sandbox, and for all.
@@ -45,10 +39,6 @@ struct Logged {
     by_sandbox: HashMap<String, u32>,
     total: u32,
 }
-
-/// Reads its values when Prometheus asks.
-#[derive(Debug)]
-pub(crate) struct Census(pub Weak<Lifecycle>);
 
 /// `allow`, `deny`, or `audit` for a denial that audit mode let through.
 pub fn verdict_name(verdict: Verdict) -> &'static str {
@@ -146,44 +136,6 @@ impl Logged {
         *self.by_sandbox.entry(sandbox.to_owned()).or_default() += 1;
         self.total += 1;
         true
-    }
-}
-
-impl Collector for Census {
-    fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
-        let Some(lifecycle) = self.0.upgrade() else { return Ok(()) };
-        let records = lifecycle.list();
-        let mut sandboxes = encoder.encode_descriptor(
-            "sandboxes",
-            "Sandboxes by state.",
-            None,
-            MetricType::Gauge,
-        )?;
-        for state in State::ALL {
-            let count = records.iter().filter(|record| record.status.state == state).count();
-            ConstGauge::new(count as i64)
-                .encode(sandboxes.encode_family(&[("state", state.as_str())])?)?;
-        }
-        let help = "Warm sandboxes that wait to be claimed.";
-        let mut ready = encoder.encode_descriptor("pool_ready", help, None, MetricType::Gauge)?;
-        for pool in &lifecycle.pools {
-            ConstGauge::new(pool.ready() as i64)
-                .encode(ready.encode_family(&[("pool", pool.settings.name.as_str())])?)?;
-        }
-        let help = "Policy files that cannot be read, and sandboxes that cannot take them.";
-        let problems =
-            encoder.encode_descriptor("policy_problems", help, None, MetricType::Gauge)?;
-        ConstGauge::new(lifecycle.policy_problems().len() as i64).encode(problems)?;
-        let help = "Verdicts that are missing from the flow log, or from one of its sinks.";
-        let mut dropped =
-            encoder.encode_descriptor("flow_log_dropped", help, None, MetricType::Counter)?;
-        for loss in Loss::ALL {
-            ConstCounter::new(lifecycle.flows.lost(loss))
-                .encode(dropped.encode_family(&[("reason", loss.as_str())])?)?;
-        }
-        let help = "Verdicts of the kernel that were over a sandbox's event budget.";
-        let lost = encoder.encode_descriptor("flows_lost", help, None, MetricType::Counter)?;
-        ConstCounter::new(lifecycle.lost_events()).encode(lost)
     }
 }
 

@@ -162,7 +162,7 @@ impl Agent {
         // A failure is kept, and comes back below as the error that it was.
         let _ = self.lifecycle.prepare(&id).await;
         let pod = self.view.pods.get(&id);
-        let namespace = self.view.settings.namespace_of(record.extras.tenant.as_deref());
+        let namespace = self.view.settings.namespace_of(record.tenant.as_deref());
         if pod.as_ref().is_some_and(|pod| pod.metadata.namespace.as_deref() != Some(namespace)) {
             return Err(sandgate_server::Error::Taken);
         }

@@ -48,9 +48,7 @@ async fn start(
         records::read(&launch.sandbox, &agent.view.settings).record,
         launch.sandbox.metadata.namespace,
     );
-    if namespace.as_deref()
-        != Some(agent.view.settings.namespace_of(record.extras.tenant.as_deref()))
-    {
+    if namespace.as_deref() != Some(agent.view.settings.namespace_of(record.tenant.as_deref())) {
         return Err(unavailable("the node's agent does not know this tenant yet").into());
     }
     let (id, created_at, lifecycle) =

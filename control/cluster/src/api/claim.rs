@@ -38,15 +38,14 @@ impl Replica {
 
     /// `None` if no pod that waits will do. The caller then makes one of the same kind.
     pub(super) async fn claim(&self, pool: &Pool, placement: &Placement) -> Answer<Option<Record>> {
-        let extras = &placement.record.extras;
         // A container cannot be given more than its pod has.
         let fits = |pod: &Pod| {
             let within = |wanted: Option<u64>, most: Option<u64>| {
                 wanted.zip(most).is_none_or(|(wanted, most)| wanted <= most)
             };
             let most = records::limits(pod);
-            within(extras.cpu_millis, most.cpu_millis)
-                && within(extras.memory_bytes, most.memory_bytes)
+            within(placement.record.cpu_millis, most.cpu_millis)
+                && within(placement.record.memory_bytes, most.memory_bytes)
         };
         for pod in self.waiting(pool) {
             let node =

@@ -33,16 +33,15 @@ const AGENT_HEAD_START: Duration = Duration::from_secs(2);
 
 impl Replica {
     pub(super) async fn create_now(&self, mut placement: Placement) -> Answer<Record> {
-        let extras = &placement.record.extras;
         let limits = Limits {
-            cpu_millis: extras.cpu_millis,
-            memory_bytes: extras.memory_bytes,
+            cpu_millis: placement.record.cpu_millis,
+            memory_bytes: placement.record.memory_bytes,
             ..Limits::default()
         };
         let template = match &placement.basis {
             Basis::Pool { name, image } => {
-                let pool = self.pool(name, image.as_deref(), extras.tenant.as_deref())?;
-                placement.record.extras.pool = Some(name.clone());
+                let pool = self.pool(name, image.as_deref(), placement.record.tenant.as_deref())?;
+                placement.record.pool = Some(name.clone());
                 if let Some(record) = self.claim(&pool, &placement).await? {
                     return Ok(record);
                 }
@@ -59,12 +58,10 @@ impl Replica {
 
     /// Writes the resource. `None` if one of that name exists.
     pub(super) async fn register(&self, record: &mut Record, pod: &Pod) -> Answer<Option<Sandbox>> {
-        let (limits, extras) = (records::limits(pod), &mut record.extras);
-        extras.cpu_millis = extras.cpu_millis.or(limits.cpu_millis);
-        extras.memory_bytes = extras.memory_bytes.or(limits.memory_bytes);
+        let limits = records::limits(pod);
+        record.default_limits(limits.cpu_millis, limits.memory_bytes);
         record.image = records::image(pod).unwrap_or_default().to_owned();
-        let tenant =
-            record.extras.tenant.as_deref().filter(|name| self.ingress.rulebook.has_quota(name));
+        let tenant = record.tenant.as_deref().filter(|name| self.ingress.rulebook.has_quota(name));
         let _counting = match tenant {
             Some(_) => Some(self.counting.lock().await),
             None => None,
@@ -133,7 +130,7 @@ impl Replica {
     ) -> Answer<Record> {
         let Placement { mut record, basis, start, mounts, claims } = placement;
         let settings = &self.directory.settings;
-        let namespace = settings.namespace_of(record.extras.tenant.as_deref());
+        let namespace = settings.namespace_of(record.tenant.as_deref());
         let mut pod = pod::build(template, &record.id, namespace, settings)
             .map_err(|cause| refusal(StatusCode::BAD_REQUEST, "INVALID_PARAMETER", cause))?;
         let mut ranges = self.limit_ranges.all();

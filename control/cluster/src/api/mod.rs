@@ -100,7 +100,7 @@ impl Replica {
         let mut is_done = false;
         if let Some(node) = node {
             let mut request = Request::delete(format!("/sandboxes/{id}"));
-            if let Some(tenant) = &record.extras.tenant {
+            if let Some(tenant) = &record.tenant {
                 request = request.header(TENANT_HEADER, tenant);
             }
             let request = request.body(Bytes::new()).map_err(unavailable)?;
@@ -108,8 +108,7 @@ impl Replica {
             is_done = matches!(reply, Ok(Ok(reply)) if reply.status().is_success());
         }
         if !is_done {
-            self.remove(self.directory.settings.namespace_of(record.extras.tenant.as_deref()), id)
-                .await?;
+            self.remove(self.directory.settings.namespace_of(record.tenant.as_deref()), id).await?;
         }
         let mut batches = self.directory.batches.changes();
         let _ =

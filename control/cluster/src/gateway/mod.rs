@@ -199,7 +199,7 @@ impl Ingress {
 
     /// How an agent is told which sandbox is meant.
     fn target(&self, record: &Record) -> String {
-        let namespace = self.directory.settings.namespace_of(record.extras.tenant.as_deref());
+        let namespace = self.directory.settings.namespace_of(record.tenant.as_deref());
         format!("{namespace}.{}", record.id)
     }
 

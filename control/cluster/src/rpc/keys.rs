@@ -14,8 +14,7 @@ use rcgen::{
     PKCS_ED25519,
 };
 use ring::{digest, hmac};
-use sandgate_gateway::Tokens;
-use sandgate_server::new_token;
+use sandgate_server::{StoredTokens, new_token};
 use tokio::time::sleep;
 
 use crate::{
@@ -75,11 +74,16 @@ impl Keys {
         Ok(Arc::new(Self::new(&key.0)?))
     }
 
-    pub(crate) fn tokens(&self, sandbox: &str, link_generation: u64) -> Tokens {
+    pub(crate) fn tokens(&self, sandbox: &str, link_generation: u64) -> StoredTokens {
         let token = |port| {
             BASE32_NOPAD.encode(&derive(&self.root, port, sandbox).as_ref()[..25]).to_lowercase()
         };
-        Tokens { link_generation, ..Tokens::new(token("execd"), token("policy"), token("access")) }
+        StoredTokens {
+            execd: token("execd"),
+            policy: token("policy"),
+            access: token("access"),
+            link_generation,
+        }
     }
 
     /// That of every API and gateway replica. No other is accepted from a client.

@@ -98,7 +98,7 @@ pub(crate) async fn believe(
     next: Next,
 ) -> Result<Response, ApiError> {
     let tenant = request.headers().get(TENANT_HEADER).map(|name| {
-        let known = lifecycle.settings.tenants.iter().find(|tenant| *name == tenant.name);
+        let known = lifecycle.config.settings.tenants.iter().find(|tenant| *name == tenant.name);
         known.cloned().ok_or_else(|| {
             let message = "the node's agent does not know this tenant yet";
             ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "RUNTIME_UNAVAILABLE", message)

@@ -114,7 +114,6 @@ impl From<Error> for ApiError {
             | E::Egress(_)
             | E::Store(_)
             | E::Seal(_)
-            | E::DamagedVault
             | E::Authority(_) => return Self::internal(error),
         };
         Self::new(status, code, chain(&error))

@@ -23,11 +23,11 @@ use axum::{
 };
 pub use error::ApiError;
 pub use fleet::FleetApi;
+pub use handlers::volumes::is_label;
 use handlers::{
     allow, create, diagnostics, effective, endpoints, flows, list, metadata, policy, proxy,
     sandboxes, snapshots, status, vault,
 };
-pub use handlers::{status::PoolLevel, volumes::is_label};
 use http::{HeaderValue, Method, StatusCode, Uri, header};
 use prometheus_client::registry::Registry;
 use sandgate_gateway::Tls;
@@ -58,7 +58,7 @@ impl Api {
     }
 
     fn router(self, shutdown: CancellationToken) -> Router {
-        let keys = Keys::new(self.key, &self.lifecycle.settings);
+        let keys = Keys::new(self.key, &self.lifecycle.config.settings);
         let routes = Router::from(lifecycle_routes());
         let proxy = proxy::routes(SandboxApi::new(self.lifecycle.clone()));
         assemble(routes, proxy, keys, self.metrics, shutdown).with_state(self.lifecycle)

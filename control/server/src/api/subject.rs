@@ -68,7 +68,7 @@ impl FromRequestParts<Arc<Lifecycle>> for Subject {
         let Path(mut path) =
             Path::<HashMap<String, String>>::from_request_parts(parts, lifecycle).await?;
         let id = path.remove("id").unwrap_or_default();
-        if !caller.sees(lifecycle.get(&id)?.extras.tenant.as_deref()) {
+        if !caller.sees(lifecycle.get(&id)?.tenant.as_deref()) {
             return Err(Error::NotFound(id).into());
         }
         Ok(Self(id))

@@ -27,7 +27,7 @@ pub(crate) struct Hook {
 /// This is a stored format.
 #[derive(Debug, Clone, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct Periodic {
+pub struct Periodic {
     pub name: String,
     /// Five cron fields in UTC, a descriptor such as `@hourly`, or `@every 30s`.
     #[schema(example = "@every 30s")]

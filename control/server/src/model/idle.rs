@@ -5,7 +5,7 @@ use utoipa::ToSchema;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct RenewalPolicy {
+pub struct RenewalPolicy {
     /// Traffic through the gateway moves the expiry to at least this far ahead.
     #[schema(minimum = 300, maximum = 86400)]
     pub extend_seconds: u32,
@@ -13,7 +13,7 @@ pub(crate) struct RenewalPolicy {
 
 #[derive(Debug, Clone, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct IdlePolicy {
+pub struct IdlePolicy {
     /// Absent: it is never paused for being idle.
     #[schema(minimum = 1)]
     pub idle_timeout_seconds: Option<u32>,
@@ -25,14 +25,14 @@ pub(crate) struct IdlePolicy {
 
 #[derive(Debug, Clone, Copy, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum OnIdle {
+pub enum OnIdle {
     Pause,
 }
 
 /// A route in the sandbox that answers `{"active": true}` while work is under way.
 #[derive(Debug, Clone, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct Probe {
+pub struct Probe {
     #[schema(minimum = 1, maximum = 65535)]
     pub port: u16,
     pub path: String,

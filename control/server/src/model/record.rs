@@ -1,17 +1,17 @@
 //! All that is stored about a sandbox or a snapshot. This is a stored format: a change to it needs a migration,
 //! unless it only adds a field with a default.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt};
 
 use jiff::Timestamp;
-use sandgate_gateway::Tokens;
-use sandgate_policies::NetworkPolicy;
+use sandgate_policies::{Action, NetworkPolicy};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
     hook::Periodic,
     idle::{IdlePolicy, RenewalPolicy},
+    random::new_token,
 };
 
 /// The environment is not here: it may hold secrets, and is not needed after the start.
@@ -31,41 +31,52 @@ pub struct Record {
     #[serde(default)]
     pub sealed_vault: Option<String>,
     pub secure_access: bool,
-    pub tokens: Tokens,
-    #[serde(flatten)]
-    pub extras: Extras,
+    pub tokens: StoredTokens,
+    /// The runtime's name. `None` means the local runtime.
+    pub runtime: Option<String>,
+    /// `None` if the sandbox is the operator's.
+    pub tenant: Option<String>,
+    /// Set if the sandbox is the operator's, but took its policy from this tenant's snapshot.
+    pub policy_tenant: Option<String>,
+    /// The id of the snapshot that the sandbox was created from.
+    pub snapshot: Option<String>,
+    /// The name of the pool that the sandbox was created from.
+    pub pool: Option<String>,
+    pub platform: Option<Platform>,
+    /// The create request's `extensions`, except the policy file and the pool.
+    #[serde(default)]
+    pub extensions: BTreeMap<String, String>,
+    pub cpu_millis: Option<u64>,
+    pub memory_bytes: Option<u64>,
+    /// The named volumes that the sandbox mounts, and whether each is temporary.
+    #[serde(default)]
+    pub volumes: BTreeMap<String, bool>,
+    #[serde(default)]
+    pub periodic: Vec<Periodic>,
+    pub idle: Option<IdlePolicy>,
+    pub renewal: Option<RenewalPolicy>,
     /// The end of what the entrypoint printed, once it has ended.
     #[serde(default)]
     pub last_output: String,
 }
 
-/// What records of formats 1 and 2 lack.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Extras {
-    /// Absent: the local one.
-    pub runtime: Option<String>,
-    /// Absent: the operator's.
-    pub tenant: Option<String>,
-    /// Set if the sandbox is the operator's, but took its policy from this tenant's snapshot.
-    pub(crate) policy_tenant: Option<String>,
-    pub snapshot: Option<String>,
-    pub pool: Option<String>,
-    pub(crate) platform: Option<Platform>,
-    /// As the caller gave them.
-    pub extensions: BTreeMap<String, String>,
-    pub cpu_millis: Option<u64>,
-    pub memory_bytes: Option<u64>,
-    /// The named volumes that it mounts, and whether each goes with the last sandbox to do so.
-    pub volumes: BTreeMap<String, bool>,
-    pub(crate) periodic: Vec<Periodic>,
-    pub(crate) idle: Option<IdlePolicy>,
-    pub(crate) renewal: Option<RenewalPolicy>,
+/// The tokens that open a sandbox's ports in the gateway. An empty token opens nothing.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoredTokens {
+    /// For execd's port.
+    pub execd: String,
+    /// For the policy port, 18080.
+    pub policy: String,
+    /// For all other ports.
+    pub access: String,
+    /// Signed URLs depend on this number, so raising it revokes them all.
+    #[serde(default)]
+    pub link_generation: u64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Platform {
+pub struct Platform {
     #[schema(example = "linux")]
     pub os: String,
     #[schema(example = "amd64")]
@@ -138,32 +149,106 @@ pub enum State {
 }
 
 impl Record {
+    /// A pending sandbox of the operator's, with no policy, limits or tokens.
+    pub fn new(id: String) -> Self {
+        Self {
+            id,
+            image: String::new(),
+            entrypoint: Vec::new(),
+            metadata: BTreeMap::new(),
+            created_at: now(),
+            expires_at: None,
+            status: Status::starting(),
+            network_policy: None,
+            policy_file: None,
+            sealed_vault: None,
+            secure_access: false,
+            tokens: StoredTokens::default(),
+            runtime: None,
+            tenant: None,
+            policy_tenant: None,
+            snapshot: None,
+            pool: None,
+            platform: None,
+            extensions: BTreeMap::new(),
+            cpu_millis: None,
+            memory_bytes: None,
+            volumes: BTreeMap::new(),
+            periodic: Vec::new(),
+            idle: None,
+            renewal: None,
+            last_output: String::new(),
+        }
+    }
+
+    /// Sets each limit that is not set yet.
+    pub fn default_limits(&mut self, cpu_millis: Option<u64>, memory_bytes: Option<u64>) {
+        self.cpu_millis = self.cpu_millis.or(cpu_millis);
+        self.memory_bytes = self.memory_bytes.or(memory_bytes);
+    }
+
+    /// Whether the sandbox has rules of its own, or names a policy file.
+    pub(crate) fn has_policy(&self) -> bool {
+        self.network_policy.is_some() || self.policy_file.is_some()
+    }
+
+    /// The sandbox's `networkPolicy`. Without one, its own rules restrict nothing.
+    pub(crate) fn own_policy(&self) -> NetworkPolicy {
+        let unrestricted = || NetworkPolicy { default_action: Action::Allow, egress: Vec::new() };
+        self.network_policy.clone().unwrap_or_else(unrestricted)
+    }
+
     /// As the flow log knows it. No tenant's name has brackets.
     pub(crate) fn owner(&self) -> &str {
-        self.extras.tenant.as_deref().unwrap_or("(operator)")
+        self.tenant.as_deref().unwrap_or("(operator)")
     }
 
     /// The tenant whose guardrail binds it, and with whose rights its rules and file are read.
     pub(crate) fn policy_tenant(&self) -> Option<&str> {
-        self.extras.tenant.as_deref().or(self.extras.policy_tenant.as_deref())
+        self.tenant.as_deref().or(self.policy_tenant.as_deref())
     }
 
     /// The one that its request asked for, as Kubernetes and OCI spell it.
     pub fn architecture(&self) -> Option<&str> {
-        self.extras.platform.as_ref().map(|platform| platform.arch.as_str())
+        self.platform.as_ref().map(|platform| platform.arch.as_str())
     }
 
     pub fn wakes_on_access(&self) -> bool {
-        self.extras.idle.as_ref().is_some_and(IdlePolicy::wakes)
+        self.idle.as_ref().is_some_and(IdlePolicy::wakes)
     }
 
     /// Whether its expiry or its state depends on being used.
     pub fn follows_use(&self) -> bool {
-        self.extras.idle.is_some() || self.extras.renewal.is_some()
+        self.idle.is_some() || self.renewal.is_some()
     }
 
     pub(crate) fn runtime(&self) -> &str {
-        self.extras.runtime.as_deref().unwrap_or("local")
+        self.runtime.as_deref().unwrap_or("local")
+    }
+}
+
+impl StoredTokens {
+    pub(crate) fn generate() -> Self {
+        Self { execd: new_token(), policy: new_token(), access: new_token(), link_generation: 0 }
+    }
+}
+
+/// Keeps the tokens out of logs.
+impl fmt::Debug for StoredTokens {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoredTokens").finish_non_exhaustive()
+    }
+}
+
+impl SnapshotSource {
+    pub(crate) fn of(record: &Record) -> Self {
+        Self {
+            network_policy: record.network_policy.clone(),
+            policy_file: record.policy_file.clone(),
+            policy_tenant: record.policy_tenant().map(str::to_owned),
+            cpu_millis: record.cpu_millis,
+            memory_bytes: record.memory_bytes,
+        }
     }
 }
 

@@ -1,11 +1,12 @@
 //! A change to a sandbox's own rules, and whether the operator's files leave it any effect.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use sandgate_policies::{Action, NetworkPolicy, NetworkRule, Obstacle, Policy, Target};
 use serde_json::json;
 
-use crate::error::Error;
+const PARTIAL_DENIAL_ADVICE: &str =
+    ". To remove only a denial of some of its ports, DELETE that rule at networkpolicy/rules";
 
 pub(crate) enum RuleEdit {
     Replace(NetworkPolicy),
@@ -24,9 +25,15 @@ pub(crate) enum RuleEdit {
 pub enum NoEffect {
     #[error(
         "nothing was changed: {file} allows {target}, and DELETE removes only the sandbox's own \
-         rules. To close it, PATCH {denial} (patch_egress_rules in the SDKs)"
+         rules. To close it, PATCH {denial} (patch_egress_rules in the SDKs){}",
+        if *.has_partial_denial { PARTIAL_DENIAL_ADVICE } else { "" }
     )]
-    AllowedByFile { target: Target, file: String, denial: serde_json::Value },
+    AllowedByFile {
+        target: Target,
+        file: String,
+        denial: serde_json::Value,
+        has_partial_denial: bool,
+    },
     #[error(
         "nothing was changed: {file} denies {target} ({rule}), and the sandbox's own rules can only \
          narrow a file. Have the operator allow it in {file}, which takes effect at once, or create \
@@ -38,7 +45,8 @@ pub enum NoEffect {
 }
 
 impl RuleEdit {
-    pub(crate) fn applied_to(&self, old: &NetworkPolicy) -> Result<NetworkPolicy, Error> {
+    /// `None` if the one rule to delete is not there.
+    pub(crate) fn applied_to(&self, old: &NetworkPolicy) -> Option<NetworkPolicy> {
         let mut new = old.clone();
         match self {
             Self::Replace(policy) => new = policy.clone(),
@@ -46,16 +54,19 @@ impl RuleEdit {
             Self::Delete(targets) => new.remove(targets),
             Self::DeleteOne { rule, skip } => {
                 let mut equal = old.egress.iter().enumerate().filter(|(_, other)| *other == rule);
-                new.egress.remove(equal.nth(*skip).ok_or(Error::UnknownRule)?.0);
+                new.egress.remove(equal.nth(*skip)?.0);
             }
         }
-        Ok(new)
+        Some(new)
     }
 
-    /// `outcome` is the whole policy after the edit, and `file` the one that the sandbox picked.
+    /// Fails if the edit would not do what its caller wants. `old` holds the sandbox's own rules
+    /// before the edit, `before` and `outcome` are the whole policy before and after it, and `file`
+    /// is the policy file that the sandbox names.
     pub(crate) fn check(
         &self,
         old: &NetworkPolicy,
+        before: &Policy,
         outcome: &Policy,
         file: Option<&str>,
     ) -> Result<(), NoEffect> {
@@ -66,11 +77,19 @@ impl RuleEdit {
             Self::DeleteOne { .. } => Ok(()),
             Self::Patch(rules) => rules.iter().try_for_each(|rule| check_opens(rule, outcome)),
             Self::Delete(targets) => {
-                // Whoever deletes a denial wants its target open.
-                let denials = old.egress.iter().filter(|rule| rule.action == Action::Deny);
-                let denied: HashSet<_> = denials.filter_map(|rule| rule.target.as_ref()).collect();
-                (targets.iter().flatten().filter(|target| !denied.contains(target)))
-                    .try_for_each(|target| check_closes(target, outcome, file))
+                // Each target that has a denial, and whether one of its denials covers every port.
+                let mut denials = HashMap::<&Target, bool>::new();
+                for rule in old.egress.iter().filter(|rule| rule.action == Action::Deny) {
+                    if let Some(target) = &rule.target {
+                        *denials.entry(target).or_default() |= rule.ports.is_none();
+                    }
+                }
+                targets.iter().flatten().try_for_each(|target| match denials.get(target) {
+                    // The target is closed now, so the caller can only mean to reopen it.
+                    Some(&covers_all_ports) if covers_all_ports || !before.opens(target) => Ok(()),
+                    // It is at least partly open, so the caller may believe that this closes it.
+                    denial => check_closes(target, outcome, file, denial.is_some()),
+                })
             }
         }
     }
@@ -96,12 +115,22 @@ fn check_opens(rule: &NetworkRule, outcome: &Policy) -> Result<(), NoEffect> {
 }
 
 /// Where no file is involved, OpenSandbox's rule holds: deleting what is not there succeeds.
-fn check_closes(target: &Target, outcome: &Policy, picked: Option<&str>) -> Result<(), NoEffect> {
+fn check_closes(
+    target: &Target,
+    outcome: &Policy,
+    picked: Option<&str>,
+    has_partial_denial: bool,
+) -> Result<(), NoEffect> {
     let picked = picked.map(|name| format!("{name}.toml"));
     match picked.or_else(|| outcome.file_allowing(target).map(str::to_owned)) {
         Some(file) if outcome.opens(target) => {
             let denial = json!([{"action": "deny", "target": target}]);
-            Err(NoEffect::AllowedByFile { target: target.clone(), file, denial })
+            Err(NoEffect::AllowedByFile {
+                target: target.clone(),
+                file,
+                denial,
+                has_partial_denial,
+            })
         }
         _ => Ok(()),
     }

@@ -14,10 +14,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Role,
-    loaded::{Loaded, text_of},
+    loaded::{LoadedFile, text_of},
 };
 
-type Files = BTreeMap<Role, Arc<Loaded>>;
+type Files = BTreeMap<Role, Arc<LoadedFile>>;
 
 /// A directory with one JSON file for each role.
 #[derive(Clone)]
@@ -69,7 +69,7 @@ impl LastGood {
         }
     }
 
-    fn write(&self, role: &Role, loaded: &Loaded) -> io::Result<()> {
+    fn write(&self, role: &Role, loaded: &LoadedFile) -> io::Result<()> {
         let texts = loaded.texts.iter().map(|(path, text)| (path.clone(), BASE64.encode(text)));
         let stored =
             Stored { role: role.clone(), path: loaded.path.clone(), texts: texts.collect() };
@@ -97,7 +97,7 @@ impl LastGood {
     }
 }
 
-fn read(copy: &Path) -> io::Result<(Role, Arc<Loaded>)> {
+fn read(copy: &Path) -> io::Result<(Role, Arc<LoadedFile>)> {
     if copy.extension().is_none() {
         return Err(io::Error::other("a crash left it unfinished"));
     }
@@ -105,6 +105,6 @@ fn read(copy: &Path) -> io::Result<(Role, Arc<Loaded>)> {
     let texts = texts.into_iter().map(|(path, text)| Ok((path, BASE64.decode(text.as_bytes())?)));
     let texts: Vec<_> =
         texts.collect::<Result<_, data_encoding::DecodeError>>().map_err(io::Error::other)?;
-    let loaded = Loaded::read(&role, &path, |path| text_of(&texts, path));
+    let loaded = LoadedFile::read(&role, &path, |path| text_of(&texts, path));
     Ok((role, Arc::new(loaded.map_err(io::Error::other)?)))
 }

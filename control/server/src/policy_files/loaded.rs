@@ -12,7 +12,7 @@ use sandgate_policies::{Ingress, Layer, PolicyFile, PortSet, SourceError};
 
 use super::Role;
 
-pub(crate) struct Loaded {
+pub(crate) struct LoadedFile {
     pub path: PathBuf,
     pub grants: Grants,
     pub ingress: Option<Ingress>,
@@ -21,7 +21,7 @@ pub(crate) struct Loaded {
     pub texts: Vec<(PathBuf, Vec<u8>)>,
 }
 
-impl Loaded {
+impl LoadedFile {
     pub(crate) fn without_secrets(&self) -> Self {
         Self {
             path: self.path.clone(),

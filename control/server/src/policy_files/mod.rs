@@ -14,14 +14,14 @@ use std::{
 };
 
 use last_good::LastGood;
-pub(crate) use loaded::Loaded;
+pub(crate) use loaded::LoadedFile;
 use sandgate_egress::Grants;
 use sandgate_policies::{Ingress, Layer, PolicyFile, SourceError};
 use serde::{Deserialize, Serialize};
 use stamps::Stamps;
 use tokio::{task::spawn_blocking, time::sleep};
 
-use crate::model::record::Record;
+use crate::model::{record::Record, settings::Settings};
 
 /// The files are polled this often, and a change is taken once two polls agree.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -48,9 +48,9 @@ pub struct Catalog {
     run_file: Option<PathBuf>,
     is_exposed: Option<IsExposed>,
     last_good: Option<LastGood>,
-    loaded: BTreeMap<Role, Arc<Loaded>>,
+    loaded: BTreeMap<Role, Arc<LoadedFile>>,
     /// The files that have an error and no earlier rules. Each denies everything.
-    unloaded: BTreeMap<Role, Arc<Loaded>>,
+    unloaded: BTreeMap<Role, Arc<LoadedFile>>,
     /// Why files could not be read. Each keeps the rules that it had before, if any.
     pub(crate) problems: Vec<SourceError>,
     stamps: Stamps,
@@ -163,12 +163,25 @@ impl Catalog {
         }
     }
 
+    /// Whether the sandbox's tenant may use its policy file. The file need not exist.
+    pub fn may_use(&self, settings: &Settings, record: &Record) -> bool {
+        let tenant = record.policy_tenant().and_then(|name| settings.tenant(name));
+        record.policy_file.as_ref().is_none_or(|name| {
+            self.default_name() == Some(name)
+                || tenant.is_none_or(|tenant| tenant.policies.contains(name))
+        })
+    }
+
+    pub(crate) fn files_of(&self, record: &Record) -> Vec<(Role, Option<Arc<LoadedFile>>)> {
+        self.applying(record.policy_tenant(), record.policy_file.as_deref())
+    }
+
     /// The files that bind a sandbox, the most specific last. Its own may have gone.
-    pub(crate) fn applying(
+    fn applying(
         &self,
         tenant: Option<&str>,
         file: Option<&str>,
-    ) -> Vec<(Role, Option<Arc<Loaded>>)> {
+    ) -> Vec<(Role, Option<Arc<LoadedFile>>)> {
         let get = |role: &Role| self.loaded.get(role).or(self.unloaded.get(role)).cloned();
         let tenant = tenant.map(|name| Role::TenantGuardrail(name.to_owned()));
         let guardrails = [Role::Guardrail].into_iter().chain(tenant);
@@ -179,7 +192,11 @@ impl Catalog {
     }
 
     /// Why a sandbox under these files would be denied everything.
-    pub(crate) fn closure(&self, tenant: Option<&str>, file: Option<&str>) -> Option<String> {
+    pub(crate) fn deny_all_reason(
+        &self,
+        tenant: Option<&str>,
+        file: Option<&str>,
+    ) -> Option<String> {
         self.applying(tenant, file).into_iter().find_map(|(role, loaded)| match loaded {
             None => Some(role.missing()),
             Some(loaded) => self.unloaded.contains_key(&role).then(|| loaded.origin().to_owned()),
@@ -195,7 +212,7 @@ impl Catalog {
         let mut orphans = BTreeMap::new();
         for record in records.into_iter().filter(|record| !record.status.state.has_ended()) {
             if let Some(name) = record.policy_file.clone().filter(|name| !self.has(name)) {
-                orphans.insert((Role::Named(name), record.extras.tenant.clone()), record);
+                orphans.insert((Role::Named(name), record.tenant.clone()), record);
             }
         }
         let missing = orphans.into_iter().map(|((role, tenant), record)| {
@@ -220,7 +237,7 @@ impl Catalog {
         })
     }
 
-    /// Reads every file again. One that has not changed stays the very same [`Loaded`].
+    /// Reads every file again. One that has not changed stays the very same [`LoadedFile`].
     fn reloaded(&self) -> Self {
         let mut next = Self {
             paths: self.paths.clone(),
@@ -250,7 +267,7 @@ impl Catalog {
 
     fn add(&mut self, earlier: &Self, role: Role, path: &Path) {
         let old = earlier.loaded.get(&role).filter(|old| old.path == path);
-        let read = Loaded::read(&role, path, |path| {
+        let read = LoadedFile::read(&role, path, |path| {
             if !earlier.is_frozen(path) {
                 return self.stamps.read_finished(path);
             }
@@ -272,7 +289,7 @@ impl Catalog {
                     self.loaded.insert(role, old.clone());
                 } else {
                     let closed = earlier.unloaded.get(&role).cloned();
-                    let closed = closed.unwrap_or_else(|| Arc::new(Loaded::closed(path)));
+                    let closed = closed.unwrap_or_else(|| Arc::new(LoadedFile::closed(path)));
                     self.unloaded.insert(role, closed);
                 }
             }
@@ -284,7 +301,7 @@ impl Catalog {
         let is_first_load = earlier.stamps.is_empty();
         if is_first_load {
             // Whoever names a file has finished it, though they may hold it open as a temporary file.
-            match Loaded::read(&role, path, |path| self.stamps.read(path)) {
+            match LoadedFile::read(&role, path, |path| self.stamps.read(path)) {
                 Ok(loaded) => drop(self.loaded.insert(role, Arc::new(loaded))),
                 Err(problem) => self.problems.push(problem),
             }
@@ -357,7 +374,7 @@ impl Role {
 
 /// With neither a named file nor rules of its own, a sandbox has the public internet. A file that
 /// has gone denies all.
-pub(crate) fn combine(files: Vec<(Role, Option<Arc<Loaded>>)>, own: Option<Grants>) -> Grants {
+pub(crate) fn combine(files: Vec<(Role, Option<Arc<LoadedFile>>)>, own: Option<Grants>) -> Grants {
     let is_named = files.iter().any(|(role, _)| matches!(role, Role::Named(_)));
     let own = own.or_else(|| (!is_named).then(|| Layer::public_internet().into()));
     let mut grants = Grants::default();

@@ -6,7 +6,7 @@ use sandgate_egress::{Kind, Lookup};
 use sandgate_policies::{Host, NetworkRule, Observed, Policy, Target};
 use serde_json::json;
 
-use super::{Lifecycle, own_policy};
+use super::Lifecycle;
 use crate::{error::Error, model::record::Record};
 
 /// A denied flow, as the log has it.
@@ -21,7 +21,7 @@ pub(crate) struct Denial {
 }
 
 /// The rule that lets a denied flow through.
-pub(crate) struct Remedy {
+pub(crate) struct AllowOutcome {
     pub rule: NetworkRule,
     /// The policy had come to allow the flow without it.
     pub was_allowed: bool,
@@ -36,10 +36,10 @@ impl Lifecycle {
         denial: Denial,
         mut rule: NetworkRule,
         is_dry_run: bool,
-    ) -> Result<Remedy, Error> {
-        self.change(id, async move |this, held| {
-            let link = held.link.as_ref().ok_or(Error::NotRunning)?;
-            let old = held.entry.record();
+    ) -> Result<AllowOutcome, Error> {
+        self.change("allow", id, async move |this, locked| {
+            let attachment = locked.attachment.as_ref().ok_or(Error::NotRunning)?;
+            let old = locked.record();
             let trial = this.rules(&with_first(&old, opening_no_private_address(&rule))).await?;
             let mut ports = denial.open_ports(trial.policy(), &denial.ports, &[])?;
 
@@ -47,18 +47,18 @@ impl Lifecycle {
             if let Some(host) = denial.name_to_resolve() {
                 // A name can carry data, so no query leaves until somebody has chosen to allow it.
                 let lookup = if is_dry_run { Lookup::CacheOnly } else { Lookup::Upstream };
-                addresses = this.egress.addresses_of(link, host, lookup).await;
+                addresses = this.node.egress.addresses_of(attachment, host, lookup).await;
                 ports = denial.open_ports(trial.policy(), &ports, &addresses)?;
             }
-            let open_now = denial.open_ports(&link.policy(), &ports, &addresses);
+            let open_now = denial.open_ports(&attachment.policy(), &ports, &addresses);
             let was_allowed = open_now.is_ok_and(|open| open == ports);
             rule.ports = rule.ports.and(Some(ports));
             if !is_dry_run {
                 let new = with_first(&old, rule.clone());
                 let rules = this.rules(&new).await?;
-                this.enforce(&held, new, rules).await?;
+                this.enforce(&locked, new, rules).await?;
             }
-            Ok(Remedy { rule, was_allowed })
+            Ok(AllowOutcome { rule, was_allowed })
         })
         .await
     }
@@ -80,9 +80,10 @@ impl Denial {
     ) -> Result<Vec<NonZeroU16>, Error> {
         let (mut open, mut obstacle) = (Vec::new(), "");
         for &port in ports {
-            let denier = |address| self.denier(policy, address, port);
-            let at_each: Option<Vec<_>> = resolved.iter().map(|it| denier(Some(*it))).collect();
-            match denier(self.address).or(at_each.and_then(|rules| rules.first().copied())) {
+            let denying_rule = |address| self.denying_rule(policy, address, port);
+            let at_each: Option<Vec<_>> =
+                resolved.iter().map(|it| denying_rule(Some(*it))).collect();
+            match denying_rule(self.address).or(at_each.and_then(|rules| rules.first().copied())) {
                 Some(rule) => obstacle = rule,
                 None => open.push(port),
             }
@@ -91,7 +92,7 @@ impl Denial {
     }
 
     /// The rule that denies the flow at this destination. Audit mode denies nothing.
-    fn denier<'p>(
+    fn denying_rule<'p>(
         &self,
         policy: &'p Policy,
         address: Option<IpAddr>,
@@ -117,7 +118,7 @@ impl Denial {
 }
 
 fn with_first(record: &Record, rule: NetworkRule) -> Record {
-    let mut policy = own_policy(record);
+    let mut policy = record.own_policy();
     policy.egress.retain(|other| *other != rule);
     policy.egress.insert(0, rule);
     Record { network_policy: Some(policy), ..record.clone() }

@@ -1,207 +1,204 @@
-//! Creating a sandbox: closed first, then started, then stored.
+//! Creating a sandbox: its policy is enforced first, then it is started, then it is stored.
 //!
 //! Every sandbox begins with only execd in it, which runs nothing until it is told the entrypoint.
-//! A cold one is brought that far here, and a pooled one was beforehand.
+//! A cold sandbox is booted to that point here, and a warm one was booted beforehand.
 //!
 //! The record is written last. A crash before that leaves a sandbox with no record, which the next
-//! start removes. Only one with a temporary volume has a provisional record sooner.
+//! start removes. Only a sandbox with a temporary volume stores a provisional record sooner.
 
 use std::{
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use sandgate_egress::{Rules, Sandbox};
-use sandgate_gateway::EXECD_PORT;
-use sandgate_runtime::{Caller, Init, Limits, Mount, Source, Spec};
+use sandgate_runtime::{Caller, Limits, Source, Spec};
 use tokio::time::timeout;
+use tracing::Instrument;
 
 use super::{
-    Basis, Claim, Entry, Held, Lifecycle, Order, Start, pool::Pool, volumes::is_provisional,
+    Lifecycle, operation_span,
+    registry::{Entry, Locked},
 };
 use crate::{
     error::{Error, chain},
-    fleet::Placement,
     model::{
-        random::new_id,
-        record::{Extras, Record, State, Status},
+        create_spec::{Basis, Claim, Placement, Start},
+        record::{Record, State, Status},
     },
+    node::start_entrypoint,
+    pools::Pool,
 };
 
-/// A `preStart` hook that takes longer is left to finish after the answer.
-const HOOK_PATIENCE: Duration = Duration::from_secs(2);
+/// A `preStart` hook that runs for longer is left to finish after the API has answered.
+const PRE_START_WAIT: Duration = Duration::from_secs(2);
 
-/// An order whose names have been looked up.
-struct Plan {
-    record: Record,
-    spec: Spec,
-    start: Start,
-    claims: Vec<Claim>,
-    pool: Option<Arc<Pool>>,
-}
+/// The status reason of a record that is stored only so that a crash cannot orphan a temporary volume.
+const PROVISIONAL: &str = "MAKING_VOLUMES";
 
 impl Lifecycle {
     /// Returns once the policy is in force and the entrypoint, or a slow `preStart` hook, runs.
-    pub(crate) async fn create(self: &Arc<Self>, order: Order) -> Result<Arc<Record>, Error> {
-        let (this, started) = (self.clone(), Instant::now());
-        let Plan { mut record, mut spec, start, claims, pool } = self.plan(order).await?;
-        // Asked again as it is admitted. This keeps a refusal from using up a warm sandbox.
-        self.check_room(&self.sandboxes.read(), &record)?;
-        let task = self.tasks.spawn(async move {
-            let warm = pool.as_ref().and_then(|pool| pool.take(&this));
-            if let Some(warm) = &warm {
-                (record.id, spec.id) = (warm.id.clone(), warm.id.clone());
-            }
-            let limits = warm.as_ref().and(pool).map(|pool| pool.settings.limits);
-            let held = Entry::held(record, warm.map(|warm| warm.link));
-            this.bring_up(held, &spec, limits, start, &claims, started).await
-        });
-        task.await.unwrap_or(Err(Error::Interrupted))
+    pub(crate) async fn create(self: &Arc<Self>, request: Placement) -> Result<Arc<Record>, Error> {
+        let started = Instant::now();
+        let Placement { mut record, basis, start, mounts, claims } = request;
+        let (source, pool) = self.resolve(&mut record, basis).await?;
+        // The quota is checked again at admission. This keeps a refusal from using up a warm sandbox.
+        self.sandboxes.check_quota(&record, &self.config)?;
+
+        let mut attachment = None;
+        let mut warm_limits = None;
+        if let Some(pool) = pool
+            && let Some(warm) = pool.claim()
+        {
+            record.id = warm.id;
+            attachment = Some(warm.attachment);
+            warm_limits = Some(pool.settings.limits);
+        }
+        // Nothing is awaited between the claim and the spawn, so a warm sandbox cannot be lost.
+        let limits = Limits {
+            cpu_millis: record.cpu_millis,
+            memory_bytes: record.memory_bytes,
+            pids: self.config.settings.pids,
+        };
+        let spec = self.node.spec(record.id.clone(), source, limits, mounts);
+        let this = self.clone();
+        self.run_to_completion(operation_span("create", &record.id), async move {
+            let locked = Locked::new(record, attachment);
+            this.launch_or_roll_back(locked, &spec, warm_limits, start, &claims, started).await
+        })
+        .await
     }
 
-    /// Launches it, or else leaves nothing of it.
-    pub(super) async fn bring_up(
+    /// `warm_limits` are the limits that a warm sandbox was booted with.
+    pub(super) async fn launch_or_roll_back(
         self: &Arc<Self>,
-        mut held: Held,
+        mut locked: Locked,
         spec: &Spec,
-        pooled: Option<Limits>,
+        warm_limits: Option<Limits>,
         start: Start,
         claims: &[Claim],
         started: Instant,
     ) -> Result<Arc<Record>, Error> {
-        if let Err(error) = self.launch(&mut held, spec, pooled, start, claims).await {
-            let mut undone = self.release(&mut held).await;
-            self.leave_volumes(&held).await;
-            if undone.is_ok() && is_provisional(&held.entry.record()) {
-                undone = self.ledger.delete(&spec.id).await;
+        if let Err(error) = self.launch(&mut locked, spec, warm_limits, start, claims).await {
+            tracing::debug!("launch failed, rolling back");
+            let record = locked.record();
+            let mut undone = self.node.free(&record.id, &mut locked.attachment).await;
+            self.volumes.release(&record).await;
+            if undone.is_ok() && is_provisional(&record) {
+                undone = self.records.delete(&record.id).await;
             }
             if let Err(error) = undone {
                 let cause = chain(&error);
                 tracing::error!(sandbox = spec.id, "cannot clean up until the next start: {cause}");
             }
-            self.forget(&held);
+            self.unregister(&locked);
             return Err(error);
         }
-        self.keep_volumes(claims).await;
-        self.publish(&held);
-        self.supervise(held.entry.clone());
-        self.create_seconds.observe(started.elapsed().as_secs_f64());
+        self.volumes.confirm(&locked.record()).await;
+        self.publish(&locked);
+        self.supervise(locked.entry.clone());
+        self.metrics.create_seconds.observe(started.elapsed().as_secs_f64());
         tracing::info!(sandbox = spec.id, "created");
-        Ok(held.entry.record())
+        Ok(locked.record())
     }
 
-    pub(super) fn spec(&self, source: Source, limits: Limits, mounts: Vec<Mount>) -> Spec {
-        let edge = self.egress.edge_address();
-
-        Spec {
-            id: new_id(),
-            source,
-            init: Init::Held { port: EXECD_PORT, gateway: edge },
-            limits,
-            mounts: self.settings.mounts_with(mounts),
-            nameserver: edge,
-        }
-    }
-
-    /// Brings a sandbox as far as a held execd. `link` is set as soon as there is one to remove.
-    pub(super) async fn boot(
+    /// Looks up the snapshot or the pool, and completes the record's image, policy and limits.
+    async fn resolve(
         &self,
-        spec: &Spec,
-        rules: Rules,
-        link: &mut Option<Arc<Sandbox>>,
-    ) -> Result<Arc<Sandbox>, Error> {
-        let namespace = self.runtime.create(spec).await?;
-        let attach = async {
-            let attached = self.egress.attach(&spec.id, namespace, rules).await?;
-            Ok::<_, Error>(link.insert(attached).clone())
-        };
-        // A held execd runs nothing of the image, so it may start while its link is being made.
-        let (attached, started) = match self.runtime.needs_link_first() {
-            true => (Ok(attach.await?), self.runtime.start(spec).await),
-            false => tokio::join!(attach, self.runtime.start(spec)),
-        };
-        started?;
-        attached
-    }
-
-    async fn plan(&self, mut order: Order) -> Result<Plan, Error> {
-        let mut snapshot_image = String::new();
-        if let Basis::Snapshot(id) = &order.basis {
-            let snapshot = self.restorable(id, order.extras.tenant.as_deref()).await?;
-            if snapshot.source.is_none() && !order.has_limits {
-                return Err(Error::SnapshotWithoutLimits);
-            }
-            order.source.clone_from(&snapshot.source);
-            snapshot_image.clone_from(&snapshot.image);
-        }
-        let Placement { mut record, basis, start, mounts, claims } =
-            order.into_placement(&self.settings, &self.catalog(), self.runtime.name())?;
-        let (source, pool) = match basis {
+        record: &mut Record,
+        basis: Basis,
+    ) -> Result<(Source, Option<Arc<Pool>>), Error> {
+        record.runtime = Some(self.node.runtime.name().into());
+        let resolved = match basis {
             Basis::Image(reference, credentials) => {
-                let is_tenant = record.extras.tenant.is_some();
-                let caller = Caller::Api { node: self.egress.node(), is_tenant };
+                self.config.resolve_policy(record, None)?;
+                let is_tenant = record.tenant.is_some();
+                let caller = Caller::Api { node: self.node.egress.node(), is_tenant };
                 (Source::Image { reference, credentials, caller }, None)
             }
-            Basis::Snapshot(id) => {
-                record.image = snapshot_image;
-                record.extras.snapshot = Some(id.clone());
+            Basis::Snapshot { id, has_limits } => {
+                let snapshot = self.snapshots.get_ready(&id, record.tenant.as_deref()).await?;
+                match &snapshot.source {
+                    Some(source) => record.default_limits(source.cpu_millis, source.memory_bytes),
+                    None if has_limits => {}
+                    None => return Err(Error::SnapshotWithoutLimits),
+                }
+                self.config.resolve_policy(record, snapshot.source.as_ref())?;
+                record.image.clone_from(&snapshot.image);
+                record.snapshot = Some(id.clone());
                 (Source::Snapshot(id), None)
             }
             Basis::Pool { name, image } => {
-                let extras = &mut record.extras;
-                let tenant = extras.tenant.as_deref().and_then(|name| self.settings.tenant(name));
-                let pool = self.pool(&name, image.as_deref(), tenant)?;
-                extras.pool = Some(name);
-                extras.cpu_millis = extras.cpu_millis.or(pool.settings.limits.cpu_millis);
-                extras.memory_bytes = extras.memory_bytes.or(pool.settings.limits.memory_bytes);
-                record.image = pool.settings.image.clone();
+                self.config.resolve_policy(record, None)?;
+                let pool =
+                    self.pools.get(&name, image.as_deref(), self.config.tenant_of(record))?;
+                let limits = pool.settings.limits;
+                record.default_limits(limits.cpu_millis, limits.memory_bytes);
+                record.image.clone_from(&pool.settings.image);
+                record.pool = Some(name);
                 (pool.source(), Some(pool))
             }
         };
-        record.extras.memory_bytes = record.extras.memory_bytes.or(self.settings.default_memory);
-        let Extras { cpu_millis, memory_bytes, .. } = record.extras;
-        let limits = Limits { cpu_millis, memory_bytes, pids: self.settings.pids };
-        let spec = Spec { id: record.id.clone(), ..self.spec(source, limits, mounts) };
-        Ok(Plan { record, spec, start, claims, pool })
+        record.default_limits(None, self.config.settings.default_memory);
+        Ok(resolved)
     }
 
-    /// `pooled` holds the limits of a sandbox that came from a pool.
     async fn launch(
         self: &Arc<Self>,
-        held: &mut Held,
+        locked: &mut Locked,
         spec: &Spec,
-        pooled: Option<Limits>,
+        warm_limits: Option<Limits>,
         mut start: Start,
         claims: &[Claim],
     ) -> Result<(), Error> {
-        // Admitted before the policy files are read, so that a reload cannot pass it by.
-        self.admit(held)?;
-        self.publish(held);
-        let grants = self.grants(&held.entry.record())?;
+        // Register the sandbox before the policy files are read, so that a reload cannot miss it.
+        self.sandboxes.admit(&locked.entry, &self.config)?;
+        self.flows.admit(&spec.id, locked.record().owner());
+        self.publish(locked);
+        let grants = self.config.grants(&locked.record(), &self.vault_key)?;
         start.env.extend(grants.placeholders());
-        let rules = self.egress.compile(grants).await?;
-        self.join_volumes(held, claims).await?;
-        let link = match held.link.clone() {
-            Some(link) => self.egress.apply(&link, rules).await.map(|()| link)?,
-            None => self.boot(spec, rules, &mut held.link).await?,
+        let rules = self.node.egress.compile(grants).await?;
+        for claim in claims {
+            self.acquire_volume(locked, claim).await?;
+        }
+        let attachment = match locked.attachment.clone() {
+            Some(warm) => self.node.egress.apply(&warm, rules).await.map(|()| warm)?,
+            None => self.node.boot(spec, rules, &mut locked.attachment).await?,
         };
-        if pooled.is_some_and(|limits| limits != spec.limits) {
-            self.runtime.set_limits(&spec.id, spec.limits).await?;
+        tracing::debug!(warm = warm_limits.is_some(), "policy in force");
+        if warm_limits.is_some_and(|limits| limits != spec.limits) {
+            self.node.runtime.set_limits(&spec.id, spec.limits).await?;
         }
 
-        let patience = if start.pre_start.is_some() { HOOK_PATIENCE } else { Duration::MAX };
-        let mut starting = Box::pin(start.send(self.reach_execd(&spec.id, &link).await?));
-        if let Ok(started) = timeout(patience, &mut starting).await {
+        let wait = if start.pre_start.is_some() { PRE_START_WAIT } else { Duration::MAX };
+        let execd = self.node.connect_to_execd(&spec.id, &attachment).await?;
+        let mut starting = Box::pin(start_entrypoint(execd, start));
+        if let Ok(started) = timeout(wait, &mut starting).await {
             started?;
-            return self.set_status(held, running()).await;
+            return self.set_status(locked, running()).await;
         }
         let status = Status::new(State::Pending, "PRE_START", "The preStart hook is running.");
-        self.set_status(held, status).await?;
-        self.tasks.spawn(self.clone().finish_start(held.entry.clone(), starting));
+        self.set_status(locked, status).await?;
+        let finish = self.clone().finish_start(locked.entry.clone(), starting);
+        self.tasks.spawn(finish.in_current_span());
         Ok(())
     }
 
-    /// The lock is free meanwhile, so the sandbox can be deleted, or its policy changed.
+    async fn acquire_volume(&self, locked: &Locked, claim: &Claim) -> Result<(), Error> {
+        let note = |is_temporary| async move {
+            locked.entry.record.send_modify(|record| {
+                Arc::make_mut(record).volumes.insert(claim.name.clone(), is_temporary);
+            });
+            if !is_temporary {
+                return Ok(());
+            }
+            let status = Status::new(State::Pending, PROVISIONAL, "The sandbox is starting.");
+            self.set_status(locked, status).await
+        };
+        self.volumes.acquire(&locked.record().id, claim, note).await
+    }
+
+    /// Waits for a slow `preStart` hook without the lock, so that the sandbox can be deleted, or its
+    /// policy changed, meanwhile.
     async fn finish_start(
         self: Arc<Self>,
         entry: Arc<Entry>,
@@ -212,23 +209,28 @@ impl Lifecycle {
             () = entry.deleted.cancelled() => return,
             started = starting => started,
         };
-        let Some(mut held) = entry.hold().await else { return };
-        let settled = match started {
-            Ok(()) => self.set_status(&held, running()).await,
+        let Some(mut locked) = entry.lock().await else { return };
+        let stored = match started {
+            Ok(()) => self.set_status(&locked, running()).await,
             Err(error) => Err(error),
         };
-        if let Err(error) = settled {
+        if let Err(error) = stored {
             let reason = match error {
                 Error::Entrypoint(_) => "INVALID_ENTRYPOINT",
                 _ => "PRE_START_FAILED",
             };
             let status = Status::new(State::Failed, reason, chain(&error));
-            if let Err(error) = self.end(&mut held, |_| status).await {
-                tracing::error!(sandbox = held.entry.record().id, "{}", chain(&error));
+            if let Err(error) = self.terminate(&mut locked, |_| status).await {
+                tracing::error!(sandbox = locked.record().id, "{}", chain(&error));
             }
         }
-        self.publish(&held);
+        self.publish(&locked);
     }
+}
+
+/// Whether the record is of a create that never finished, so that no caller knows of the sandbox.
+pub(super) fn is_provisional(record: &Record) -> bool {
+    record.status.reason == PROVISIONAL
 }
 
 fn running() -> Status {

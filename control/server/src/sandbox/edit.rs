@@ -7,7 +7,7 @@ use sandgate_policies::{Effective, NetworkPolicy, Policy};
 use serde_json::Value;
 use tokio::task::spawn_blocking;
 
-use super::{Held, Lifecycle, own_policy};
+use super::{Lifecycle, registry::Locked};
 use crate::{
     error::Error,
     model::{record::Record, rule_edit::RuleEdit},
@@ -17,13 +17,13 @@ use crate::{
 impl Lifecycle {
     /// What the sandbox's own rules and the operator's files open together.
     pub(crate) async fn effective_policy(&self, id: &str) -> Result<Effective, Error> {
-        let entry = self.entry(id)?;
-        let (record, link) = (entry.record(), entry.reachable.lock().upgrade());
-        let policy = match link {
-            Some(link) => link.policy(),
+        let entry = self.sandboxes.get(id)?;
+        let (record, attachment) = (entry.record(), entry.published.lock().upgrade());
+        let policy = match attachment {
+            Some(attachment) => attachment.policy(),
             None => Arc::new(self.rules(&record).await?.policy().clone()),
         };
-        summarise(policy, own_policy(&record)).await
+        summarise(policy, record.own_policy()).await
     }
 
     /// Edits the sandbox's own rules, and returns the outcome once it is on disk and in force.
@@ -32,18 +32,19 @@ impl Lifecycle {
         id: &str,
         edit: RuleEdit,
     ) -> Result<Effective, Error> {
-        let change = self.change(id, async move |this, held| {
-            let link = held.link.clone().ok_or(Error::NotRunning)?;
-            let old = held.entry.record();
-            let own = edit.applied_to(&own_policy(&old))?;
+        let change = self.change("edit_policy", id, async move |this, locked| {
+            let attachment = locked.attachment.clone().ok_or(Error::NotRunning)?;
+            let old = locked.record();
+            let own = edit.applied_to(&old.own_policy()).ok_or(Error::UnknownRule)?;
             let new = Record { network_policy: Some(own.clone()), ..Record::clone(&old) };
             let rules = this.rules(&new).await?;
+            let before = attachment.policy();
             let check = move || {
                 let file = old.policy_file.as_deref();
-                edit.check(&own_policy(&old), rules.policy(), file).map(|()| rules)
+                edit.check(&old.own_policy(), &before, rules.policy(), file).map(|()| rules)
             };
             let rules = spawn_blocking(check).await.map_err(|_| Error::Interrupted)??;
-            this.enforce(&held, new, rules).await.map(|()| (link.policy(), own))
+            this.enforce(&locked, new, rules).await.map(|()| (attachment.policy(), own))
         });
         let (policy, own) = change.await?;
         summarise(policy, own).await
@@ -55,37 +56,44 @@ impl Lifecycle {
         id: &str,
         edit: impl FnOnce(Option<Vault>) -> Result<Option<Vault>, VaultError> + Send + 'static,
     ) -> Result<Option<Value>, Error> {
-        self.change(id, async move |this, held| {
-            let old = held.entry.record();
+        self.change("edit_vault", id, async move |this, locked| {
+            let old = locked.record();
             let vault = edit(this.vault_of(&old)?)?;
             let sealed_vault =
-                vault.as_ref().map(|vault| vault.seal(&this.key, &old.id)).transpose()?;
+                vault.as_ref().map(|vault| vault.seal(&this.vault_key, &old.id)).transpose()?;
             let new = Record { sealed_vault, ..Record::clone(&old) };
             let rules = this.rules(&new).await?;
-            vault.iter().try_for_each(|vault| vault.check_hosts(rules.policy()))?;
-            this.enforce(&held, new, rules).await.map(|()| vault.as_ref().map(Vault::describe))
+            if let Some(vault) = &vault {
+                vault.check_hosts(rules.policy())?;
+            }
+            this.enforce(&locked, new, rules).await.map(|()| vault.as_ref().map(Vault::describe))
         })
         .await
     }
 
+    pub(crate) fn vault_of(&self, record: &Record) -> Result<Option<Vault>, Error> {
+        Ok(Vault::of(record, &self.vault_key)?)
+    }
+
     pub(super) async fn rules(&self, record: &Record) -> Result<Rules, Error> {
-        Ok(self.egress.compile(self.grants(record)?).await?)
+        Ok(self.node.egress.compile(self.config.grants(record, &self.vault_key)?).await?)
     }
 
     pub(super) async fn enforce(
         &self,
-        held: &Held,
+        locked: &Locked,
         new: Record,
         rules: Rules,
     ) -> Result<(), Error> {
-        let link = held.link.as_ref().ok_or(Error::NotRunning)?;
-        self.ledger.put(&new).await?;
-        if let Err(error) = self.egress.apply(link, rules).await {
-            self.ledger.put(&held.entry.record()).await?;
+        let attachment = locked.attachment.as_ref().ok_or(Error::NotRunning)?;
+        self.records.put(&new).await?;
+        if let Err(error) = self.node.egress.apply(attachment, rules).await {
+            self.records.put(&locked.record()).await?;
             return Err(error.into());
         }
-        held.entry.record.send_replace(Arc::new(new));
-        *held.entry.stale.lock() = None;
+        tracing::debug!("rules stored and in force");
+        locked.entry.record.send_replace(Arc::new(new));
+        *locked.entry.reload_error.lock() = None;
         Ok(())
     }
 }

@@ -7,27 +7,33 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use http::{Request, StatusCode};
+use http::StatusCode;
 use jiff::SignedDuration;
 use sandgate_gateway::{Activity, Wake};
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-use super::{Entry, Held, Lifecycle, execd::exchange};
+use super::{
+    Lifecycle,
+    registry::{Entry, Locked},
+};
 use crate::{
     error::{Error, chain},
     model::{
         idle::{Probe, RenewalPolicy},
-        record,
-        record::{Record, State, Status},
+        record::{Record, State, Status, now},
     },
+    node::http_request,
 };
 
 /// Bounds the writes that traffic can cause. The shortest extension is five times this.
-const RENEWAL_REST: Duration = Duration::from_secs(60);
-const PROBE_SECONDS: u32 = 2;
+const MIN_RENEWAL_INTERVAL: Duration = Duration::from_secs(60);
+const DEFAULT_PROBE_TIMEOUT_SECONDS: u32 = 2;
 
-pub(super) struct Waker(pub Weak<Lifecycle>, pub String);
+pub(super) struct Waker {
+    pub lifecycle: Weak<Lifecycle>,
+    pub sandbox: String,
+}
 
 impl Lifecycle {
     /// A stream that stays open counts as use, so a desktop that is being watched does not expire.
@@ -43,19 +49,19 @@ impl Lifecycle {
                 activity.request_after(seen).await;
             }
             seen = activity.last_request();
-            let wanted = record::now() + SignedDuration::from_secs(policy.extend_seconds.into());
-            let renewed = self.change(id, async move |this, held| {
-                let record = held.entry.record();
+            let wanted = now() + SignedDuration::from_secs(policy.extend_seconds.into());
+            let renewed = self.change("renew_on_access", id, async move |this, locked| {
+                let record = locked.record();
                 if record.expires_at.is_none_or(|time| time >= wanted)
                     || record.status.state.has_ended()
                 {
                     return Ok(false);
                 }
                 let renewed = Record { expires_at: Some(wanted), ..Record::clone(&record) };
-                this.commit(&held, renewed).await.map(|()| true)
+                this.commit(&locked, renewed).await.map(|()| true)
             });
             let rest = match renewed.await {
-                Ok(true) => RENEWAL_REST,
+                Ok(true) => MIN_RENEWAL_INTERVAL,
                 Ok(false) => Duration::from_secs(1),
                 Err(Error::NotFound(_)) => return,
                 Err(error) => {
@@ -87,9 +93,9 @@ impl Lifecycle {
                 continue;
             }
             let activity = activity.clone();
-            let paused = self.change(&id, async move |this, held| {
-                match held.entry.record().status.last_transition_at == since {
-                    true => this.doze(&held, &activity, period).await,
+            let paused = self.change("pause_if_idle", &id, async move |this, locked| {
+                match locked.record().status.last_transition_at == since {
+                    true => this.pause_if_idle(&locked, &activity, period).await,
                     false => Ok(()),
                 }
             });
@@ -100,33 +106,36 @@ impl Lifecycle {
     }
 
     /// The route goes to sleep first. If nothing is open then, no request can meet a frozen sandbox.
-    async fn doze(
+    async fn pause_if_idle(
         self: &Arc<Self>,
-        held: &Held,
+        locked: &Locked,
         activity: &Activity,
         period: Duration,
     ) -> Result<(), Error> {
-        self.publish_as(held, State::Paused);
+        self.publish_as(locked, State::Paused);
         let mut paused = Ok(());
         if activity.idle_since().is_some_and(|since| since.elapsed() >= period) {
             let status =
                 Status::new(State::Paused, "IDLE", "The sandbox was paused for being idle.");
-            paused = self.freeze_or_thaw(held, status).await;
+            paused = self.freeze_or_thaw(locked, status).await;
         }
-        self.publish(held);
+        self.publish(locked);
         paused
     }
 
     /// A probe that is too slow to answer is taken to be at work.
     async fn is_busy(&self, entry: &Arc<Entry>, probe: &Probe) -> bool {
-        let Some(link) = entry.clone().hold().await.and_then(|held| held.link.clone()) else {
+        let Some(attachment) =
+            entry.clone().lock().await.and_then(|locked| locked.attachment.clone())
+        else {
             return false;
         };
         let ask = async {
-            let stream = sandgate_gateway::connect(&*self.dialler(link), probe.port).await?;
-            exchange(stream, Request::get(&probe.path), Bytes::new()).await
+            let stream =
+                sandgate_gateway::connect(&*self.node.dialer(attachment), probe.port).await?;
+            http_request(stream, http::Request::get(&probe.path), Bytes::new()).await
         };
-        let seconds = probe.timeout_seconds.unwrap_or(PROBE_SECONDS);
+        let seconds = probe.timeout_seconds.unwrap_or(DEFAULT_PROBE_TIMEOUT_SECONDS);
         match timeout(Duration::from_secs(seconds.into()), ask).await {
             Ok(Ok((StatusCode::OK, body))) => {
                 serde_json::from_slice::<Value>(&body).is_ok_and(|reply| reply["active"] == true)
@@ -140,10 +149,10 @@ impl Lifecycle {
 #[async_trait]
 impl Wake for Waker {
     async fn wake(&self) {
-        let Some(lifecycle) = self.0.upgrade() else { return };
-        match lifecycle.set_paused(&self.1, false).await {
+        let Some(lifecycle) = self.lifecycle.upgrade() else { return };
+        match lifecycle.set_paused(&self.sandbox, false).await {
             Ok(()) | Err(Error::NotPaused | Error::NotFound(_)) => {}
-            Err(error) => tracing::error!(sandbox = self.1, "cannot wake: {}", chain(&error)),
+            Err(error) => tracing::error!(sandbox = self.sandbox, "cannot wake: {}", chain(&error)),
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{Held, Lifecycle};
+use super::{Lifecycle, registry::Locked};
 use crate::{
     error::Error,
     model::record::{State, Status},
@@ -11,15 +11,15 @@ use crate::{
 
 impl Lifecycle {
     pub async fn set_paused(self: &Arc<Self>, id: &str, paused: bool) -> Result<(), Error> {
-        self.change(id, async move |this, held| {
-            let record = held.entry.record();
+        self.change(if paused { "pause" } else { "resume" }, id, async move |this, locked| {
+            let record = locked.record();
             let status = match (record.status.state, paused) {
                 (State::Running, true) | (State::Paused, false) => status(paused),
                 (_, true) => return Err(Error::NotRunning),
                 (_, false) => return Err(Error::NotPaused),
             };
-            this.freeze_or_thaw(&held, status).await?;
-            this.publish(&held);
+            this.freeze_or_thaw(&locked, status).await?;
+            this.publish(&locked);
             Ok(())
         })
         .await
@@ -27,24 +27,28 @@ impl Lifecycle {
 
     /// Records a pause or a resume that someone made with the runtime's own tools. Our own changes
     /// hold the lock until the record agrees, so they show no difference here.
-    pub(super) async fn follow_freezer(self: &Arc<Self>, held: &Held) -> Result<(), Error> {
-        let record = held.entry.record();
-        let status = match (record.status.state, self.runtime.is_frozen(&record.id).await?) {
+    pub(super) async fn follow_freezer(self: &Arc<Self>, locked: &Locked) -> Result<(), Error> {
+        let record = locked.record();
+        let status = match (record.status.state, self.node.runtime.is_frozen(&record.id).await?) {
             (State::Running, Some(true)) => status(true),
             (State::Paused, Some(false)) => status(false),
             _ => return Ok(()),
         };
-        self.set_status(held, status).await?;
-        self.publish(held);
+        self.set_status(locked, status).await?;
+        self.publish(locked);
         Ok(())
     }
 
-    pub(super) async fn freeze_or_thaw(&self, held: &Held, status: Status) -> Result<(), Error> {
-        let (id, paused) = (&held.entry.record().id, status.state == State::Paused);
-        self.runtime.set_paused(id, paused).await?;
-        let stored = self.set_status(held, status).await;
+    pub(super) async fn freeze_or_thaw(
+        &self,
+        locked: &Locked,
+        status: Status,
+    ) -> Result<(), Error> {
+        let (id, paused) = (&locked.record().id, status.state == State::Paused);
+        self.node.runtime.set_paused(id, paused).await?;
+        let stored = self.set_status(locked, status).await;
         if stored.is_err() {
-            self.runtime.set_paused(id, !paused).await?;
+            self.node.runtime.set_paused(id, !paused).await?;
         }
         stored
     }

@@ -3,33 +3,39 @@
 use std::{collections::HashMap, sync::Arc};
 
 use futures_util::{StreamExt, stream};
-use prometheus_client::{
-    metrics::histogram::{Histogram, exponential_buckets},
-    registry::Registry,
-};
+use prometheus_client::registry::Registry;
 use sandgate_egress::{Authority, Egress, Grants, log::FlowLog};
 use sandgate_gateway::Gateway;
 use sandgate_runtime::Runtime;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::Instrument;
 
 use super::{
-    Entry, Held, Lifecycle,
-    grants::grants,
-    pool::{Pool, REMOVALS_AT_ONCE},
+    Lifecycle,
+    create::is_provisional,
+    metrics::{LifecycleCollector, LifecycleMetrics},
+    operation_span,
+    registry::{Locked, Sandboxes},
     route::IngressFlows,
+    scheduled::PreparedSlots,
     supervise::exit_status,
-    volumes::is_provisional,
 };
 use crate::{
-    error::Error,
-    metrics::{Census, FlowMetrics},
+    error::{Error, chain},
+    metrics::FlowMetrics,
     model::{
         record::{Record, State, Status},
         settings::Settings,
     },
+    node::{MAX_CONCURRENT_REMOVALS, Node},
+    operator::Rulebook,
     policy_files::Catalog,
+    pools::Pools,
     record_store::Ledger,
+    snapshots::Snapshots,
     store::Store,
     vault::VaultKey,
+    volumes::Volumes,
 };
 
 /// What a lifecycle is made of.
@@ -62,107 +68,99 @@ impl Lifecycle {
             key,
             authority,
         } = parts;
+        let config = Rulebook::new(settings, catalog);
         let records = ledger.all().await?;
         refuse_another_runtime(&records, runtime.name())?;
         let mut found: HashMap<_, _> =
             runtime.recover().await?.into_iter().map(|found| (found.id, found.running)).collect();
         let survivors = (records.iter())
             .filter(|record| record.status.state.is_alive() && found.get(&record.id) == Some(&true))
-            .map(|record| (record.id.clone(), surviving_grants(&settings, &catalog, &key, record)))
+            .map(|record| (record.id.clone(), surviving_grants(&config, &key, record)))
             .collect();
         records.iter().for_each(|record| flows.admit(&record.id, record.owner()));
         let sink = Arc::new((FlowMetrics::new(registry), flows.clone()));
-        let ingress = IngressFlows(sink.clone());
-        gateway.report_to(Box::new(ingress.clone()));
-        let (egress, mut links) = Egress::start(egress, authority, survivors, sink).await?;
+        let ingress_flows = IngressFlows(sink.clone());
+        gateway.report_to(Box::new(ingress_flows.clone()));
+        let (egress, mut attachments) = Egress::start(egress, authority, survivors, sink).await?;
 
+        let node = Arc::new(Node { runtime: runtime.clone(), egress, config: config.clone() });
         let this = Arc::new(Self {
-            pools: settings.pools.iter().cloned().map(Pool::new).collect(),
-            settings,
-            store,
-            ledger,
-            runtime,
-            egress,
+            pools: Pools::new(&config.settings.pools, &node),
+            snapshots: Snapshots::new(runtime.clone(), store),
+            volumes: Volumes::new(runtime, &records),
+            config,
+            node,
             gateway,
-            ingress,
-            berths: Default::default(),
             flows,
-            catalog: Arc::new(catalog).into(),
-            reloads: Default::default(),
-            key,
-            sandboxes: Default::default(),
-            snapshots: Default::default(),
-            fresh_volumes: Default::default(),
-            create_seconds: Histogram::new(exponential_buckets(0.0125, 2.0, 10)),
-            tasks: Default::default(),
-            stopping: Default::default(),
+            ingress_flows,
+            records: ledger,
+            vault_key: key,
+            sandboxes: Sandboxes::default(),
+            slots: PreparedSlots::default(),
+            metrics: LifecycleMetrics::new(registry),
+            tasks: TaskTracker::new(),
+            stopping: CancellationToken::new(),
         });
-        registry.register(
-            "create_seconds",
-            "Time from a create request to a ready sandbox",
-            this.create_seconds.clone(),
-        );
-        let help = "Times that changed policy files were read again";
-        registry.register("policy_reloads", help, this.reloads.clone());
-        registry.register_collector(Box::new(Census(Arc::downgrade(&this))));
+        registry.register_collector(Box::new(LifecycleCollector(Arc::downgrade(&this))));
 
         let (mut entries, mut unfinished) = (Vec::new(), Vec::new());
         for record in records {
-            let (link, was_running) = (links.remove(&record.id), found.remove(&record.id));
-            let mut held = Entry::held(record, link);
-            let id = held.entry.record().id.clone();
-            this.sandboxes.write().insert(id.clone(), held.entry.clone());
-            if is_provisional(&held.entry.record()) {
-                unfinished.push((id, held));
+            let (attachment, was_running) =
+                (attachments.remove(&record.id), found.remove(&record.id));
+            let mut locked = Locked::new(record, attachment);
+            let id = locked.record().id.clone();
+            this.sandboxes.restore(&locked.entry);
+            if is_provisional(&locked.record()) {
+                unfinished.push((id, locked));
                 continue;
             }
-            tolerate(&id, this.adopt(&mut held, was_running == Some(true)).await);
-            this.publish(&held);
-            entries.push(held.entry);
+            let adopt = this.adopt(&mut locked, was_running == Some(true));
+            log_recovery_failure(&id, adopt.instrument(operation_span("recover", &id)).await);
+            this.publish(&locked);
+            entries.push(locked.entry);
         }
         if !found.is_empty() {
             tracing::info!("removing {} sandboxes that were never handed out", found.len());
         }
-        let strays = stream::iter(found.keys())
-            .map(async |id| tolerate(id, this.runtime.destroy(id).await.map_err(Error::from)));
-        strays.buffer_unordered(REMOVALS_AT_ONCE).collect::<()>().await;
-        this.recover_snapshots().await?;
+        let orphans = stream::iter(found.keys()).map(async |id| {
+            log_recovery_failure(id, this.node.runtime.destroy(id).await.map_err(Error::from))
+        });
+        orphans.buffer_unordered(MAX_CONCURRENT_REMOVALS).collect::<()>().await;
+        this.snapshots.recover().await?;
         // Only now, so that one which goes knows who else mounts its volumes.
-        for (id, mut held) in unfinished {
-            tolerate(&id, this.remove(&mut held).await);
+        for (id, mut locked) in unfinished {
+            log_recovery_failure(&id, this.remove(&mut locked).await);
         }
         entries.into_iter().for_each(|entry| this.supervise(entry));
         this.tasks.spawn(this.clone().follow_policy_files());
-        for pool in &this.pools {
-            this.tasks.spawn(this.clone().tend(pool.clone()));
-        }
+        this.pools.start_filling(&this.tasks, &this.stopping);
         Ok(this)
     }
 
-    async fn adopt(&self, held: &mut Held, was_running: bool) -> Result<(), Error> {
-        let (id, state) = (held.entry.record().id.clone(), held.entry.record().status.state);
+    async fn adopt(&self, locked: &mut Locked, was_running: bool) -> Result<(), Error> {
+        let (id, state) = (locked.record().id.clone(), locked.record().status.state);
         let failed = |reason, message| move |_: &str| Status::new(State::Failed, reason, message);
-        if held.link.is_some() {
+        if locked.attachment.is_some() {
             // A crash may have come between the freezer and the record.
-            self.runtime.set_paused(&id, state == State::Paused).await?;
+            self.node.runtime.set_paused(&id, state == State::Paused).await?;
         } else if state == State::Pending {
             let message = "Sandgate stopped while the preStart hook was running.";
-            self.end(held, failed("PRE_START_FAILED", message)).await?;
+            self.terminate(locked, failed("PRE_START_FAILED", message)).await?;
         } else if state.is_alive() && was_running {
             let message = "The sandbox's network was removed while Sandgate was stopped.";
-            self.end(held, failed("NETWORK_LOST", message)).await?;
+            self.terminate(locked, failed("NETWORK_LOST", message)).await?;
         } else if state.is_alive() {
-            let exit = self.runtime.wait(&id).await;
-            self.end(held, |output| exit_status(exit, output)).await?;
+            let exit = self.node.runtime.wait(&id).await;
+            self.terminate(locked, |output| exit_status(exit, output)).await?;
         }
         Ok(())
     }
 }
 
 /// One that cannot be cleaned up has no link, and must not keep the others without a server.
-pub(super) fn tolerate(id: &str, outcome: Result<(), Error>) {
+fn log_recovery_failure(id: &str, outcome: Result<(), Error>) {
     if let Err(error) = outcome {
-        tracing::error!("cannot recover {id}: {}", crate::chain(&error));
+        tracing::error!("cannot recover {id}: {}", chain(&error));
     }
 }
 
@@ -177,18 +175,13 @@ fn refuse_another_runtime(records: &[Record], ours: &str) -> Result<(), Error> {
 }
 
 /// If they cannot be read, the sandbox is closed, and the others are not held up.
-fn surviving_grants(
-    settings: &Settings,
-    catalog: &Catalog,
-    key: &VaultKey,
-    record: &Record,
-) -> Grants {
+fn surviving_grants(config: &Rulebook, key: &VaultKey, record: &Record) -> Grants {
     let sandbox = &record.id;
-    if let Some(name) = record.policy_file.as_ref().filter(|name| !catalog.has(name)) {
+    if let Some(name) = record.policy_file.as_ref().filter(|name| !config.catalog().has(name)) {
         tracing::warn!(sandbox, "denying everything, because {name}.toml is missing");
     }
-    grants(settings, catalog, key, record).unwrap_or_else(|error| {
-        tracing::warn!(sandbox, "denying everything: {}", crate::chain(&error));
+    config.grants(record, key).unwrap_or_else(|error| {
+        tracing::warn!(sandbox, "denying everything: {}", chain(&error));
         Grants::closed("the policy cannot be read")
     })
 }

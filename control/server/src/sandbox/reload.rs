@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use sandgate_egress::Grants;
+use tracing::Instrument;
 
-use super::{Entry, Lifecycle, grants::files};
+use super::{Lifecycle, operation_span, registry::Entry};
 use crate::{
     error::{Error, chain},
     model::record::Record,
@@ -14,61 +15,64 @@ use crate::{
 impl Lifecycle {
     /// Why some files keep older rules, and why some sandboxes are denied everything.
     pub(crate) fn policy_problems(&self) -> Vec<(Option<Arc<Record>>, String)> {
-        let catalog = self.catalog();
-        let entries: Vec<_> = self.sandboxes.read().values().cloned().collect();
+        let catalog = self.config.catalog();
+        let entries = self.sandboxes.entries();
         let stale = entries
             .iter()
-            .filter_map(|entry| Some((Some(entry.record()), entry.stale.lock().clone()?)));
+            .filter_map(|entry| Some((Some(entry.record()), entry.reload_error.lock().clone()?)));
         catalog.problems_for(self.list()).into_iter().chain(stale).collect()
     }
 
     pub(super) async fn follow_policy_files(self: Arc<Self>) {
-        while let Some(next) = self.stopping.run_until_cancelled(self.catalog().successor()).await {
-            self.switch_to(next);
+        while let Some(next) =
+            self.stopping.run_until_cancelled(self.config.catalog().successor()).await
+        {
+            self.apply_catalog(next);
         }
     }
 
-    fn switch_to(self: &Arc<Self>, new: Arc<Catalog>) {
-        let old = std::mem::replace(&mut *self.catalog.write(), new.clone());
-        let mut entries: Vec<_> = self.sandboxes.read().values().cloned().collect();
+    fn apply_catalog(self: &Arc<Self>, new: Arc<Catalog>) {
+        let old = self.config.replace_catalog(new.clone());
+        let mut entries = self.sandboxes.entries();
         entries.retain(|entry| {
-            let identities = |catalog| {
-                let files = files(catalog, &entry.record()).into_iter();
+            let identities = |catalog: &Catalog| {
+                let files = catalog.files_of(&entry.record()).into_iter();
                 Vec::from_iter(files.map(|(_, loaded)| loaded.as_ref().map(Arc::as_ptr)))
             };
             identities(&old) != identities(&new)
         });
         tracing::info!(sandboxes = entries.len(), "read the policy files again");
-        self.reloads.inc();
+        self.metrics.policy_reloads.inc();
         // Each in its own task, since one may be held for long by a pull or a snapshot.
         for entry in entries {
             let this = self.clone();
             self.tasks.spawn(async move {
-                if let Err(error) = this.refresh(entry.clone()).await {
+                let span = operation_span("reload_policy", &entry.record().id);
+                if let Err(error) = this.reload_policy(entry.clone()).instrument(span).await {
                     let (sandbox, cause) = (&entry.record().id, chain(&error));
                     tracing::error!(sandbox, "cannot take the new policy files: {cause}");
                     entry.events.add("POLICY_NOT_RELOADED", &cause);
-                    *entry.stale.lock() = Some(format!("sandbox {sandbox}: {cause}"));
+                    *entry.reload_error.lock() = Some(format!("sandbox {sandbox}: {cause}"));
                 }
             });
         }
     }
 
-    async fn refresh(self: &Arc<Self>, entry: Arc<Entry>) -> Result<(), Error> {
-        let Some(held) = entry.hold().await else { return Ok(()) };
-        let Some(link) = held.link.as_ref() else { return Ok(()) };
-        self.publish(&held);
-        match self.rules(&held.entry.record()).await {
-            Ok(rules) => self.egress.apply(link, rules).await?,
+    async fn reload_policy(self: &Arc<Self>, entry: Arc<Entry>) -> Result<(), Error> {
+        let Some(locked) = entry.lock().await else { return Ok(()) };
+        let Some(attachment) = locked.attachment.as_ref() else { return Ok(()) };
+        self.publish(&locked);
+        match self.rules(&locked.record()).await {
+            Ok(rules) => self.node.egress.apply(attachment, rules).await?,
             // Its caller chose the rules that do not fit, and must not keep a looser guardrail by it.
             Err(error) => {
                 let closed = Grants::closed("its rules do not fit the new policy files");
-                self.egress.apply(link, self.egress.compile(closed).await?).await?;
+                self.node.egress.apply(attachment, self.node.egress.compile(closed).await?).await?;
                 return Err(error);
             }
         }
-        *held.entry.stale.lock() = None;
-        held.entry.events.add("POLICY_RELOADED", "Its policy files changed, and are in force.");
+        *locked.entry.reload_error.lock() = None;
+        locked.entry.events.add("POLICY_RELOADED", "Its policy files changed, and are in force.");
         Ok(())
     }
 }

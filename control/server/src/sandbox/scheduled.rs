@@ -3,25 +3,38 @@
 //! Each is first prepared: filtered, under a policy that denies all. It is then started at most
 //! once, however many ask for it, which is what keeps a pooled one from being handed out twice.
 
-use std::{collections::BTreeMap, mem, sync::Arc, time::Instant};
-
-use jiff::Timestamp;
-use sandgate_egress::{Grants, Sandbox};
-use sandgate_policies::NetworkPolicy;
-use sandgate_runtime::{Caller, Limits, Source, Spec};
-use tokio::sync::{Mutex, OwnedMutexGuard};
-
-use super::{Entry, Held, Lifecycle, Start, check_metadata_size, pool::UNCLAIMED};
-use crate::{
-    error::{Error, chain},
-    model::record::{Record, State},
+use std::{
+    collections::{BTreeMap, HashMap},
+    mem,
+    sync::Arc,
+    time::Instant,
 };
 
+use jiff::Timestamp;
+use sandgate_policies::NetworkPolicy;
+use sandgate_runtime::{Caller, Limits, Source, Spec};
+use tokio::sync::OwnedMutexGuard;
+
+use super::{Lifecycle, operation_span, registry::Locked};
+use crate::{
+    error::{Error, chain},
+    model::{
+        create_spec::Start,
+        record::{Record, State},
+    },
+    node::Attachment,
+    operator::check_metadata_size,
+};
+
+/// By sandbox id.
+pub(super) type PreparedSlots =
+    parking_lot::Mutex<HashMap<String, Arc<tokio::sync::Mutex<PreparedSlot>>>>;
+
 #[derive(Default)]
-pub(super) enum Berth {
+pub(super) enum PreparedSlot {
     #[default]
     Empty,
-    Prepared(Arc<Sandbox>),
+    Prepared(Attachment),
     /// The cause is kept for whoever asks to start it.
     Failed(Error),
     Taken,
@@ -56,51 +69,52 @@ impl Terms {
 impl Lifecycle {
     /// Returns once it is closed and its execd answers, or else says why that can never be.
     pub async fn prepare(self: &Arc<Self>, id: &str) -> Result<(), String> {
-        match &*self.berth(id).await {
-            Berth::Failed(error) => Err(chain(error)),
+        match &*self.slot(id).await {
+            PreparedSlot::Failed(error) => Err(chain(error)),
             _ => Ok(()),
         }
     }
 
     /// Forgets one that has left the node without having been started.
     pub async fn vacate(&self, id: &str) {
-        let Some(berth) = self.berths.lock().remove(id) else { return };
-        let berth = mem::replace(&mut *berth.lock().await, Berth::Taken);
-        if let Berth::Prepared(link) = berth {
-            self.discard(id.to_owned(), Some(link)).await;
+        let Some(slot) = self.slots.lock().remove(id) else { return };
+        let slot = mem::replace(&mut *slot.lock().await, PreparedSlot::Taken);
+        if let PreparedSlot::Prepared(attachment) = slot {
+            self.node.discard(id.to_owned(), Some(attachment)).await;
         }
     }
 
-    /// `limits` are those that it was placed with. `won` is called if it is this caller's.
+    /// `limits` are those that it was placed with. `on_claimed` is called if it is this caller's.
     pub async fn start_placed(
         self: &Arc<Self>,
         record: Record,
         start: Start,
         limits: Limits,
-        won: impl FnOnce() + Send + 'static,
+        on_claimed: impl FnOnce() + Send + 'static,
     ) -> Result<Arc<Record>, Error> {
         let (this, started) = (self.clone(), Instant::now());
-        self.catalog().permit(&self.settings, &record)?;
-        if let Some(platform) = record.extras.platform.as_ref().filter(|it| !it.is_native()) {
+        self.config.check_policy_file(&record)?;
+        if let Some(platform) = record.platform.as_ref().filter(|it| !it.is_native()) {
             return Err(Error::OtherArchitecture(platform.arch.clone()));
         }
-        let task = self.tasks.spawn(async move {
-            let link = match mem::replace(&mut *this.berth(&record.id).await, Berth::Taken) {
-                Berth::Prepared(link) => link,
-                Berth::Failed(error) => return Err(error),
-                Berth::Empty | Berth::Taken => return Err(Error::Taken),
-            };
-            won();
+        self.run_to_completion(operation_span("start", &record.id), async move {
+            let attachment =
+                match mem::replace(&mut *this.slot(&record.id).await, PreparedSlot::Taken) {
+                    PreparedSlot::Prepared(attachment) => attachment,
+                    PreparedSlot::Failed(error) => return Err(error),
+                    PreparedSlot::Empty | PreparedSlot::Taken => return Err(Error::Taken),
+                };
+            on_claimed();
             let wanted = Limits {
-                cpu_millis: record.extras.cpu_millis.or(limits.cpu_millis),
-                memory_bytes: record.extras.memory_bytes.or(limits.memory_bytes),
+                cpu_millis: record.cpu_millis.or(limits.cpu_millis),
+                memory_bytes: record.memory_bytes.or(limits.memory_bytes),
                 ..limits
             };
-            let spec = Spec { limits: wanted, ..this.placed_spec(&record.id) };
-            let held = Entry::held(record, Some(link));
-            this.bring_up(held, &spec, Some(limits), start, &[], started).await
-        });
-        task.await.unwrap_or(Err(Error::Interrupted))
+            let spec = Spec { limits: wanted, ..this.scheduled_spec(&record.id) };
+            let locked = Locked::new(record, Some(attachment));
+            this.launch_or_roll_back(locked, &spec, Some(limits), start, &[], started).await
+        })
+        .await
     }
 
     /// Puts in force what `wanted` makes of the present terms. It is asked under the sandbox's
@@ -110,23 +124,28 @@ impl Lifecycle {
         id: &str,
         wanted: impl FnOnce(Terms) -> Result<Terms, Error> + Send + 'static,
     ) -> Result<(), Error> {
-        self.change(id, async move |this, held| {
-            let present = Terms::of(&held.entry.record());
-            let wanted = wanted(present.clone())?;
-            if wanted == present {
+        self.change("conform", id, async move |this, locked| {
+            let current = Terms::of(&locked.record());
+            let wanted = wanted(current.clone())?;
+            if wanted == current {
                 return Ok(());
             }
-            let met = this.meet(&held, present, wanted).await;
-            this.publish(&held);
-            met
+            let applied = this.apply_changes(&locked, current, wanted).await;
+            this.publish(&locked);
+            applied
         })
         .await
     }
 
-    async fn meet(&self, held: &Held, present: Terms, wanted: Terms) -> Result<(), Error> {
-        check_metadata_size(&wanted.metadata, present.metadata.len())?;
-        let is_paused = present.paused;
-        let changes_rules = (&present.network_policy, &present.policy_file)
+    async fn apply_changes(
+        &self,
+        locked: &Locked,
+        current: Terms,
+        wanted: Terms,
+    ) -> Result<(), Error> {
+        check_metadata_size(&wanted.metadata, current.metadata.len())?;
+        let is_paused = current.paused;
+        let changes_rules = (&current.network_policy, &current.policy_file)
             != (&wanted.network_policy, &wanted.policy_file);
         let mut new = Record {
             expires_at: wanted.expires_at,
@@ -134,15 +153,15 @@ impl Lifecycle {
             network_policy: wanted.network_policy,
             policy_file: wanted.policy_file,
             secure_access: wanted.secure_access,
-            ..Record::clone(&held.entry.record())
+            ..Record::clone(&locked.record())
         };
         new.tokens.link_generation = wanted.link_generation;
         if wanted.paused != is_paused && new.status.state.is_alive() {
             new.status = super::pause::status(wanted.paused);
         }
-        let rules = match changes_rules && held.link.is_some() {
+        let rules = match changes_rules && locked.attachment.is_some() {
             true => {
-                self.catalog().permit(&self.settings, &new)?;
+                self.config.check_policy_file(&new)?;
                 Some(self.rules(&new).await?)
             }
             false => None,
@@ -150,39 +169,41 @@ impl Lifecycle {
         // It is frozen before its rules change, and thawed after.
         let (id, pauses) = (new.id.clone(), new.status.state == State::Paused);
         if pauses && !is_paused {
-            self.runtime.set_paused(&id, true).await?;
+            self.node.runtime.set_paused(&id, true).await?;
         }
         let stored = match rules {
-            Some(rules) => self.enforce(held, new, rules).await,
-            None => self.commit(held, new).await,
+            Some(rules) => self.enforce(locked, new, rules).await,
+            None => self.commit(locked, new).await,
         };
-        if pauses != is_paused && held.entry.record().status.state == State::Running {
-            self.runtime.set_paused(&id, false).await?;
+        if pauses != is_paused && locked.record().status.state == State::Running {
+            self.node.runtime.set_paused(&id, false).await?;
         }
         stored
     }
 
     /// Prepares it, unless that has been tried.
-    async fn berth(self: &Arc<Self>, id: &str) -> OwnedMutexGuard<Berth> {
-        let berth: Arc<Mutex<_>> = self.berths.lock().entry(id.to_owned()).or_default().clone();
-        let mut berth = berth.lock_owned().await;
-        if let Berth::Empty = *berth {
-            *berth = match self.entry(id) {
-                Ok(_) => Berth::Taken,
+    async fn slot(self: &Arc<Self>, id: &str) -> OwnedMutexGuard<PreparedSlot> {
+        let slot = self.slots.lock().entry(id.to_owned()).or_default().clone();
+        let mut slot = slot.lock_owned().await;
+        if let PreparedSlot::Empty = *slot {
+            *slot = match self.sandboxes.get(id) {
+                Ok(_) => PreparedSlot::Taken,
                 Err(_) => {
-                    let closed = self.boot_closed(self.placed_spec(id), Grants::closed(UNCLAIMED));
-                    closed.await.map_or_else(Berth::Failed, |warm| Berth::Prepared(warm.link))
+                    let closed = self.node.boot_warm(self.scheduled_spec(id));
+                    closed.await.map_or_else(PreparedSlot::Failed, |warm| {
+                        PreparedSlot::Prepared(warm.attachment)
+                    })
                 }
             };
         }
-        berth
+        slot
     }
 
     /// The runtime needs only the id, since the rest was settled by whoever placed it.
-    fn placed_spec(&self, id: &str) -> Spec {
+    fn scheduled_spec(&self, id: &str) -> Spec {
         let source =
             Source::Image { reference: String::new(), credentials: None, caller: Caller::Operator };
-        let limits = Limits { pids: self.settings.pids, ..Limits::default() };
-        Spec { id: id.to_owned(), ..self.spec(source, limits, Vec::new()) }
+        let limits = Limits { pids: self.config.settings.pids, ..Limits::default() };
+        self.node.spec(id.to_owned(), source, limits, Vec::new())
     }
 }

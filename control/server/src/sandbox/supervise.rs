@@ -6,8 +6,12 @@ use std::{future::pending, sync::Arc, time::Duration};
 use jiff::Timestamp;
 use sandgate_runtime::{Cause, Exit};
 use tokio::time::sleep;
+use tracing::Instrument;
 
-use super::{Entry, Held, Lifecycle};
+use super::{
+    Lifecycle, operation_span,
+    registry::{Entry, Locked},
+};
 use crate::{
     error::{Error, chain},
     model::{
@@ -17,11 +21,11 @@ use crate::{
 };
 
 /// Of a sandbox that has ended.
-pub(super) const KEPT_OUTPUT: usize = 16 << 10;
-const QUOTED_OUTPUT: usize = 1024;
-const RETRY: Duration = Duration::from_secs(5);
+pub(super) const MAX_STORED_OUTPUT: usize = 16 << 10;
+const MAX_QUOTED_OUTPUT: usize = 1024;
+const RETRY_DELAY: Duration = Duration::from_secs(5);
 /// Timers stand still while the node is suspended, and do not follow a change of its clock.
-const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+const MAX_SLEEP: Duration = Duration::from_secs(60);
 
 /// Why the supervisor woke.
 enum Wakeup {
@@ -32,7 +36,7 @@ enum Wakeup {
 
 impl Lifecycle {
     pub(super) fn supervise(self: &Arc<Self>, entry: Arc<Entry>) {
-        self.start_companions(&entry);
+        self.start_background_tasks(&entry);
         let this = self.clone();
         self.tasks.spawn(async move {
             let mut changes = entry.record.subscribe();
@@ -43,79 +47,84 @@ impl Lifecycle {
                     () = this.stopping.cancelled() => return,
                     () = entry.deleted.cancelled() => return,
                     _ = changes.changed() => continue,
-                    () = reach(record.expires_at) => Wakeup::Expiry,
-                    exit = this.runtime.wait(&record.id), if is_alive => Wakeup::Exit(exit),
-                    () = this.runtime.freezer_event(&record.id), if is_alive => Wakeup::Freezer,
+                    () = sleep_until(record.expires_at) => Wakeup::Expiry,
+                    exit = this.node.runtime.wait(&record.id), if is_alive => Wakeup::Exit(exit),
+                    () = this.node.runtime.freezer_event(&record.id), if is_alive => Wakeup::Freezer,
                 };
-                let Some(held) = entry.clone().hold().await else { return };
-                if let Err(error) = this.settle(held, wakeup).await {
+                let Some(locked) = entry.clone().lock().await else { return };
+                let span = operation_span("supervise", &record.id);
+if let Err(error) = this.handle_wakeup(locked, wakeup).instrument(span).await {
                     tracing::error!(sandbox = record.id, "will try again: {}", chain(&error));
-                    this.stopping.run_until_cancelled(sleep(RETRY)).await;
+                    this.stopping.run_until_cancelled(sleep(RETRY_DELAY)).await;
                 }
             }
         });
     }
 
     /// Frees a sandbox whose processes are over, and keeps the end of its output.
-    pub(super) async fn end(
+    pub(super) async fn terminate(
         &self,
-        held: &mut Held,
+        locked: &mut Locked,
         status: impl FnOnce(&str) -> Status,
     ) -> Result<(), Error> {
-        let record = held.entry.record();
-        let last_output = self.output(&record.id, KEPT_OUTPUT).await;
+        let record = locked.record();
+        let last_output = self.node.output(&record.id, MAX_STORED_OUTPUT).await;
         let status = status(&last_output);
-        self.release(held).await?;
-        self.commit(held, Record { status, last_output, ..Record::clone(&record) }).await
+        self.node.free(&record.id, &mut locked.attachment).await?;
+        self.commit(locked, Record { status, last_output, ..Record::clone(&record) }).await
     }
 
     /// Starts a task for each thing that the sandbox's `lifecycle` asks for.
-    fn start_companions(self: &Arc<Self>, entry: &Arc<Entry>) {
+    fn start_background_tasks(self: &Arc<Self>, entry: &Arc<Entry>) {
         let record = entry.record();
-        for hook in record.extras.periodic.clone() {
+        for hook in record.periodic.clone() {
             let (this, owned) = (self.clone(), entry.clone());
-            self.accompany(entry, async move { this.repeat(&owned, &hook).await });
+            self.spawn_for(entry, async move { this.run_periodic_hook(&owned, &hook).await });
         }
         let Some(activity) = self.gateway.activity(&record.id) else { return };
-        if let Some(policy) = record.extras.renewal {
+        if let Some(policy) = record.renewal {
             let (this, id, activity) = (self.clone(), record.id.clone(), activity.clone());
-            self.accompany(
+            self.spawn_for(
                 entry,
                 async move { this.renew_on_access(&id, &activity, policy).await },
             );
         }
         if let Some(IdlePolicy { idle_timeout_seconds: Some(seconds), active_probe, .. }) =
-            record.extras.idle.clone()
+            record.idle.clone()
         {
             let (this, owned, period) =
                 (self.clone(), entry.clone(), Duration::from_secs(seconds.into()));
-            self.accompany(entry, async move {
+            self.spawn_for(entry, async move {
                 this.pause_when_idle(&owned, &activity, period, active_probe.as_ref()).await;
             });
         }
     }
 
     /// Runs `work` until the sandbox is deleted or the server stops, when it is simply dropped.
-    fn accompany(&self, entry: &Entry, work: impl Future<Output = ()> + Send + 'static) {
+    fn spawn_for(&self, entry: &Entry, work: impl Future<Output = ()> + Send + 'static) {
         let work = entry.deleted.clone().run_until_cancelled_owned(work);
         self.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(work));
     }
 
     /// Reads the record again under the lock, since a renewal may have won the race.
-    async fn settle(self: &Arc<Self>, mut held: Held, wakeup: Wakeup) -> Result<(), Error> {
-        let record = held.entry.record();
+    async fn handle_wakeup(
+        self: &Arc<Self>,
+        mut locked: Locked,
+        wakeup: Wakeup,
+    ) -> Result<(), Error> {
+        let record = locked.record();
         if record.expires_at.is_some_and(|time| time <= Timestamp::now()) {
             tracing::info!(sandbox = record.id, "expired");
-            return self.remove(&mut held).await;
+            return self.remove(&mut locked).await;
         }
         let exit = match wakeup {
             Wakeup::Expiry => return Ok(()),
-            Wakeup::Freezer => return self.follow_freezer(&held).await,
+            Wakeup::Freezer => return self.follow_freezer(&locked).await,
             Wakeup::Exit(exit) => exit,
         };
         tracing::info!(sandbox = record.id, code = exit.code, "exited");
-        self.end(&mut held, |output| exit_status(exit, output)).await?;
-        self.publish(&held);
+        self.terminate(&mut locked, |output| exit_status(exit, output)).await?;
+        self.publish(&locked);
         Ok(())
     }
 }
@@ -143,15 +152,16 @@ pub(super) fn exit_status(exit: Exit, output: &str) -> Status {
             "The entrypoint exited. Its code is not known.".to_owned(),
         ),
     };
-    match output[output.ceil_char_boundary(output.len().saturating_sub(QUOTED_OUTPUT))..].trim() {
+    match output[output.ceil_char_boundary(output.len().saturating_sub(MAX_QUOTED_OUTPUT))..].trim()
+    {
         "" => Status::new(state, reason, summary),
         output => Status::new(state, reason, format!("{summary} Its last output: {output}")),
     }
 }
 
-pub(super) async fn reach(time: Option<Timestamp>) {
+pub(super) async fn sleep_until(time: Option<Timestamp>) {
     let Some(time) = time else { return pending().await };
     while let Ok(left) = Duration::try_from(time.duration_since(Timestamp::now())) {
-        sleep(left.min(LONGEST_SLEEP)).await;
+        sleep(left.min(MAX_SLEEP)).await;
     }
 }

@@ -256,16 +256,16 @@ mod tests {
     #[tokio::test]
     async fn format_3_opens_whole() {
         let (_dir, store) = restore(include_str!("../../fixtures/format-3.sql"));
-        let [Record { id, extras, tokens, .. }] = store.all().await.unwrap().try_into().unwrap();
-        assert_eq!((extras.tenant.as_deref(), extras.cpu_millis), (Some("acme"), Some(500)));
-        assert_eq!((extras.volumes["acme.data"], tokens.link_generation), (true, 1));
-        assert_eq!(extras.extensions["opensandbox.extensions.a"], "b");
-        assert_eq!(extras.periodic[0].schedule, "@hourly");
-        assert_eq!(extras.idle.unwrap().active_probe.unwrap().path, "/busy");
-        assert_eq!(extras.renewal.unwrap().extend_seconds, 300);
+        let [record] = store.all().await.unwrap().try_into().unwrap();
+        assert_eq!((record.tenant.as_deref(), record.cpu_millis), (Some("acme"), Some(500)));
+        assert_eq!((record.volumes["acme.data"], record.tokens.link_generation), (true, 1));
+        assert_eq!(record.extensions["opensandbox.extensions.a"], "b");
+        assert_eq!(record.periodic[0].schedule, "@hourly");
+        assert_eq!(record.idle.unwrap().active_probe.unwrap().path, "/busy");
+        assert_eq!(record.renewal.unwrap().extend_seconds, 300);
 
         let [snapshot] = store.snapshots().await.unwrap().try_into().unwrap();
-        assert_eq!((snapshot.sandbox, snapshot.name.as_deref()), (id, Some("first")));
+        assert_eq!((snapshot.sandbox, snapshot.name.as_deref()), (record.id, Some("first")));
         assert_eq!(snapshot.status.state, crate::model::record::SnapshotState::Ready);
         assert!(snapshot.source.is_none());
     }

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 use zeroize::Zeroizing;
 
-use crate::error::Error;
+use crate::model::record::Record;
 
 const MAX_ENTRIES: usize = 256;
 const MAX_NAME: usize = 128;
@@ -105,6 +105,12 @@ pub enum VaultError {
 }
 
 impl Vault {
+    /// Unseals the sandbox's vault, if it has one.
+    pub(crate) fn of(record: &Record, key: &VaultKey) -> Result<Option<Self>, SealError> {
+        let sealed = record.sealed_vault.as_ref();
+        sealed.map(|sealed| Self::unseal(key, &record.id, sealed)).transpose()
+    }
+
     pub(crate) fn create(contents: Contents) -> Result<Self, VaultError> {
         fn adding<T>(entries: Vec<T>) -> Option<Changes<T>> {
             Some(Changes { add: Some(entries), replace: None, delete: None })
@@ -200,16 +206,16 @@ impl Vault {
         self.credentials.keys().cloned().collect()
     }
 
-    pub(crate) fn seal(&self, key: &VaultKey, sandbox: &str) -> Result<String, Error> {
+    pub(crate) fn seal(&self, key: &VaultKey, sandbox: &str) -> Result<String, SealError> {
         // The values come first, and fit, so that growing leaves no copy of them behind.
         let mut json = Zeroizing::new(Vec::with_capacity(4 * MAX_ALL_VALUES));
-        serde_json::to_writer(&mut *json, self).map_err(|_| Error::DamagedVault)?;
-        Ok(key.seal(&label(sandbox), &json)?)
+        serde_json::to_writer(&mut *json, self).map_err(|_| SealError::DamagedVault)?;
+        key.seal(&label(sandbox), &json)
     }
 
-    pub(crate) fn unseal(key: &VaultKey, sandbox: &str, sealed: &str) -> Result<Self, Error> {
+    pub(crate) fn unseal(key: &VaultKey, sandbox: &str, sealed: &str) -> Result<Self, SealError> {
         serde_json::from_slice(&key.unseal(&label(sandbox), sealed)?)
-            .map_err(|_| Error::DamagedVault)
+            .map_err(|_| SealError::DamagedVault)
     }
 }
 

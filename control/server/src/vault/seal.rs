@@ -18,6 +18,8 @@ pub enum SealError {
     BadKey,
     #[error("the vault key is not the one that the database was written with")]
     WrongKey,
+    #[error("the sandbox's stored vault is damaged")]
+    DamagedVault,
 }
 
 impl VaultKey {

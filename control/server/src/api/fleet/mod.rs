@@ -36,10 +36,12 @@ use super::{
 };
 use crate::{
     error::Error,
-    fleet::{Fleet, Placed, Rulebook},
-    sandbox::Basis,
+    fleet::{Fleet, Placed},
+    model::create_spec::Basis,
+    operator::Rulebook,
 };
 
+const RUNTIME: &str = "kubernetes";
 const SNAPSHOTS: &str = "snapshots on Kubernetes";
 
 pub struct FleetApi {
@@ -89,12 +91,18 @@ async fn create(
     Private(request): Private<CreateRequest>,
 ) -> Result<Response, ApiError> {
     request.refuse_unimplemented(true)?;
-    let order = request.into_order(&api.rulebook.settings, &caller)?;
-    if let Basis::Snapshot(_) = order.basis {
+    let mut spec = request.into_spec(&api.rulebook.settings, &caller)?;
+    if let Basis::Snapshot { .. } = spec.basis {
         return Err(ApiError::unimplemented(&format!("snapshotId, or any {SNAPSHOTS}")));
     }
-    let placement = api.rulebook.place(order)?;
-    Ok(accepted(&api.fleet.clone().create(placement).await?))
+    spec.record.runtime = Some(RUNTIME.into());
+    api.rulebook.resolve_policy(&mut spec.record, None)?;
+    // Refuse an invalid policy here, before a pod is created for it.
+    if let Some(own) = &spec.record.network_policy {
+        own.compile().map_err(Error::Policy)?;
+    }
+    spec.mounts = api.rulebook.settings.mounts_with(spec.mounts);
+    Ok(accepted(&api.fleet.clone().create(spec).await?))
 }
 
 async fn list(State(api): Shared, caller: Caller, query: Query) -> Reply<Page<Sandbox>> {
@@ -154,11 +162,11 @@ async fn overview(State(api): Shared, caller: Caller) -> Json<Overview> {
     let catalog = api.rulebook.catalog();
     // The console polls this route, so it must make no request to the apiserver.
     let problems = catalog.problems_for(api.fleet.cached()).into_iter().filter(|(record, _)| {
-        caller.sees(record.as_ref().and_then(|record| record.extras.tenant.as_deref()))
+        caller.sees(record.as_ref().and_then(|record| record.tenant.as_deref()))
     });
     let problems = problems.map(|(_, problem)| problem);
     let pools = api.fleet.pools(caller.tenant());
-    Json(Overview::new(&caller, "kubernetes", &catalog, pools, problems.collect()))
+    Json(Overview::new(&caller, RUNTIME, &catalog, pools, problems.collect()))
 }
 
 /// The caller's key stays here.
@@ -178,7 +186,7 @@ fn for_a_node(head: &Parts, body: Bytes) -> Result<http::Request<Bytes>, ApiErro
 }
 
 fn visible(caller: &Caller, placed: Placed) -> Result<Placed, Error> {
-    match caller.sees(placed.record.extras.tenant.as_deref()) {
+    match caller.sees(placed.record.tenant.as_deref()) {
         true => Ok(placed),
         false => Err(Error::NotFound(placed.record.id.clone())),
     }

@@ -18,7 +18,7 @@ use crate::{
         subject::Subject,
     },
     error::Error,
-    sandbox::{Denial, Lifecycle, Remedy},
+    sandbox::{AllowOutcome, Denial, Lifecycle},
 };
 
 /// An entry of the flow log, whole or in part.
@@ -98,7 +98,7 @@ async fn allow_flow(
         ports: (!all_ports).then(|| ports.clone()),
     };
     let denial = Denial { kind, host, address, ports, method, path };
-    let Remedy { rule, was_allowed } = lifecycle.allow(&id, denial, rule, is_dry_run).await?;
+    let AllowOutcome { rule, was_allowed } = lifecycle.allow(&id, denial, rule, is_dry_run).await?;
     Ok(Json(AllowingRule { rule, already_allowed: is_dry_run && was_allowed }))
 }
 

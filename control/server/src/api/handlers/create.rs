@@ -26,12 +26,14 @@ use super::{
 use crate::{
     api::{auth::Caller, error::ApiError, extract::Private},
     model::{
+        create_spec::{Basis, Placement, Start},
         quantity::{cpu_millis, memory_bytes},
+        random::new_id,
         record,
-        record::{Extras, Platform, Record},
+        record::{Platform, Record, StoredTokens},
         settings::Settings,
     },
-    sandbox::{Basis, Lifecycle, Order},
+    sandbox::Lifecycle,
 };
 
 pub(crate) const POLICY_EXTENSION: &str = "sandgate.policy";
@@ -116,7 +118,7 @@ pub(crate) async fn create(
     Private(request): Private<CreateRequest>,
 ) -> Result<Response, ApiError> {
     request.refuse_unimplemented(false)?;
-    let record = lifecycle.create(request.into_order(&lifecycle.settings, &caller)?).await?;
+    let record = lifecycle.create(request.into_spec(&lifecycle.config.settings, &caller)?).await?;
     Ok(accepted(&record))
 }
 
@@ -159,15 +161,17 @@ impl CreateRequest {
         all.next().map_or(Ok(()), |field| Err(ApiError::unimplemented(&field)))
     }
 
-    pub(crate) fn into_order(
+    pub(crate) fn into_spec(
         self,
         settings: &Settings,
         caller: &Caller,
-    ) -> Result<Order, ApiError> {
+    ) -> Result<Placement, ApiError> {
         let required = |field| ApiError::malformed(format!("{field} is required"));
         let mut extensions = self.extensions.unwrap_or_default();
         let policy_file = extensions.remove(POLICY_EXTENSION);
-        let basis = basis(self.image, self.snapshot_id, extensions.remove(POOL_EXTENSION))?;
+        let has_limits = self.resource_limits.is_some();
+        let pool = extensions.remove(POOL_EXTENSION);
+        let basis = basis(self.image, self.snapshot_id, pool, has_limits)?;
         let entrypoint = match (self.entrypoint.filter(|words| !words.is_empty()), &basis) {
             (Some(words), _) => words,
             (None, Basis::Image(..)) => return Err(required("entrypoint")),
@@ -175,7 +179,6 @@ impl CreateRequest {
         };
         entrypoint.iter().try_for_each(|word| check_argument("entrypoint", word))?;
 
-        let has_limits = self.resource_limits.is_some();
         if !has_limits && matches!(basis, Basis::Image(..)) {
             return Err(required("resourceLimits"));
         }
@@ -194,32 +197,33 @@ impl CreateRequest {
         metadata.iter().try_for_each(|(key, value)| metadata::check(key, value))?;
         let hooks = self.lifecycle.unwrap_or_default().checked(extensions.get(RENEW_EXTENSION))?;
 
-        Ok(Order {
-            basis,
-            entrypoint,
-            env: environment(self.env.unwrap_or_default())?,
-            pre_start: hooks.pre_start,
+        let mut env = settings.env.clone();
+        env.extend(environment(self.env.unwrap_or_default())?);
+
+        let record = Record {
+            image: match &basis {
+                Basis::Image(reference, _) => reference.clone(),
+                Basis::Snapshot { .. } | Basis::Pool { .. } => String::new(),
+            },
+            entrypoint: entrypoint.clone(),
             metadata,
-            mounts,
-            claims,
             expires_at: self.timeout.map(|seconds| expiry(seconds, settings)).transpose()?,
             network_policy: self.network_policy,
             policy_file,
             secure_access: self.secure_access.unwrap_or_default(),
-            has_limits,
-            source: None,
-            extras: Extras {
-                tenant: caller.tenant().map(str::to_owned),
-                platform: self.platform,
-                extensions,
-                cpu_millis: limit("cpu", cpu_millis)?,
-                memory_bytes: limit("memory", memory_bytes)?,
-                periodic: hooks.periodic.unwrap_or_default(),
-                idle: hooks.idle_policy,
-                renewal: hooks.renewal_policy,
-                ..Extras::default()
-            },
-        })
+            tokens: StoredTokens::generate(),
+            tenant: caller.tenant().map(str::to_owned),
+            platform: self.platform,
+            extensions,
+            cpu_millis: limit("cpu", cpu_millis)?,
+            memory_bytes: limit("memory", memory_bytes)?,
+            periodic: hooks.periodic.unwrap_or_default(),
+            idle: hooks.idle_policy,
+            renewal: hooks.renewal_policy,
+            ..Record::new(new_id())
+        };
+        let start = Start { entrypoint, env, pre_start: hooks.pre_start };
+        Ok(Placement { record, basis, start, mounts, claims })
     }
 }
 
@@ -227,6 +231,7 @@ fn basis(
     image: Option<Image>,
     snapshot: Option<String>,
     pool: Option<String>,
+    has_limits: bool,
 ) -> Result<Basis, ApiError> {
     match (image, snapshot, pool) {
         (Some(Image { uri, auth: Some(_) }), None, None) if uri == HOST_IMAGE => {
@@ -237,7 +242,7 @@ fn basis(
                 |RegistryAuth { username, password }| Credentials { username, password };
             Ok(Basis::Image(uri, auth.map(credentials)))
         }
-        (None, Some(id), None) => Ok(Basis::Snapshot(id)),
+        (None, Some(id), None) => Ok(Basis::Snapshot { id, has_limits }),
         (Some(Image { auth: Some(_), .. }), None, Some(_)) => Err(ApiError::invalid(
             "image.auth has no use with a pool, whose image is already pulled",
         )),

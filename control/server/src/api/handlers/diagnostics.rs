@@ -122,7 +122,7 @@ async fn get_context(
     let state = record.status.state;
     let backend_identifiers = match state.has_ended() {
         true => BTreeMap::new(),
-        false => lifecycle.runtime.identifiers(&id).await,
+        false => lifecycle.node.runtime.identifiers(&id).await,
     };
     let backend_type = record.runtime().to_owned();
     Ok(Json(DiagnosticContext { sandbox_id: id, backend_type, backend_identifiers, state }))

@@ -59,7 +59,7 @@ async fn get_effective_policy(
     Subject(id): Subject,
 ) -> Reply<EffectivePolicy> {
     let record = lifecycle.get(&id)?;
-    let files = lifecycle.files(&record).into_iter().map(|(role, loaded)| {
+    let files = lifecycle.config.files(&record).into_iter().map(|(role, loaded)| {
         let (role, name) = match role {
             Role::Guardrail => ("guardrail", String::new()),
             Role::TenantGuardrail(tenant) => ("tenant guardrail", tenant),

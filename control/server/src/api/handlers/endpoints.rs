@@ -104,6 +104,6 @@ async fn revoke_links(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
 ) -> Result<StatusCode, ApiError> {
-    lifecycle.revoke_links(&id).await?;
+    lifecycle.revoke_signed_urls(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -103,7 +103,7 @@ pub(crate) fn select(
     let selection = Selection::from(query)?;
 
     records.retain(|record| {
-        caller.sees(record.extras.tenant.as_deref())
+        caller.sees(record.tenant.as_deref())
             && selection.admits(record.status.state.as_str())
             && labels.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
             && search.words().all(|word| mentions(record, word))
@@ -114,7 +114,7 @@ pub(crate) fn select(
 
 /// `word` is in lower case.
 fn mentions(record: &Record, word: &str) -> bool {
-    let mut texts = record.metadata.values().chain([&record.image]).chain(&record.extras.tenant);
+    let mut texts = record.metadata.values().chain([&record.image]).chain(&record.tenant);
     record.id.starts_with(word)
         || word.len() >= MIN_ID_PART && record.id.contains(word)
         || texts.any(|text| text.to_lowercase().contains(word))

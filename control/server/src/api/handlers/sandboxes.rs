@@ -58,17 +58,16 @@ struct Renewal {
 
 impl Sandbox {
     pub(crate) fn of(record: &Record) -> Self {
-        let extras = &record.extras;
-        let mut extensions = extras.extensions.clone();
+        let mut extensions = record.extensions.clone();
         extensions.extend(record.policy_file.clone().map(|name| (POLICY_EXTENSION.into(), name)));
         let allocation = |pool| json!({"mode": "pool", "poolRef": pool, "state": "allocated"});
         Self {
             id: record.id.clone(),
-            image: extras.snapshot.is_none().then(|| json!({"uri": record.image})),
-            snapshot_id: extras.snapshot.clone(),
-            allocation: extras.pool.as_ref().map(allocation),
-            platform: extras.platform.clone(),
-            tenant: extras.tenant.clone(),
+            image: record.snapshot.is_none().then(|| json!({"uri": record.image})),
+            snapshot_id: record.snapshot.clone(),
+            allocation: record.pool.as_ref().map(allocation),
+            platform: record.platform.clone(),
+            tenant: record.tenant.clone(),
             status: record.status.clone(),
             metadata: record.metadata.clone(),
             extensions,

@@ -104,13 +104,13 @@ async fn list_snapshots(
 ) -> Reply<Page<Snapshot>> {
     let (sandbox, name) = (query.one("sandboxId"), query.one("name"));
     let selection = Selection::from(query)?;
-    let mut all = lifecycle.snapshots();
+    let mut all = lifecycle.snapshots.list();
     all.retain(|snapshot| {
         caller.sees(snapshot.tenant.as_deref())
             && sandbox.as_ref().is_none_or(|sandbox| *sandbox == snapshot.sandbox)
             && (name.is_none() || name == snapshot.name)
     });
-    lifecycle.verify_snapshots(&mut all).await;
+    lifecycle.snapshots.verify(&mut all).await;
     all.retain(|snapshot| selection.admits(&format!("{:?}", snapshot.status.state)));
     all.sort_by(|a, b| (b.created_at, &b.id).cmp(&(a.created_at, &a.id)));
     Ok(selection.page(&all, Snapshot::of))
@@ -123,8 +123,8 @@ async fn get_snapshot(
     caller: Caller,
     Path(id): Path<String>,
 ) -> Reply<Snapshot> {
-    let mut snapshot = lifecycle.snapshot(&id, caller.tenant())?;
-    lifecycle.verify_snapshots(slice::from_mut(&mut snapshot)).await;
+    let mut snapshot = lifecycle.snapshots.get(&id, caller.tenant())?;
+    lifecycle.snapshots.verify(slice::from_mut(&mut snapshot)).await;
     Ok(Json(Snapshot::of(&snapshot)))
 }
 
@@ -135,6 +135,6 @@ async fn delete_snapshot(
     caller: Caller,
     Path(id): Path<String>,
 ) -> Result<StatusCode, ApiError> {
-    lifecycle.delete_snapshot(lifecycle.snapshot(&id, caller.tenant())?).await?;
+    lifecycle.delete_snapshot(lifecycle.snapshots.get(&id, caller.tenant())?).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -11,6 +11,7 @@ use utoipa::ToSchema;
 use crate::{
     api::{auth::Caller, error::ApiError},
     policy_files::Catalog,
+    pools::PoolLevel,
     sandbox::Lifecycle,
 };
 
@@ -41,14 +42,6 @@ pub(crate) struct Overview {
     policy_problems: Vec<String>,
 }
 
-#[derive(Serialize, ToSchema)]
-pub struct PoolLevel {
-    pub name: String,
-    pub image: String,
-    pub size: usize,
-    pub ready: usize,
-}
-
 impl Overview {
     pub(crate) fn new(
         caller: &Caller,
@@ -72,18 +65,18 @@ pub(crate) async fn overview(
     State(lifecycle): State<Arc<Lifecycle>>,
     caller: Caller,
 ) -> Json<Overview> {
-    let pools = (lifecycle.pools.iter()).map(|pool| PoolLevel {
-        name: pool.settings.name.clone(),
-        image: pool.settings.image.clone(),
-        size: pool.settings.size,
-        ready: pool.ready(),
-    });
     let problems = lifecycle.policy_problems().into_iter().filter(|(record, _)| {
-        caller.sees(record.as_ref().and_then(|record| record.extras.tenant.as_deref()))
+        caller.sees(record.as_ref().and_then(|record| record.tenant.as_deref()))
     });
     let problems = problems.map(|(_, problem)| problem).collect();
-    let runtime = lifecycle.runtime.name();
-    Json(Overview::new(&caller, runtime, &lifecycle.catalog(), pools.collect(), problems))
+    let runtime = lifecycle.node.runtime.name();
+    Json(Overview::new(
+        &caller,
+        runtime,
+        &lifecycle.config.catalog(),
+        lifecycle.pools.levels(),
+        problems,
+    ))
 }
 
 /// Liveness

@@ -11,7 +11,7 @@ use sandgate_runtime::{Mount, Origin};
 use serde::{Deserialize, de::IgnoredAny};
 use utoipa::ToSchema;
 
-use crate::{api::error::ApiError, sandbox::Claim};
+use crate::{api::error::ApiError, model::create_spec::Claim};
 
 const MAX_VOLUMES: usize = 64;
 const MAX_PATH: usize = 1024;

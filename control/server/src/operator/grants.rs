@@ -1,0 +1,46 @@
+//! A sandbox's egress rules and secrets, gathered from the policy files and from its record.
+
+use std::sync::Arc;
+
+use sandgate_egress::Grants;
+use sandgate_policies::{Layer, NetworkPolicy};
+
+use super::Rulebook;
+use crate::{
+    error::Error,
+    model::record::Record,
+    policy_files::{LoadedFile, Role, combine},
+    vault::{Vault, VaultKey},
+};
+
+impl Rulebook {
+    /// `key` unseals the record's vault.
+    pub(crate) fn grants(&self, record: &Record, key: &VaultKey) -> Result<Grants, Error> {
+        let mut own = record.network_policy.as_ref().map(NetworkPolicy::compile).transpose()?;
+        if let Some(name) = record.policy_tenant() {
+            if self.settings.tenant(name).is_none() {
+                return Ok(Grants::closed("the tenant is no longer configured"));
+            }
+            own = own.map(Layer::into_guardrail).transpose()?;
+        }
+        let mut grants = combine(self.files(record), own.map(Grants::from));
+        if let Some(vault) = Vault::of(record, key)? {
+            grants.bindings.extend(vault.compile()?);
+        }
+        Ok(grants)
+    }
+
+    /// The policy files that apply to the sandbox. A file that is not listed for its tenant, such
+    /// as the default file, applies without its secrets.
+    pub(crate) fn files(&self, record: &Record) -> Vec<(Role, Option<Arc<LoadedFile>>)> {
+        let mut files = self.catalog().files_of(record);
+        let Some(name) = record.policy_tenant() else { return files };
+        let listed = self.settings.tenant(name).map_or(&[][..], |tenant| &tenant.policies);
+        for (role, loaded) in &mut files {
+            if matches!(role, Role::Named(file) if !listed.contains(file)) {
+                *loaded = loaded.as_deref().map(LoadedFile::without_secrets).map(Arc::new);
+            }
+        }
+        files
+    }
+}

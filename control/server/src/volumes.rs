@@ -1,0 +1,99 @@
+//! Named volumes, and which sandboxes mount each. A temporary volume is removed with the last
+//! sandbox that mounts it.
+
+use std::{collections::HashMap, sync::Arc};
+
+use sandgate_runtime::Runtime;
+
+use crate::{
+    error::{Error, chain},
+    model::{create_spec::Claim, record::Record},
+};
+
+pub(crate) struct Volumes {
+    runtime: Arc<dyn Runtime>,
+    /// By name. The lock is also held while a volume is created or removed.
+    in_use: tokio::sync::Mutex<HashMap<String, Usage>>,
+}
+
+#[derive(Default)]
+struct Usage {
+    /// Each sandbox that mounts the volume, and whether its record marks the volume as temporary.
+    sandboxes: HashMap<String, bool>,
+    /// The volume was made for a create, and no create that mounts it has succeeded yet.
+    is_unconfirmed: bool,
+}
+
+impl Volumes {
+    /// `records` are the stored sandboxes.
+    pub(crate) fn new(runtime: Arc<dyn Runtime>, records: &[Record]) -> Self {
+        let mut in_use = HashMap::<String, Usage>::new();
+        for record in records {
+            for (name, &is_temporary) in &record.volumes {
+                let usage = in_use.entry(name.clone()).or_default();
+                usage.sandboxes.insert(record.id.clone(), is_temporary);
+            }
+        }
+        Self { runtime, in_use: in_use.into() }
+    }
+
+    /// Adds `sandbox` to the users of a volume, and creates the volume if need be.
+    ///
+    /// `note` is told whether the volume is temporary, and is awaited before the volume is created.
+    /// It must store that, or a crash would orphan a temporary volume.
+    pub(crate) async fn acquire<F: Future<Output = Result<(), Error>>>(
+        &self,
+        sandbox: &str,
+        claim: &Claim,
+        note: impl FnOnce(bool) -> F,
+    ) -> Result<(), Error> {
+        let name = &claim.name;
+        let mut in_use = self.in_use.lock().await;
+        let exists = self.runtime.has_volume(name).await?;
+        if !exists && !claim.may_create {
+            return Err(Error::UnknownVolume(name.clone()));
+        }
+        let usage = in_use.entry(name.clone()).or_default();
+        // Only the claim that creates a volume can make it temporary.
+        let is_temporary = match exists {
+            true => usage.sandboxes.values().any(|&is_temporary| is_temporary),
+            false => claim.is_temporary,
+        };
+        usage.sandboxes.insert(sandbox.to_owned(), is_temporary);
+        note(is_temporary).await?;
+        if !exists {
+            self.runtime.create_volume(name).await?;
+            usage.is_unconfirmed = true;
+        }
+        Ok(())
+    }
+
+    /// Call when a create has succeeded. Its volumes may now hold data, so another create that
+    /// fails must not remove them.
+    pub(crate) async fn confirm(&self, record: &Record) {
+        for name in record.volumes.keys() {
+            if let Some(usage) = self.in_use.lock().await.get_mut(name) {
+                usage.is_unconfirmed = false;
+            }
+        }
+    }
+
+    /// Removes the sandbox from the users of its volumes, and removes each temporary or unconfirmed
+    /// volume that is then unused. A removal that fails, as when a foreign container mounts the
+    /// volume, is only logged.
+    pub(crate) async fn release(&self, record: &Record) {
+        for name in record.volumes.keys() {
+            let mut in_use = self.in_use.lock().await;
+            let Some(usage) = in_use.get_mut(name) else { continue };
+            let Some(is_temporary) = usage.sandboxes.remove(&record.id) else { continue };
+            if !usage.sandboxes.is_empty() {
+                continue;
+            }
+            let is_disposable = is_temporary || usage.is_unconfirmed;
+            in_use.remove(name);
+            if is_disposable && let Err(error) = self.runtime.remove_volume(name).await {
+                tracing::warn!(sandbox = record.id, "the volume {name} stays: {}", chain(&error));
+            }
+        }
+    }
+}
