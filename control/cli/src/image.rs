@@ -132,7 +132,7 @@ impl Place {
     }
 }
 
-/// They are drawn only on a terminal.
+/// Progress bars, which are drawn only on a terminal.
 #[derive(Default)]
 struct Bars(MultiProgress);
 

@@ -79,7 +79,7 @@ pub(crate) async fn execute(command: Command) -> anyhow::Result<()> {
     }
 }
 
-/// The file has its name only once it is whole.
+/// Writes under a temporary name, and renames the file once it is complete.
 fn backup(database: &Path, file: &Path) -> anyhow::Result<()> {
     ensure!(file.symlink_metadata().is_err(), "{} exists already", file.display());
     let draft = file.with_added_extension(format!("{}.partial", std::process::id()));

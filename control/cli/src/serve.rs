@@ -106,7 +106,7 @@ pub(crate) async fn serve(mut config: Config) -> anyhow::Result<()> {
         config.api_tls,
         shutdown.clone(),
     ));
-    // Nobody need be reading.
+    // stdout may be closed, which must not stop the server.
     let _ = writeln!(
         io::stdout(),
         "Sandgate is ready.\n  API      {api_scheme}://{api_address}\n  Console  {api_scheme}://{api_address}/\n  Gateway  {gateway_scheme}://{gateway_address}\n  API key  {key_notice}"

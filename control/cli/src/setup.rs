@@ -154,7 +154,7 @@ impl Findings {
         }
     }
 
-    /// These drop the kernel lane where a rule of ours cannot help it.
+    /// Warns of firewalls that drop the kernel lane's packets whatever rules we add.
     fn examine_firewall(&mut self) {
         let says = |words: &[&str], text: &str| {
             let output = Command::new(words[0]).args(&words[1..]).output();
@@ -179,7 +179,7 @@ impl Findings {
     }
 }
 
-/// Only a real one shows whether eBPF, veths, overlayfs, the subnet and the state directory all work.
+/// Only a real sandbox shows whether eBPF, veths, overlayfs, the subnet and the state directory all work.
 fn try_sandbox(config: Option<&Path>) -> anyhow::Result<()> {
     let mut run = Command::new("/proc/self/exe");
     run.arg("run").args(config.iter().flat_map(|path| ["--config".as_ref(), path.as_os_str()]));

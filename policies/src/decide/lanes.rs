@@ -49,7 +49,7 @@ impl Policy {
             starts.extend(
                 layer.covering(None, Some(net)).chain(by_name).flat_map(|rule| rule.ports.edges()),
             );
-            let checked = layer.admits.edges().chain(layer.screens.edges());
+            let checked = layer.allows_by_name.edges().chain(layer.denies_by_name.edges());
             starts.extend(checked.filter(|port| self.web.contains(*port)));
         }
         let ends = starts.iter().skip(1).map(|next| next - 1).chain([u16::MAX]);
@@ -77,12 +77,12 @@ impl Policy {
                     || self
                         .layers
                         .iter()
-                        .any(|layer| layer.is_audit() || layer.screens.contains(port));
+                        .any(|layer| layer.is_audit() || layer.denies_by_name.contains(port));
             }
             // Only the proxy can tell a client that the name which it resolved is private.
             let needs_explaining = !names.is_empty() && self.node.reach(net) == Reach::Private;
             needs_explaining
-                || self.layers.iter().any(|layer| layer.admits.contains(port))
+                || self.layers.iter().any(|layer| layer.allows_by_name.contains(port))
                     && self.could_open(net)
         };
         Lane {
@@ -91,7 +91,7 @@ impl Policy {
         }
     }
 
-    /// Whether a connection to `net` is worth accepting to hear its name.
+    /// Whether some SNI or Host could get a connection to `net` allowed.
     fn could_open(&self, net: IpNet) -> bool {
         match self.node.reach(net) {
             Reach::Public => true,

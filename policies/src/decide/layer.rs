@@ -34,9 +34,9 @@ pub struct Layer {
     cidrs: JointPrefixMap<IpNet, Positions>,
     everywhere: Positions,
     /// Ports where a name or a web protocol can turn a denial into an allow.
-    pub(crate) admits: PortSet,
+    pub(crate) allows_by_name: PortSet,
     /// Ports where a name or a web protocol can turn an allow into a denial.
-    pub(crate) screens: PortSet,
+    pub(crate) denies_by_name: PortSet,
 }
 
 impl Layer {
@@ -80,8 +80,8 @@ impl Layer {
             };
             PortSet::union(rules.iter().filter(checked).map(|rule| &rule.ports))
         };
-        layer.admits = checked_ports(Action::Allow);
-        layer.screens = checked_ports(Action::Deny);
+        layer.allows_by_name = checked_ports(Action::Allow);
+        layer.denies_by_name = checked_ports(Action::Deny);
         layer.has_private_rule = rules.iter().any(|rule| rule.private);
         layer.rules = rules;
         Ok(layer)
@@ -136,9 +136,13 @@ impl Layer {
         let verdict = self.verdict(rule);
         let hides_name = flow.protocol == Protocol::Udp
             && flow.port == 443
-            && self.screens.contains(443)
+            && self.denies_by_name.contains(443)
             && rule.is_none_or(|rule| rule.protocol != Some(Protocol::Udp));
-        self.soften(if verdict.allowed && hides_name { Verdict::deny(QUIC) } else { verdict })
+        self.apply_audit_mode(if verdict.allowed && hides_name {
+            Verdict::deny(QUIC)
+        } else {
+            verdict
+        })
     }
 
     /// Whether any port of `host` could be reached. `fallback` stands in for the default.
@@ -158,7 +162,7 @@ impl Layer {
             }
         }
         let otherwise = fallback.unwrap_or(self.verdict(None));
-        self.soften(match denier {
+        self.apply_audit_mode(match denier {
             Some(rule) if !otherwise.allowed || denied.covers(&PortSet::usable()) => {
                 self.verdict(Some(rule))
             }
@@ -206,8 +210,8 @@ impl Layer {
             subdomains: HashMap::default(),
             cidrs: JointPrefixMap::new(),
             everywhere: Positions::new(),
-            admits: PortSet::default(),
-            screens: PortSet::default(),
+            allows_by_name: PortSet::default(),
+            denies_by_name: PortSet::default(),
         }
     }
 
@@ -249,7 +253,7 @@ impl Layer {
         }
     }
 
-    fn soften<'a>(&self, verdict: Verdict<'a>) -> Verdict<'a> {
+    fn apply_audit_mode<'a>(&self, verdict: Verdict<'a>) -> Verdict<'a> {
         if self.audit && !verdict.allowed {
             return Verdict { allowed: true, audited: true, ..verdict };
         }

@@ -25,7 +25,7 @@ pub struct Policy {
     pub(crate) node: Arc<Node>,
     /// Ports that can go through the checked lane.
     pub(crate) web: PortSet,
-    /// Those that always do.
+    /// Ports that always go through the checked lane, such as those with a secret.
     pub(crate) steered: PortSet,
 }
 

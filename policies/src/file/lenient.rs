@@ -25,10 +25,10 @@ pub(crate) struct Fault {
 
 struct Items<'i>(vec::IntoIter<Lenient<'i>>);
 
-/// Keys and values in turn.
+/// A table's keys and values, alternating.
 struct Entries<'i>(Items<'i>);
 
-/// The known word that `word` is most likely a slip for, if any is close.
+/// The known word that `word` is most likely a typo of, if any is close.
 pub fn closest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.trim().to_lowercase();
     let distances =
@@ -213,7 +213,7 @@ impl<'i> de::MapAccess<'i> for Entries<'i> {
 }
 
 impl Fault {
-    /// The innermost place wins.
+    /// An error keeps the position of the innermost value that has one.
     fn at(self, span: Range<usize>) -> Self {
         Self { span: self.span.or(Some(span)), ..self }
     }

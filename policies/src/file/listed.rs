@@ -43,7 +43,7 @@ impl FromStr for Listed<HostPattern> {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let text = text.trim();
         if text.contains('@') {
-            // What comes before it may be a password.
+            // The user part of a URL may hold a password, so the error does not quote it.
             return Err(Invalid("a host has no user or password: write the name alone".into()));
         }
         let rest = match text.split_once("://") {

@@ -31,7 +31,7 @@ pub(crate) const LOOPBACK: &str = "is the sandbox's own loopback, which needs no
 const MAX_INCLUDE_DEPTH: usize = 16;
 const MAX_INCLUDES: usize = 1024;
 const MAX_SECRETS: usize = 1024;
-/// Of a file and all that it includes.
+/// The limit on a policy file and its includes together.
 pub const MAX_POLICY_BYTES: usize = 16 << 20;
 
 /// A policy file with all that it includes.
@@ -40,7 +40,7 @@ pub struct PolicyFile {
     origin: String,
     default: Action,
     audit: bool,
-    /// Each with its file and line.
+    /// Each rule, after the `file:line` where it was written.
     rules: Vec<(String, Rule)>,
     pub secrets: Vec<SecretRule>,
     pub ingress: Option<Ingress>,

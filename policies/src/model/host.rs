@@ -85,7 +85,7 @@ impl HostPattern {
     }
 }
 
-/// Many patterns, indexed so that a question about all of them costs what one about one does.
+/// A set of patterns, indexed so that an overlap test takes the same time however many there are.
 #[derive(Default)]
 pub(crate) struct Patterns<'a> {
     exact: HashSet<&'a str>,

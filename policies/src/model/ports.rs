@@ -7,8 +7,8 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::Invalid;
 
-/// Ranges that are sorted, and neither overlap nor touch. The usual few lie inside their rule, which
-/// saves a decision a cache miss.
+/// Port ranges that are sorted, and neither overlap nor touch. Up to two are stored inline, which
+/// spares each decision a cache miss.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct PortSet(SmallVec<[RangeInclusive<u16>; 2]>);
 

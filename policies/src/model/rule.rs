@@ -89,7 +89,7 @@ impl Rule {
         matches!(self.targets, Targets::Hosts(_))
     }
 
-    /// Whether the rule leaves nothing on its ports that its names would be looked up for.
+    /// Whether the rule denies its names all traffic on its ports, so that a DNS lookup has no use there.
     pub(crate) fn stops_lookups(&self) -> bool {
         self.action == Action::Deny
             && self.is_by_name()
@@ -168,7 +168,7 @@ impl Method {
         Self(method.to_owned())
     }
 
-    /// The common method that this one is a slip for. No registered method is so close to another.
+    /// The common method that this one is a typo of. No registered method is so close to another.
     pub(crate) fn likely_meant(&self) -> Option<&'static str> {
         COMMON_METHODS.into_iter().find(|method| strsim::osa_distance(method, &self.0) == 1)
     }

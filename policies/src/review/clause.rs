@@ -49,7 +49,10 @@ impl<'a> Clause<'a> {
     }
 
     /// The rules of `layer`, with their positions, that cover this clause on the ports they list.
-    pub(super) fn coverers<'l>(&self, layer: &'l Layer) -> impl Iterator<Item = (usize, &'l Rule)> {
+    pub(super) fn covering_rules<'l>(
+        &self,
+        layer: &'l Layer,
+    ) -> impl Iterator<Item = (usize, &'l Rule)> {
         let positions = layer.positions_over(self.target.as_ref());
         let rules = positions.into_iter().map(|at| (at, &layer.rules()[at]));
         rules.filter(|(_, other)| {

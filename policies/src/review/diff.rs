@@ -62,17 +62,18 @@ fn only_in(ours: &Layer, theirs: &Layer, action: Action) -> Vec<String> {
     let rules = ours.rules().iter().filter(|rule| rule.action == action);
     let clauses = rules.flat_map(Clause::all_of).flat_map(Clause::split);
     let remainders = clauses.filter_map(|clause| {
-        let shared = clause.coverers(theirs).filter(|(_, rule)| rule.action == action);
+        let shared = clause.covering_rules(theirs).filter(|(_, rule)| rule.action == action);
         let denied = clause
-            .coverers(ours)
+            .covering_rules(ours)
             .filter(|(_, rule)| (action, rule.action) == (Action::Allow, Action::Deny));
-        let coverers: Vec<_> = shared.chain(denied).map(|(_, rule)| rule).collect();
+        let covering_rules: Vec<_> = shared.chain(denied).map(|(_, rule)| rule).collect();
         let name = &clause.rule.name;
-        let ports = clause.ports.without(&PortSet::union(coverers.iter().map(|rule| &rule.ports)));
+        let ports =
+            clause.ports.without(&PortSet::union(covering_rules.iter().map(|rule| &rule.ports)));
         if !ports.ranges().is_empty() {
             return Some(format!("{} ({name})", Clause { ports, ..clause }));
         }
-        let as_early = coverers.iter().filter(|rule| clause.is_settled_as_early_by(rule));
+        let as_early = covering_rules.iter().filter(|rule| clause.is_settled_as_early_by(rule));
         let is_settled = PortSet::union(as_early.map(|rule| &rule.ports)).covers(&clause.ports);
         (!is_settled).then(|| format!("the lookup or the handshake before {clause} ({name})"))
     });
@@ -110,7 +111,7 @@ fn quic(from: &Layer, to: &Layer) -> Option<String> {
             && !(rule.is_by_name() || rule.protocol.is_some() || rule.reads_requests())
     };
     let is_allowed = to.default_action() == Action::Allow || to.rules().iter().any(carries_it);
-    (is_allowed && from.screens.contains(443) && !to.screens.contains(443))
+    (is_allowed && from.denies_by_name.contains(443) && !to.denies_by_name.contains(443))
         .then(|| "udp port 443 (no deny rule needs the name that it hides)".into())
 }
 

@@ -24,7 +24,7 @@ pub(super) enum Destination {
 
 /// All of a rule but its destinations and ports.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Terms {
+pub(super) struct RuleConditions {
     pub purpose: Purpose,
     pub protocol: Option<&'static str>,
     pub methods: BTreeSet<String>,
@@ -44,7 +44,7 @@ pub(super) enum Purpose {
 }
 
 pub(super) struct Draft {
-    pub terms: Terms,
+    pub terms: RuleConditions,
     pub ports: PortSet,
     pub destinations: Vec<Destination>,
 }
@@ -72,7 +72,7 @@ pub(super) fn rules(flows: &[Observed]) -> Vec<Draft> {
             uses.entry(key).or_default().note(flow, &node);
         }
     }
-    let mut ports: BTreeMap<(Terms, Destination), Vec<u16>> = BTreeMap::new();
+    let mut ports: BTreeMap<(RuleConditions, Destination), Vec<u16>> = BTreeMap::new();
     for ((destination, port), used) in &uses {
         for terms in used.terms(destination, *port) {
             ports.entry((terms, destination.clone())).or_default().push(*port);
@@ -82,7 +82,11 @@ pub(super) fn rules(flows: &[Observed]) -> Vec<Draft> {
     let passed = flows.iter().filter(|flow| flow.verdict != Outcome::Deny);
     let looked_up = passed.filter(|flow| flow.kind == Kind::Dns).filter_map(|flow| flow.name()?);
     for name in looked_up.map(Destination::Name).filter(|name| !reached.contains(name)) {
-        let terms = Terms { purpose: Purpose::Lookups, protocol: Some("udp"), ..Terms::default() };
+        let terms = RuleConditions {
+            purpose: Purpose::Lookups,
+            protocol: Some("udp"),
+            ..RuleConditions::default()
+        };
         ports.insert((terms, name), vec![53]);
     }
     drafts(ports)
@@ -113,7 +117,7 @@ impl fmt::Display for Destination {
 }
 
 /// Destinations with the same terms and ports share a rule.
-fn drafts(ports: BTreeMap<(Terms, Destination), Vec<u16>>) -> Vec<Draft> {
+fn drafts(ports: BTreeMap<(RuleConditions, Destination), Vec<u16>>) -> Vec<Draft> {
     let mut shared: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for ((terms, destination), ports) in ports {
         let by_address = matches!(destination, Destination::Address(_));
@@ -133,7 +137,7 @@ impl<'a> Use<'a> {
     fn note(&mut self, flow: &'a Observed, node: &Node) {
         let passed = flow.verdict != Outcome::Deny;
         self.private |= passed && flow.host.is_some() && flow.reach(node) == Reach::Private;
-        // Under an open default the kernel carries the web unread, and calls it TCP.
+        // Under `default = "allow"`, web traffic takes the kernel lane and is logged as TCP.
         let is_unread = matches!(flow.port, Some(80 | 443))
             && flow.host.is_some()
             && flow.rule.starts_with("default allow");
@@ -154,9 +158,12 @@ impl<'a> Use<'a> {
         }
     }
 
-    fn terms(&self, destination: &Destination, port: u16) -> Vec<Terms> {
-        let base = Terms { private: self.private, ..Terms::default() };
-        let over = |protocol: Protocol| Terms { protocol: Some(protocol.as_str()), ..base.clone() };
+    fn terms(&self, destination: &Destination, port: u16) -> Vec<RuleConditions> {
+        let base = RuleConditions { private: self.private, ..RuleConditions::default() };
+        let over = |protocol: Protocol| RuleConditions {
+            protocol: Some(protocol.as_str()),
+            ..base.clone()
+        };
         let mut all = Vec::from_iter(self.udp.then(|| over(Protocol::Udp)));
         if self.tcp {
             all.push(over(Protocol::Tcp));
@@ -167,14 +174,14 @@ impl<'a> Use<'a> {
                     paths::patterns(requested, self.denied.get(method).unwrap_or(&BTreeSet::new()));
                 methods.entry(paths).or_default().insert(method.clone());
             }
-            all.extend(methods.into_iter().map(|(paths, methods)| Terms {
+            all.extend(methods.into_iter().map(|(paths, methods)| RuleConditions {
                 purpose: Purpose::Requests,
                 methods,
                 paths,
                 ..base.clone()
             }));
         } else if self.web && self.inspected {
-            all.push(Terms {
+            all.push(RuleConditions {
                 purpose: Purpose::Handshakes,
                 methods: ["CONNECT".into()].into(),
                 ..base

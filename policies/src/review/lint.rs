@@ -8,7 +8,7 @@ use crate::{
     file::{LOOPBACK, preset},
 };
 
-/// Each holds public suffixes, without being one.
+/// Cloud domains that are not public suffixes themselves, but have such suffixes below them.
 const CLOUDS: [&str; 4] = ["amazonaws.com", "azure.com", "core.windows.net", "windows.net"];
 const MANY_PORTS: usize = 10_000;
 
@@ -50,8 +50,8 @@ impl PolicyFile {
                     messages.extend(breadth(&clause));
                 }
                 let subject = clause.target.as_ref().map_or("the rule".into(), Target::to_string);
-                messages.extend(shadower(&clause, at, layer).map(
-                    |by| match layer.rules()[by].action {
+                messages.extend(shadowing_rule(&clause, at, layer).map(|by| {
+                    match layer.rules()[by].action {
                         action if action == rule.action => format!(
                             "{subject} is shadowed: the rule at {} covers it already",
                             places[by]
@@ -60,8 +60,8 @@ impl PolicyFile {
                             "{subject} is shadowed, and never allowed: the rule at {} denies it",
                             places[by]
                         ),
-                    },
-                ));
+                    }
+                }));
             }
             warnings.extend(
                 messages.into_iter().map(|message| Warning { place: places[at].clone(), message }),
@@ -72,9 +72,10 @@ impl PolicyFile {
 }
 
 /// The position of a rule that leaves the clause nothing to do. Of two equals, the first is kept.
-fn shadower(clause: &Clause, at: usize, layer: &Layer) -> Option<usize> {
+fn shadowing_rule(clause: &Clause, at: usize, layer: &Layer) -> Option<usize> {
     let over = |clause: &Clause| -> BTreeSet<usize> {
-        let whole = clause.coverers(layer).filter(|(_, other)| other.ports.covers(&clause.ports));
+        let whole =
+            clause.covering_rules(layer).filter(|(_, other)| other.ports.covers(&clause.ports));
         whole
             .filter(|(_, other)| {
                 other.action == Action::Deny || clause.rule.action == Action::Allow

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{Host, Policy, PortSet, Probe};
 
-/// Of one list of comments, or of failing tests.
+/// The most entries in one list of comments, or of failing tests.
 const MAX_LISTED: usize = 200;
 const WIDTH: usize = 100;
 

@@ -71,7 +71,7 @@ impl Flows {
         if self.json {
             return writeln!(io::stdout(), "{}", serde_json::to_string(entry)?);
         }
-        // It only gives the bytes of an earlier one.
+        // Such an entry only adds the byte counts of an earlier one.
         if entry.count == 0 {
             return Ok(());
         }

@@ -54,7 +54,7 @@ impl List {
 }
 
 impl Remove {
-    /// One that cannot be deleted does not spare the others.
+    /// Goes on to the remaining sandboxes if one cannot be deleted.
     pub(super) async fn run(self) -> anyhow::Result<()> {
         let (server, mut failures) = (self.address.connect()?, Vec::new());
         for id in &self.ids {

@@ -110,7 +110,7 @@ pub(super) fn api_key(key: &str) -> Result<String, String> {
     not_an_example(key).map(str::to_owned)
 }
 
-/// The template's own keys are public.
+/// Refuses the example keys of the template, which anyone can read.
 pub(super) fn not_an_example(key: &str) -> Result<&str, String> {
     match key.starts_with("replace-with-") {
         true => Err("replace this with a key of your own, as from `openssl rand -hex 32`".into()),

@@ -130,7 +130,7 @@ pub(super) fn settings(
     Ok((settings, gateway.access.unwrap_or(default_access)))
 }
 
-/// Ours, and then theirs with the active one first.
+/// The keys of `[gateway]`, and then those of OpenSandbox's `[ingress]` with the active one first.
 fn signing_keys(check: &Checker, file: &File) -> Result<Vec<SigningKey>, SourceError> {
     if let Some(SecureAccess { active_key, keys }) = &file.ingress.secure_access
         && keys.iter().all(|key| key.key_id != *active_key.get_ref())

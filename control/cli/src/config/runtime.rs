@@ -39,7 +39,7 @@ pub(super) struct Docker {
     no_new_privileges: Option<bool>,
     seccomp_profile: Option<Spanned<String>>,
     shared_images: Vec<Spanned<String>>,
-    // These three hold on every runtime.
+    // The next three keys apply on every runtime.
     pids_limit: Option<NonZeroU32>,
     pub sandbox_env: BTreeMap<String, String>,
     sandbox_binds: Vec<Spanned<String>>,

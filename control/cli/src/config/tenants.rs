@@ -18,7 +18,7 @@ pub(super) struct Tenant {
     pub name: Spanned<String>,
     api_keys: Vec<Spanned<String>>,
     pub guardrail: Option<String>,
-    /// On Kubernetes.
+    /// The tenant's namespace on Kubernetes.
     pub namespace: Option<Spanned<String>>,
     #[serde(default)]
     policies: Vec<Spanned<String>>,

@@ -13,7 +13,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 
 static ROUND: AtomicU32 = AtomicU32::new(0);
 
-/// For the thread that polls it.
+/// Periodically returns the freed memory of the thread that polls this future.
 pub(crate) async fn give_back() {
     from_time_to_time(|| mimalloc::collect(true)).await;
 }

@@ -31,7 +31,7 @@ pub(crate) fn prepare_process() -> anyhow::Result<()> {
     Ok(setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
 }
 
-/// Each completes "this node needs ...".
+/// The missing requirements, each worded to follow "this node needs".
 pub(crate) fn missing(oci_runtime: Option<&PathBuf>) -> Vec<String> {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let mut missing = Vec::new();

@@ -23,7 +23,7 @@ struct Change<'a> {
     count: u64,
     old: &'static str,
     new: &'static str,
-    /// The new policy's.
+    /// The rule that decides the flow under the new policy.
     rule: &'a str,
 }
 

@@ -17,7 +17,7 @@ use crate::config::Config;
 pub(super) struct RunPolicy {
     catalog: Arc<Catalog>,
     allow: Vec<String>,
-    /// As the run began.
+    /// The layers and secrets that the run starts with.
     first: Grants,
 }
 
