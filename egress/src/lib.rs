@@ -1,54 +1,57 @@
-//! Everything between a sandbox and the world: its link, its resolver, the lanes and the vault.
+//! Everything between a sandbox and the network: its veth, its DNS server, the proxy and the vault.
 //!
-//! [`Egress`] is the control side. Each of its changes is in force when the call returns.
+//! [`Egress`] is the control interface. Each of its changes is in force when the call returns.
+//!
+//! A module imports only from those listed below it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `service` | [`Egress`]: starts the servers, attaches sandboxes and applies their policies |
+//! | `proxy` | The checked and inspected lanes: sniffing, passthrough, and HTTP in `proxy/http` |
+//! | `dns` | The filtering DNS server that sandboxes query |
+//! | `sandbox` | One sandbox's policy, limits, open connections and FQDN cache |
+//! | `secrets` | The vault, the sources of secrets, request signing and the certificate authority |
+//! | `flowlog` | The record of each verdict: its store, queries and sinks |
+//! | `settings` | The configuration of all of these |
+//! | `upstream` | Connections from the node: resolver, happy eyeballs, CONNECT, TLS and the pool |
+//! | `edge` | The edge namespace: veths, netlink, firewall, subnet, CNI and conntrack |
+//! | `body` | The HTTP body type that `proxy`, `secrets` and `upstream` share |
+//! | `scrub`, `client_hello` | Stream parsers that do no I/O. They are public for the fuzz targets |
+//! | `blocking`, `error`, `quota`, `secret`, `socket`, `target` | Small shared types |
 
 #![forbid(unsafe_code)]
 
-mod abortable;
-mod authority;
-mod checked;
-mod connections;
-mod denial;
-mod dial;
+mod blocking;
+mod body;
+pub mod client_hello;
 mod dns;
+mod edge;
 mod error;
-mod flow;
-mod listen;
-pub mod log;
-mod meter;
-mod names;
-mod network;
-mod outside;
+pub mod flowlog;
+mod proxy;
 mod quota;
-mod rules;
 mod sandbox;
-mod scrub;
+pub mod scrub;
+mod secret;
+mod secrets;
 mod service;
-mod vault;
-mod web;
+mod settings;
+mod socket;
+mod target;
+mod upstream;
 
-pub use authority::{Authority, AuthorityError};
-pub use denial::is_beyond_policy;
 pub use dns::Lookup;
-use error::Context;
+pub use edge::{POD_EDGE_ADDRESS, SubnetChoice, dismantle};
 pub use error::{Error, Unenforceable};
-pub use flow::{FlowRecord, FlowSink, Kind, Stage, Traffic};
-pub use network::{POD_EDGE_ADDRESS, SubnetChoice, dismantle};
-pub use outside::UpstreamProxy;
+pub use flowlog as log;
+pub use flowlog::{FlowRecord, FlowSink, Kind, Stage, Traffic};
 pub use quota::{Quota, RateLimit};
-pub use rules::{Grants, Rules};
-pub use sandbox::Sandbox;
-pub use service::{Adopted, Egress, Settings, Wiring};
-pub use vault::{Binding, Credential, Form, HeaderRule, KEY_VARIABLE, Secret, Substitution};
-
-/// Runs blocking work off the async threads, and passes on its panic.
-async fn unblock<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await {
-        Ok(value) => value,
-        Err(error) => match error.try_into_panic() {
-            Ok(panic) => std::panic::resume_unwind(panic),
-            // The runtime is shutting down, and will drop this task too.
-            Err(_) => std::future::pending().await,
-        },
-    }
-}
+pub use sandbox::{Grants, Rules, Sandbox, is_beyond_policy};
+pub use secret::Secret;
+pub use secrets::{
+    AuthorityError, Binding, CertificateAuthority as Authority, Credential, Form, HeaderRule,
+    KEY_VARIABLE, Substitution,
+};
+pub use service::{Adopted, Egress};
+pub use settings::{Settings, Wiring};
+pub use upstream::UpstreamProxy;

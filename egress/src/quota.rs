@@ -61,7 +61,7 @@ impl From<Quota> for Limits {
 }
 
 /// A quota as a number to compare with. A semaphore can hold it.
-pub(crate) fn most(quota: u32) -> usize {
+pub(crate) fn limit_or_max(quota: u32) -> usize {
     if quota == 0 { tokio::sync::Semaphore::MAX_PERMITS / 2 } else { quota as usize }
 }
 

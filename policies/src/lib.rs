@@ -28,6 +28,7 @@ pub use decide::{
     layer::Layer,
     policy::Policy,
     probe::Probe,
+    proxied::{Inspection, ProxiedFlow},
     scope::{Place, Rank, Scheme, Scope},
 };
 pub use file::{

@@ -1,9 +1,6 @@
 //! The filtering resolver. It answers all of a sandbox's port 53 traffic, whatever the address.
 
-mod resolver;
 mod serve;
-mod upstreams;
-mod wire;
 
 use std::{net::IpAddr, sync::Arc, time::Instant};
 
@@ -12,16 +9,18 @@ use hickory_proto::{
     rr::{DNSClass, RecordType, rdata::opt::EdnsOption},
 };
 use hickory_resolver::net::NetError;
-use resolver::Answer;
-pub(crate) use resolver::Resolver;
+
 use sandgate_policies::{Host, Verdict};
 pub(crate) use serve::{datagram_socket, serve_tcp, serve_udp};
 use tokio::sync::OwnedSemaphorePermit;
+use tracing::debug;
 
-use crate::{FlowRecord, Kind, Sandbox, Stage};
+use crate::{
+    flowlog::{FlowRecord, Kind, Stage},
+    sandbox::Sandbox,
+    upstream::{Answer, MAX_DATAGRAM, Resolver},
+};
 
-/// The largest UDP answer that crosses any IPv6 path whole.
-const MAX_DATAGRAM: u16 = 1232;
 /// RFC 8914: the option, and its code for "blocked by the operator".
 const EXTENDED_ERROR: u16 = 15;
 const BLOCKED: u16 = 15;
@@ -37,7 +36,7 @@ pub enum Lookup {
 }
 
 #[derive(Clone, Copy)]
-enum Carrier {
+enum Transport {
     Udp,
     Tcp,
 }
@@ -57,7 +56,7 @@ struct Pending {
     host: Host,
     kind: RecordType,
     /// The names that the answer's addresses will count for.
-    credit: Vec<Host>,
+    credited: Vec<Host>,
     /// The verdict that was recorded, to which a failure is added.
     rule: String,
     audited: bool,
@@ -80,10 +79,10 @@ pub(crate) async fn lookup_for(
     if let Some(answer) = resolver.cached(host, kind) {
         return Ok(answer);
     }
-    if !sandbox.dns_rate.admit() {
+    if !sandbox.limits.dns_queries.admit() {
         return Err(OVER_RATE.into());
     }
-    let _permit = sandbox.dns_pending.try_acquire().map_err(|_| TOO_MANY_PENDING)?;
+    let _permit = sandbox.limits.pending_dns_queries.try_acquire().map_err(|_| TOO_MANY_PENDING)?;
     resolver.lookup(host, kind).await
 }
 
@@ -102,22 +101,27 @@ pub(crate) async fn addresses_of(
     v4.iter().chain(&v6).flat_map(|answer| answer.addresses.iter().copied()).collect()
 }
 
-fn begin(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Carrier) -> Step {
+fn handle_query(
+    resolver: &Resolver,
+    sandbox: &Arc<Sandbox>,
+    query: &[u8],
+    transport: Transport,
+) -> Step {
     let start = Instant::now();
-    let step = decide(resolver, sandbox, query, carrier);
+    let step = decide(resolver, sandbox, query, transport);
     if let Step::Reply(_) = step {
         sandbox.sink.timed(Stage::DnsLocal, start.elapsed());
     }
     step
 }
 
-fn decide(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Carrier) -> Step {
+fn decide(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], transport: Transport) -> Step {
     let Some(query) =
         Message::from_vec(query).ok().filter(|query| query.message_type == MessageType::Query)
     else {
         return Step::Ignore;
     };
-    let reply = Reply::to(query, carrier);
+    let reply = Reply::to(query, transport);
     let (OpCode::Query, [question]) = (reply.message.op_code, reply.message.queries.as_slice())
     else {
         return Step::Reply(reply.encode(ResponseCode::NotImp));
@@ -125,6 +129,7 @@ fn decide(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Ca
     let (host, kind, class) =
         (Host::from_labels(question.name.iter()), question.query_type, question.query_class);
     let record = |verdict: Verdict, error: Option<&str>| {
+        debug!(sandbox = sandbox.id, host = host.as_ref().map(Host::as_str), %kind, verdict.allowed, verdict.rule, "DNS query");
         sandbox.sink.record(&FlowRecord {
             host: host.as_ref(),
             error,
@@ -135,7 +140,7 @@ fn decide(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Ca
         record(verdict, None);
         Step::Reply(reply.denial(code, verdict.rule))
     };
-    if !sandbox.dns_rate.admit() {
+    if !sandbox.limits.dns_queries.admit() {
         return deny(reply, ResponseCode::ServFail, Verdict::deny(OVER_RATE));
     }
     let Some(name) = &host else {
@@ -144,11 +149,11 @@ fn decide(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Ca
 
     let policy = sandbox.policy.load();
     let mut verdict = policy.resolve(name);
-    let mut credit = Vec::from_iter(verdict.allowed.then(|| name.clone()));
-    for origin in sandbox.names.read().origins(name) {
-        let as_alias = policy.resolve_alias(name, origin);
+    let mut credited = Vec::from_iter(verdict.allowed.then(|| name.clone()));
+    for head in sandbox.fqdn_cache.read().chain_heads(name) {
+        let as_alias = policy.resolve_alias(name, head);
         if as_alias.allowed {
-            credit.push(origin.clone());
+            credited.push(head.clone());
             verdict = if verdict.allowed && !verdict.audited { verdict } else { as_alias };
         }
     }
@@ -164,18 +169,18 @@ fn decide(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Ca
         RecordType::HTTPS | RecordType::SVCB => Err(ResponseCode::NoError),
         _ => Ok(resolver
             .cached(name, kind)
-            .filter(|answer| sandbox.knows(&credit, &answer.addresses, &answer.aliases))),
+            .filter(|answer| sandbox.has_resolved(&credited, &answer.addresses, &answer.aliases))),
     };
     let error = if let Ok(Some(answer)) = &ready { answer.error } else { None };
     let step = match ready {
         Err(code) => Step::Reply(reply.encode(code)),
         Ok(Some(answer)) => Step::Reply(reply.answer(&answer)),
-        Ok(None) => match sandbox.dns_pending.clone().try_acquire_owned() {
+        Ok(None) => match sandbox.limits.pending_dns_queries.clone().try_acquire_owned() {
             Ok(_permit) => {
                 let (sandbox, host) = (sandbox.clone(), name.clone());
                 let (rule, audited) = (verdict.rule.to_owned(), verdict.audited);
                 let pending =
-                    Pending { reply, sandbox, host, kind, credit, rule, audited, _permit };
+                    Pending { reply, sandbox, host, kind, credited, rule, audited, _permit };
                 Step::Wait(Box::new(pending))
             }
             Err(_) => {
@@ -189,7 +194,7 @@ fn decide(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], carrier: Ca
 
 impl Pending {
     async fn finish(self, resolver: &Resolver) -> Vec<u8> {
-        let Self { reply, sandbox, host, kind, credit, rule, audited, _permit } = self;
+        let Self { reply, sandbox, host, kind, credited, rule, audited, _permit } = self;
         let failed = |error: &str| {
             let verdict = Verdict { audited, ..Verdict::allow(&rule) };
             let flow = FlowRecord {
@@ -202,7 +207,7 @@ impl Pending {
         let answer = match resolver.lookup(&host, kind).await {
             Ok(answer) => answer,
             Err(error) => {
-                sandbox.trouble(format_args!("cannot resolve {host}: {error}"));
+                sandbox.warn(format_args!("cannot resolve {host}: {error}"));
                 failed(&format!("cannot resolve the name: {error}"));
                 return reply.encode(ResponseCode::ServFail);
             }
@@ -211,15 +216,12 @@ impl Pending {
             failed(error);
         }
         // The addresses open before the client hears of them, or its first packet would be refused.
-        if !sandbox.knows(&credit, &answer.addresses, &answer.aliases) {
-            let _turn = sandbox.learning.lock().await;
-            let (learner, learned) = (sandbox.clone(), answer.clone());
-            let learn = move || learner.learn(&credit, &learned.addresses, &learned.aliases);
-            if let Err(error) = crate::unblock(learn).await {
-                sandbox.trouble(format_args!("cannot open the addresses of {host}: {error}"));
-                failed(&format!("cannot open the name's addresses: {error}"));
-                return reply.encode(ResponseCode::ServFail);
-            }
+        if !sandbox.has_resolved(&credited, &answer.addresses, &answer.aliases)
+            && let Err(error) = sandbox.add_resolved(credited, answer.clone()).await
+        {
+            sandbox.warn(format_args!("cannot open the addresses of {host}: {error}"));
+            failed(&format!("cannot open the name's addresses: {error}"));
+            return reply.encode(ResponseCode::ServFail);
         }
         sandbox.sink.timed(Stage::DnsUpstream, start.elapsed());
         reply.answer(&answer)
@@ -227,10 +229,10 @@ impl Pending {
 }
 
 impl Reply {
-    fn to(query: Message, carrier: Carrier) -> Self {
-        let limit = match carrier {
-            Carrier::Udp => query.max_payload().min(MAX_DATAGRAM),
-            Carrier::Tcp => u16::MAX,
+    fn to(query: Message, transport: Transport) -> Self {
+        let limit = match transport {
+            Transport::Udp => query.max_payload().min(MAX_DATAGRAM),
+            Transport::Tcp => u16::MAX,
         };
         let mut message = Message::response(query.id, query.op_code);
         message.metadata = Metadata::response_from_request(&query.metadata);
@@ -241,7 +243,7 @@ impl Reply {
     }
 
     fn answer(mut self, answer: &Answer) -> Vec<u8> {
-        let bytes = answer.wire.fill(&self.message, answer.ttl());
+        let bytes = answer.template.fill(&self.message, answer.ttl());
         if bytes.len() <= self.limit {
             return bytes;
         }

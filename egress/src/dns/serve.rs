@@ -22,35 +22,36 @@ use tokio::{
     net::{TcpListener, TcpStream, UdpSocket},
     time::timeout,
 };
+use tracing::{Instrument, debug_span};
 
-use super::{Carrier, Resolver, Step, begin};
+use super::{Step, Transport, handle_query};
 use crate::{
-    Sandbox,
-    listen::{self, Registry},
-    outside::Outside,
+    sandbox::{Registry, Sandbox, accept},
+    socket,
+    upstream::{Connector, Resolver},
 };
 
 const MAX_QUERY: usize = 4096;
 /// So many waiting queries are answered together, which wakes their client less often.
-const BATCH: usize = 32;
-const TCP_IDLE: Duration = Duration::from_secs(30);
+const BATCH_SIZE: usize = 32;
+const TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Where a datagram came from and went to.
 #[derive(Clone, Copy)]
-struct Envelope {
+struct Addressing {
     client: SockaddrStorage,
-    arrival: Arrival,
+    packet_info: PacketInfo,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Arrival {
+enum PacketInfo {
     V4(in_pktinfo),
     V6(in6_pktinfo),
 }
 
 /// Call it inside the edge.
 pub(crate) fn datagram_socket(address: SocketAddr) -> io::Result<UdpSocket> {
-    let socket = listen::transparent(address, Type::DGRAM)?;
+    let socket = socket::transparent(address, Type::DGRAM)?;
     match address {
         SocketAddr::V4(_) => setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?,
         SocketAddr::V6(_) => setsockopt(&socket, sockopt::Ipv6RecvPacketInfo, &true)?,
@@ -59,24 +60,28 @@ pub(crate) fn datagram_socket(address: SocketAddr) -> io::Result<UdpSocket> {
     UdpSocket::from_std(socket.into())
 }
 
-pub(crate) async fn serve_udp(socket: UdpSocket, registry: Arc<Registry>, outside: Arc<Outside>) {
+pub(crate) async fn serve_udp(
+    socket: UdpSocket,
+    registry: Arc<Registry>,
+    connector: Arc<Connector>,
+) {
     let socket = Arc::new(socket);
     let mut query = vec![0; MAX_QUERY];
     let mut control = cmsg_space!(in6_pktinfo);
-    let mut replies = Vec::with_capacity(BATCH);
+    let mut replies = Vec::with_capacity(BATCH_SIZE);
     while socket.readable().await.is_ok() {
         let sandboxes = registry.load_full();
-        for _ in 0..BATCH {
+        for _ in 0..BATCH_SIZE {
             let received =
                 socket.try_io(Interest::READABLE, || receive(&socket, &mut query, &mut control));
-            let Ok(Some((length, envelope))) = received else { break };
-            let Some(sandbox) = sandboxes.get(&envelope.ifindex()) else { continue };
-            match begin(&outside.resolver, sandbox, &query[..length], Carrier::Udp) {
-                Step::Reply(reply) => replies.push((envelope, reply)),
+            let Ok(Some((length, addressing))) = received else { break };
+            let Some(sandbox) = sandboxes.get(&addressing.ifindex()) else { continue };
+            match handle_query(&connector.resolver, sandbox, &query[..length], Transport::Udp) {
+                Step::Reply(reply) => replies.push((addressing, reply)),
                 Step::Wait(pending) => {
-                    let (socket, outside) = (socket.clone(), outside.clone());
+                    let (socket, connector) = (socket.clone(), connector.clone());
                     tokio::spawn(async move {
-                        send(&socket, &[(envelope, pending.finish(&outside.resolver).await)]);
+                        send(&socket, &[(addressing, pending.finish(&connector.resolver).await)]);
                     });
                 }
                 Step::Ignore => {}
@@ -92,36 +97,40 @@ pub(crate) async fn serve_udp(socket: UdpSocket, registry: Arc<Registry>, outsid
 pub(crate) async fn serve_tcp(
     listener: TcpListener,
     registry: Arc<Registry>,
-    outside: Arc<Outside>,
+    connector: Arc<Connector>,
 ) {
     loop {
-        let (stream, sandbox, ticket) = listen::accept(&listener, &registry).await;
-        let outside = outside.clone();
+        let (stream, sandbox, guard) = accept(&listener, &registry).await;
+        let connector = connector.clone();
         tokio::spawn(async move {
-            ticket.unless_revoked(converse(stream, &sandbox, &outside.resolver)).await
+            let span = debug_span!("dns_connection", sandbox = sandbox.id);
+            guard
+                .unless_revoked(serve_connection(stream, &sandbox, &connector.resolver))
+                .instrument(span)
+                .await
         });
     }
 }
 
-async fn converse(
+async fn serve_connection(
     mut stream: TcpStream,
     sandbox: &Arc<Sandbox>,
     resolver: &Resolver,
 ) -> io::Result<()> {
     loop {
-        let length = usize::from(timeout(TCP_IDLE, stream.read_u16()).await??);
+        let length = usize::from(timeout(TCP_IDLE_TIMEOUT, stream.read_u16()).await??);
         if length > MAX_QUERY {
             return Ok(());
         }
         let mut query = vec![0; length];
-        timeout(TCP_IDLE, stream.read_exact(&mut query)).await??;
-        let reply = match begin(resolver, sandbox, &query, Carrier::Tcp) {
+        timeout(TCP_IDLE_TIMEOUT, stream.read_exact(&mut query)).await??;
+        let reply = match handle_query(resolver, sandbox, &query, Transport::Tcp) {
             Step::Reply(reply) => reply,
             Step::Wait(pending) => pending.finish(resolver).await,
             Step::Ignore => return Ok(()),
         };
         let framed = [&(reply.len() as u16).to_be_bytes(), reply.as_slice()].concat();
-        timeout(TCP_IDLE, stream.write_all(&framed)).await??;
+        timeout(TCP_IDLE_TIMEOUT, stream.write_all(&framed)).await??;
     }
 }
 
@@ -129,7 +138,7 @@ fn receive(
     socket: &UdpSocket,
     query: &mut [u8],
     control: &mut [u8],
-) -> io::Result<Option<(usize, Envelope)>> {
+) -> io::Result<Option<(usize, Addressing)>> {
     let mut buffers = [IoSliceMut::new(query)];
     let message = recvmsg::<SockaddrStorage>(
         socket.as_raw_fd(),
@@ -137,36 +146,39 @@ fn receive(
         Some(control),
         MsgFlags::empty(),
     )?;
-    let arrival = message.cmsgs()?.find_map(|control| match control {
+    let packet_info = message.cmsgs()?.find_map(|control| match control {
         ControlMessageOwned::Ipv4PacketInfo(info) => {
-            Some(Arrival::V4(in_pktinfo { ipi_spec_dst: info.ipi_addr, ..info }))
+            Some(PacketInfo::V4(in_pktinfo { ipi_spec_dst: info.ipi_addr, ..info }))
         }
-        ControlMessageOwned::Ipv6PacketInfo(info) => Some(Arrival::V6(info)),
+        ControlMessageOwned::Ipv6PacketInfo(info) => Some(PacketInfo::V6(info)),
         _ => None,
     });
     Ok(message
         .address
-        .zip(arrival)
-        .map(|(client, arrival)| (message.bytes, Envelope { client, arrival })))
+        .zip(packet_info)
+        .map(|(client, packet_info)| (message.bytes, Addressing { client, packet_info })))
 }
 
-impl Envelope {
+impl Addressing {
     fn ifindex(&self) -> u32 {
-        match self.arrival {
-            Arrival::V4(info) => info.ipi_ifindex as u32,
-            Arrival::V6(info) => info.ipi6_ifindex,
+        match self.packet_info {
+            PacketInfo::V4(info) => info.ipi_ifindex as u32,
+            PacketInfo::V6(info) => info.ipi6_ifindex,
         }
     }
 }
 
 /// Each leaves by the link that its query came in on, so a late reply cannot reach the next owner
 /// of the address. If one cannot be sent, the client asks again.
-fn send(socket: &UdpSocket, mut replies: &[(Envelope, Vec<u8>)]) {
-    while let Some(run) = replies.chunk_by(|(one, _), (next, _)| one.arrival == next.arrival).next()
+fn send(socket: &UdpSocket, mut replies: &[(Addressing, Vec<u8>)]) {
+    while let Some(run) =
+        replies.chunk_by(|(one, _), (next, _)| one.packet_info == next.packet_info).next()
     {
-        let (source, space) = match &run[0].0.arrival {
-            Arrival::V4(info) => (ControlMessage::Ipv4PacketInfo(info), cmsg_space!(in_pktinfo)),
-            Arrival::V6(info) => (ControlMessage::Ipv6PacketInfo(info), cmsg_space!(in6_pktinfo)),
+        let (source, space) = match &run[0].0.packet_info {
+            PacketInfo::V4(info) => (ControlMessage::Ipv4PacketInfo(info), cmsg_space!(in_pktinfo)),
+            PacketInfo::V6(info) => {
+                (ControlMessage::Ipv6PacketInfo(info), cmsg_space!(in6_pktinfo))
+            }
         };
         let (clients, bodies): (Vec<_>, Vec<_>) =
             run.iter().map(|(to, reply)| (Some(to.client), [IoSlice::new(reply)])).unzip();

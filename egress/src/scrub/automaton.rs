@@ -113,8 +113,8 @@ fn trie(patterns: &[&[u8]]) -> Zeroizing<Vec<Node>> {
     let mut path = vec![ROOT as usize];
     for (index, pattern) in patterns.iter().enumerate() {
         let shared = shared_with_previous(index);
-        if let Some(&elder) = path.get(shared + 1) {
-            nodes[elder].sibling = nodes.len() as State;
+        if let Some(&previous_sibling) = path.get(shared + 1) {
+            nodes[previous_sibling].sibling = nodes.len() as State;
         }
         path.truncate(shared + 1);
         for (offset, &byte) in pattern.iter().enumerate().skip(shared) {

@@ -11,11 +11,11 @@ use super::{
     stream::Stream,
 };
 
-const LARGEST_DECODED_PIECE: usize = 64 * 1024;
+const MAX_DECODED_PIECE: usize = 64 * 1024;
 
 /// How a body wraps its content. `Grpc` and `WebSocket` carry lengths, so they suit only masking.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Framing {
+pub enum Framing {
     Plain,
     /// gzip, of any number of members, or zlib. The output is decoded.
     Compressed,
@@ -27,7 +27,7 @@ pub(crate) enum Framing {
 
 /// Why a body cannot be scrubbed, and so must not be passed on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Unreadable {
+pub enum Unreadable {
     #[error("the compressed body is not valid gzip or zlib")]
     Corrupt,
     #[error("the compressed body was cut short")]
@@ -41,7 +41,7 @@ pub(crate) enum Unreadable {
 }
 
 /// A stream filter, whose output does not depend on how its input is chunked.
-pub(crate) struct Filter {
+pub struct Filter {
     decoder: Decoder,
     stream: Stream,
     input: Bytes,
@@ -57,7 +57,7 @@ enum Decoder {
 }
 
 impl Filter {
-    pub(crate) fn new(replacer: Arc<Replacer>, framing: Framing) -> Self {
+    pub fn new(replacer: Arc<Replacer>, framing: Framing) -> Self {
         let decoder = match framing {
             Framing::Plain => Decoder::Plain,
             Framing::Compressed => Decoder::Compressed(Box::default()),
@@ -69,26 +69,26 @@ impl Filter {
     }
 
     /// Treats the rest of the body with `replacer`, which must mask if and only if the last one did.
-    pub(crate) fn follow(&mut self, replacer: Arc<Replacer>) {
+    pub fn follow(&mut self, replacer: Arc<Replacer>) {
         self.stream.follow(replacer);
     }
 
     /// Call only when `pull` has returned `None`.
-    pub(crate) fn push(&mut self, chunk: Bytes) {
+    pub fn push(&mut self, chunk: Bytes) {
         debug_assert!(self.input.is_empty() && !self.ended, "the filter did not ask for input");
         self.input = chunk;
     }
 
     /// No more input. `pull` then gives what was held back, or an error if compressed input was
     /// cut short. An entirely empty body is fine.
-    pub(crate) fn end(&mut self) {
+    pub fn end(&mut self) {
         self.ended = true;
     }
 
     /// The next non-empty piece of output, or `None` when it needs input or has finished.
     ///
     /// An error is final: it is repeated, and what was held back is never released.
-    pub(crate) fn pull(&mut self) -> Result<Option<Bytes>, Unreadable> {
+    pub fn pull(&mut self) -> Result<Option<Bytes>, Unreadable> {
         if self.output.is_empty() && self.failure.is_none() {
             self.failure = self.refill().err();
         }
@@ -96,8 +96,8 @@ impl Filter {
             return self.failure.map_or(Ok(None), Err);
         }
         let compressed = matches!(self.decoder, Decoder::Compressed(_));
-        if compressed && self.output.len() > LARGEST_DECODED_PIECE {
-            return Ok(Some(self.output.split_to(LARGEST_DECODED_PIECE)));
+        if compressed && self.output.len() > MAX_DECODED_PIECE {
+            return Ok(Some(self.output.split_to(MAX_DECODED_PIECE)));
         }
         Ok(Some(mem::take(&mut self.output)))
     }

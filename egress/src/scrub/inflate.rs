@@ -8,7 +8,7 @@ use flate2::{Crc, Decompress, FlushDecompress, Status};
 
 use super::Unreadable;
 
-const PIECE: usize = 32 * 1024;
+const PIECE_SIZE: usize = 32 * 1024;
 
 /// The two identifying bytes, and the one compression method.
 const MAGIC: [u8; 3] = [0x1f, 0x8b, 8];
@@ -80,7 +80,7 @@ impl Inflater {
     fn inflate(&mut self, input: &mut Bytes) -> Result<usize, Unreadable> {
         let zlib = self.next == Next::ZlibData;
         let deflate = self.deflate.get_or_insert_with(|| Decompress::new(zlib));
-        self.buffer.resize(PIECE, 0);
+        self.buffer.resize(PIECE_SIZE, 0);
         let (read, written) = (deflate.total_in(), deflate.total_out());
         let status = deflate
             .decompress(input, &mut self.buffer, FlushDecompress::None)

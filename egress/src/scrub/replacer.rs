@@ -2,45 +2,58 @@
 
 use zeroize::Zeroizing;
 
-use super::{Wiped, automaton::Automaton, forms, search::Search, sieve::Sieve, tail::Reach};
+use super::{
+    SecretBytes, automaton::Automaton, encodings, holdback::HoldbackLimit, prefilter::Prefilter,
+    search::Search,
+};
 
 /// Patterns and what replaces each. Its copies of secrets are wiped on drop.
-pub(crate) struct Replacer {
+pub struct Replacer {
     pub(super) automaton: Automaton,
-    pub(super) sieve: Sieve,
-    pub(super) reach: Reach,
+    pub(super) prefilter: Prefilter,
+    pub(super) holdback_limit: HoldbackLimit,
     action: Action,
 }
 
 enum Action {
     Mask,
     /// Sorted by pattern.
-    Swap(Vec<(Vec<u8>, Wiped)>),
+    Swap(Vec<(Vec<u8>, SecretBytes)>),
 }
 
 impl Replacer {
     /// Literal swaps of any lengths, leftmost then longest. Output is never rescanned.
     ///
     /// An empty pattern is ignored, and of two equal ones the first counts.
-    pub(crate) fn swapping(pairs: impl IntoIterator<Item = (Vec<u8>, Zeroizing<Vec<u8>>)>) -> Self {
+    pub fn swapping(pairs: impl IntoIterator<Item = (Vec<u8>, Zeroizing<Vec<u8>>)>) -> Self {
         let mut pairs: Vec<_> = pairs.into_iter().filter(|pair| !pair.0.is_empty()).collect();
         pairs.sort_by(|a, b| a.0.cmp(&b.0));
         pairs.dedup_by(|a, b| a.0 == b.0);
         let patterns: Vec<_> = pairs.iter().map(|pair| pair.0.as_slice()).collect();
-        let (automaton, sieve) = (Automaton::new(&patterns), Sieve::new(&patterns));
-        Self { automaton, sieve, reach: Reach::of(&patterns), action: Action::Swap(pairs) }
+        let (automaton, prefilter) = (Automaton::new(&patterns), Prefilter::new(&patterns));
+        Self {
+            automaton,
+            prefilter,
+            holdback_limit: HoldbackLimit::of(&patterns),
+            action: Action::Swap(pairs),
+        }
     }
 
     /// Masks each secret, in every form, with as many `*` as the match has bytes.
-    pub(crate) fn masking<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
-        let forms = forms::of(secrets);
-        let patterns: Vec<_> = forms.iter().map(|form| form.as_slice()).collect();
-        let (automaton, sieve) = (Automaton::new(&patterns), Sieve::new(&patterns));
-        Self { automaton, sieve, reach: Reach::of(&patterns), action: Action::Mask }
+    pub fn masking<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
+        let encodings = encodings::of(secrets);
+        let patterns: Vec<_> = encodings.iter().map(|form| form.as_slice()).collect();
+        let (automaton, prefilter) = (Automaton::new(&patterns), Prefilter::new(&patterns));
+        Self {
+            automaton,
+            prefilter,
+            holdback_limit: HoldbackLimit::of(&patterns),
+            action: Action::Mask,
+        }
     }
 
     /// `None` if nothing matched, and then nothing was allocated.
-    pub(crate) fn replace(&self, text: &[u8]) -> Option<Vec<u8>> {
+    pub fn replace(&self, text: &[u8]) -> Option<Vec<u8>> {
         let mut search = Search::default();
         let settled = search.run(self, text, true);
         search.release(self, &text[..settled])

@@ -65,10 +65,10 @@ impl Search {
     /// would be read byte by byte.
     fn skip(&mut self, replacer: &Replacer, text: &[u8]) {
         let start = self.earliest_start(replacer);
-        if self.at - start >= replacer.sieve.stride() {
+        if self.at - start >= replacer.prefilter.stride() {
             return;
         }
-        let clear = replacer.sieve.skip(text, start);
+        let clear = replacer.prefilter.skip(text, start);
         if clear > start {
             (self.state, self.at) = (ROOT, clear);
         }

@@ -1,22 +1,27 @@
 //! Replaces in text that arrives in chunks. A placeholder is no secret, so a swap holds back only
-//! what may be the start of one. Masks need more care: see `tail`.
+//! what may be the start of one. Masks need more care: see `holdback`.
 
 use std::{mem, sync::Arc};
 
 use bytes::Bytes;
 
-use super::{Replacer, search::Search, tail::Tail};
+use super::{Replacer, holdback::Holdback, search::Search};
 
 pub(super) struct Stream {
     replacer: Arc<Replacer>,
     search: Search,
     held: Vec<u8>,
-    tail: Tail,
+    holdback: Holdback,
 }
 
 impl Stream {
     pub(super) fn new(replacer: Arc<Replacer>) -> Self {
-        Self { replacer, search: Search::default(), held: Vec::new(), tail: Tail::default() }
+        Self {
+            replacer,
+            search: Search::default(),
+            held: Vec::new(),
+            holdback: Holdback::default(),
+        }
     }
 
     pub(super) fn follow(&mut self, replacer: Arc<Replacer>) {
@@ -31,7 +36,7 @@ impl Stream {
     /// nothing is held and another text may begin.
     pub(super) fn feed(&mut self, chunk: Bytes, last: bool) -> Bytes {
         if self.replacer.masks() {
-            return self.tail.feed(&self.replacer, chunk, last);
+            return self.holdback.feed(&self.replacer, chunk, last);
         }
         let (settled, mut text) = if self.held.is_empty() {
             (self.search.run(&self.replacer, &chunk, last), chunk)

@@ -4,4 +4,5 @@ pub(crate) mod lanes;
 pub(crate) mod layer;
 pub(crate) mod policy;
 pub(crate) mod probe;
+pub(crate) mod proxied;
 pub(crate) mod scope;

@@ -1,7 +1,7 @@
 //! Tests through the interface that the proxy uses, and what they share.
 
 mod compressed;
-mod forms;
+mod encodings;
 mod framed;
 mod plain;
 

@@ -3,7 +3,7 @@
 use proptest::{collection::vec, prelude::*, sample::Index};
 use zeroize::Zeroizing;
 
-use super::{super::forms, *};
+use super::{super::encodings, *};
 
 fn swapping(pairs: &[(String, String)]) -> Replacer {
     let pairs = pairs.iter().cloned();
@@ -103,9 +103,9 @@ proptest! {
         size in 1..40usize,
     ) {
         let text = weave(&secrets.iter().collect::<Vec<_>>(), &pieces).into_bytes();
-        let forms = forms::of(secrets.iter().map(String::as_str));
+        let encodings = encodings::of(secrets.iter().map(String::as_str));
         let mut expected = text.clone();
-        for (start, form) in (0..text.len()).flat_map(|at| forms.iter().map(move |f| (at, f))) {
+        for (start, form) in (0..text.len()).flat_map(|at| encodings.iter().map(move |f| (at, f))) {
             if text[start..].starts_with(form) {
                 expected[start..start + form.len()].fill(b'*');
             }

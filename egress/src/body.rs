@@ -1,0 +1,88 @@
+//! The HTTP body type of the proxy, and reading a body whole.
+
+use std::{error::Error, future, io};
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use http::{HeaderMap, Request, header};
+use http_body_util::{BodyExt, BodyStream, Full, StreamBody, combinators::BoxBody};
+use hyper::body::{Body as _, Incoming};
+
+use crate::scrub::Unreadable;
+
+/// A body up to this size may be read whole, to replace placeholders or to find a method override.
+pub(crate) const MAX_BUFFERED: usize = 1 << 20;
+
+pub(crate) type Body = BoxBody<Bytes, BodyError>;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum BodyError {
+    #[error(transparent)]
+    Http(#[from] hyper::Error),
+    #[error(transparent)]
+    Unreadable(#[from] Unreadable),
+    #[error("it is over {0} bytes")]
+    TooLong(usize),
+    /// A secret for one of its placeholders is not available.
+    #[error(transparent)]
+    Secret(Box<dyn Error + Send + Sync>),
+    #[error("denied by: {0}")]
+    Denied(String),
+}
+
+pub(crate) fn streamed(body: Incoming) -> Body {
+    body.map_err(Into::into).boxed()
+}
+
+pub(crate) fn whole(bytes: Bytes) -> Body {
+    Full::new(bytes).map_err(|never| match never {}).boxed()
+}
+
+/// As [`streamed`], for a reply that ends when its connection does. Many servers close without
+/// telling TLS, and their clients forgive them.
+pub(crate) fn until_closed(body: Incoming) -> Body {
+    let is_eof = |error: &hyper::Error| {
+        let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
+        cause.is_some_and(|cause| cause.kind() == io::ErrorKind::UnexpectedEof)
+    };
+    let frames = BodyStream::new(body)
+        .take_while(move |frame| future::ready(!frame.as_ref().is_err_and(is_eof)));
+    BodyExt::boxed(StreamBody::new(frames).map_err(Into::into))
+}
+
+/// Reads the request's body, and leaves it in place to be sent.
+pub(crate) async fn buffer(request: &mut Request<Body>, limit: usize) -> Result<Bytes, BodyError> {
+    let mut bytes = Vec::new();
+    while let Some(frame) = request.body_mut().frame().await {
+        bytes.extend_from_slice(&frame?.into_data().unwrap_or_default());
+        if bytes.len() > limit {
+            return Err(BodyError::TooLong(limit));
+        }
+    }
+    let bytes = Bytes::from(bytes);
+    if bytes.is_empty() {
+        *request.body_mut() = Body::default();
+    } else {
+        set(request, bytes.clone());
+    }
+    Ok(bytes)
+}
+
+pub(crate) fn set(request: &mut Request<Body>, bytes: Bytes) {
+    request.headers_mut().remove(header::TRANSFER_ENCODING);
+    request.headers_mut().insert(header::CONTENT_LENGTH, bytes.len().into());
+    *request.body_mut() = whole(bytes);
+}
+
+/// In lower case, without its parameters.
+pub(crate) fn content_type(headers: &HeaderMap) -> String {
+    let value =
+        headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    value.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
+}
+
+/// The body's length, if it is known and short enough to be read whole.
+pub(crate) fn buffered_length(request: &Request<Body>) -> Option<usize> {
+    let length = request.body().size_hint().exact()?;
+    usize::try_from(length).ok().filter(|length| *length <= MAX_BUFFERED)
+}

@@ -1,0 +1,359 @@
+//! Pods, whose veth a CNI has made. Each gets a second veth from the node into the edge, its
+//! shadow, so that all beyond the first program works as it does for a link of our own.
+//!
+//! The node's addresses, routes, firewall and settings are left alone.
+
+use std::{
+    collections::HashMap,
+    fs, io,
+    net::{IpAddr, Ipv4Addr},
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+};
+
+use ipnet::Ipv4Net;
+use parking_lot::Mutex;
+use sandgate_ebpf::{Direction, Interface, Links, PodLinks};
+
+use super::{
+    Attachment, Edge, LINK_PREFIX, NAMESPACE_FILE, PIN_DIR, configure_edge, create_edge,
+    ignore_not_found, link_name,
+    namespace::{Namespace, sysctl},
+    netlink::{LOOPBACK, Link, Netlink, Via},
+    subnet::Subnet,
+};
+use crate::error::{Context, Error};
+
+/// Where the gateway's connections come from, in every pod. bpf/pod.h has it too.
+pub const POD_EDGE_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 1);
+/// It is routed nowhere. It holds the edge's address, and numbers the shadows.
+const SUBNET: Subnet = Subnet(Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16));
+const SHADOW_PREFIX: &str = "sgshadow";
+/// Written last, so that an edge which a crash left half made is made again.
+const READY_FILE: &str = "ready";
+
+/// A pin is named after the index of the CNI's veth on the node, and stays for as long as that does.
+const VETH_PIN_PREFIX: &str = "veth-";
+const FROM_POD_PIN: &str = "from";
+const TO_POD_PIN: &str = "inside";
+/// Where release 0.1 filtered inbound packets: on the node's end, by maps that nothing updates now.
+const RETIRED_PIN: &str = "to";
+
+/// What a pod has of a network.
+struct PodInterface {
+    /// The node's end.
+    veth: Link,
+    /// The name of the pod's end.
+    name: String,
+    hardware: [u8; 6],
+    mtu: u32,
+    addresses: Vec<IpAddr>,
+}
+
+impl Edge {
+    /// The edge of an earlier process is always kept, since its pins are all that filters a pod.
+    pub(super) fn open_for_pods(dir: &Path) -> Result<Self, Error> {
+        let ipv6 = Path::new("/proc/sys/net/ipv6").exists();
+        let whole =
+            Namespace::open(&dir.join(NAMESPACE_FILE)).filter(|_| dir.join(READY_FILE).exists());
+        let edge = match whole {
+            Some(edge) => edge,
+            None => {
+                super::dismantle(dir)?;
+                let edge = create_edge(dir)?;
+                let configured = edge.enter(|| configure_edge(SUBNET, ipv6));
+                configured
+                    .and_then(|()| fs::write(dir.join(READY_FILE), ""))
+                    .context("configure the edge namespace")?;
+                edge
+            }
+        };
+        let (dir, slots, throttles) = (dir.to_owned(), Mutex::default(), Mutex::default());
+        Ok(Self {
+            dir,
+            namespace: edge,
+            subnet: SUBNET,
+            mtu: 0,
+            uplink_ifindex: None,
+            uplink: None,
+            ipv6,
+            slots,
+            throttles,
+        })
+    }
+
+    /// The pod drops everything from the first step on, until the maps know its interface.
+    pub(super) fn attach_pod(
+        &self,
+        id: &str,
+        pod: OwnedFd,
+        links: &Mutex<Links>,
+    ) -> Result<Attachment, Error> {
+        let node = Netlink::open().context("open a netlink socket")?;
+        let pod = Namespace::from(pod);
+        let found = PodInterface::of(&pod, &node).context("filter the pod")?;
+        self.sweep().context("remove the pins of pods that have gone")?;
+        let outbound = self.veth_pin(found.veth.index, FROM_POD_PIN);
+        links.lock().attach(Direction::FromPod, &found.veth.name, &outbound)?;
+        self.filter_inbound(&pod, &found, links)?;
+
+        let slot = self.slots.lock().take(SUBNET).ok_or(Error::SubnetFull(SUBNET.0))?;
+        let attachment =
+            self.add_shadow(slot, &found, &node).context("connect the pod to the edge");
+        let attachment = attachment.inspect_err(|_| self.slots.lock().release(slot))?;
+        let configured = self.filter(Some(attachment), links).and_then(|()| {
+            self.configure_shadow(id, attachment, &found, &node)
+                .context("connect the pod to the edge")
+        });
+        configured.inspect_err(|_| drop(self.detach(attachment, links))).map(|()| attachment)
+    }
+
+    /// The programs on the CNI's veth come last, so that a restart switches over to a whole path.
+    pub(super) fn filter_pod(
+        &self,
+        attachment: Attachment,
+        pod: PodLinks,
+        links: &Mutex<Links>,
+    ) -> Result<(), Error> {
+        links.lock().describe_pod(pod)?;
+        self.attach_program(Direction::IntoEdge, &link_name(attachment.slot), pod.sandbox, links)?;
+        links.lock().attach(
+            Direction::OutOfEdge,
+            &shadow_name(attachment.slot),
+            &self.shadow_pin(pod.sandbox),
+        )?;
+        self.switch_veth(pod.veth, links)?;
+        if self.veth_pin(pod.veth, TO_POD_PIN).exists() {
+            return Ok(());
+        }
+        match PodInterface::behind(pod.veth).context("find the pod's network namespace")? {
+            Some((namespace, found)) => self.filter_inbound(&namespace, &found, links),
+            None => Ok(()),
+        }
+    }
+
+    /// The CNI's veth keeps its programs, which drop everything, until it has gone.
+    pub(super) fn detach_pod(&self, pod: PodLinks, links: &Mutex<Links>) -> Result<(), Error> {
+        links.lock().forget_pod(pod)?;
+        ignore_not_found(fs::remove_file(self.shadow_pin(pod.sandbox)))
+            .context("remove an eBPF pin")
+    }
+
+    /// The ports of the pods that `keep` accepts. Every other pod is closed.
+    pub(super) fn reclaim_pods(
+        &self,
+        keep: impl Fn(&str) -> bool,
+        links: &Mutex<Links>,
+    ) -> Result<HashMap<String, Attachment>, Error> {
+        let veths = self.sweep().context("remove the pins of pods that have gone")?;
+        let find = || {
+            let (node, edge, mut attachments) =
+                (Netlink::open()?, self.enter(Netlink::open)?, HashMap::new());
+            for link in edge.links()?.into_iter().filter(|link| link.name.starts_with(LINK_PREFIX))
+            {
+                let known = read_alias(&link, &node).filter(|(id, attachment)| {
+                    keep(id) && attachment.pod.is_some_and(|pod| veths.contains(&pod.veth))
+                });
+                let Some((id, attachment)) = known else {
+                    edge.delete_link(link.index)?;
+                    ignore_not_found(fs::remove_file(self.pin(link.index)))?;
+                    ignore_not_found(fs::remove_file(self.shadow_pin(link.index)))?;
+                    continue;
+                };
+                self.slots.lock().reserve(attachment.slot);
+                attachments.insert(id, attachment);
+            }
+            Ok::<_, io::Error>(attachments)
+        };
+        let attachments = find().context("remove stale links")?;
+        let is_kept = |veth: &u32| {
+            attachments
+                .values()
+                .any(|attachment| attachment.pod.is_some_and(|pod| pod.veth == *veth))
+        };
+        veths
+            .iter()
+            .filter(|veth| !is_kept(veth))
+            .try_for_each(|veth| self.switch_veth(*veth, links))?;
+        Ok(attachments)
+    }
+
+    /// Removes the pins of veths that have gone, and returns the others.
+    pub(crate) fn sweep(&self) -> io::Result<Vec<u32>> {
+        let mut pins = Vec::new();
+        for pin in fs::read_dir(self.dir.join(PIN_DIR))? {
+            let pin = pin?;
+            pins.extend(veth_of(&pin.file_name().to_string_lossy()).map(|veth| (veth, pin.path())));
+        }
+        // Each is asked for by itself, since a listing that links come and go under can miss one.
+        let (node, mut live) = (Netlink::open()?, Vec::new());
+        for (veth, pin) in pins {
+            match live.contains(&veth) || node.link_at(veth)?.is_some() {
+                true => live.push(veth),
+                false => ignore_not_found(fs::remove_file(pin))?,
+            }
+        }
+        live.sort_unstable();
+        live.dedup();
+        Ok(live)
+    }
+
+    fn filter_inbound(
+        &self,
+        pod: &Namespace,
+        found: &PodInterface,
+        links: &Mutex<Links>,
+    ) -> Result<(), Error> {
+        let pin = self.veth_pin(found.veth.index, TO_POD_PIN);
+        let attached = pod.enter(|| Ok(links.lock().attach(Direction::ToPod, &found.name, &pin)));
+        attached.context("enter the pod's network namespace")??;
+        ignore_not_found(fs::remove_file(self.veth_pin(found.veth.index, RETIRED_PIN)))
+            .context("remove an eBPF pin")
+    }
+
+    /// Moves the veth's pinned links to this process's programs, which drop what they do not know.
+    fn switch_veth(&self, veth: u32, links: &Mutex<Links>) -> Result<(), Error> {
+        for (direction, which) in
+            [(Direction::FromPod, FROM_POD_PIN), (Direction::ToPod, TO_POD_PIN)]
+        {
+            let pin = self.veth_pin(veth, which);
+            // A crash can have left only one of the two, on a pod that was never started.
+            if pin.exists() {
+                links.lock().attach(direction, "", &pin)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_shadow(
+        &self,
+        slot: u32,
+        found: &PodInterface,
+        node: &Netlink,
+    ) -> io::Result<Attachment> {
+        let name = shadow_name(slot);
+        node.add_veth(&name, &link_name(slot), &self.namespace, found.mtu)?;
+        let shadow = node.link(&name)?;
+        let (mut v4, mut v6) = SUBNET.host(slot);
+        for address in &found.addresses {
+            match *address {
+                IpAddr::V4(own) => v4 = own,
+                IpAddr::V6(own) => v6 = own,
+            }
+        }
+        let (sandbox, edge) = shadow.peer.ok_or(io::ErrorKind::InvalidData)?;
+        let pod = PodLinks {
+            veth: found.veth.index,
+            shadow: shadow.index,
+            sandbox,
+            edge,
+            hardware: found.hardware,
+        };
+        Ok(Attachment { slot, interface: Interface { ifindex: sandbox, v4, v6 }, pod: Some(pod) })
+    }
+
+    fn configure_shadow(
+        &self,
+        id: &str,
+        attachment: Attachment,
+        found: &PodInterface,
+        node: &Netlink,
+    ) -> io::Result<()> {
+        let (edge, name) = (self.enter(Netlink::open)?, shadow_name(attachment.slot));
+        if self.ipv6 {
+            sysctl(&format!("ipv6/conf/{name}/disable_ipv6"), "1")?;
+        }
+        let Interface { ifindex, v4, v6 } = attachment.interface;
+        let hardware = data_encoding::HEXLOWER.encode(&found.hardware);
+        edge.set_up(ifindex, Some(&format!("{id} {} {hardware} {v4} {v6}", found.veth.index)))?;
+        node.set_up(node.link(&name)?.index, Some("sandgate"))?;
+        found
+            .addresses
+            .iter()
+            .try_for_each(|address| edge.add_route((*address).into(), ifindex, Via::Link))
+    }
+
+    fn veth_pin(&self, veth: u32, which: &str) -> PathBuf {
+        self.dir.join(PIN_DIR).join(format!("{VETH_PIN_PREFIX}{veth}-{which}"))
+    }
+
+    fn shadow_pin(&self, sandbox: u32) -> PathBuf {
+        self.dir.join(PIN_DIR).join(format!("shadow-{sandbox}"))
+    }
+}
+
+impl PodInterface {
+    fn of(pod: &Namespace, node: &Netlink) -> io::Result<Self> {
+        let refuse = |cause: &str| Err(io::Error::other(cause.to_owned()));
+        let inside = pod.enter(Netlink::open)?;
+        // Tunnel modules put a link of theirs, which is down, in every namespace.
+        let links = inside
+            .links()?
+            .into_iter()
+            .filter(|link| link.index != LOOPBACK && (link.is_up || link.peer.is_some()));
+        let own = match <[Link; 1]>::try_from(Vec::from_iter(links)) {
+            Ok([own]) if own.is_veth => own,
+            Err(links) if !links.is_empty() => {
+                return refuse("it has several links, and only one veth can be filtered");
+            }
+            _ => return refuse("its link is not a veth, so the node has no end of it"),
+        };
+        let (peer, namespace) =
+            (own.peer.map_or(Ok(None), |(index, _)| node.link_at(index))?, node.namespace_id(pod)?);
+        let is_its_end = |veth: &Link| {
+            veth.is_veth && namespace.is_some_and(|id| veth.peer == Some((own.index, id)))
+        };
+        let Some(veth) = peer.filter(is_its_end) else {
+            return refuse("the other end of its veth is not on the node");
+        };
+
+        let mut addresses = inside.addresses()?;
+        addresses.retain(|address| !address.is_loopback());
+        let count = |is_v4| addresses.iter().filter(|address| address.is_ipv4() == is_v4).count();
+        if count(true) != 1 || count(false) > 1 {
+            return refuse("it needs one IPv4 address, and may have one IPv6 address");
+        }
+        let hardware = own.hardware.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
+        Ok(Self { veth, name: own.name, hardware, mtu: own.mtu, addresses })
+    }
+
+    /// The pod at the other end of the node's `veth`, unless no process is left in it.
+    fn behind(veth: u32) -> io::Result<Option<(Namespace, Self)>> {
+        let node = Netlink::open()?;
+        let Some((_, id)) = node.link_at(veth)?.and_then(|link| link.peer) else { return Ok(None) };
+        for process in fs::read_dir("/proc")? {
+            if let Some(namespace) = Namespace::open(&process?.path().join("ns/net"))
+                && node.namespace_id(&namespace)? == Some(id)
+            {
+                return Self::of(&namespace, &node).map(|found| Some((namespace, found)));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// The id and the port that [`Edge::configure_shadow`] noted on a link of the edge.
+fn read_alias(link: &Link, node: &Netlink) -> Option<(String, Attachment)> {
+    let slot = link.name.strip_prefix(LINK_PREFIX)?.parse().ok()?;
+    let [id, veth, hardware, v4, v6] = Vec::from_iter(link.alias.as_ref()?.split(' '))[..] else {
+        return None;
+    };
+    let shadow = node.link(&shadow_name(slot)).ok()?;
+    let pod = PodLinks {
+        veth: veth.parse().ok()?,
+        shadow: shadow.index,
+        sandbox: link.index,
+        edge: shadow.peer?.1,
+        hardware: data_encoding::HEXLOWER.decode(hardware.as_bytes()).ok()?.try_into().ok()?,
+    };
+    let interface = Interface { ifindex: link.index, v4: v4.parse().ok()?, v6: v6.parse().ok()? };
+    Some((id.to_owned(), Attachment { slot, interface, pod: Some(pod) }))
+}
+
+fn veth_of(pin: &str) -> Option<u32> {
+    pin.strip_prefix(VETH_PIN_PREFIX)?.split('-').next()?.parse().ok()
+}
+
+fn shadow_name(slot: u32) -> String {
+    format!("{SHADOW_PREFIX}{slot}")
+}

@@ -1,0 +1,172 @@
+//! Where verdicts wait for the writer. Equal ones fold into one entry, so a busy sandbox costs a
+//! hash and an addition for each request. Each sandbox has a lock and a quota of its own.
+
+use std::{
+    hash::BuildHasher,
+    mem,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use foldhash::{HashMap, fast::RandomState};
+use parking_lot::{Mutex, RwLock};
+
+use super::{Entry, FlowRecord, Kind, Traffic, entry::Key};
+use crate::quota::RateLimit;
+
+/// How long after its release a sandbox's last flows may arrive.
+const RELEASE_GRACE_PERIOD: Duration = Duration::from_secs(10);
+/// Bounds memory while the disk stalls, or if there is no quota. It holds for each quota.
+const MAX_WAITING: usize = 20_000;
+const VERDICTS: usize = 3;
+
+pub(super) struct Windows {
+    per_second: u32,
+    hasher: RandomState,
+    admitted: RwLock<HashMap<String, Arc<Mutex<Window>>>>,
+    unregistered: Mutex<Window>,
+    /// Whether some window has entries or is released. It is set under that window's lock.
+    has_work: AtomicBool,
+    wake: Box<dyn Fn() + Send + Sync>,
+}
+
+struct Window {
+    owner: Option<String>,
+    released: Option<Instant>,
+    entries: Vec<Entry>,
+    /// From the hash of a key to a position in `entries`.
+    index: HashMap<u64, usize>,
+    /// One for each verdict, so that no flood of allowed flows can hide a denial. Ingress has a
+    /// second set, since whoever can reach the gateway can cause it.
+    quotas: [RateLimit; 2 * VERDICTS],
+    waiting: [usize; 2 * VERDICTS],
+}
+
+impl Windows {
+    /// `wake` is called once when there is something to take, and not again until it is taken.
+    pub(super) fn new(per_second: u32, wake: impl Fn() + Send + Sync + 'static) -> Self {
+        let unregistered = Mutex::new(Window::new(per_second));
+        let (hasher, admitted, has_work) = Default::default();
+        Self { per_second, hasher, admitted, unregistered, has_work, wake: Box::new(wake) }
+    }
+
+    pub(super) fn admit(&self, sandbox: &str, owner: &str) {
+        let mut admitted = self.admitted.write();
+        let new = || Arc::new(Mutex::new(Window::new(self.per_second)));
+        let mut window = admitted.entry(sandbox.to_owned()).or_insert_with(new).lock();
+        (window.owner, window.released) = (Some(owner.to_owned()), None);
+    }
+
+    pub(super) fn release(&self, sandbox: &str) {
+        if let Some(window) = self.admitted.read().get(sandbox) {
+            let mut window = window.lock();
+            window.released = Some(Instant::now());
+            self.note_work();
+        }
+    }
+
+    /// False if the flow is over the quota.
+    pub(super) fn add(&self, flow: &FlowRecord, count: u64, traffic: Option<Traffic>) -> bool {
+        let key = Key::of(flow);
+        let hash = self.hasher.hash_one(&key);
+        let admitted = self.admitted.read();
+        let mut window = admitted.get(flow.sandbox).map_or(&self.unregistered, Arc::as_ref).lock();
+        if window.entries.is_empty() {
+            self.note_work();
+        }
+        let Some(entry) = window.entry(flow, &key, hash) else { return false };
+        entry.count += count;
+        if let Some(traffic) = traffic {
+            *entry.bytes_sent.get_or_insert(0) += traffic.sent;
+            *entry.bytes_received.get_or_insert(0) += traffic.received;
+        }
+        true
+    }
+
+    /// Takes back one count of `flow`, unless its entry has gone to the writer.
+    pub(super) fn withdraw(&self, flow: &FlowRecord) {
+        let key = Key::of(flow);
+        let admitted = self.admitted.read();
+        let mut window = admitted.get(flow.sandbox).map_or(&self.unregistered, Arc::as_ref).lock();
+        if let Some(at) = window.position(&key, self.hasher.hash_one(&key)) {
+            window.entries[at].count = window.entries[at].count.saturating_sub(1);
+        }
+    }
+
+    /// Empties every window. The oldest entry comes first.
+    pub(super) fn take(&self) -> Vec<Entry> {
+        if !self.has_work.swap(false, Relaxed) {
+            return Vec::new();
+        }
+        let mut entries = self.unregistered.lock().take();
+        let mut gone = Vec::new();
+        for (sandbox, window) in self.admitted.read().iter() {
+            let mut window = window.lock();
+            entries.extend(window.take());
+            if window.released.is_some() {
+                self.note_work();
+            }
+            gone.extend(window.is_expired().then(|| sandbox.clone()));
+        }
+        for sandbox in gone {
+            let mut admitted = self.admitted.write();
+            if admitted.get(&sandbox).is_some_and(|window| window.lock().is_expired()) {
+                admitted.remove(&sandbox);
+            }
+        }
+        entries.sort_by_key(|entry| entry.time);
+        entries
+    }
+
+    fn note_work(&self) {
+        if !self.has_work.swap(true, Relaxed) {
+            (self.wake)();
+        }
+    }
+}
+
+impl Window {
+    fn new(per_second: u32) -> Self {
+        let (owner, released, entries, index, waiting) = Default::default();
+        Self {
+            owner,
+            released,
+            entries,
+            index,
+            waiting,
+            quotas: [per_second; 2 * VERDICTS].map(RateLimit::new),
+        }
+    }
+
+    fn position(&self, key: &Key, hash: u64) -> Option<usize> {
+        self.index.get(&hash).copied().filter(|at| self.entries[*at].key() == *key)
+    }
+
+    fn entry(&mut self, flow: &FlowRecord, key: &Key, hash: u64) -> Option<&mut Entry> {
+        if let Some(at) = self.position(key, hash) {
+            return self.entries.get_mut(at);
+        }
+        let quota = key.verdict as usize + if flow.kind == Kind::Ingress { VERDICTS } else { 0 };
+        if self.waiting[quota] >= MAX_WAITING || !self.quotas[quota].admit() {
+            return None;
+        }
+        self.waiting[quota] += 1;
+        self.index.insert(hash, self.entries.len());
+        self.entries.push(Entry { owner: self.owner.clone(), count: 0, ..Entry::new(flow) });
+        self.entries.last_mut()
+    }
+
+    fn take(&mut self) -> Vec<Entry> {
+        (self.index, self.waiting) = Default::default();
+        self.entries.retain(|entry| entry.count > 0 || entry.bytes_sent.is_some());
+        mem::take(&mut self.entries)
+    }
+
+    fn is_expired(&self) -> bool {
+        self.entries.is_empty()
+            && self.released.is_some_and(|at| at.elapsed() > RELEASE_GRACE_PERIOD)
+    }
+}

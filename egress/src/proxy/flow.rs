@@ -1,0 +1,359 @@
+//! Decides where a steered connection may go, and connects there from the node.
+
+use std::{fmt::Display, net::SocketAddr, sync::Arc, time::Instant};
+
+use hickory_proto::rr::RecordType;
+use sandgate_policies::{Host, Policy, Protocol, Request, RequestHead, Verdict};
+use tokio::net::TcpStream;
+use tracing::debug;
+
+use super::recorder::{FlowError, FlowRecorder};
+use crate::{
+    dns,
+    flowlog::{FlowRecord, Stage},
+    sandbox::{ConnectionHandle, InFlightRequest, ONLY_WEB, Sandbox},
+    secrets::Binding,
+    target::FlowTarget,
+    upstream::{Connector, PoolKey},
+};
+
+const MAX_ATTEMPTS: usize = 4;
+
+/// One connection that the kernel has steered to us.
+#[derive(Clone)]
+pub(super) struct Downstream {
+    pub sandbox: Arc<Sandbox>,
+    pub connector: Arc<Connector>,
+    pub handle: ConnectionHandle,
+    /// Where the sandbox sent it.
+    pub original: SocketAddr,
+}
+
+/// What a connection, or one request on it, is asking for.
+#[derive(Clone, Copy)]
+pub(super) struct ProxyFlow<'a> {
+    pub downstream: &'a Downstream,
+    host: Option<&'a Host>,
+    protocol: Protocol,
+    /// We end the TLS ourselves.
+    inspected: bool,
+    request: Option<&'a Arc<RequestHead>>,
+    /// Those whose secrets the request is to carry, with the best match last.
+    pub bindings: &'a [&'a Binding],
+}
+
+/// Calls its function if it is dropped while it still has it.
+struct OnDrop<F: FnOnce()>(Option<F>);
+
+impl Downstream {
+    pub(super) fn flow<'a>(&'a self, host: Option<&'a Host>, protocol: Protocol) -> ProxyFlow<'a> {
+        ProxyFlow {
+            downstream: self,
+            host,
+            protocol,
+            inspected: false,
+            request: None,
+            bindings: &[],
+        }
+    }
+}
+
+impl<'a> ProxyFlow<'a> {
+    pub(super) fn inspected(self) -> Self {
+        Self { inspected: true, ..self }
+    }
+
+    pub(super) fn for_request(
+        self,
+        head: &'a Arc<RequestHead>,
+        bindings: &'a [&'a Binding],
+    ) -> Self {
+        Self { request: Some(head), bindings, ..self }
+    }
+
+    /// Whether this is TLS that the proxy has to terminate.
+    pub(super) fn must_inspect(&self) -> bool {
+        let Downstream { sandbox, original, .. } = self.downstream;
+        self.protocol == Protocol::Tls
+            && sandbox.policy.load().must_inspect(
+                self.host,
+                *original,
+                sandbox.has_tls_secret(self.host, *original),
+            )
+    }
+
+    /// Which upstream connections may carry the request. A secret always goes by name.
+    pub(super) fn pool_key(&self, wants_http2: bool) -> PoolKey {
+        let original = self.downstream.original;
+        let by_name = !self.bindings.is_empty() || self.routes_by_name();
+        PoolKey {
+            host: self.host.cloned(),
+            protocol: self.protocol,
+            port: original.port(),
+            original_address: (!by_name).then_some(original),
+            wants_http2,
+        }
+    }
+
+    /// Connects to one of [`Self::allowed_addresses`]. Call [`Self::authorise`] before writing to it.
+    ///
+    /// `by_name` is [`Self::routes_by_name`], which the caller evaluates once. `early` is a
+    /// connection to the original address, if one is open.
+    pub(super) async fn connect(
+        &self,
+        by_name: bool,
+        early: Option<TcpStream>,
+    ) -> Result<(TcpStream, SocketAddr), FlowError> {
+        let start = Instant::now();
+        let allowed = self.allowed_addresses(by_name).await?;
+        let (stream, destination) = match early {
+            Some(stream) if !by_name => (stream, self.downstream.original),
+            _ => {
+                let first = allowed.first().copied().unwrap_or(self.downstream.original);
+                let connect =
+                    self.downstream.connector.connect(self.host.filter(|_| by_name), &allowed);
+                let connected = report_if_cancelled(connect, |cause| self.failed_at(first, cause));
+                connected.await.map_err(|error| {
+                    self.failed_at(first, format_args!("cannot connect: {error}"))
+                })?
+            }
+        };
+        let ends_tls = self.inspected && self.protocol == Protocol::Tls;
+        let stage = if ends_tls { Stage::InspectedConnect } else { Stage::CheckedConnect };
+        self.downstream.sandbox.sink.timed(stage, start.elapsed());
+        debug!(upstream = %destination, by_name, "connected");
+        Ok((stream, destination))
+    }
+
+    /// Whether the connection goes to an address that we resolve for its name. The sandbox's own
+    /// choice stands only if that is allowed for its own sake, and no secret could end up there.
+    pub(super) fn routes_by_name(&self) -> bool {
+        let Some(host) = self.host else { return false };
+        let Downstream { sandbox, connector, original, .. } = self.downstream;
+        let policy = sandbox.policy.load();
+        sandbox.vault.load().binds(self.host, self.protocol, original.port())
+            || !Self { host: None, ..*self }.decide(&policy, *original).allowed
+            || connector.has_proxy() && policy.resolve(host).allowed
+    }
+
+    /// The verdict that counts. No byte of the sandbox's is sent before it.
+    pub(super) fn authorise(&self, destination: SocketAddr) -> Result<FlowRecorder, FlowError> {
+        let Downstream { sandbox, handle, .. } = self.downstream;
+        let target = self.target(destination);
+        loop {
+            let policy = sandbox.policy.load();
+            let verdict = sandbox.decide(&policy, &target, self.request.map(|head| head.line()));
+            if !verdict.allowed || self.has_overrides() {
+                self.deny_unless_allowed(&policy, destination)?;
+            }
+            let (request, binding) = self.request.map(|head| self.in_flight(&target, head)).unzip();
+            let is_current = || Arc::ptr_eq(&policy, &sandbox.policy.load());
+            if !verdict.allowed || !handle.record_allowed(&target, request.as_ref(), is_current) {
+                continue;
+            }
+            let recorder = self.with_record(destination, verdict, |flow| {
+                let binding = binding.flatten();
+                let vault = binding.is_some_and(|binding| !binding.is_from_file);
+                let flow = FlowRecord { secret: binding.map(Binding::name), vault, ..flow };
+                sandbox.sink.record(&flow);
+                FlowRecorder::new(sandbox.clone(), &flow, destination, request)
+            });
+            for reading in self.request.iter().flat_map(|head| head.readings().skip(1)) {
+                recorder.record_override(reading, sandbox.decide(&policy, &target, Some(reading)));
+            }
+            debug!(host = self.host.map(Host::as_str), rule = verdict.rule, "allowed");
+            return Ok(recorder);
+        }
+    }
+
+    /// Records a denial.
+    pub(super) fn deny(&self, destination: SocketAddr, verdict: Verdict) -> FlowError {
+        self.with_record(destination, verdict, |flow| self.downstream.sandbox.sink.record(&flow));
+        debug!(host = self.host.map(Host::as_str), rule = verdict.rule, "denied");
+        FlowError::Denied(verdict.rule.to_owned())
+    }
+
+    /// Records why a flow did not work, before it was authorised. After that, use its [`FlowRecorder`].
+    pub(super) fn failed(&self, cause: impl Display) -> FlowError {
+        self.failed_at(self.downstream.original, cause)
+    }
+
+    pub(super) fn decide<'p>(&self, policy: &'p Policy, destination: SocketAddr) -> Verdict<'p> {
+        let target = self.target(destination);
+        match self.request {
+            Some(head) => self.downstream.sandbox.decide_request(policy, &target, head).1,
+            None => self.downstream.sandbox.decide(policy, &target, None),
+        }
+    }
+
+    /// The allowed addresses, of which there is at least one.
+    pub(super) async fn allowed_addresses(
+        &self,
+        by_name: bool,
+    ) -> Result<Vec<SocketAddr>, FlowError> {
+        let (policy, original) =
+            (self.downstream.sandbox.policy.load_full(), self.downstream.original);
+        let candidates = match self.host.filter(|_| by_name) {
+            Some(host) => {
+                let lookup = policy.resolve(host);
+                if !lookup.allowed {
+                    return Err(self.deny(original, lookup));
+                }
+                self.resolve(host).await?
+            }
+            None => vec![original],
+        };
+        let is_allowed = |to: &SocketAddr| self.decide(&policy, *to).allowed;
+        let allowed: Vec<_> =
+            candidates.iter().copied().filter(is_allowed).take(MAX_ATTEMPTS).collect();
+        if let (true, Some(first)) = (allowed.is_empty(), candidates.first()) {
+            self.deny_unless_allowed(&policy, *first)?;
+        }
+        Ok(allowed)
+    }
+
+    /// The name's addresses, with the sandbox's choice first.
+    async fn resolve(&self, host: &Host) -> Result<Vec<SocketAddr>, FlowError> {
+        let Downstream { sandbox, connector, original, .. } = self.downstream;
+        let mut kinds = [RecordType::A, RecordType::AAAA];
+        kinds.rotate_left(original.is_ipv6().into());
+        let mut found = Vec::new();
+        for kind in kinds {
+            match dns::lookup_for(sandbox, &connector.resolver, host, kind).await {
+                Ok(answer) => found.extend(
+                    answer.addresses.iter().map(|ip| SocketAddr::new(*ip, original.port())),
+                ),
+                Err(_) if !found.is_empty() => break,
+                // We gave the sandbox this address for this name, and nothing says otherwise.
+                Err(_) if sandbox.fqdn_cache.read().names_of(original.ip()).contains(host) => {
+                    return Ok(vec![*original]);
+                }
+                Err(error) => {
+                    return Err(self.failed(format_args!("cannot resolve the name: {error}")));
+                }
+            }
+            // A client whose IPv6 connection we have accepted will not fall back to IPv4, so we must.
+            if original.is_ipv4() && !found.is_empty() {
+                break;
+            }
+        }
+        found.sort_by_key(|address| (address != original, address.is_ipv6()));
+        if found.is_empty() { Err(self.failed("the name has no address")) } else { Ok(found) }
+    }
+
+    fn has_overrides(&self) -> bool {
+        self.request.is_some_and(|head| head.readings().nth(1).is_some())
+    }
+
+    /// A request is recorded under the method and path for which it is denied.
+    fn deny_unless_allowed(&self, policy: &Policy, to: SocketAddr) -> Result<(), FlowError> {
+        let (sandbox, target) = (&self.downstream.sandbox, self.target(to));
+        let Some(head) = self.request else {
+            let verdict = sandbox.decide(policy, &target, None);
+            if verdict.allowed {
+                return Ok(());
+            }
+            if self.protocol == Protocol::Tcp
+                && policy.allows_web(sandbox.fqdn_cache.read().names_of(to.ip()), to)
+            {
+                return Err(self.deny(to, Verdict::deny(&format!("{}: {ONLY_WEB}", verdict.rule))));
+            }
+            return Err(self.deny(to, verdict));
+        };
+        let (reading, verdict) = sandbox.decide_request(policy, &target, head);
+        if verdict.allowed {
+            return Ok(());
+        }
+        self.with_record(to, verdict, |flow| {
+            sandbox.sink.record(&FlowRecord { request: Some(reading), ..flow });
+        });
+        let Request { method, path } = reading;
+        let rule = verdict.rule;
+        debug!(host = self.host.map(Host::as_str), rule, "denied");
+        let is_override = method != head.line().method || path != head.line().path;
+        Err(FlowError::Denied(if is_override {
+            format!("{rule}, since the request asks to be taken for {method} {path}")
+        } else {
+            rule.to_owned()
+        }))
+    }
+
+    /// The request, and the binding of its secret. A secret that has been removed since the bindings
+    /// were picked, as it may during a slow dial, is left out.
+    fn in_flight(
+        &self,
+        target: &FlowTarget,
+        head: &Arc<RequestHead>,
+    ) -> (Arc<InFlightRequest>, Option<&Binding>) {
+        let vault = self.downstream.sandbox.vault.load();
+        let is_bound = |binding: &&&Binding| {
+            binding.credentials().all(|credential| vault.binds_credential(credential, target, head))
+        };
+        let (mut credentials, mut secret) = (Vec::new(), None);
+        for binding in self.bindings.iter().filter(is_bound) {
+            credentials.extend(binding.credentials().cloned());
+            secret = Some(*binding);
+        }
+        (InFlightRequest::new(target.clone(), head.clone(), credentials), secret)
+    }
+
+    fn failed_at(&self, destination: SocketAddr, cause: impl Display) -> FlowError {
+        let (sandbox, cause) = (&self.downstream.sandbox, cause.to_string());
+        let policy = sandbox.policy.load();
+        self.with_record(destination, self.decide(&policy, destination), |flow| {
+            sandbox.warn(format_args!("{flow} failed: {cause}"));
+            sandbox.sink.record(&FlowRecord { error: Some(&cause), ..flow });
+        });
+        FlowError::Failed(cause)
+    }
+
+    pub(super) fn target(&self, destination: SocketAddr) -> FlowTarget {
+        FlowTarget {
+            host: self.host.cloned(),
+            destination,
+            protocol: self.protocol,
+            inspected: self.inspected,
+        }
+    }
+
+    /// Gives `then` the flow's record.
+    fn with_record<T>(
+        &self,
+        destination: SocketAddr,
+        verdict: Verdict,
+        then: impl FnOnce(FlowRecord) -> T,
+    ) -> T {
+        let sandbox = &self.downstream.sandbox;
+        let resolved =
+            (self.protocol == Protocol::Tcp).then(|| sandbox.resolved_name(destination)).flatten();
+        let kind = if self.request.is_some() { Protocol::Http } else { self.protocol };
+        then(FlowRecord {
+            host: self.host.or(resolved.as_ref()),
+            address: Some(destination.ip()),
+            port: Some(destination.port()),
+            request: self.request.map(|head| head.line()),
+            ..FlowRecord::new(&sandbox.id, kind.into(), verdict)
+        })
+    }
+}
+
+/// Waits for an origin. If the wait is cancelled, as it is when the client gives up, `failed` is told.
+pub(super) async fn report_if_cancelled<T>(
+    wait: impl Future<Output = T>,
+    failed: impl FnOnce(&str) -> FlowError,
+) -> T {
+    let mut guard = OnDrop(Some(|| {
+        failed("the connection was closed before the origin answered");
+    }));
+    let output = wait.await;
+    guard.0 = None;
+    output
+}
+
+impl<F: FnOnce()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        if let Some(function) = self.0.take() {
+            function();
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Reading a request's host, and writing the request in the form that each HTTP version wants.
+
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Request, Uri, Version, header,
+    uri::{Authority, Scheme},
+};
+use sandgate_policies::{Host, RequestHead};
+
+use crate::client_hello::name_or_address;
+
+/// With these a client claims another host or prefix than the one that was decided.
+const FORWARDING_HEADERS: [&str; 2] = ["x-forwarded-host", "x-forwarded-prefix"];
+
+/// Why a request does not name exactly one host.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum HostError {
+    #[error("the host is not a valid name")]
+    InvalidName,
+    #[error("the request has two Host headers")]
+    Repeated,
+    #[error("the Host header is not valid")]
+    InvalidHeader,
+    #[error("the request target and the Host header differ")]
+    Mismatch,
+}
+
+/// The request line, and the other methods and paths that its headers and its query name.
+pub(super) fn head_of<B>(request: &Request<B>) -> RequestHead {
+    let uri = request.uri();
+    let line = sandgate_policies::Request { method: request.method().as_str(), path: uri.path() };
+    let headers = request.headers().iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
+    RequestHead::new(line, uri.query(), headers)
+}
+
+/// The one host that the request names. `None` if it names an address, or nothing.
+pub(super) fn host_of<B>(request: &Request<B>) -> Result<Option<Host>, HostError> {
+    let name = |authority: &Authority| {
+        // Only a port may accompany the name. A server might take anything else for part of it.
+        let rest = authority.as_str().strip_prefix(authority.host());
+        let is_plain = rest.is_some_and(|rest| rest.bytes().skip(1).all(|b| b.is_ascii_digit()));
+        let name = name_or_address(authority.host().as_bytes());
+        name.filter(|_| is_plain && !authority.as_str().contains('@')).ok_or(HostError::InvalidName)
+    };
+    let mut headers = request.headers().get_all(header::HOST).iter();
+    let in_header = match (headers.next(), headers.next()) {
+        (Some(_), Some(_)) => return Err(HostError::Repeated),
+        (Some(value), None) => {
+            Some(name(&value.as_bytes().try_into().map_err(|_| HostError::InvalidHeader)?)?)
+        }
+        (None, _) => None,
+    };
+    match (request.uri().authority().map(name).transpose()?, in_header) {
+        (Some(in_target), Some(in_header)) if in_target != in_header => Err(HostError::Mismatch),
+        (in_target, in_header) => Ok(in_target.or(in_header).flatten()),
+    }
+}
+
+/// Puts the request in the form that the later steps work on. Returns whether it asks for a WebSocket.
+pub(super) fn normalise<B>(request: &mut Request<B>) -> Result<bool, http::Error> {
+    to_http1(request)?;
+    let wants_websocket = is_websocket(request.headers());
+    // After any other upgrade, such as h2c, the stream would carry requests that the proxy cannot see.
+    if !wants_websocket {
+        request.headers_mut().remove(header::UPGRADE);
+    }
+    Ok(wants_websocket)
+}
+
+/// Converts to HTTP/1.1's origin form: a Host header and a bare path.
+pub(super) fn to_http1<B>(request: &mut Request<B>) -> Result<(), http::Error> {
+    if let Some(authority) = request.uri().authority() {
+        let host = HeaderValue::try_from(authority.as_str())?;
+        request.headers_mut().insert(header::HOST, host);
+        *request.uri_mut() =
+            request.uri().path_and_query().cloned().map_or_else(Uri::default, Uri::from);
+    }
+    if request.version() == Version::HTTP_2 {
+        *request.version_mut() = Version::HTTP_11;
+        // HTTP/2 may send each cookie by itself.
+        let cookies: Vec<_> =
+            request.headers().get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+        if cookies.len() > 1 {
+            let joined = HeaderValue::try_from(cookies.join(&b"; "[..]))?;
+            request.headers_mut().insert(header::COOKIE, joined);
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn to_http2<B>(request: &mut Request<B>) -> Result<(), http::Error> {
+    if let Some(host) = request.headers_mut().remove(header::HOST) {
+        let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
+        *request.uri_mut() = Uri::builder()
+            .scheme(Scheme::HTTPS)
+            .authority(host.as_bytes())
+            .path_and_query(target)
+            .build()?;
+    }
+    *request.version_mut() = Version::HTTP_2;
+    Ok(())
+}
+
+/// Removes the headers that are meant for a proxy's next hop, which may then route the request
+/// elsewhere, or drop a header of ours.
+pub(super) fn strip_proxy_headers(headers: &mut HeaderMap, upgrading: bool) {
+    // CGI reads an underscore as a hyphen.
+    let is_forwarding = |name: &&HeaderName| {
+        name.as_str().starts_with('x')
+            && FORWARDING_HEADERS.contains(&name.as_str().replace('_', "-").as_str())
+    };
+    for name in headers.keys().filter(is_forwarding).cloned().collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+    let closing = headers.remove(header::CONNECTION).filter(|value| value == "close");
+    if let Some(value) = upgrading.then(|| HeaderValue::from_static("Upgrade")).or(closing) {
+        headers.insert(header::CONNECTION, value);
+    }
+}
+
+pub(super) fn is_websocket(headers: &HeaderMap) -> bool {
+    let mut protocols = headers.get_all(header::UPGRADE).iter();
+    protocols.next().is_some_and(|name| name.as_bytes().eq_ignore_ascii_case(b"websocket"))
+        && protocols.next().is_none()
+}

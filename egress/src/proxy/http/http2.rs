@@ -1,0 +1,98 @@
+//! Serving HTTP/2, where one connection can ask for much at once.
+//!
+//! h2 itself ends a connection that floods it with resets, CONTINUATION frames or empty DATA.
+
+use std::{
+    io,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use http::{Request, Response, StatusCode};
+use http_body_util::BodyExt;
+use hyper::{body::Incoming, server::conn::http2::Builder, service::service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::OwnedSemaphorePermit,
+    time::timeout,
+};
+
+use super::session::{Session, error_response};
+use crate::{
+    body::Body,
+    proxy::recorder::FlowError,
+    upstream::{HTTP2_WINDOW, MAX_HEAD},
+};
+
+const MAX_STREAMS: u32 = 100;
+
+/// A request's share of its sandbox's quota, from its head to the end of its reply.
+struct StreamSlot {
+    _permit: OwnedSemaphorePermit,
+    _connection: Arc<AtomicBool>,
+}
+
+pub(super) async fn serve(
+    session: Arc<Session>,
+    client: impl AsyncRead + AsyncWrite + Unpin,
+) -> io::Result<()> {
+    let sandbox = &session.downstream.sandbox;
+    // Each request sets this flag, and holds a clone of it while in flight.
+    let used = Arc::new(AtomicBool::new(false));
+    let service = service_fn(|request| {
+        used.store(true, Relaxed);
+        let permit = sandbox.limits.http2_streams.clone().try_acquire_owned().ok();
+        if permit.is_none() {
+            sandbox.warn(format_args!("an HTTP/2 request was over quota: connections"));
+        }
+        let stream = permit.map(|_permit| StreamSlot { _permit, _connection: used.clone() });
+        answer(session.clone(), request, stream)
+    });
+    let mut connection = pin!(
+        Builder::new(TokioExecutor::new())
+            .auto_date_header(false)
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_header_list_size(MAX_HEAD as u32)
+            .initial_stream_window_size(HTTP2_WINDOW)
+            .initial_connection_window_size(2 * HTTP2_WINDOW)
+            .serve_connection(TokioIo::new(client), service)
+    );
+    // hyper has no limit on an idle HTTP/2 connection, or on a head that never ends.
+    let (idle_timeout, mut has_sent_goaway) =
+        (sandbox.limits.request_head_timeout.unwrap_or(Duration::MAX), false);
+    loop {
+        if let Ok(served) = timeout(idle_timeout, connection.as_mut()).await {
+            return served.map_err(io::Error::other);
+        }
+        let is_busy = Arc::strong_count(&used) > 1;
+        if used.swap(is_busy, Relaxed) || is_busy {
+            continue;
+        }
+        if has_sent_goaway {
+            return Ok(());
+        }
+        connection.as_mut().graceful_shutdown();
+        has_sent_goaway = true;
+    }
+}
+
+async fn answer(
+    session: Arc<Session>,
+    request: Request<Incoming>,
+    stream: Option<StreamSlot>,
+) -> Result<Response<Body>, FlowError> {
+    let Some(stream) = stream else {
+        return Ok(error_response(StatusCode::TOO_MANY_REQUESTS, "quota: connections"));
+    };
+    // The body owns the closure, and so the stream.
+    let holding = move |error| {
+        let _held = &stream;
+        error
+    };
+    Ok(session.serve(request).await?.map(|body| body.map_err(holding).boxed()))
+}

@@ -1,0 +1,100 @@
+//! Step 2: adds secrets to a request. Placeholders come first, then headers, and a signature last.
+
+use std::sync::Arc;
+
+use http::{HeaderValue, Request, header::InvalidHeaderValue};
+use tracing::debug;
+
+use super::{
+    substitute::{SubstituteError, substitute},
+    upload::Recipient,
+};
+use crate::{
+    body::Body,
+    proxy::flow::{Downstream, ProxyFlow},
+    proxy::recorder::{FlowError, FlowRecorder},
+    secret::{Secret, basic_auth_header, sensitive_header},
+    secrets::{Binding, Form, SignError, Unavailable, Vault, sign_request},
+};
+
+#[derive(Debug, thiserror::Error)]
+enum InjectError {
+    #[error(transparent)]
+    Unavailable(#[from] Unavailable),
+    #[error("secret {0:?} cannot be added: {1}")]
+    Substitute(String, SubstituteError),
+    #[error("secret {0:?} cannot be added: {1}")]
+    Header(String, InvalidHeaderValue),
+    #[error("secret {0:?} cannot be added: {1}")]
+    Sign(String, SignError),
+}
+
+/// `flow`'s bindings were selected from `first_vault`, and `vault` was loaded after the verdict.
+/// If this fails, the request must not be sent: it may still hold a placeholder.
+pub(super) async fn inject(
+    request: &mut Request<Body>,
+    flow: &ProxyFlow<'_>,
+    first_vault: &Arc<Vault>,
+    vault: &Arc<Vault>,
+    recorder: &FlowRecorder,
+) -> Result<(), FlowError> {
+    let Some(in_flight) = &recorder.request else { return Ok(()) };
+    let mut bindings = if Arc::ptr_eq(vault, first_vault) {
+        flow.bindings.to_vec()
+    } else {
+        vault.select(&in_flight.target, &in_flight.head)
+    };
+    // Removing a secret revokes only the requests that registered it, so no other may be sent.
+    bindings.retain(|binding| binding.credentials().all(|it| in_flight.carries(it)));
+    debug!(bindings = bindings.len(), "injecting");
+    let Downstream { sandbox, connector, .. } = flow.downstream;
+    let recipient = Recipient {
+        sandbox: sandbox.clone(),
+        connector: connector.clone(),
+        request: in_flight.clone(),
+    };
+    apply(request, &bindings, &recipient).await.map_err(|error| recorder.failed(error))
+}
+
+async fn apply(
+    request: &mut Request<Body>,
+    bindings: &[&Binding],
+    recipient: &Recipient,
+) -> Result<(), InjectError> {
+    let connector = &recipient.connector;
+    let mut swaps = Vec::new();
+    for substitution in bindings.iter().flat_map(|binding| &binding.substitutions) {
+        swaps.push((substitution, substitution.credential.value(connector).await?.secret.clone()));
+    }
+    if let Some((first, _)) = swaps.first() {
+        substitute(request, &swaps, recipient)
+            .await
+            .map_err(|error| InjectError::Substitute(first.credential.name().to_owned(), error))?;
+    }
+    for binding in bindings {
+        for rule in &binding.headers {
+            let value = rule.credential.value(connector).await?;
+            let value = render(rule.form, &value.secret)
+                .map_err(|error| InjectError::Header(binding.name().to_owned(), error))?;
+            request.headers_mut().insert(&rule.name, value);
+        }
+        if let Some((signer, key)) = &binding.signer {
+            let key = key.value(connector).await?;
+            sign_request(request, signer, &key)
+                .await
+                .map_err(|error| InjectError::Sign(binding.name().to_owned(), error))?;
+        }
+    }
+    Ok(())
+}
+
+fn render(form: Form, secret: &Secret) -> Result<HeaderValue, InvalidHeaderValue> {
+    let text = secret.expose().as_bytes();
+    match form {
+        Form::Verbatim => sensitive_header(&[text]),
+        Form::Bearer => sensitive_header(&[b"Bearer ", text]),
+        // Base64 has no colon, so a value with one is a `user:password` that is not yet encoded.
+        Form::Basic if text.contains(&b':') => basic_auth_header(text),
+        Form::Basic => sensitive_header(&[b"Basic ", text]),
+    }
+}

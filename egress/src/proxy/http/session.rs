@@ -1,0 +1,195 @@
+//! One client connection's requests. [`Session::forward`] takes each through its steps.
+
+use std::{sync::Arc, time::Instant};
+
+use bytes::Bytes;
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header};
+use http_body_util::BodyExt;
+use hyper::{
+    body::{Body as _, Incoming},
+    upgrade::OnUpgrade,
+};
+use parking_lot::Mutex;
+use sandgate_policies::{Host, Protocol};
+use tokio::{net::TcpStream, time::timeout};
+use tracing::{Instrument, Span, debug, debug_span};
+
+use super::{
+    LINGER_TIMEOUT,
+    authorise::{self, RequestFacts},
+    head, inject, record, scrub, send,
+    upstreams::Upstreams,
+};
+use crate::{
+    body::{self, Body},
+    proxy::flow::Downstream,
+    proxy::recorder::FlowError,
+    sandbox::InFlightRequest,
+};
+
+pub(super) struct Session {
+    pub downstream: Downstream,
+    scheme: Scheme,
+    upstreams: Upstreams,
+    /// Set once the upstream has agreed to a WebSocket.
+    pub upgrade: Mutex<Option<Upgrade>>,
+    /// The connection's span. HTTP/2 requests run in tasks of their own, which do not inherit it.
+    span: Span,
+}
+
+pub(super) enum Scheme {
+    Http,
+    /// Every request's Host must repeat `sni`.
+    Https {
+        sni: Option<Host>,
+    },
+}
+
+pub(super) struct Upgrade {
+    pub upstream: OnUpgrade,
+    pub must_scrub: bool,
+    /// Hold it for as long as the WebSocket is open, so that a policy change can revoke it.
+    pub request: Option<Arc<InFlightRequest>>,
+}
+
+impl Session {
+    pub(super) fn new(
+        downstream: Downstream,
+        scheme: Scheme,
+        early_upstream: Option<TcpStream>,
+    ) -> Arc<Self> {
+        let upstreams = Upstreams::new(downstream.clone(), early_upstream);
+        let span = Span::current();
+        Arc::new(Self { downstream, scheme, upstreams, upgrade: Mutex::default(), span })
+    }
+
+    pub(super) fn is_tls(&self) -> bool {
+        matches!(self.scheme, Scheme::Https { .. })
+    }
+
+    /// Answers one request. An error resets the connection, or for HTTP/2 the stream.
+    pub(super) async fn serve(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> Result<Response<Body>, FlowError> {
+        // The path is left out, since it may hold a token.
+        let span = debug_span!(parent: &self.span, "request", method = %request.method());
+        let is_http2 = request.version() == Version::HTTP_2;
+        let mut request = request.map(body::streamed);
+        let response = self.respond(&mut request).instrument(span.clone()).await?;
+        debug!(parent: &span, status = response.status().as_u16(), "responding");
+        if is_http2 && !request.body().is_end_stream() {
+            // Dropping a denied upload resets its stream, and curl then ignores the response.
+            let mut unread = request.into_body();
+            tokio::spawn(timeout(LINGER_TIMEOUT, async move {
+                while let Some(Ok(_)) = unread.frame().await {}
+            }));
+        }
+        Ok(response)
+    }
+
+    /// Rejects a request whose destination is ambiguous, and forwards any other.
+    async fn respond(&self, request: &mut Request<Body>) -> Result<Response<Body>, FlowError> {
+        let host = match head::host_of(request) {
+            Ok(host) => host,
+            Err(error) => return Ok(error_response(StatusCode::BAD_REQUEST, &error.to_string())),
+        };
+        if matches!(&self.scheme, Scheme::Https { sni } if *sni != host) {
+            let reason = "the Host header and SNI name different hosts";
+            return Ok(error_response(StatusCode::MISDIRECTED_REQUEST, reason));
+        }
+        if request.method() == Method::CONNECT {
+            return Ok(error_response(StatusCode::FORBIDDEN, "CONNECT would hide its destination"));
+        }
+        self.forward(host.as_ref(), request)
+            .await
+            .or_else(|error| self.explain(host.as_ref(), error))
+    }
+
+    async fn forward(
+        &self,
+        host: Option<&Host>,
+        request: &mut Request<Body>,
+    ) -> Result<Response<Body>, FlowError> {
+        let start = Instant::now();
+        let sandbox = &self.downstream.sandbox;
+        let protocol = if self.is_tls() { Protocol::Tls } else { Protocol::Http };
+        let flow = self.downstream.flow(host, protocol).inspected();
+
+        // 1. Authorise.
+        let RequestFacts { target, head, unread_form, buffer_permit: _held } =
+            authorise::read_facts(flow, request).await?;
+        let first_vault = sandbox.vault.load_full();
+        let bindings = first_vault.select(&target, &head);
+        let flow = flow.for_request(&head, &bindings);
+        let authorised = authorise::authorise(&flow, &self.upstreams, request.version()).await?;
+        let recorder = authorised.recorder.clone();
+        // The vault may have changed while connecting. From here on, a removal revokes the request.
+        let vault = sandbox.vault.load_full();
+        let must_scrub = vault.may_hold_secret(host);
+        let wants_websocket = head::normalise(request).map_err(|error| recorder.failed(error))?;
+        if must_scrub || sandbox.policy.load().inspects(host, recorder.destination) {
+            authorise::keep_to_verdict(request, wants_websocket, unread_form, sandbox, &recorder);
+        }
+
+        // 2. Inject.
+        if must_scrub {
+            scrub::request_readable_encoding(request.headers_mut());
+            inject::inject(request, &flow, &first_vault, &vault, &recorder).await?;
+        }
+
+        // 3. Send.
+        let request = record::count_request(std::mem::take(request), &recorder);
+        let response = send::send(request, &flow, &self.upstreams, authorised).await?;
+        let mut response = record::count_response(response, &recorder);
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            if !wants_websocket || !head::is_websocket(response.headers()) {
+                return Err(
+                    recorder.failed("the origin switched to a protocol other than WebSocket")
+                );
+            }
+            let upstream = hyper::upgrade::on(&mut response);
+            let request = recorder.request.clone();
+            *self.upgrade.lock() = Some(Upgrade { upstream, must_scrub, request });
+        }
+
+        // 4. Scrub.
+        if self.is_tls() {
+            // HTTP/3 would bypass the proxy.
+            response.headers_mut().remove(header::ALT_SVC);
+        }
+        if must_scrub {
+            scrub::scrub(&mut response, sandbox, &recorder)
+                .map_err(|error| recorder.failed(error))?;
+        }
+
+        // 5. Record. The byte counts follow when the bodies end, and drop the recorder.
+        record::latency(sandbox, protocol, start);
+        Ok(response)
+    }
+
+    /// Turns an error into a 403 or a 502, where the client expects a proxy to answer.
+    fn explain(&self, host: Option<&Host>, error: FlowError) -> Result<Response<Body>, FlowError> {
+        let Downstream { sandbox, connector, .. } = &self.downstream;
+        let is_inspected = self.is_tls() || sandbox.vault.load().may_hold_secret(host);
+        match error {
+            FlowError::Denied(_) if is_inspected || host.is_some() => {
+                Ok(error_response(StatusCode::FORBIDDEN, &error.to_string()))
+            }
+            FlowError::Failed(cause) if is_inspected || connector.has_proxy() => {
+                Ok(error_response(StatusCode::BAD_GATEWAY, &cause))
+            }
+            // A bare address, or an upstream that is down, fails as it would with no proxy.
+            _ => Err(error),
+        }
+    }
+}
+
+pub(super) fn error_response(status: StatusCode, reason: &str) -> Response<Body> {
+    let mut response = Response::new(body::whole(Bytes::from(format!("sandgate: {reason}\n"))));
+    *response.status_mut() = status;
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    response
+}

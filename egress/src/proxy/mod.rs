@@ -1,0 +1,136 @@
+//! The transparent proxy. It decides the connections that the kernel steers here by SNI or Host.
+//!
+//! ```text
+//! accept ─ sniff ┬ TLS ──┬ no secret or request rule ── passthrough, decided by SNI
+//!                │       └ otherwise ────────────────── http, after terminating TLS
+//!                ├ HTTP ─────────────────────────────── http, decided by each request's Host
+//!                └ other ────────────────────────────── passthrough, decided by address
+//! ```
+//!
+//! Both `passthrough` and `http` take their verdicts through a [`ProxyFlow`], and log the outcome
+//! through a `FlowRecorder`.
+
+mod flow;
+mod http;
+mod passthrough;
+mod recorder;
+mod sniff;
+
+use std::{io, sync::Arc};
+
+use flow::{Downstream, ProxyFlow};
+use recorder::FlowError;
+use sandgate_policies::{Protocol, Verdict};
+use sniff::{Detected, Sniffed, sniff};
+use tokio::{
+    io::AsyncWriteExt,
+    net::{TcpListener, TcpStream},
+    runtime::Handle,
+};
+use tracing::{Instrument, debug, debug_span};
+
+use crate::{
+    sandbox::{MALFORMED_HELLO, Registry, accept},
+    secrets::CertificateAuthority,
+    socket::reset_on_close,
+    upstream::Connector,
+};
+
+/// A fatal TLS `access_denied` alert.
+const ACCESS_DENIED: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
+
+/// Accepts steered connections, and hands them to `workers` round-robin.
+pub(crate) async fn serve(
+    listener: TcpListener,
+    registry: Arc<Registry>,
+    connector: Arc<Connector>,
+    authority: Arc<CertificateAuthority>,
+    workers: Vec<Handle>,
+) {
+    for worker in workers.iter().cycle() {
+        // The connection is registered before it is authorised, so no policy change can miss it.
+        let (client, sandbox, guard) = accept(&listener, &registry).await;
+        let client = client.into_std();
+        let connector = connector.clone();
+        let authority = authority.clone();
+        worker.spawn(async move {
+            let mut client = TcpStream::from_std(client?)?;
+            let original = client.local_addr()?;
+            let span = debug_span!("connection", sandbox = sandbox.id, destination = %original);
+            let downstream =
+                Downstream { sandbox, connector, handle: guard.handle.clone(), original };
+            let outcome = guard
+                .unless_revoked(serve_connection(&downstream, &authority, &mut client))
+                .instrument(span.clone())
+                .await;
+            match &outcome {
+                Some(Ok(())) => debug!(parent: &span, "closed"),
+                Some(Err(error)) => debug!(parent: &span, cause = %error.kind(), "reset"),
+                None => debug!(parent: &span, "revoked"),
+            }
+            if !matches!(outcome, Some(Ok(()))) {
+                reset_on_close(&client);
+            }
+            // A policy change waits for the guard to drop, and must then find the socket closed.
+            drop(client);
+            drop(guard);
+            io::Result::Ok(())
+        });
+    }
+}
+
+/// An error resets the connection.
+async fn serve_connection(
+    downstream: &Downstream,
+    authority: &CertificateAuthority,
+    client: &mut TcpStream,
+) -> io::Result<()> {
+    let Sniffed { detected, prefix, early_upstream } = sniff(downstream, client).await?;
+    debug!(?detected, "sniffed");
+    let (host, protocol) = match detected {
+        Detected::Http => {
+            return Box::pin(http::serve_plain(downstream, client, &prefix, early_upstream)).await;
+        }
+        Detected::Tls(host) => (host, Protocol::Tls),
+        Detected::Other => (None, Protocol::Tcp),
+        Detected::MalformedTls => {
+            let flow = downstream.flow(None, Protocol::Tls);
+            let denial = flow.deny(downstream.original, Verdict::deny(MALFORMED_HELLO));
+            return Err(io::Error::other(denial));
+        }
+    };
+    let flow = downstream.flow(host.as_ref(), protocol);
+    if flow.must_inspect() {
+        drop(early_upstream);
+        if let Err(error) = authorise_inspection(&flow.inspected()).await {
+            return reject(client, protocol, error).await;
+        }
+        return Box::pin(http::serve_inspected(downstream, authority, host, client, &prefix)).await;
+    }
+    let (upstream, address) = match flow.connect(flow.routes_by_name(), early_upstream).await {
+        Ok(connected) => connected,
+        Err(error) => return reject(client, protocol, error).await,
+    };
+    match flow.authorise(address) {
+        Ok(recorder) => passthrough::relay(client, prefix, upstream, &recorder).await,
+        Err(error) => reject(client, protocol, error).await,
+    }
+}
+
+/// Decides an inspected connection without connecting upstream, which each request does for itself.
+async fn authorise_inspection(flow: &ProxyFlow<'_>) -> Result<(), FlowError> {
+    match flow.allowed_addresses(flow.routes_by_name()).await {
+        Ok(allowed) => allowed.first().map_or(Ok(()), |first| flow.authorise(*first).map(drop)),
+        // The first request meets the same failure, and an HTTP response can explain it.
+        Err(FlowError::Failed(_)) => Ok(()),
+        Err(denial) => Err(denial),
+    }
+}
+
+/// A denied TLS client gets an alert. Any other client is reset.
+async fn reject(client: &mut TcpStream, protocol: Protocol, error: FlowError) -> io::Result<()> {
+    match error {
+        FlowError::Denied(_) if protocol == Protocol::Tls => client.write_all(&ACCESS_DENIED).await,
+        error => Err(io::Error::other(error)),
+    }
+}

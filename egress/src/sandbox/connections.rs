@@ -1,0 +1,239 @@
+//! The connections that the daemon holds for one sandbox.
+//!
+//! A claim is recorded under a lock, and only if the policy that allowed it is still in force. A
+//! policy change takes that lock after it has published the policy. So either the new policy
+//! judges the claim, or the change finds the claim and judges it. None slips between the two.
+//! The vault is published just before the policy, so the same holds for a request's secrets.
+
+use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use sandgate_policies::RequestHead;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    quota::limit_or_max,
+    secrets::Credential,
+    target::FlowTarget,
+    upstream::{AbortHandle, AbortableStream},
+};
+
+/// A request that was allowed. It is under way, and can be revoked, for as long as this is held.
+pub(crate) struct InFlightRequest {
+    pub target: FlowTarget,
+    pub head: Arc<RequestHead>,
+    /// Those that it may be given. It is revoked when one of them is no longer bound to it.
+    pub credentials: Vec<Arc<Credential>>,
+    progress: Mutex<Progress>,
+}
+
+enum Progress {
+    Unsent,
+    /// On this connection to its origin.
+    Sent(AbortHandle),
+    Revoked,
+}
+
+pub(crate) struct Connections {
+    limit: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    open: HashMap<u64, Entry>,
+    last_id: u64,
+    is_closed: bool,
+}
+
+struct Entry {
+    target: Option<FlowTarget>,
+    requests: Vec<Weak<InFlightRequest>>,
+    revoked: CancellationToken,
+    closed: CancellationToken,
+}
+
+/// One connection's place in the list. Drop it after its sockets.
+pub(crate) struct ConnectionGuard {
+    pub handle: ConnectionHandle,
+}
+
+/// The right to make claims for a connection, which its requests share.
+#[derive(Clone)]
+pub(crate) struct ConnectionHandle {
+    connections: Arc<Connections>,
+    id: u64,
+    revoked: CancellationToken,
+}
+
+/// Connections that have been told to close.
+#[must_use]
+pub(crate) struct ClosingConnections {
+    clients: Vec<CancellationToken>,
+    /// Those that carry their requests. Other tasks drive them, and may have more queued to send.
+    upstreams: Vec<AbortableStream>,
+}
+
+impl Connections {
+    /// Zero means no limit.
+    pub(crate) fn new(limit: u32) -> Arc<Self> {
+        Arc::new(Self { limit: limit_or_max(limit), state: Mutex::default() })
+    }
+
+    /// `None` if the sandbox is at its quota, or gone.
+    pub(crate) fn register(self: &Arc<Self>) -> Option<ConnectionGuard> {
+        let mut state = self.state.lock();
+        if state.is_closed || state.open.len() >= self.limit {
+            return None;
+        }
+        state.last_id += 1;
+        let (id, revoked) = (state.last_id, CancellationToken::new());
+        let entry = Entry {
+            target: None,
+            requests: Vec::new(),
+            revoked: revoked.clone(),
+            closed: CancellationToken::new(),
+        };
+        state.open.insert(id, entry);
+        Some(ConnectionGuard {
+            handle: ConnectionHandle { connections: self.clone(), id, revoked },
+        })
+    }
+
+    /// Closes each connection that is denied, or that has a denied request under way.
+    pub(crate) fn revoke(
+        &self,
+        denies_target: impl Fn(&FlowTarget) -> bool,
+        denies_request: impl Fn(&InFlightRequest) -> bool,
+    ) -> ClosingConnections {
+        let is_denied = |entry: &&Entry| {
+            entry.target.as_ref().is_some_and(&denies_target)
+                || entry.requests().any(|request| denies_request(&request))
+        };
+        ClosingConnections::of(self.state.lock().open.values().filter(is_denied))
+    }
+
+    /// Closes every connection, and admits no more.
+    pub(crate) fn close_all(&self) -> ClosingConnections {
+        let mut state = self.state.lock();
+        state.is_closed = true;
+        ClosingConnections::of(state.open.values())
+    }
+}
+
+impl Entry {
+    fn requests(&self) -> impl Iterator<Item = Arc<InFlightRequest>> {
+        self.requests.iter().filter_map(Weak::upgrade)
+    }
+}
+
+impl InFlightRequest {
+    pub(crate) fn new(
+        target: FlowTarget,
+        head: Arc<RequestHead>,
+        credentials: Vec<Arc<Credential>>,
+    ) -> Arc<Self> {
+        Arc::new(Self { target, head, credentials, progress: Mutex::new(Progress::Unsent) })
+    }
+
+    pub(crate) fn carries(&self, credential: &Credential) -> bool {
+        self.credentials.iter().any(|carried| carried.is_version_of(credential))
+    }
+
+    /// Call it before a byte is written to `upstream`. False if the request has been revoked.
+    pub(crate) fn mark_sent(&self, upstream: &AbortHandle) -> bool {
+        let mut progress = self.progress.lock();
+        if matches!(*progress, Progress::Revoked) {
+            return false;
+        }
+        *progress = Progress::Sent(upstream.clone());
+        true
+    }
+
+    pub(crate) fn is_unsent(&self) -> bool {
+        matches!(*self.progress.lock(), Progress::Unsent)
+    }
+
+    pub(crate) fn is_revoked(&self) -> bool {
+        matches!(*self.progress.lock(), Progress::Revoked)
+    }
+
+    /// Returns the connection that it was sent on.
+    fn revoke(&self) -> Option<AbortableStream> {
+        match std::mem::replace(&mut *self.progress.lock(), Progress::Revoked) {
+            Progress::Sent(upstream) => upstream.upgrade(),
+            Progress::Unsent | Progress::Revoked => None,
+        }
+    }
+}
+
+impl ConnectionHandle {
+    /// Records what a policy has allowed, if that policy `is_current`. Otherwise returns false.
+    pub(crate) fn record_allowed(
+        &self,
+        target: &FlowTarget,
+        request: Option<&Arc<InFlightRequest>>,
+        is_current: impl FnOnce() -> bool,
+    ) -> bool {
+        let mut state = self.connections.state.lock();
+        if !is_current() {
+            return false;
+        }
+        if let Some(entry) = state.open.get_mut(&self.id).filter(|_| !self.is_revoked()) {
+            if entry.target.as_ref() != Some(target) {
+                entry.target = Some(target.clone());
+            }
+            entry.requests.retain(|request| request.strong_count() > 0);
+            entry.requests.extend(request.map(Arc::downgrade));
+        } else if let Some(request) = request {
+            // An HTTP/2 request's task can outlive its connection, where no change would find it.
+            request.revoke();
+        }
+        true
+    }
+
+    pub(crate) fn is_revoked(&self) -> bool {
+        self.revoked.is_cancelled()
+    }
+}
+
+impl ConnectionGuard {
+    /// Runs `work` unless and until the connection is revoked.
+    pub(crate) async fn unless_revoked<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.handle.revoked.run_until_cancelled(work).await
+    }
+}
+
+impl Drop for ConnectionGuard {
+    fn drop(&mut self) {
+        if let Some(entry) = self.handle.connections.state.lock().open.remove(&self.handle.id) {
+            entry.closed.cancel();
+        }
+    }
+}
+
+impl ClosingConnections {
+    pub(crate) async fn wait(self) {
+        for closed in &self.clients {
+            closed.cancelled().await;
+        }
+    }
+
+    fn of<'a>(entries: impl Iterator<Item = &'a Entry>) -> Self {
+        let mut closing = Self { clients: Vec::new(), upstreams: Vec::new() };
+        for entry in entries {
+            closing.upstreams.extend(entry.requests().filter_map(|request| request.revoke()));
+            closing.clients.push(entry.closed.clone());
+            entry.revoked.cancel();
+        }
+        closing
+    }
+}
+
+/// Origins go last, so that a client gets a reset and not a 502 that blames its origin.
+impl Drop for ClosingConnections {
+    fn drop(&mut self) {
+        self.upstreams.iter().for_each(AbortableStream::abort);
+    }
+}

@@ -1,0 +1,190 @@
+//! Keeps a sandbox's table in the kernel in step with its policy and its FQDN cache.
+
+use std::{io, net::IpAddr, sync::Arc};
+
+use parking_lot::Mutex;
+use sandgate_ebpf::{Datapath, Table};
+use sandgate_policies::{Host, Policy};
+use tracing::debug;
+
+use super::{
+    ClosingConnections, InFlightRequest, Sandbox,
+    fqdn_cache::{Evicted, Journal},
+};
+use crate::{
+    blocking::run_blocking, edge::ResetSender, error::Error, quota::RateLimit, secrets::Vault,
+    upstream::Answer,
+};
+
+const MAX_EVICTION_SWEEPS_PER_SECOND: u32 = 10;
+
+/// The handles on the kernel lane, which all sandboxes share.
+pub(crate) struct Kernel {
+    pub datapath: Mutex<Datapath>,
+    pub resets: ResetSender,
+}
+
+/// Serialises the changes to one sandbox's table.
+pub(super) struct KernelTable {
+    kernel: Arc<Kernel>,
+    /// Held while the table changes, so that the table always follows from one policy and one set
+    /// of names. `None` once the sandbox is retired. Never taken on an async thread.
+    writer: Mutex<Option<Journal>>,
+    /// DNS answers queue here for `writer`, so that together they hold only one blocking thread.
+    dns_queue: tokio::sync::Mutex<()>,
+    eviction_sweeps: RateLimit,
+}
+
+impl KernelTable {
+    pub(super) fn new(kernel: Arc<Kernel>, journal: Journal) -> Self {
+        Self {
+            kernel,
+            writer: Mutex::new(Some(journal)),
+            dns_queue: tokio::sync::Mutex::default(),
+            eviction_sweeps: RateLimit::new(MAX_EVICTION_SWEEPS_PER_SECOND),
+        }
+    }
+}
+
+impl Sandbox {
+    /// Puts in force the policy that `next` makes from the current one, and `vault` if given. Blocks.
+    pub(crate) fn enforce(
+        &self,
+        vault: Option<Vault>,
+        next: impl FnOnce(&Policy) -> Result<(Policy, Table), Error>,
+    ) -> Result<ClosingConnections, Error> {
+        let writer = self.table.writer.lock();
+        if writer.is_none() {
+            return Ok(self.connections.close_all());
+        }
+        let (policy, mut table) = next(&self.policy.load_full())?;
+        let resolved: Vec<_> = self
+            .fqdn_cache
+            .read()
+            .iter()
+            .map(|(address, names)| (address, names.to_vec()))
+            .collect();
+        for (address, names) in resolved {
+            table.add_names(&policy, address, &names);
+        }
+        self.table.kernel.datapath.lock().install(self.attachment.interface, &table)?;
+        debug!("installed the kernel's table");
+
+        // The order is vault, policy, revocation. `connections` explains why nothing slips between.
+        let policy = Arc::new(policy);
+        if let Some(vault) = vault {
+            self.vault.store(Arc::new(vault.replacing(&self.vault.load())));
+        }
+        self.policy.store(policy.clone());
+        self.pool.clear();
+        let vault = self.vault.load();
+        let closing = self.connections.revoke(
+            |target| !self.decide(&policy, target, None).allowed,
+            |InFlightRequest { target, head, credentials, .. }| {
+                let (_, verdict) = self.decide_request(&policy, target, head);
+                let is_bound = |credential| vault.binds_credential(credential, target, head);
+                !verdict.allowed || !credentials.iter().all(is_bound)
+            },
+        );
+        self.reset_denied();
+        Ok(closing)
+    }
+
+    /// Whether [`Self::add_resolved`] would have nothing to do.
+    pub(crate) fn has_resolved(
+        &self,
+        hosts: &[Host],
+        addresses: &[IpAddr],
+        aliases: &[Host],
+    ) -> bool {
+        let cache = self.fqdn_cache.read();
+        hosts.iter().all(|host| {
+            addresses.iter().all(|address| cache.names_of(*address).contains(host))
+                && aliases.iter().all(|alias| cache.chain_heads(alias).contains(host))
+        })
+    }
+
+    /// Caches a DNS answer, and opens in the kernel what the policy grants `hosts` at its addresses.
+    pub(crate) async fn add_resolved(
+        self: &Arc<Self>,
+        hosts: Vec<Host>,
+        answer: Arc<Answer>,
+    ) -> Result<(), Error> {
+        let _queued = self.table.dns_queue.lock().await;
+        let sandbox = self.clone();
+        run_blocking(move || sandbox.write_resolved(&hosts, &answer.addresses, &answer.aliases))
+            .await
+    }
+
+    /// Takes the sandbox out of the kernel's maps for good. Blocks.
+    pub(crate) fn retire(&self) -> ClosingConnections {
+        self.pool.close();
+        if let Some(journal) = self.table.writer.lock().take() {
+            self.table.kernel.datapath.lock().remove(self.attachment.interface);
+            if let Err(error) = journal.remove() {
+                tracing::warn!(
+                    sandbox = self.id,
+                    "cannot remove the list of resolved addresses: {error}"
+                );
+            }
+        }
+        self.connections.close_all()
+    }
+
+    fn write_resolved(
+        &self,
+        hosts: &[Host],
+        addresses: &[IpAddr],
+        aliases: &[Host],
+    ) -> Result<(), Error> {
+        let mut writer = self.table.writer.lock();
+        let Some(journal) = writer.as_mut() else { return Ok(()) };
+        let policy = self.policy.load_full();
+        let ifindex = self.attachment.interface.ifindex;
+        let update_kernel = |address, names: &[Host]| {
+            self.table.kernel.datapath.lock().set_names(ifindex, &policy, address, names)
+        };
+        let mut added = Vec::new();
+        let mut evicted_used_pair = false;
+        for host in hosts {
+            for &address in addresses {
+                let mut names = self.fqdn_cache.read().names_of(address).to_vec();
+                if names.contains(host) {
+                    continue;
+                }
+                // The kernel first: once the pair is cached, other queries are answered at once.
+                names.push(host.clone());
+                update_kernel(address, &names)?;
+                let evicted = self.fqdn_cache.write().insert(address, host.clone());
+                if let Some(Evicted { address, was_used }) = evicted {
+                    evicted_used_pair |= was_used;
+                    let names = self.fqdn_cache.read().names_of(address).to_vec();
+                    update_kernel(address, &names)?;
+                }
+                added.push((address, host.clone()));
+            }
+            for alias in aliases {
+                self.fqdn_cache.write().add_alias(alias, host);
+            }
+        }
+        // A sweep reads every flow of the node, and a sandbox can cause evictions at will.
+        if evicted_used_pair && self.table.eviction_sweeps.admit() {
+            self.reset_denied();
+        }
+        if let Err(error) = journal.append(&added, &self.fqdn_cache.read()) {
+            tracing::warn!(sandbox = self.id, "a restart would forget resolved addresses: {error}");
+        }
+        Ok(())
+    }
+
+    /// Resets the kernel-lane connections that the table denies. Their packets are already dropped,
+    /// so a failure here leaves the policy in force.
+    fn reset_denied(&self) {
+        let Kernel { datapath, resets } = &*self.table.kernel;
+        let revoked = datapath.lock().revoke(self.attachment.interface);
+        let sent = revoked.map_err(io::Error::other).and_then(|all| resets.send(&all));
+        if let Err(error) = sent {
+            self.warn(format_args!("a denied connection may be left waiting: {error}"));
+        }
+    }
+}

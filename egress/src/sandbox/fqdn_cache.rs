@@ -1,0 +1,213 @@
+//! Which names led one sandbox to which addresses.
+//!
+//! A pair does not expire with its TTL, because clients keep addresses for far longer. What it
+//! opens is decided afresh by each policy, so a pair that no rule matches opens nothing.
+
+use std::{
+    collections::VecDeque,
+    fs,
+    io::{self, Write},
+    net::IpAddr,
+    path::PathBuf,
+};
+
+use foldhash::{HashMap, HashSet};
+use sandgate_policies::Host;
+
+use crate::error::ignore_not_found;
+
+const MAX_NAMES_PER_ADDRESS: usize = 64;
+const MAX_ALIASES: usize = 4096;
+
+#[derive(Debug, Default)]
+pub(crate) struct FqdnCache {
+    max_pairs: usize,
+    by_address: HashMap<IpAddr, Vec<Host>>,
+    /// Oldest first.
+    order: VecDeque<(IpAddr, Host)>,
+    /// Pairs that the kernel lane has carried. They go last, since a stream may depend on one.
+    used: HashSet<(IpAddr, Host)>,
+    /// From a link in a CNAME chain to the allowed names whose chain it is in.
+    chain_heads: HashMap<Host, Vec<Host>>,
+}
+
+/// A pair that made room for a newer one.
+pub(crate) struct Evicted {
+    pub address: IpAddr,
+    pub was_used: bool,
+}
+
+/// The pairs as a file, so that open streams survive a restart of the daemon. It is never synced:
+/// sandboxes do not survive what the page cache does not.
+#[derive(Debug)]
+pub(crate) struct Journal {
+    path: PathBuf,
+    lines: usize,
+}
+
+impl FqdnCache {
+    fn new(max_pairs: usize) -> Self {
+        Self { max_pairs, ..Self::default() }
+    }
+
+    pub(crate) fn names_of(&self, address: IpAddr) -> &[Host] {
+        self.by_address.get(&address).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (IpAddr, &[Host])> {
+        self.by_address.iter().map(|(address, names)| (*address, names.as_slice()))
+    }
+
+    /// Adds a pair that is new. Returns the one that made room, if one had to.
+    pub(crate) fn insert(&mut self, address: IpAddr, name: Host) -> Option<Evicted> {
+        let is_address_full = self.names_of(address).len() >= MAX_NAMES_PER_ADDRESS;
+        let evicted = if is_address_full || self.order.len() >= self.max_pairs {
+            self.evict(is_address_full.then_some(address))
+        } else {
+            None
+        };
+        self.by_address.entry(address).or_default().push(name.clone());
+        self.order.push_back((address, name));
+        evicted
+    }
+
+    pub(crate) fn mark_used(&mut self, address: IpAddr, name: Host) {
+        if self.names_of(address).contains(&name) {
+            self.used.insert((address, name));
+        }
+    }
+
+    pub(crate) fn chain_heads(&self, alias: &Host) -> &[Host] {
+        self.chain_heads.get(alias).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn add_alias(&mut self, alias: &Host, head: &Host) {
+        // A client that walks a chain has just asked for its start, so old links are not missed.
+        if self.chain_heads.len() >= MAX_ALIASES {
+            self.chain_heads.clear();
+        }
+        let chain_heads = self.chain_heads.entry(alias.clone()).or_default();
+        chain_heads.retain(|known| known != head);
+        chain_heads.insert(0, head.clone());
+        chain_heads.truncate(4);
+    }
+
+    /// Drops the oldest pair, of one address or of any.
+    fn evict(&mut self, only_at: Option<IpAddr>) -> Option<Evicted> {
+        let candidates = || {
+            self.order
+                .iter()
+                .enumerate()
+                .filter(|(_, pair)| only_at.is_none_or(|address| pair.0 == address))
+        };
+        let (at, _) = candidates()
+            .find(|(_, pair)| !self.used.contains(pair))
+            .or_else(|| candidates().next())?;
+        let pair = self.order.remove(at)?;
+        let was_used = self.used.remove(&pair);
+        let names = self.by_address.get_mut(&pair.0)?;
+        names.retain(|name| *name != pair.1);
+        if names.is_empty() {
+            self.by_address.remove(&pair.0);
+        }
+        Some(Evicted { address: pair.0, was_used })
+    }
+}
+
+impl Journal {
+    /// Reads what an earlier process wrote, if anything.
+    pub(crate) fn open(path: PathBuf, max_pairs: usize) -> (Self, FqdnCache) {
+        let text = fs::read_to_string(&path).unwrap_or_default();
+        let mut names = FqdnCache::new(max_pairs);
+        // A last line with no newline was cut short, and may spell another name.
+        for line in text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')) {
+            if let Some((address, name)) = line.split_once(' ')
+                && let (Ok(address), Some(name)) =
+                    (address.parse(), Host::from_wire(name.as_bytes()))
+                && !names.names_of(address).contains(&name)
+            {
+                names.insert(address, name);
+            }
+        }
+        (Self { path, lines: text.lines().count() }, names)
+    }
+
+    /// Records `pairs`, which are in `names` already.
+    pub(crate) fn append(&mut self, pairs: &[(IpAddr, Host)], names: &FqdnCache) -> io::Result<()> {
+        self.lines += pairs.len();
+        if self.lines <= 2 * names.max_pairs {
+            let text = lines(pairs.iter().map(|(address, name)| (*address, name)));
+            return fs::File::options()
+                .create(true)
+                .append(true)
+                .open(&self.path)?
+                .write_all(text.as_bytes());
+        }
+        self.lines = names.order.len();
+        let all = names.order.iter().map(|(address, name)| (*address, name));
+        let draft = self.path.with_extension("new");
+        fs::write(&draft, lines(all))?;
+        fs::rename(draft, &self.path)
+    }
+
+    pub(crate) fn remove(&self) -> io::Result<()> {
+        ignore_not_found(fs::remove_file(&self.path))
+    }
+}
+
+fn lines<'a>(pairs: impl Iterator<Item = (IpAddr, &'a Host)>) -> String {
+    pairs.map(|(address, name)| format!("{address} {name}\n")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    const MAX_PAIRS: usize = 4096;
+
+    fn pair(number: usize) -> (IpAddr, Host) {
+        (Ipv4Addr::from_bits(number as u32).into(), format!("n{number}.example").parse().unwrap())
+    }
+
+    #[test]
+    fn an_address_with_a_stream_outlives_newer_ones() {
+        let mut names = FqdnCache::new(MAX_PAIRS);
+        let mut evicted = Vec::new();
+        for (address, name) in (0..MAX_PAIRS + 2).map(pair) {
+            evicted.extend(names.insert(address, name).map(|pair| pair.address));
+            names.mark_used(pair(0).0, pair(0).1);
+        }
+        assert_eq!(evicted, [pair(1).0, pair(2).0]);
+        assert_eq!(names.names_of(pair(0).0), [pair(0).1]);
+    }
+
+    #[test]
+    fn a_name_with_a_stream_outlives_newer_ones_at_its_address() {
+        let (mut names, (address, first)) = (FqdnCache::new(MAX_PAIRS), pair(0));
+        for (_, name) in (0..2 * MAX_NAMES_PER_ADDRESS).map(pair) {
+            names.insert(address, name);
+            names.mark_used(address, first.clone());
+        }
+        assert_eq!(
+            (names.names_of(address).len(), &names.names_of(address)[0]),
+            (MAX_NAMES_PER_ADDRESS, &first)
+        );
+    }
+
+    #[test]
+    fn the_journal_stays_bounded_and_restores_the_pairs() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("names");
+        let (mut journal, mut names) = Journal::open(path.clone(), MAX_PAIRS);
+        let count = 2 * MAX_PAIRS + 1;
+        for (address, name) in (0..count).map(pair) {
+            names.insert(address, name.clone());
+            journal.append(&[(address, name)], &names).unwrap();
+        }
+        let (journal, restored) = Journal::open(path, MAX_PAIRS);
+        assert_eq!(journal.lines, MAX_PAIRS);
+        assert_eq!(restored.by_address, names.by_address);
+    }
+}

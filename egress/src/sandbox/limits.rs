@@ -1,0 +1,41 @@
+//! What one sandbox has used of its quota in the daemon.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::sync::Semaphore;
+
+use crate::quota::{Quota, RateLimit, limit_or_max};
+
+const MAX_PENDING_QUERIES: usize = 256;
+const MAX_BUFFERED_BYTES: usize = 32 << 20;
+const MAX_WARNINGS_PER_SECOND: u32 = 10;
+
+pub(crate) struct Limits {
+    pub dns_queries: RateLimit,
+    /// One permit for each query that is waiting on an upstream name server.
+    pub pending_dns_queries: Arc<Semaphore>,
+    /// Counts the certificates that are issued, and not those that are cached.
+    pub certificates: RateLimit,
+    /// One permit for each HTTP/2 request in flight.
+    pub http2_streams: Arc<Semaphore>,
+    /// One permit for each byte of buffered request bodies.
+    pub buffered_bytes: Semaphore,
+    pub request_head_timeout: Option<Duration>,
+    pub(super) warnings: RateLimit,
+}
+
+impl Limits {
+    pub(super) fn new(quota: Quota) -> Self {
+        let head_seconds = quota.request_head_seconds;
+        Self {
+            dns_queries: RateLimit::new(quota.dns_per_second),
+            pending_dns_queries: Arc::new(Semaphore::new(MAX_PENDING_QUERIES)),
+            certificates: RateLimit::new(quota.certificates_per_second),
+            http2_streams: Arc::new(Semaphore::new(limit_or_max(quota.connections))),
+            buffered_bytes: Semaphore::new(MAX_BUFFERED_BYTES),
+            request_head_timeout: (head_seconds > 0)
+                .then(|| Duration::from_secs(head_seconds.into())),
+            warnings: RateLimit::new(MAX_WARNINGS_PER_SECOND),
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! One sandbox's state, as the DNS server and the proxy see it.
+//!
+//! `enforce` changes that state and the kernel's maps together, and `events` records the verdicts
+//! that the kernel took by itself.
+
+mod connections;
+mod denial;
+mod enforce;
+mod events;
+mod fqdn_cache;
+mod limits;
+mod registry;
+mod rules;
+
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use arc_swap::ArcSwap;
+use connections::Connections;
+pub(crate) use connections::{ClosingConnections, ConnectionHandle, InFlightRequest};
+pub use denial::is_beyond_policy;
+pub(crate) use denial::{MALFORMED_HELLO, ONLY_WEB, OUT_OF_SCOPE};
+pub(crate) use enforce::Kernel;
+use enforce::KernelTable;
+use fqdn_cache::{FqdnCache, Journal};
+use limits::Limits;
+use parking_lot::RwLock;
+pub(crate) use registry::{Registry, accept};
+pub use rules::{Grants, Rules};
+use sandgate_policies::{
+    Host, Inspection, Policy, Protocol, ProxiedFlow, Request, RequestHead, Transport, Verdict,
+};
+
+use crate::{
+    edge::Attachment,
+    flowlog::FlowSink,
+    quota::{Quota, limit_or_max},
+    scrub::Replacer,
+    secrets::Vault,
+    target::FlowTarget,
+    upstream::Pool,
+};
+
+pub struct Sandbox {
+    pub(crate) id: String,
+    pub(crate) attachment: Attachment,
+    pub(crate) policy: ArcSwap<Policy>,
+    pub(crate) vault: ArcSwap<Vault>,
+    pub(crate) fqdn_cache: RwLock<FqdnCache>,
+    /// Its open connections to the proxy and the DNS server.
+    pub(crate) connections: Arc<Connections>,
+    /// Its idle upstream connections.
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) limits: Limits,
+    pub(crate) sink: Arc<dyn FlowSink>,
+    table: KernelTable,
+}
+
+impl Sandbox {
+    pub fn address(&self) -> Ipv4Addr {
+        self.attachment.interface.v4
+    }
+
+    /// The policy that is in force.
+    pub fn policy(&self) -> Arc<Policy> {
+        self.policy.load_full()
+    }
+
+    /// Nothing is allowed until the first [`Self::enforce`].
+    pub(crate) fn new(
+        id: &str,
+        attachment: Attachment,
+        journal: PathBuf,
+        quota: Quota,
+        kernel: Arc<Kernel>,
+        sink: Arc<dyn FlowSink>,
+    ) -> Self {
+        let (journal, fqdn_cache) = Journal::open(journal, limit_or_max(quota.resolved_addresses));
+        Self {
+            id: id.to_owned(),
+            attachment,
+            policy: ArcSwap::from_pointee(Policy::new(Vec::new(), Arc::default())),
+            vault: ArcSwap::default(),
+            fqdn_cache: RwLock::new(fqdn_cache),
+            connections: Connections::new(quota.connections),
+            pool: Pool::new(quota.connections),
+            limits: Limits::new(quota),
+            sink,
+            table: KernelTable::new(kernel, journal),
+        }
+    }
+
+    /// Asks `policy` about a proxied flow, and supplies what it needs of the sandbox's state.
+    pub(crate) fn decide<'p>(
+        &self,
+        policy: &'p Policy,
+        target: &FlowTarget,
+        request: Option<Request>,
+    ) -> Verdict<'p> {
+        let FlowTarget { destination, protocol, inspected, .. } = *target;
+        let host = target.host.as_ref();
+        // Only a flow with no host needs the cache, so no other takes its lock.
+        let cache = host.is_none().then(|| self.fqdn_cache.read());
+        let resolved_names =
+            cache.as_ref().map_or(&[][..], |cache| cache.names_of(destination.ip()));
+        let inspection = if inspected {
+            Inspection::Inspected
+        } else {
+            Inspection::Passthrough { has_secret: self.has_tls_secret(host, destination) }
+        };
+        policy.decide_proxied(&ProxiedFlow {
+            host,
+            resolved_names,
+            destination,
+            protocol,
+            inspection,
+            request,
+        })
+    }
+
+    /// The strictest verdict on any method and path that `head` names, and the pair that gets it.
+    pub(crate) fn decide_request<'h, 'p>(
+        &self,
+        policy: &'p Policy,
+        target: &FlowTarget,
+        head: &'h RequestHead,
+    ) -> (Request<'h>, Verdict<'p>) {
+        head.decide(|reading| self.decide(policy, target, Some(reading)))
+    }
+
+    /// Whether a secret is bound to some TLS requests to `host`.
+    pub(crate) fn has_tls_secret(&self, host: Option<&Host>, destination: SocketAddr) -> bool {
+        self.vault.load().binds(host, Protocol::Tls, destination.port())
+    }
+
+    /// The resolved name by which a connection with no SNI or Host is decided, if there is one.
+    pub(crate) fn resolved_name(&self, destination: SocketAddr) -> Option<Host> {
+        let policy = self.policy.load();
+        let cache = self.fqdn_cache.read();
+        let address = destination.ip();
+        let (_, name) = policy.decide_unnamed(
+            cache.names_of(address),
+            address,
+            destination.port(),
+            Transport::Tcp,
+        );
+        name.cloned()
+    }
+
+    /// The replacer that masks the sandbox's secrets.
+    pub(crate) fn masks(&self) -> Arc<Replacer> {
+        self.vault.load().masks()
+    }
+
+    /// Logs why an allowed flow failed. It is rate-limited, since a sandbox can cause such failures.
+    pub(crate) fn warn(&self, message: std::fmt::Arguments) {
+        if self.limits.warnings.admit() {
+            tracing::warn!(sandbox = self.id, "{message}");
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Masks text that arrives in chunks.
+//!
+//! The sandbox sees where the output is cut, and can often choose what an origin sends. If only the
+//! start of a secret were held back, it could guess a secret one byte at a time. So the cut depends
+//! on the text, on a rounded length and on the secrets' alphabet, and never on their bytes.
+
+use std::mem;
+
+use bytes::Bytes;
+
+use super::Replacer;
+
+const MIN_WINDOW: usize = 128;
+
+/// How much of a chunk's end could belong to a secret.
+#[derive(Clone, Copy)]
+pub(super) struct HoldbackLimit {
+    window: usize,
+    /// The narrowest that has every byte of every pattern. Any other byte ends a match.
+    alphabet: Alphabet,
+}
+
+/// Each has all of the one before it.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Alphabet {
+    #[default]
+    Token,
+    Printable,
+    Line,
+    Any,
+}
+
+/// The end of the text so far, as it came and as it will be shown.
+#[derive(Default)]
+pub(super) struct Holdback {
+    raw: Vec<u8>,
+    shown: Vec<u8>,
+}
+
+impl HoldbackLimit {
+    pub(super) fn of(patterns: &[&[u8]]) -> Self {
+        let longest = patterns.iter().map(|pattern| pattern.len()).max().unwrap_or_default();
+        let bytes = patterns.iter().copied().flatten();
+        let alphabet = bytes.map(Alphabet::of).max().unwrap_or_default();
+        Self { window: longest.next_power_of_two().max(MIN_WINDOW), alphabet }
+    }
+
+    fn held(self, text: &[u8]) -> usize {
+        let could_match = |byte: &&u8| Alphabet::of(byte) <= self.alphabet;
+        text.iter().rev().take(self.window).take_while(could_match).count()
+    }
+}
+
+impl Holdback {
+    /// The tail is searched again with each chunk, so `masks` may change between them.
+    pub(super) fn feed(&mut self, masks: &Replacer, chunk: Bytes, last: bool) -> Bytes {
+        let earlier = mem::take(self);
+        let text =
+            if earlier.raw.is_empty() { chunk } else { [&earlier.raw[..], &chunk].concat().into() };
+        let mut masked = masks.replace(&text);
+        // A match may have begun before the tail.
+        if earlier.shown != earlier.raw {
+            let masked = masked.get_or_insert_with(|| text.to_vec()).iter_mut();
+            masked
+                .zip(earlier.shown)
+                .filter(|(_, shown)| *shown == b'*')
+                .for_each(|(byte, _)| *byte = b'*');
+        }
+        let settled = text.len() - if last { 0 } else { masks.holdback_limit.held(&text) };
+        self.raw = text[settled..].to_vec();
+        let mut shown = masked.map_or(text, Bytes::from);
+        self.shown = shown.split_off(settled).to_vec();
+        shown
+    }
+}
+
+impl Alphabet {
+    fn of(byte: &u8) -> Self {
+        match byte {
+            _ if byte.is_ascii_alphanumeric() || b"-._~+/=%\\:".contains(byte) => Self::Token,
+            b'\r' | b'\n' => Self::Any,
+            _ if *byte == b'\t' || !byte.is_ascii_control() => Self::Printable,
+            _ => Self::Line,
+        }
+    }
+}

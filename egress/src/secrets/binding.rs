@@ -1,0 +1,139 @@
+//! A binding: which secrets go into which requests, and where in them.
+
+use std::sync::Arc;
+
+use http::{HeaderName, header::AUTHORIZATION};
+use hyper::body::Body as _;
+use sandgate_policies::{Auth, AwsSigV4, Place, Rank, Request, Scope, SecretRule};
+
+use super::{Credential, credential::Provider, sigv4};
+use crate::{
+    body::{self, Body},
+    target::FlowTarget,
+};
+
+/// What to add to which requests.
+pub struct Binding {
+    name: String,
+    pub(super) scope: Scope,
+    pub(crate) headers: Vec<HeaderRule>,
+    pub(crate) substitutions: Vec<Substitution>,
+    pub(crate) signer: Option<(AwsSigV4, Arc<Credential>)>,
+    /// It applies beside the best match, and does not compete to be it.
+    pub(super) additive: bool,
+    /// Otherwise it was put in the sandbox's vault through the API.
+    pub(crate) is_from_file: bool,
+    /// A variable for the sandbox, and the stand-in that it holds.
+    variable: Option<(String, String)>,
+}
+
+pub struct HeaderRule {
+    pub name: HeaderName,
+    pub form: Form,
+    pub credential: Arc<Credential>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Form {
+    Verbatim,
+    Bearer,
+    Basic,
+}
+
+pub struct Substitution {
+    pub placeholder: String,
+    pub places: Vec<Place>,
+    pub credential: Arc<Credential>,
+}
+
+impl Binding {
+    pub fn new(
+        name: &str,
+        scope: Scope,
+        headers: Vec<HeaderRule>,
+        substitutions: Vec<Substitution>,
+    ) -> Self {
+        Self {
+            name: name.to_owned(),
+            scope,
+            headers,
+            substitutions,
+            signer: None,
+            additive: false,
+            is_from_file: false,
+            variable: None,
+        }
+    }
+
+    /// Share the result among all sandboxes of the file, so that its source is asked once for all.
+    pub fn from_file(rule: &SecretRule) -> Arc<Self> {
+        let (name, source) = (&rule.name, rule.source.clone());
+        let provider = match &rule.auth {
+            Auth::Oauth2(client) => {
+                Provider::OAuth2(client.clone(), Credential::new(name, Provider::Text(source)))
+            }
+            Auth::AwsSigv4(AwsSigV4 { access_key_id: None, .. }) => Provider::AwsSession(source),
+            _ => Provider::Text(source),
+        };
+        let credential = Credential::new(name, provider);
+        let mut binding = Self::new(name, rule.scope.clone(), Vec::new(), Vec::new());
+        let header = |name, form| HeaderRule { name, form, credential: credential.clone() };
+        match &rule.auth {
+            Auth::Bearer | Auth::Oauth2(_) => {
+                binding.headers.push(header(AUTHORIZATION, Form::Bearer))
+            }
+            Auth::Basic => binding.headers.push(header(AUTHORIZATION, Form::Basic)),
+            // The name was checked when the file was read.
+            Auth::Header(name) => {
+                binding.headers.extend(name.parse().map(|name| header(name, Form::Verbatim)))
+            }
+            Auth::AwsSigv4(signer) => binding.signer = Some((signer.clone(), credential.clone())),
+            Auth::Placeholder => {}
+        }
+        if let Some((variable, places)) = &rule.placeholder {
+            let safe_name = name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-");
+            let placeholder = format!("sandgate-{safe_name}-placeholder");
+            binding.variable = Some((variable.clone(), placeholder.clone()));
+            binding.substitutions.push(Substitution {
+                placeholder,
+                places: places.clone(),
+                credential,
+            });
+        }
+        binding.additive = rule.is_additive();
+        binding.is_from_file = true;
+        Arc::new(binding)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// How much of `request`'s body must be read before it can be sent, if it has to be read whole.
+    pub(crate) fn whole_body_limit(&self, request: &http::Request<Body>) -> Option<usize> {
+        let signed = self.signer.as_ref().and_then(|_| sigv4::hashed_body_limit(request));
+        let swaps_body = self.substitutions.iter().any(|swap| swap.places.contains(&Place::Body));
+        signed
+            .or_else(|| body::buffered_length(request).filter(|_| swaps_body))
+            .filter(|_| !request.body().is_end_stream())
+    }
+
+    pub(crate) fn variable(&self) -> Option<(String, String)> {
+        self.variable.clone()
+    }
+
+    pub(crate) fn uses(&self, credential: &Arc<Credential>) -> bool {
+        self.credentials().any(|own| own.is_version_of(credential))
+    }
+
+    pub(super) fn rank(&self, target: &FlowTarget, line: Request) -> Option<Rank> {
+        self.scope.rank(target.host.as_ref()?, target.protocol, target.destination.port(), line)
+    }
+
+    pub(crate) fn credentials(&self) -> impl Iterator<Item = &Arc<Credential>> {
+        let in_headers = self.headers.iter().map(|rule| &rule.credential);
+        in_headers
+            .chain(self.substitutions.iter().map(|swap| &swap.credential))
+            .chain(self.signer.iter().map(|(_, key)| key))
+    }
+}

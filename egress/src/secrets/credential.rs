@@ -1,0 +1,270 @@
+//! A secret that may change: its source, its current value, and the renewal of that value.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, Instant, SystemTime},
+};
+
+use arc_swap::ArcSwapOption;
+use futures_util::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
+use sandgate_policies::{OAuth2, SecretSource};
+use tokio::task::JoinError;
+
+use super::{
+    oauth::{self, TokenError},
+    sigv4::{self, InvalidSession, Session},
+    source::{self, FileVersion, SourceError},
+};
+use crate::{secret::Secret, upstream::Connector};
+
+/// A sandbox can ask as often as it likes, but a source that fails is left alone this long.
+const RETRY_DELAY: Duration = Duration::from_secs(1);
+const MAX_HISTORY: usize = 8;
+
+pub struct Credential {
+    name: String,
+    provider: Provider,
+    current: ArcSwapOption<Value>,
+    /// Newest first. An origin may still echo an older one.
+    history: Mutex<VecDeque<Secret>>,
+    /// Rises with each new value, which is how scrubbers know to catch up.
+    version: AtomicU64,
+    /// Held while the source is asked, so that it is asked once for all who wait.
+    last_failure: tokio::sync::Mutex<Option<(Instant, Arc<ValueError>)>>,
+}
+
+pub(super) enum Provider {
+    Fixed(Secret),
+    Text(SecretSource),
+    /// The source gives the JSON of an AWS session.
+    AwsSession(SecretSource),
+    /// The inner credential is the client secret.
+    OAuth2(OAuth2, Arc<Credential>),
+}
+
+pub(crate) struct Value {
+    pub secret: Secret,
+    pub(super) session: Option<Session>,
+    /// When to start renewing it, and when to stop sending it.
+    validity: Option<(SystemTime, SystemTime)>,
+    file_version: Option<FileVersion>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("secret {name:?} is not available: {cause}")]
+pub(crate) struct Unavailable {
+    name: String,
+    cause: Arc<ValueError>,
+}
+
+/// Why a credential has no value.
+#[derive(Debug, thiserror::Error)]
+enum ValueError {
+    #[error(transparent)]
+    Source(#[from] SourceError),
+    #[error(transparent)]
+    Token(#[from] TokenError),
+    #[error(transparent)]
+    Session(#[from] InvalidSession),
+    #[error(transparent)]
+    Task(#[from] JoinError),
+    #[error(transparent)]
+    ClientSecret(Arc<ValueError>),
+    #[error("it has no source")]
+    NoSource,
+    #[error("its value has a line break or a control character")]
+    NotOneLine,
+    #[error("its value has expired")]
+    Expired,
+}
+
+impl Credential {
+    pub fn fixed(name: &str, secret: Secret) -> Arc<Self> {
+        Self::new(name, Provider::Fixed(secret))
+    }
+
+    pub(super) fn new(name: &str, provider: Provider) -> Arc<Self> {
+        let (current, history, version, last_failure) = Default::default();
+        let credential =
+            Self { name: name.to_owned(), provider, current, history, version, last_failure };
+        // What can be known now is scrubbed from the first reply on. A failure shows at first use.
+        let _ = credential.read_sync();
+        Arc::new(credential)
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether the two are one credential, perhaps before and after a rotation. The vault API and
+    /// the policy files each have their own names.
+    pub(crate) fn is_version_of(&self, other: &Self) -> bool {
+        let is_from_api = |credential: &Self| matches!(credential.provider, Provider::Fixed(_));
+        self.name == other.name && is_from_api(self) == is_from_api(other)
+    }
+
+    pub(super) fn version(&self) -> u64 {
+        self.version.load(Ordering::Acquire)
+    }
+
+    pub(super) fn known_values(&self) -> Vec<Secret> {
+        self.history.lock().iter().cloned().collect()
+    }
+
+    /// A value that has not lapsed.
+    pub(crate) async fn value(
+        self: &Arc<Self>,
+        connector: &Arc<Connector>,
+    ) -> Result<Arc<Value>, Unavailable> {
+        if let Some(value) = self.current.load_full().filter(|value| self.is_valid(value)) {
+            if value.needs_renewal()
+                && self.last_failure.try_lock().is_ok_and(|failure| recent(&failure).is_none())
+            {
+                tokio::spawn(self.clone().renew(connector.clone()));
+            }
+            return Ok(value);
+        }
+        let renewed = match self.read_sync() {
+            Some(read) => read.map_err(Arc::new),
+            // In a task of its own, so that a client that hangs up cannot cut it short.
+            None => tokio::spawn(self.clone().renew(connector.clone()))
+                .await
+                .unwrap_or_else(|error| Err(Arc::new(error.into()))),
+        };
+        renewed.map_err(|cause| Unavailable { name: self.name.clone(), cause })
+    }
+
+    fn is_valid(&self, value: &Value) -> bool {
+        let unchanged = match self.provider.source() {
+            Some(SecretSource::File(path)) => {
+                value.file_version.is_some() && value.file_version == source::file_version(path)
+            }
+            _ => true,
+        };
+        unchanged && value.validity.is_none_or(|(_, expires)| SystemTime::now() < expires)
+    }
+
+    /// `None` for a source that has to be waited for.
+    fn read_sync(&self) -> Option<Result<Arc<Value>, ValueError>> {
+        let read = match (&self.provider, self.provider.source()) {
+            (Provider::Fixed(secret), _) => Ok((secret.clone(), None)),
+            (_, Some(SecretSource::Env(variable))) => {
+                source::env(variable).map(|secret| (secret, None))
+            }
+            (_, Some(SecretSource::File(path))) => source::file(path),
+            _ => return None,
+        };
+        Some(
+            read.map_err(ValueError::from)
+                .and_then(|(text, file_version)| self.accept(text, None, file_version)),
+        )
+    }
+
+    fn renew(
+        self: Arc<Self>,
+        connector: Arc<Connector>,
+    ) -> BoxFuture<'static, Result<Arc<Value>, Arc<ValueError>>> {
+        async move {
+            let mut last_failure = self.last_failure.lock().await;
+            if let Some(value) = self
+                .current
+                .load_full()
+                .filter(|value| self.is_valid(value) && !value.needs_renewal())
+            {
+                return Ok(value);
+            }
+            if let Some(cause) = recent(&last_failure) {
+                return Err(cause.clone());
+            }
+            let renewed = self.fetch(&connector).await.map_err(Arc::new);
+            *last_failure = renewed.as_ref().err().map(|cause| (Instant::now(), cause.clone()));
+            renewed
+                .inspect_err(|cause| tracing::warn!("cannot renew secret {:?}: {cause}", self.name))
+        }
+        .boxed()
+    }
+
+    async fn fetch(&self, connector: &Arc<Connector>) -> Result<Arc<Value>, ValueError> {
+        let (text, lifetime) = match (&self.provider, self.provider.source()) {
+            (Provider::OAuth2(client, secret), _) => {
+                let secret = secret
+                    .value(connector)
+                    .await
+                    .map_err(|unavailable| ValueError::ClientSecret(unavailable.cause))?;
+                oauth::request_token(client, &secret.secret, connector).await?
+            }
+            (_, Some(SecretSource::Command { argv, dir, lifetime })) => {
+                (source::command(argv, dir).await?, *lifetime)
+            }
+            _ => return self.read_sync().unwrap_or(Err(ValueError::NoSource)),
+        };
+        self.accept(text, Some(lifetime), None)
+    }
+
+    fn accept(
+        &self,
+        text: Secret,
+        lifetime: Option<Duration>,
+        file_version: Option<FileVersion>,
+    ) -> Result<Arc<Value>, ValueError> {
+        let (secret, session) = match self.provider {
+            Provider::AwsSession(_) => {
+                sigv4::read_session(&text).map(|(secret, session)| (secret, Some(session)))?
+            }
+            _ => (text, None),
+        };
+        if !secret.is_one_line() {
+            return Err(ValueError::NotOneLine);
+        }
+        let now = SystemTime::now();
+        let expires = [
+            lifetime.map(|lifetime| now + lifetime),
+            session.as_ref().and_then(|session| session.expires),
+        ];
+        let validity = expires.into_iter().flatten().min().map(|expires| {
+            let left = expires.duration_since(now).map_err(|_| ValueError::Expired)?;
+            Ok::<_, ValueError>((now + left.mul_f32(0.75), expires))
+        });
+        let value =
+            Arc::new(Value { secret, session, validity: validity.transpose()?, file_version });
+
+        // Remembered before it can be sent, so that no echo of it goes unmasked.
+        let mut history = self.history.lock();
+        for secret in [&value.secret]
+            .into_iter()
+            .chain(value.session.iter().flat_map(|session| &session.token))
+        {
+            if !history.contains(secret) {
+                history.push_front(secret.clone());
+                history.truncate(MAX_HISTORY);
+                self.version.fetch_add(1, Ordering::Release);
+            }
+        }
+        self.current.store(Some(value.clone()));
+        Ok(value)
+    }
+}
+
+impl Provider {
+    fn source(&self) -> Option<&SecretSource> {
+        match self {
+            Self::Text(source) | Self::AwsSession(source) => Some(source),
+            Self::Fixed(_) | Self::OAuth2(..) => None,
+        }
+    }
+}
+
+impl Value {
+    fn needs_renewal(&self) -> bool {
+        self.validity.is_some_and(|(due, _)| SystemTime::now() >= due)
+    }
+}
+
+fn recent(failure: &Option<(Instant, Arc<ValueError>)>) -> Option<&Arc<ValueError>> {
+    failure.as_ref().filter(|(when, _)| when.elapsed() < RETRY_DELAY).map(|(_, cause)| cause)
+}

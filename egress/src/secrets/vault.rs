@@ -1,0 +1,142 @@
+//! A sandbox's secrets, and the requests that each is bound to.
+
+use std::{collections::HashSet, sync::Arc};
+
+use arc_swap::ArcSwapOption;
+use sandgate_policies::{Host, HostPattern, PortSet, Protocol, Request, RequestHead};
+
+use super::{Binding, Credential};
+use crate::{error::Unenforceable, scrub::Replacer, secret::Secret, target::FlowTarget};
+
+const MAX_RETIRED_BYTES: usize = 16 << 10;
+const MAX_RETIRED_HOSTS: usize = 256;
+
+#[derive(Default)]
+pub(crate) struct Vault {
+    bindings: Vec<Arc<Binding>>,
+    /// Values that were rotated or deleted, newest first. An origin may still echo them.
+    retired: Vec<Secret>,
+    /// The hosts that they may have gone to, and that have no binding now. Newest first.
+    retired_hosts: Vec<HostPattern>,
+    masks: ArcSwapOption<(u64, Arc<Replacer>)>,
+}
+
+impl Vault {
+    pub(crate) fn new(bindings: Vec<Arc<Binding>>) -> Result<Self, Unenforceable> {
+        let competing: Vec<_> = bindings.iter().filter(|binding| !binding.additive).collect();
+        for (at, one) in competing.iter().enumerate() {
+            if let Some(other) =
+                competing[..at].iter().find(|other| other.scope.ties_with(&one.scope))
+            {
+                return Err(Unenforceable::Tie(other.name().to_owned(), one.name().to_owned()));
+            }
+        }
+        Ok(Self { bindings, ..Self::default() })
+    }
+
+    /// This vault, as the one that follows `previous`.
+    pub(crate) fn replacing(self, previous: &Self) -> Self {
+        let (current, mut retired, mut bytes) = (self.secrets(), Vec::new(), 0);
+        for secret in previous.secrets() {
+            if bytes < MAX_RETIRED_BYTES && !current.contains(&secret) && !retired.contains(&secret)
+            {
+                bytes += secret.expose().len();
+                retired.push(secret);
+            }
+        }
+        let mut seen: HashSet<_> = self.hosts().collect();
+        let hosts = previous.hosts().chain(&previous.retired_hosts);
+        let retired_hosts =
+            hosts.filter(|host| seen.insert(host)).take(MAX_RETIRED_HOSTS).cloned().collect();
+        drop(seen);
+        Self { retired, retired_hosts, ..self }
+    }
+
+    /// The ports that must come through the proxy for a secret to be added.
+    pub(crate) fn ports(&self) -> PortSet {
+        self.bindings.iter().flat_map(|binding| binding.scope.ports().ranges().to_vec()).collect()
+    }
+
+    pub(crate) fn binds(&self, host: Option<&Host>, protocol: Protocol, port: u16) -> bool {
+        host.is_some_and(|host| {
+            self.bindings.iter().any(|binding| binding.scope.covers(host, protocol, port))
+        })
+    }
+
+    /// Whether `host` may have been sent a secret, on whatever port or path.
+    pub(crate) fn may_hold_secret(&self, host: Option<&Host>) -> bool {
+        let mut patterns = self.hosts().chain(&self.retired_hosts);
+        host.is_some_and(|host| patterns.any(|pattern| pattern.matches(host)))
+    }
+
+    /// Whether a request that was given `credential` may go on. It need not be the best match still.
+    pub(crate) fn binds_credential(
+        &self,
+        credential: &Arc<Credential>,
+        target: &FlowTarget,
+        head: &RequestHead,
+    ) -> bool {
+        self.in_scope(target, head).any(|binding| binding.uses(credential))
+    }
+
+    /// The bindings for a request, with the best match last. Each is one that the request would get
+    /// under every method and path that it names.
+    pub(crate) fn select(&self, target: &FlowTarget, head: &RequestHead) -> Vec<&Binding> {
+        let mut chosen = self.select_for(target, head.line());
+        for reading in head.readings().skip(1) {
+            let others = self.select_for(target, reading);
+            chosen.retain(|binding| others.iter().any(|other| std::ptr::eq(*binding, *other)));
+        }
+        chosen
+    }
+
+    pub(crate) fn in_scope(
+        &self,
+        target: &FlowTarget,
+        head: &RequestHead,
+    ) -> impl Iterator<Item = &Binding> {
+        let bindings = self.bindings.iter().map(Arc::as_ref);
+        bindings.filter(|binding| head.readings().all(|line| binding.rank(target, line).is_some()))
+    }
+
+    fn select_for(&self, target: &FlowTarget, line: Request) -> Vec<&Binding> {
+        let ranked = (self.bindings.iter())
+            .filter_map(|binding| Some((binding.rank(target, line)?, &**binding)));
+        let (mut chosen, mut best) = (Vec::new(), None);
+        for (rank, binding) in ranked {
+            if binding.additive {
+                chosen.push(binding);
+            } else if best.is_none_or(|(best, _)| rank > best) {
+                best = Some((rank, binding));
+            }
+        }
+        chosen.extend(best.map(|(_, binding)| binding));
+        chosen
+    }
+
+    /// Masks every secret that the sandbox's requests may have carried.
+    pub(crate) fn masks(&self) -> Arc<Replacer> {
+        let generation: u64 = self.credentials().map(|credential| credential.version()).sum();
+        if let Some((_, masks)) =
+            self.masks.load().as_deref().filter(|(built, _)| *built == generation)
+        {
+            return masks.clone();
+        }
+        let masks = Arc::new(Replacer::masking(self.secrets().iter().map(Secret::expose)));
+        self.masks.store(Some(Arc::new((generation, masks.clone()))));
+        masks
+    }
+
+    fn credentials(&self) -> impl Iterator<Item = &Arc<Credential>> {
+        self.bindings.iter().flat_map(|binding| binding.credentials())
+    }
+
+    fn hosts(&self) -> impl Iterator<Item = &HostPattern> {
+        self.bindings.iter().flat_map(|binding| binding.scope.hosts())
+    }
+
+    fn secrets(&self) -> Vec<Secret> {
+        let known = self.credentials().flat_map(|credential| credential.known_values());
+        known.chain(self.retired.iter().cloned()).collect()
+    }
+}

@@ -1,0 +1,228 @@
+//! Starts the resolver and the lanes, and attaches sandboxes to them.
+
+mod addresses;
+mod startup;
+
+use std::{
+    collections::HashMap,
+    io,
+    net::{IpAddr, Ipv4Addr},
+    num::NonZeroU32,
+    os::fd::OwnedFd,
+    sync::Arc,
+};
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use sandgate_ebpf::{Links, LostEvents, Table};
+use sandgate_policies::{Host, Node, Policy};
+use socket2::SockRef;
+use tokio::net::{TcpSocket, TcpStream};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::{debug, instrument};
+
+use crate::{
+    blocking::run_blocking,
+    dns::{self, Lookup},
+    edge::{self, AddressWatch, Attachment, Edge},
+    error::{Context, Error, Unenforceable},
+    flowlog::FlowSink,
+    sandbox::{ClosingConnections, Grants, Kernel, Registry, Rules, Sandbox},
+    secrets::CertificateAuthority,
+    settings::Settings,
+    upstream::Connector,
+};
+
+const NAMES_DIR: &str = "names";
+const UNENFORCEABLE: &str = "the policy cannot be enforced";
+
+/// The sandboxes that were taken over from an earlier process, by id.
+pub type Adopted = HashMap<String, Arc<Sandbox>>;
+
+pub struct Egress {
+    settings: Settings,
+    edge: Edge,
+    kernel: Arc<Kernel>,
+    links: Mutex<Links>,
+
+    lost_events: LostEvents,
+    node: ArcSwap<Node>,
+    connector: Arc<Connector>,
+    registry: Arc<Registry>,
+    sink: Arc<dyn FlowSink>,
+    stop: CancellationToken,
+    tasks: TaskTracker,
+}
+
+impl Egress {
+    /// `survivors` are the sandboxes that an earlier process left running, with their policies.
+    /// Those whose link still exists are taken over and returned. Any other link is removed.
+    pub async fn start(
+        settings: Settings,
+        authority: Arc<CertificateAuthority>,
+        survivors: HashMap<String, Grants>,
+        sink: Arc<dyn FlowSink>,
+    ) -> Result<(Arc<Self>, Adopted), Error> {
+        // Opened before the addresses are read, so that no change falls between the two.
+        let watch = AddressWatch::open().context("watch the node's addresses")?;
+        run_blocking(move || {
+            let (dir, fresh) =
+                (settings.dir.clone(), survivors.is_empty() && !settings.wiring.is_cni());
+            let started = Self::assemble(settings, authority, survivors, sink, watch);
+            if started.is_err() && fresh {
+                let _ = edge::dismantle(&dir);
+            }
+            started
+        })
+        .await
+    }
+
+    /// The sandboxes' name server, and the address that [`Self::dial`] connects from.
+    pub fn edge_address(&self) -> Ipv4Addr {
+        self.edge.edge_address()
+    }
+
+    /// Which addresses are closed on this node at present.
+    pub fn node(&self) -> Arc<Node> {
+        self.node.load_full()
+    }
+
+    /// How many of the kernel's verdicts went unrecorded.
+    pub fn lost_events(&self) -> LostEvents {
+        self.lost_events.clone()
+    }
+
+    pub async fn compile(self: &Arc<Self>, grants: Grants) -> Result<Rules, Unenforceable> {
+        let egress = self.clone();
+        run_blocking(move || egress.compile_now(grants)).await
+    }
+
+    /// Connects the network namespace `namespace`, under `rules` from its first packet on.
+    #[instrument(level = "debug", skip_all, fields(sandbox = id))]
+    pub async fn attach(
+        self: &Arc<Self>,
+        id: &str,
+        namespace: OwnedFd,
+        rules: Rules,
+    ) -> Result<Arc<Sandbox>, Error> {
+        let (egress, id) = (self.clone(), id.to_owned());
+        run_blocking(move || {
+            let attachment = egress.edge.attach(&id, namespace, &egress.links)?;
+            debug!(ifindex = attachment.interface.ifindex, address = %attachment.interface.v4, "created the veth");
+let sandbox = egress.register(&id, attachment);
+            match egress.enforce(&sandbox, rules) {
+                Ok(_) => Ok(sandbox),
+                Err(error) => egress.unregister(&sandbox).and(Err(error)),
+            }
+        })
+        .await
+    }
+
+    /// Replaces the sandbox's rules, and resets the connections that they no longer allow.
+    #[instrument(level = "debug", skip_all, fields(sandbox = sandbox.id))]
+    pub async fn apply(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        rules: Rules,
+    ) -> Result<(), Error> {
+        let (egress, changed) = (self.clone(), sandbox.clone());
+        run_blocking(move || egress.enforce(&changed, rules)).await?.wait().await;
+        sandbox.pool.clear();
+        debug!("closed the revoked connections");
+        Ok(())
+    }
+
+    /// Removes the sandbox's link, map entries and connections. It may be called again if it fails.
+    #[instrument(level = "debug", skip_all, fields(sandbox = sandbox.id))]
+    pub async fn detach(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<(), Error> {
+        let (egress, sandbox) = (self.clone(), sandbox.clone());
+        run_blocking(move || egress.unregister(&sandbox)).await?.wait().await;
+        debug!("removed the veth and closed all connections");
+        Ok(())
+    }
+
+    /// Where the web lanes would take `sandbox` for `host`. No policy applies. Empty if not known.
+    pub async fn addresses_of(
+        &self,
+        sandbox: &Sandbox,
+        host: &Host,
+        lookup: Lookup,
+    ) -> Vec<IpAddr> {
+        dns::addresses_of(sandbox, &self.connector.resolver, host, lookup).await
+    }
+
+    /// Connects to a port of the sandbox. This is the only way in.
+    pub async fn dial(&self, sandbox: &Sandbox, port: u16) -> io::Result<TcpStream> {
+        let socket = self.edge.enter(TcpSocket::new_v4)?;
+        // Tied to the link, so that it cannot reach the next owner of the address.
+        SockRef::from(&socket)
+            .bind_device_by_index_v4(NonZeroU32::new(sandbox.attachment.interface.ifindex))?;
+        socket.set_nodelay(true)?;
+        socket.connect((sandbox.address(), port).into()).await
+    }
+
+    /// Stops serving, after recording the kernel's last verdicts. Sandboxes that remain stay
+    /// filtered by the pinned programs. If none remains, the whole network is removed.
+    pub async fn stop(&self) -> Result<(), Error> {
+        self.stop.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+        // A pod can outlive its sandbox, and only its pins keep it closed.
+        let has_pods = || self.edge.sweep().map_or(true, |veths| !veths.is_empty());
+        if !self.registry.load().is_empty() || self.settings.wiring.is_cni() && has_pods() {
+            return Ok(());
+        }
+        let dir = self.settings.dir.clone();
+        run_blocking(move || edge::dismantle(&dir)).await
+    }
+
+    fn compile_now(&self, grants: Grants) -> Result<Rules, Unenforceable> {
+        Rules::compile(grants, self.node.load_full(), self.settings.upstream_proxy.is_some())
+    }
+
+    fn enforce(&self, sandbox: &Sandbox, rules: Rules) -> Result<ClosingConnections, Error> {
+        sandbox.enforce(Some(rules.vault), |_| {
+            let is_current = Arc::ptr_eq(&rules.node, &self.node.load());
+            if is_current {
+                Ok((rules.policy, rules.table))
+            } else {
+                self.on_this_node(&rules.policy)
+            }
+        })
+    }
+
+    fn on_this_node(&self, policy: &Policy) -> Result<(Policy, Table), Error> {
+        let policy = policy.on(self.node.load_full());
+        let table = Table::compile(&policy).map_err(Unenforceable::from)?;
+        Ok((policy, table))
+    }
+
+    fn register(&self, id: &str, attachment: Attachment) -> Arc<Sandbox> {
+        let journal = self.settings.dir.join(NAMES_DIR).join(id);
+        let sandbox = Arc::new(Sandbox::new(
+            id,
+            attachment,
+            journal,
+            self.settings.quota,
+            self.kernel.clone(),
+            self.sink.clone(),
+        ));
+        self.registry.rcu(|all| {
+            let mut all = (**all).clone();
+            all.insert(attachment.interface.ifindex, sandbox.clone());
+            all
+        });
+        sandbox
+    }
+
+    fn unregister(&self, sandbox: &Sandbox) -> Result<ClosingConnections, Error> {
+        let closing = sandbox.retire();
+        self.edge.detach(sandbox.attachment, &self.links)?;
+        self.registry.rcu(|all| {
+            let mut all = (**all).clone();
+            all.remove(&sandbox.attachment.interface.ifindex);
+            all
+        });
+        Ok(closing)
+    }
+}

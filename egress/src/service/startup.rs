@@ -1,0 +1,172 @@
+//! Builds the edge, adopts the sandboxes of an earlier process, and starts the background tasks.
+
+use std::{
+    collections::HashMap,
+    fs, io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use sandgate_ebpf::{Events, PROXY_PORT};
+use tokio::runtime::Handle;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::{
+    Adopted, Egress, NAMES_DIR, UNENFORCEABLE,
+    addresses::{Addresses, describe_node},
+};
+use crate::{
+    blocking::run_blocking,
+    dns,
+    edge::{AddressWatch, Attachment, Edge, NodeWatch},
+    error::{Context, Error},
+    flowlog::FlowSink,
+    proxy,
+    sandbox::{Grants, Kernel},
+    secrets::CertificateAuthority,
+    settings::Settings,
+    socket,
+};
+
+/// A pod's veth outlives its sandbox, and its pins must then be found and removed.
+const SWEEP_PERIOD: Duration = Duration::from_secs(30);
+
+impl Egress {
+    pub(super) fn assemble(
+        settings: Settings,
+        authority: Arc<CertificateAuthority>,
+        mut survivors: HashMap<String, Grants>,
+        sink: Arc<dyn FlowSink>,
+        watch: AddressWatch,
+    ) -> Result<(Arc<Self>, Adopted), Error> {
+        // Opened before the node is set up, so that no change falls between the two.
+        let node_watch = (!settings.wiring.is_cni()).then(NodeWatch::open).transpose();
+        let node_watch = node_watch.context("watch the node's links and firewall")?;
+        let edge = Edge::open(&settings.edge(), !survivors.is_empty())?;
+
+        let addresses = Addresses::read(&settings.wiring)?;
+        let (datapath, links, events) =
+            sandgate_ebpf::load(edge.uplink_ifindex, settings.quota.into(), Some(&edge.pins()))?;
+        let links = Mutex::new(links);
+        let attachments = edge.reclaim(|id| survivors.contains_key(id), &links)?;
+        prune_journals(&settings, &attachments).context("write to the state directory")?;
+        let resets = edge.resets().context("open a raw socket (this needs CAP_NET_RAW)")?;
+        let egress = Arc::new(Self {
+            node: ArcSwap::new(describe_node(&settings, &edge, &addresses)),
+            connector: Arc::new(settings.connector().context("set up the resolver")?),
+            settings,
+            edge,
+            kernel: Arc::new(Kernel { datapath: Mutex::new(datapath), resets }),
+            links,
+
+            lost_events: events.lost(),
+            registry: Arc::default(),
+            sink,
+            stop: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        });
+
+        // Each link moves to the new program only once the new maps hold its policy.
+        let mut adopted = HashMap::new();
+        for (id, attachment) in attachments {
+            // Its files may have changed. It is then closed, and the others are not held up.
+            let rules =
+                egress.compile_now(survivors.remove(&id).unwrap_or_default()).or_else(|error| {
+                    tracing::warn!(sandbox = id, "denying everything: {error}");
+                    egress.compile_now(Grants::closed(UNENFORCEABLE))
+                })?;
+            let sandbox = egress.register(&id, attachment);
+            let _none_open = egress.enforce(&sandbox, rules)?;
+            egress.edge.filter(Some(attachment), &egress.links)?;
+            adopted.insert(id, sandbox);
+        }
+        egress.edge.filter(None, &egress.links)?;
+        egress.kernel.datapath.lock().prune();
+        egress.listen(&authority).context("listen in the edge namespace")?;
+        egress.follow_events(events);
+        egress.spawn(egress.clone().follow_addresses(watch, addresses));
+        if let Some((uplink, watch)) = egress.edge.uplink.clone().zip(node_watch) {
+            egress.spawn(uplink.follow(watch));
+        }
+        if egress.settings.wiring.is_cni() {
+            egress.spawn(egress.clone().sweep());
+        }
+        Ok((egress, adopted))
+    }
+
+    async fn sweep(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(SWEEP_PERIOD).await;
+            let egress = self.clone();
+            if let Err(error) = run_blocking(move || egress.edge.sweep()).await {
+                tracing::warn!("cannot remove the pins of pods that have gone: {error}");
+            }
+        }
+    }
+
+    fn listen(&self, authority: &Arc<CertificateAuthority>) -> io::Result<()> {
+        let connector = &self.connector;
+        let mut workers = self.settings.workers.clone();
+        if workers.is_empty() {
+            workers.push(Handle::current());
+        }
+        let v4 = (IpAddr::from(Ipv4Addr::UNSPECIFIED), IpAddr::from(Ipv4Addr::LOCALHOST));
+        let v6 = (Ipv6Addr::UNSPECIFIED.into(), Ipv6Addr::LOCALHOST.into());
+        for (any, loopback) in [v4].into_iter().chain(self.edge.ipv6.then_some(v6)) {
+            let (udp, tcp, proxy_listener) = self.edge.enter(|| {
+                // A socket is polled by the runtime that opened it.
+                let _first = workers[0].enter();
+                let dns = SocketAddr::new(any, 53);
+                Ok((
+                    dns::datagram_socket(dns)?,
+                    socket::listener(dns)?,
+                    socket::listener((loopback, PROXY_PORT).into())?,
+                ))
+            })?;
+            let _first = workers[0].enter();
+            self.spawn(dns::serve_udp(udp, self.registry.clone(), connector.clone()));
+            self.spawn(dns::serve_tcp(tcp, self.registry.clone(), connector.clone()));
+            self.spawn(proxy::serve(
+                proxy_listener,
+                self.registry.clone(),
+                connector.clone(),
+                authority.clone(),
+                workers.clone(),
+            ));
+        }
+        Ok(())
+    }
+
+    fn follow_events(&self, events: Events) {
+        let (registry, stop) = (self.registry.clone(), self.stop.clone());
+        self.tasks.spawn(async move {
+            let record_event = |event: sandgate_ebpf::Event| {
+                if let Some(sandbox) = registry.load().get(&event.ifindex) {
+                    sandbox.record_event(event);
+                }
+            };
+            if let Err(error) = events.follow(stop.cancelled(), record_event).await {
+                tracing::error!("the kernel's verdicts are no longer recorded: {error}");
+            }
+        });
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(task));
+    }
+}
+
+fn prune_journals(settings: &Settings, keep: &HashMap<String, Attachment>) -> io::Result<()> {
+    let dir = settings.dir.join(NAMES_DIR);
+    fs::create_dir_all(&dir)?;
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        if !keep.contains_key(entry.file_name().to_string_lossy().as_ref()) {
+            fs::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,41 @@
+//! Socket options: transparent listeners that accept for any address, keepalive, and resets.
+
+use std::{io, net::SocketAddr, time::Duration};
+
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::net::{TcpListener, TcpStream};
+
+/// Call it inside the edge.
+pub(crate) fn transparent(address: SocketAddr, kind: Type) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+        socket.set_ip_transparent_v6(true)?;
+    } else {
+        socket.set_ip_transparent_v4(true)?;
+    }
+    socket.set_reuse_address(kind == Type::STREAM)?;
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+/// Call it inside the edge.
+pub(crate) fn listener(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = transparent(address, Type::STREAM)?;
+    // Accepted sockets inherit these.
+    tune(&socket)?;
+    socket.listen(4096)?;
+    TcpListener::from_std(socket.into())
+}
+
+/// Relayed bytes are sent at once, and a peer that vanishes is noticed.
+pub(crate) fn tune(socket: &Socket) -> io::Result<()> {
+    let (idle, interval) = (Duration::from_secs(65), Duration::from_secs(15));
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(interval))
+}
+
+/// A reset tells the peer that the stream broke, where a FIN would pass for its end.
+pub(crate) fn reset_on_close(stream: &TcpStream) {
+    let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
+}

@@ -1,0 +1,15 @@
+//! The destination of a proxied flow, which both the policy and the vault match on.
+
+use std::net::SocketAddr;
+
+use sandgate_policies::{Host, Protocol};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct FlowTarget {
+    /// From SNI or Host.
+    pub host: Option<Host>,
+    pub destination: SocketAddr,
+    pub protocol: Protocol,
+    /// The proxy sees its requests.
+    pub inspected: bool,
+}

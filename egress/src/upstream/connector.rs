@@ -1,0 +1,149 @@
+//! Opens TCP and TLS connections from the node, directly or through the corporate proxy.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use hickory_proto::rr::RecordType;
+
+use rustls::{
+    ClientConfig, RootCertStore,
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, ServerName, pem::PemObject},
+};
+use sandgate_policies::Host;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    time::timeout,
+};
+use tokio_rustls::{TlsConnector, client::TlsStream};
+
+use super::{Resolver, UpstreamProxy, happy_eyeballs::connect_first};
+
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(crate) struct Connector {
+    pub resolver: Resolver,
+    proxy: Option<UpstreamProxy>,
+    extra_roots: String,
+    /// For HTTP/1.1 alone, and with HTTP/2. The roots are read when they are first needed.
+    tls_configs: OnceLock<[Arc<ClientConfig>; 2]>,
+}
+
+impl Connector {
+    /// `extra_roots` is PEM. With no `name_servers`, the node's own are used.
+    pub(crate) fn new(
+        name_servers: &[SocketAddr],
+        proxy: Option<UpstreamProxy>,
+        extra_roots: String,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            resolver: Resolver::new(name_servers)?,
+            proxy,
+            extra_roots,
+            tls_configs: OnceLock::new(),
+        })
+    }
+
+    pub(crate) fn has_proxy(&self) -> bool {
+        self.proxy.is_some()
+    }
+
+    /// Connects to one of `addresses`. Give `host` only if we resolved it to them: a proxy is asked
+    /// for it instead, and may be skipped for its sake.
+    pub(crate) async fn connect(
+        &self,
+        host: Option<&Host>,
+        addresses: &[SocketAddr],
+    ) -> io::Result<(TcpStream, SocketAddr)> {
+        let proxied = addresses
+            .first()
+            .and_then(|first| Some((self.proxy_for(host, Some(first.ip()))?, first)));
+        let Some((proxy, first)) = proxied else { return connect_first(addresses).await };
+        let target =
+            host.map_or_else(|| first.to_string(), |host| format!("{host}:{}", first.port()));
+        Ok((Box::pin(self.tunnel(proxy, &target)).await?, *first))
+    }
+
+    /// Starts TLS, and verifies that the far end is `name`.
+    pub(crate) async fn start_tls<S: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        stream: S,
+        name: &str,
+        offer_http2: bool,
+    ) -> io::Result<TlsStream<S>> {
+        let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
+        let connector = TlsConnector::from(self.tls_config(offer_http2).clone());
+        timeout(CONNECT_TIMEOUT, connector.connect(name, stream)).await?
+    }
+
+    pub(super) fn tls_config(&self, offer_http2: bool) -> &Arc<ClientConfig> {
+        &self.tls_configs.get_or_init(|| tls_configs(&self.extra_roots))[usize::from(offer_http2)]
+    }
+
+    /// The corporate proxy, unless there is none or its `except` lists the destination.
+    pub(super) fn proxy_for(
+        &self,
+        host: Option<&Host>,
+        address: Option<IpAddr>,
+    ) -> Option<&UpstreamProxy> {
+        self.proxy.as_ref().filter(|proxy| proxy.applies_to(host, address))
+    }
+
+    async fn tunnel(&self, proxy: &UpstreamProxy, target: &str) -> io::Result<TcpStream> {
+        let open = async {
+            let (mut stream, _) =
+                connect_first(&self.resolve_configured(&proxy.host, proxy.port).await?).await?;
+            timeout(CONNECT_TIMEOUT, proxy.tunnel(&mut stream, target)).await??;
+            Ok(stream)
+        };
+        open.await.map_err(|error: io::Error| {
+            io::Error::new(error.kind(), format!("the upstream proxy failed: {error}"))
+        })
+    }
+
+    /// Asks our resolvers, and then the C library, which also knows /etc/hosts and search domains.
+    pub(super) async fn resolve_configured(
+        &self,
+        name: &str,
+        port: u16,
+    ) -> io::Result<Vec<SocketAddr>> {
+        if let Some(host) = Host::from_wire(name.as_bytes())
+            && let Ok(answer) = self.resolver.lookup(&host, RecordType::A).await
+            && !answer.addresses.is_empty()
+        {
+            return Ok(answer.addresses.iter().map(|address| (*address, port).into()).collect());
+        }
+        Ok(tokio::net::lookup_host((name.trim_matches(['[', ']']), port)).await?.collect())
+    }
+}
+
+/// ring, which the rest of the product uses too. rustls deprecates it for having no post-quantum
+/// key exchange, which docs/secrets.md lists as a limit.
+#[allow(deprecated)]
+pub(crate) fn crypto_provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+fn tls_configs(extra_roots: &str) -> [Arc<ClientConfig>; 2] {
+    let mut roots = RootCertStore::empty();
+    let extra = CertificateDer::pem_slice_iter(extra_roots.as_bytes()).flatten();
+    roots.add_parsable_certificates(
+        rustls_native_certs::load_native_certs().certs.into_iter().chain(extra),
+    );
+    let roots = Arc::new(roots);
+    [&["http/1.1"][..], &["h2", "http/1.1"]].map(|protocols| {
+        let mut config = ClientConfig::builder_with_provider(crypto_provider())
+            .with_safe_default_protocol_versions()
+            .expect("ring serves TLS 1.2 and 1.3")
+            .with_root_certificates(roots.clone())
+            .with_no_client_auth();
+        config.alpn_protocols =
+            protocols.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
+        Arc::new(config)
+    })
+}

@@ -1,0 +1,17 @@
+//! Connections from the node to the network: name resolution, TCP, a corporate proxy, TLS and
+//! pooling. No policy applies here.
+
+mod abortable;
+mod connector;
+mod corporate_proxy;
+mod happy_eyeballs;
+mod operator;
+mod pool;
+mod resolver;
+
+pub(crate) use abortable::{AbortHandle, AbortableStream};
+pub(crate) use connector::{Connector, crypto_provider};
+pub use corporate_proxy::UpstreamProxy;
+pub(crate) use operator::PostError;
+pub(crate) use pool::{HTTP2_WINDOW, MAX_HEAD, MAX_IDLE, Pool, PoolKey, UpstreamConn};
+pub(crate) use resolver::{Answer, MAX_DATAGRAM, Resolver};

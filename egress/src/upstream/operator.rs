@@ -1,0 +1,88 @@
+//! HTTP requests to the servers that the operator has configured: the webhook and OAuth2 token
+//! endpoints. They use the same resolver, corporate proxy and root certificates as sandbox traffic.
+
+use std::{io, net::SocketAddr, time::Duration};
+
+use bytes::Bytes;
+use http::{HeaderMap, header::InvalidHeaderValue};
+use reqwest::{Client, Proxy, Response, Url, redirect};
+use sandgate_policies::Host;
+use tokio::time::{error::Elapsed, timeout};
+
+use super::Connector;
+use crate::{error::root_cause, secret::sensitive_header};
+
+/// Never quotes the URL, whose path may be a secret.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum PostError {
+    #[error("the URL is not valid")]
+    Url,
+    #[error(transparent)]
+    Resolve(io::Error),
+    #[error("the upstream proxy failed: {0}")]
+    ResolveProxy(io::Error),
+    #[error(transparent)]
+    Header(#[from] InvalidHeaderValue),
+    #[error("{}", root_cause(.0))]
+    Http(reqwest::Error),
+    #[error(transparent)]
+    Timeout(#[from] Elapsed),
+}
+
+impl Connector {
+    /// Returns when the head of the response has arrived. It follows no redirect, and ignores the
+    /// proxy variables of the environment.
+    pub(crate) async fn post(
+        &self,
+        url: &str,
+        headers: HeaderMap,
+        body: Bytes,
+        max_wait: Duration,
+    ) -> Result<Response, PostError> {
+        let url = Url::parse(url).map_err(|_| PostError::Url)?;
+        let send = async {
+            let client = self.client_for(&url, max_wait).await?;
+            Ok(client.post(url).headers(headers).body(body).send().await?)
+        };
+        timeout(max_wait, send).await?
+    }
+
+    /// Each request has its own client, because `upstream_proxy.except` may list CIDRs: whether to
+    /// use the proxy depends on what the name resolves to now.
+    async fn client_for(&self, url: &Url, max_wait: Duration) -> Result<Client, PostError> {
+        let (name, port) = url.host_str().zip(url.port_or_known_default()).ok_or(PostError::Url)?;
+        let host = Host::from_wire(name.as_bytes());
+        // A proxy can reach a name that the node cannot resolve.
+        let addresses = self.resolve_configured(name, port).await;
+        let first = addresses.as_ref().ok().and_then(|all| all.first()).map(SocketAddr::ip);
+        let builder = Client::builder()
+            .no_proxy()
+            .redirect(redirect::Policy::none())
+            .tls_backend_preconfigured(rustls::ClientConfig::clone(self.tls_config(false)))
+            .http1_only()
+            .http1_title_case_headers()
+            .pool_max_idle_per_host(0)
+            // This is divided among the addresses, so that a silent one cannot use all of it.
+            .connect_timeout(max_wait);
+        let builder = match self.proxy_for(host.as_ref(), first) {
+            None => builder.resolve_to_addrs(name, &addresses.map_err(PostError::Resolve)?),
+            Some(proxy) => {
+                let addresses = self.resolve_configured(&proxy.host, proxy.port).await;
+                let addresses = addresses.map_err(PostError::ResolveProxy)?;
+                let mut via = Proxy::all(format!("http://{}:{}", proxy.host, proxy.port))?;
+                if let Some(credentials) = &proxy.credentials {
+                    via =
+                        via.custom_http_auth(sensitive_header(&[credentials.expose().as_bytes()])?);
+                }
+                builder.proxy(via).resolve_to_addrs(&proxy.host, &addresses)
+            }
+        };
+        Ok(builder.build()?)
+    }
+}
+
+impl From<reqwest::Error> for PostError {
+    fn from(error: reqwest::Error) -> Self {
+        Self::Http(error.without_url())
+    }
+}

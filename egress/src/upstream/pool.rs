@@ -1,0 +1,207 @@
+//! Connections to origins, and each sandbox's pool of idle ones.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use http::{Request, Response};
+use hyper::{
+    body::Incoming,
+    client::conn::{TrySendError, http1, http2},
+};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use parking_lot::Mutex;
+use sandgate_policies::{Host, Protocol};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::{OwnedSemaphorePermit, Semaphore},
+};
+
+use super::AbortHandle;
+use crate::{body::Body, quota::limit_or_max};
+
+/// The largest HTTP head, on either side of the proxy.
+pub(crate) const MAX_HEAD: usize = 128 << 10;
+/// The flow control window of an HTTP/2 stream, on either side of the proxy.
+pub(crate) const HTTP2_WINDOW: u32 = 512 << 10;
+pub(crate) const MAX_IDLE: usize = 32;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// What a connection must have been opened for, to be of use to a request.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct PoolKey {
+    pub host: Option<Host>,
+    pub protocol: Protocol,
+    pub port: u16,
+    /// The address that the sandbox chose, if it was kept. No secret goes to one.
+    pub original_address: Option<SocketAddr>,
+    pub wants_http2: bool,
+}
+
+pub(crate) struct UpstreamConn {
+    pub key: PoolKey,
+    pub address: SocketAddr,
+    pub socket: AbortHandle,
+    sender: Sender,
+}
+
+enum Sender {
+    Http1(http1::SendRequest<Body>),
+    Http2(http2::SendRequest<Body>),
+}
+
+/// One sandbox's. Nothing in it is ever lent to another.
+pub(crate) struct Pool {
+    idle: Mutex<Vec<(Instant, UpstreamConn)>>,
+    /// Whether a task is expiring the idle connections. Changed only under their lock.
+    is_expiring: AtomicBool,
+    /// One HTTP/2 client can ask for many connections to an HTTP/1.1 origin.
+    pub(crate) permits: Arc<Semaphore>,
+}
+
+impl UpstreamConn {
+    /// The connection ends by itself once this is dropped and its exchanges are over.
+    pub(crate) async fn start(
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        is_http2: bool,
+        key: PoolKey,
+        address: SocketAddr,
+        socket: AbortHandle,
+        permit: OwnedSemaphorePermit,
+    ) -> hyper::Result<Self> {
+        let stream = TokioIo::new(stream);
+        let sender = if is_http2 {
+            let mut builder = http2::Builder::new(TokioExecutor::new());
+            let (sender, connection) = builder
+                .initial_stream_window_size(HTTP2_WINDOW)
+                .initial_connection_window_size(8 * HTTP2_WINDOW)
+                .max_header_list_size(MAX_HEAD as u32)
+                .handshake(stream)
+                .await?;
+            tokio::spawn(async move { (connection.await, drop(permit)) });
+            Sender::Http2(sender)
+        } else {
+            let is_plain = key.protocol == Protocol::Http;
+            let mut builder = http1::Builder::new();
+            builder.preserve_header_case(is_plain).title_case_headers(true);
+            let (sender, connection) = builder.handshake(stream).await?;
+            tokio::spawn(async move { (connection.with_upgrades().await, drop(permit)) });
+            Sender::Http1(sender)
+        };
+        Ok(Self { key, address, socket, sender })
+    }
+
+    pub(crate) fn is_http2(&self) -> bool {
+        matches!(self.sender, Sender::Http2(_))
+    }
+
+    /// Another handle on the same connection, if that can carry several exchanges at once.
+    pub(crate) fn share(&self) -> Option<Self> {
+        let Sender::Http2(sender) = &self.sender else { return None };
+        Some(Self {
+            key: self.key.clone(),
+            address: self.address,
+            socket: self.socket.clone(),
+            sender: Sender::Http2(sender.clone()),
+        })
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        match &self.sender {
+            Sender::Http1(sender) => sender.is_closed(),
+            Sender::Http2(sender) => sender.is_closed(),
+        }
+    }
+
+    pub(crate) fn is_ready(&self) -> bool {
+        match &self.sender {
+            Sender::Http1(sender) => sender.is_ready(),
+            Sender::Http2(sender) => !sender.is_closed(),
+        }
+    }
+
+    /// Waits for the last exchange to finish. False if the connection has closed.
+    pub(crate) async fn ready(&mut self) -> bool {
+        match &mut self.sender {
+            Sender::Http1(sender) => sender.ready().await.is_ok(),
+            Sender::Http2(sender) => sender.ready().await.is_ok(),
+        }
+    }
+
+    /// The error gives the request back only if none of it was written.
+    pub(crate) async fn send(
+        &mut self,
+        request: Request<Body>,
+    ) -> Result<Response<Incoming>, TrySendError<Request<Body>>> {
+        match &mut self.sender {
+            Sender::Http1(sender) => sender.try_send_request(request).await,
+            Sender::Http2(sender) => sender.try_send_request(request).await,
+        }
+    }
+}
+
+impl Pool {
+    /// Zero means no limit.
+    pub(crate) fn new(connections: u32) -> Arc<Self> {
+        let permits = limit_or_max(connections) + MAX_IDLE;
+        Arc::new(Self {
+            idle: Mutex::default(),
+            is_expiring: false.into(),
+            permits: Arc::new(Semaphore::new(permits)),
+        })
+    }
+
+    /// Closes the idle connections.
+    pub(crate) fn clear(&self) {
+        self.idle.lock().clear();
+    }
+
+    /// Closes them, and opens or keeps no more.
+    pub(crate) fn close(&self) {
+        self.permits.close();
+        self.clear();
+    }
+
+    pub(crate) fn take(&self, key: &PoolKey) -> Option<UpstreamConn> {
+        let mut idle = self.idle.lock();
+        let at = idle
+            .iter()
+            .rposition(|(_, connection)| connection.key == *key && connection.is_ready())?;
+        Some(idle.remove(at).1)
+    }
+
+    /// Closes the oldest, if there are then more than `max_idle`.
+    pub(crate) fn keep(self: &Arc<Self>, connections: Vec<UpstreamConn>, max_idle: usize) {
+        let mut idle = self.idle.lock();
+        if connections.is_empty() || self.permits.is_closed() {
+            return;
+        }
+        if !self.is_expiring.swap(true, Relaxed) {
+            tokio::spawn(expire(Arc::downgrade(self)));
+        }
+        idle.extend(connections.into_iter().map(|connection| (Instant::now(), connection)));
+        let excess = idle.len().saturating_sub(max_idle);
+        idle.drain(..excess);
+    }
+}
+
+/// Runs while the pool holds anything.
+async fn expire(pool: Weak<Pool>) {
+    loop {
+        tokio::time::sleep(IDLE_TIMEOUT / 4).await;
+        let Some(pool) = pool.upgrade() else { return };
+        let mut idle = pool.idle.lock();
+        idle.retain(|(since, connection)| {
+            since.elapsed() < IDLE_TIMEOUT && !connection.is_closed()
+        });
+        if idle.is_empty() {
+            pool.is_expiring.store(false, Relaxed);
+            return;
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Asking the upstream resolvers, and the cache that all sandboxes share. No policy applies here.
+
+mod name_servers;
+mod template;
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use hickory_proto::{
+    op::{Query, ResponseCode},
+    rr::{Name, RData, Record, RecordType},
+};
+use hickory_resolver::net::{DnsError, NetError};
+use name_servers::{LOOKUP_TIMEOUT, NameServers};
+use quick_cache::{Weighter, sync::Cache};
+use sandgate_policies::Host;
+pub(crate) use template::MAX_DATAGRAM;
+use template::Template;
+use tokio::time::timeout;
+
+const MAX_CACHE_BYTES: u64 = 16 << 20;
+const MAX_CHAIN: usize = 16;
+const MAX_TTL: u32 = 3600;
+const MAX_NEGATIVE_TTL: u32 = 60;
+const DEFAULT_NEGATIVE_TTL: u32 = 5;
+
+pub(crate) struct Resolver {
+    name_servers: NameServers,
+    cache: Cache<(Host, RecordType), Arc<Answer>, BySize>,
+}
+
+/// The records that answer one question, and nothing else that the upstream sent.
+#[derive(Debug)]
+pub(crate) struct Answer {
+    pub template: Template,
+    /// The names in the chain, after the first.
+    pub aliases: Vec<Host>,
+    pub addresses: Vec<IpAddr>,
+    /// Why the name does not resolve.
+    pub error: Option<&'static str>,
+    expires: Instant,
+}
+
+#[derive(Clone)]
+struct BySize;
+
+impl Resolver {
+    /// With no `name_servers`, the node's own are used.
+    pub(crate) fn new(name_servers: &[SocketAddr]) -> io::Result<Self> {
+        Ok(Self {
+            name_servers: NameServers::new(name_servers)?,
+            cache: Cache::with_weighter(4096, MAX_CACHE_BYTES, BySize),
+        })
+    }
+
+    pub(crate) fn cached(&self, host: &Host, kind: RecordType) -> Option<Arc<Answer>> {
+        self.cache.get(&(host.clone(), kind)).filter(|answer| answer.expires > Instant::now())
+    }
+
+    pub(crate) async fn lookup(
+        &self,
+        host: &Host,
+        kind: RecordType,
+    ) -> Result<Arc<Answer>, NetError> {
+        if let Some(answer) = self.cached(host, kind) {
+            return Ok(answer);
+        }
+        // Boxed, so that the futures of cache hits stay small.
+        // hickory's own limit starts again for a retry over TCP, and for each link of a chain.
+        let fetch = Box::pin(timeout(LOOKUP_TIMEOUT, self.fetch(host, kind)));
+        let answer = Arc::new(fetch.await.map_err(|_| NetError::Timeout)??);
+        self.cache.insert((host.clone(), kind), answer.clone());
+        Ok(answer)
+    }
+
+    /// The query is built afresh, so nothing of a sandbox's own message leaves the node.
+    async fn fetch(&self, host: &Host, kind: RecordType) -> Result<Answer, NetError> {
+        let mut name = Name::from_labels(host.as_str().split('.').map(str::as_bytes))?;
+        let mut records = Vec::new();
+        let question = Query::query(name.clone(), kind);
+        loop {
+            let reply = match self.name_servers.ask(&Query::query(name.clone(), kind)).await {
+                Ok(reply) => reply,
+                Err(NetError::Dns(DnsError::NoRecordsFound(none))) => {
+                    let soa = none.soa.map(|soa| soa.into_record_of_rdata());
+                    let ttl = none.negative_ttl.unwrap_or(DEFAULT_NEGATIVE_TTL);
+                    return Answer::new(question, none.response_code, records, soa, Some(ttl));
+                }
+                Err(error) => return Err(error),
+            };
+
+            let asked = name.clone();
+            let found = follow(&reply.answers, &mut name, kind, &mut records)?;
+            // A server that stops at a CNAME has left the rest of the chain to us.
+            if found || name == asked || reply.response_code != ResponseCode::NoError {
+                let negative =
+                    (!found).then(|| reply.negative_ttl().unwrap_or(DEFAULT_NEGATIVE_TTL));
+                return Answer::new(question, reply.response_code, records, None, negative);
+            }
+        }
+    }
+}
+
+/// Walks the chain from `name`, moving it along, and keeps only the records on the way. Returns
+/// whether the chain ended in records of `kind`.
+fn follow(
+    section: &[Record],
+    name: &mut Name,
+    kind: RecordType,
+    kept: &mut Vec<Record>,
+) -> Result<bool, NetError> {
+    loop {
+        let here = || section.iter().filter(|record| record.name == *name);
+        let before = kept.len();
+        kept.extend(here().filter(|record| record.record_type() == kind).cloned());
+        if kept.len() > before {
+            return Ok(true);
+        }
+        let cname = here().find_map(|record| match &record.data {
+            RData::CNAME(target) => Some((record, target.0.clone())),
+            _ => None,
+        });
+        let Some((record, target)) = cname else { return Ok(false) };
+        if kept.len() >= MAX_CHAIN {
+            return Err("the CNAME chain is too long, or loops".into());
+        }
+        kept.push(record.clone());
+        *name = target;
+    }
+}
+
+impl Answer {
+    /// The seconds that a client may keep it.
+    pub(crate) fn ttl(&self) -> u32 {
+        self.expires.saturating_duration_since(Instant::now()).as_secs_f32().ceil() as u32
+    }
+
+    fn new(
+        question: Query,
+        code: ResponseCode,
+        records: Vec<Record>,
+        soa: Option<Record>,
+        negative_ttl: Option<u32>,
+    ) -> Result<Self, NetError> {
+        let ttls = records
+            .iter()
+            .map(|record| record.ttl)
+            .chain(negative_ttl.map(|ttl| ttl.min(MAX_NEGATIVE_TTL)));
+        let ttl = ttls.min().unwrap_or_default().clamp(1, MAX_TTL);
+        let alias = |record: &Record| match &record.data {
+            RData::CNAME(target) => Host::from_labels(target.0.iter()),
+            _ => None,
+        };
+        let addresses = records.iter().filter_map(|record| record.data.ip_addr());
+        Ok(Self {
+            aliases: records.iter().filter_map(alias).collect(),
+            addresses: addresses.map(|address| address.to_canonical()).collect(),
+            error: match code {
+                ResponseCode::NoError => None,
+                ResponseCode::NXDomain => Some("the name does not exist"),
+                _ => Some(code.to_str()),
+            },
+            expires: Instant::now() + Duration::from_secs(ttl.into()),
+            template: Template::new(question, code, records, soa)?,
+        })
+    }
+}
+
+impl Weighter<(Host, RecordType), Arc<Answer>> for BySize {
+    fn weight(&self, (host, _): &(Host, RecordType), answer: &Arc<Answer>) -> u64 {
+        // The addresses, aliases and offsets together take about as much again as the message.
+        (size_of::<Answer>() + host.as_str().len() + 2 * answer.template.len()) as u64
+    }
+}

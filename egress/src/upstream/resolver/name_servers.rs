@@ -1,0 +1,105 @@
+//! The upstream resolvers, and which of them to ask.
+//!
+//! Each has a hickory pool to itself. One pool for all would give up at the first REFUSED, and
+//! would spend its whole deadline on two silent servers before it tried a third.
+
+use std::{
+    io,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use hickory_proto::op::{DnsRequestOptions, DnsResponse, Query, ResponseCode};
+use hickory_resolver::{
+    NameServerPool, PoolContext, TlsConfig,
+    config::{NameServerConfig, ResolverOpts},
+    net::{DnsError, DnsHandle, NetError, runtime::TokioRuntimeProvider},
+    system_conf::read_system_conf,
+};
+use tokio::time::timeout;
+
+/// Under a stub resolver's five seconds, so that it hears SERVFAIL and does not just wait.
+pub(super) const LOOKUP_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long one server has to answer before the next is asked beside it.
+const ATTEMPT_DELAY: Duration = Duration::from_millis(300);
+/// All sandboxes share the TCP connection to a server, so one's queries must not be able to fill it.
+const MAX_QUERIES_PER_CONNECTION: usize = 4096;
+
+pub(super) struct NameServers {
+    servers: Vec<NameServerPool<TokioRuntimeProvider>>,
+    /// The one that answered last.
+    preferred: AtomicUsize,
+}
+
+impl NameServers {
+    /// With no `addresses`, the node's own are used.
+    pub(super) fn new(addresses: &[SocketAddr]) -> io::Result<Self> {
+        let mut servers: Vec<_> = addresses.iter().map(server).collect();
+        if servers.is_empty() {
+            match read_system_conf() {
+                Ok((config, _)) => servers = config.name_servers,
+                Err(error) => {
+                    // The C library's own fallback.
+                    tracing::warn!(
+                        "using 127.0.0.1 for DNS; set [egress] dns_upstreams. /etc/resolv.conf: {error}"
+                    );
+                    servers.push(server(&([127, 0, 0, 1], 53).into()));
+                }
+            }
+        }
+        let mut options = ResolverOpts::default();
+        (options.timeout, options.max_active_requests) =
+            (LOOKUP_TIMEOUT, MAX_QUERIES_PER_CONNECTION);
+        let context =
+            Arc::new(PoolContext::new(options, TlsConfig::new().map_err(io::Error::other)?));
+        let pool = |server| {
+            NameServerPool::from_config([server], context.clone(), TokioRuntimeProvider::default())
+        };
+        Ok(Self { servers: servers.into_iter().map(pool).collect(), preferred: 0.into() })
+    }
+
+    /// The first answer of any server. One that says there are no records comes as an error.
+    pub(super) async fn ask(&self, query: &Query) -> Result<DnsResponse, NetError> {
+        let (first, count) = (self.preferred.load(Relaxed), self.servers.len());
+        let mut waiting = (0..count).map(|turn| (first + turn) % count);
+        let mut attempts = FuturesUnordered::new();
+        let mut failure = NetError::NoConnections;
+        loop {
+            attempts.extend(waiting.next().map(|at| async move {
+                let mut replies =
+                    self.servers[at].lookup(query.clone(), DnsRequestOptions::default());
+                (at, replies.next().await.unwrap_or(Err(NetError::NoConnections)))
+            }));
+            let wait = if waiting.len() > 0 { ATTEMPT_DELAY } else { LOOKUP_TIMEOUT };
+            match timeout(wait, attempts.next()).await {
+                // hickory takes a code that it does not know for a success.
+                Ok(Some((_, Ok(reply))))
+                    if matches!(reply.response_code, ResponseCode::Unknown(_)) =>
+                {
+                    failure = DnsError::ResponseCode(reply.response_code).into();
+                }
+                Ok(Some((
+                    at,
+                    reply @ (Ok(_) | Err(NetError::Dns(DnsError::NoRecordsFound(_)))),
+                ))) => {
+                    self.preferred.store(at, Relaxed);
+                    return reply;
+                }
+                Ok(Some((_, Err(error)))) => failure = error,
+                Ok(None) => return Err(failure),
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+fn server(address: &SocketAddr) -> NameServerConfig {
+    let mut server = NameServerConfig::udp_and_tcp(address.ip());
+    server.connections.iter_mut().for_each(|connection| connection.port = address.port());
+    server
+}
