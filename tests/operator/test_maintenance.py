@@ -157,7 +157,7 @@ def test_a_restored_sandbox_does_not_take_a_newer_volume_with_it(node, tmp_path)
     node.start()
     with node.api() as api:
         api.delete(f"/sandboxes/{old.id}").raise_for_status()
-    assert create(temporary=False).output("cat /data/file") == "kept"
+    assert mounting(temporary=False).output("cat /data/file") == "kept"
 
 
 def test_after_a_rotation_the_old_key_opens_nothing(node, sandbox, origin):
