@@ -77,6 +77,7 @@ pub(crate) async fn authenticate(
     })?;
     let caller =
         keys.holder(key).ok_or_else(|| refusal("INVALID_API_KEY", "the API key is wrong"))?;
+    tracing::debug!(tenant = caller.tenant(), "authenticated");
     let key = PresentedKey(String::from_utf8_lossy(key).into_owned());
     // The proxy route passes this header on to a sandbox, which may have its own use for it.
     let holds_key = |value: &HeaderValue| {

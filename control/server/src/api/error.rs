@@ -122,6 +122,7 @@ impl From<Error> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
+        tracing::debug!(code = %self.body.code, "refused");
         (self.status, Json(self.body)).into_response()
     }
 }

@@ -4,7 +4,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use async_trait::async_trait;
-use axum::{Router, extract::FromRequestParts, routing::get};
+use axum::{Router, extract::FromRequestParts, middleware::from_fn, routing::get};
 use bytes::Bytes;
 use http::request::Parts;
 use sandgate_gateway::PolicyApi;
@@ -14,8 +14,8 @@ use super::{
     auth::Caller,
     error::ApiError,
     extract::Path,
-    finish,
-    handlers::{policy, vault},
+    router::{trace, with_fallbacks},
+    routes,
 };
 use crate::{error::Error, sandbox::Lifecycle};
 
@@ -28,11 +28,8 @@ pub(crate) struct Subject(pub String);
 
 impl SandboxApi {
     pub fn new(lifecycle: Arc<Lifecycle>) -> Arc<Self> {
-        let router = Router::new()
-            .route("/policy", policy::methods())
-            .nest("/credential-vault", vault::unprefixed())
-            .route("/healthz", get(async || "ok"));
-        Arc::new(Self(finish(router).with_state(lifecycle)))
+        let router = routes::for_policy_port().route("/healthz", get(async || "ok"));
+        Arc::new(Self(with_fallbacks(router).layer(from_fn(trace)).with_state(lifecycle)))
     }
 }
 

@@ -10,8 +10,8 @@ use jiff::{Timestamp, tz::TimeZone};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-const LONGEST_PRE_START: u32 = 3 * 60 * 60;
-const LONGEST_PERIODIC: u32 = 300;
+const MAX_PRE_START_SECONDS: u32 = 3 * 60 * 60;
+const MAX_PERIODIC_SECONDS: u32 = 300;
 
 #[derive(Debug, Clone, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -39,39 +39,58 @@ pub struct Periodic {
     pub timeout_seconds: u32,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum HookError {
+    #[error("command must name a program")]
+    NoProgram,
+    #[error("command must have no NUL character")]
+    Nul,
+    #[error("timeoutSeconds must be from 1 to {0}")]
+    Timeout(u32),
+    #[error("name must have 1 to 128 characters")]
+    Name,
+    #[error("schedule: it must be ASCII, and have at most 256 characters")]
+    ScheduleText,
+    #[error("schedule: {0}")]
+    Cron(croner::errors::CronError),
+    #[error("schedule: @every takes a whole number of seconds, as in 30s or 1h30m")]
+    Interval,
+    #[error("schedule: no such time will come")]
+    NeverDue,
+}
+
 pub(crate) enum Schedule {
     Every(Duration),
     Cron(Box<Cron>),
 }
 
 impl Hook {
-    pub(crate) fn check(&self) -> Result<(), String> {
-        self.check_within(LONGEST_PRE_START)
+    pub(crate) fn check(&self) -> Result<(), HookError> {
+        self.check_within(MAX_PRE_START_SECONDS)
     }
 
-    fn check_within(&self, longest: u32) -> Result<(), String> {
+    fn check_within(&self, max_seconds: u32) -> Result<(), HookError> {
         if self.command.first().is_none_or(String::is_empty) {
-            return Err("command must name a program".into());
+            return Err(HookError::NoProgram);
         }
         if self.command.iter().any(|word| word.contains('\0')) {
-            return Err("command must have no NUL character".into());
+            return Err(HookError::Nul);
         }
-        if !(1..=longest).contains(&self.timeout_seconds) {
-            return Err(format!("timeoutSeconds must be from 1 to {longest}"));
+        if !(1..=max_seconds).contains(&self.timeout_seconds) {
+            return Err(HookError::Timeout(max_seconds));
         }
         Ok(())
     }
 }
 
 impl Periodic {
-    pub(crate) fn check(&self) -> Result<(), String> {
+    pub(crate) fn check(&self) -> Result<(), HookError> {
         if self.name.trim().is_empty() || self.name.len() > 128 {
-            return Err("name must have 1 to 128 characters".into());
+            return Err(HookError::Name);
         }
-        self.hook().check_within(LONGEST_PERIODIC)?;
-        let schedule = Schedule::parse(&self.schedule);
-        let next = schedule.map_err(|cause| format!("schedule: {cause}"))?.after(Timestamp::now());
-        next.map(drop).ok_or_else(|| "schedule: no such time will come".into())
+        self.hook().check_within(MAX_PERIODIC_SECONDS)?;
+        let next = Schedule::parse(&self.schedule)?.after(Timestamp::now());
+        next.map(drop).ok_or(HookError::NeverDue)
     }
 
     pub(crate) fn hook(&self) -> Hook {
@@ -80,19 +99,19 @@ impl Periodic {
 }
 
 impl Schedule {
-    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+    pub(crate) fn parse(text: &str) -> Result<Self, HookError> {
         if text.len() > 256 || !text.is_ascii() {
-            return Err("it must be ASCII, and have at most 256 characters".into());
+            return Err(HookError::ScheduleText);
         }
         let Some(interval) = text.trim().strip_prefix("@every ") else {
             let parser = CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed);
             let text = if text.trim() == "@midnight" { "@daily" } else { text };
-            let cron = parser.build().parse(text).map_err(|error| error.to_string())?;
+            let cron = parser.build().parse(text).map_err(HookError::Cron)?;
             return Ok(Self::Cron(Box::new(cron)));
         };
         match humantime::parse_duration(interval.trim()) {
             Ok(every) if every.as_secs() > 0 && every.subsec_nanos() == 0 => Ok(Self::Every(every)),
-            _ => Err("@every takes a whole number of seconds, as in 30s or 1h30m".into()),
+            _ => Err(HookError::Interval),
         }
     }
 

@@ -40,27 +40,41 @@ pub struct Probe {
     pub timeout_seconds: Option<u32>,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("it must be a number of seconds from 300 to 86400")]
+pub(crate) struct InvalidRenewal;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum IdleError {
+    #[error("idleTimeoutSeconds must be at least 1")]
+    ZeroTimeout,
+    #[error("idleTimeoutSeconds and onIdle go together")]
+    Incomplete,
+    #[error("activeProbe needs idleTimeoutSeconds")]
+    ProbeWithoutTimeout,
+    #[error("activeProbe.port must be from 1 to 65535")]
+    ProbePort,
+    #[error("activeProbe.path must start with /, and have no space or control character")]
+    ProbePath,
+    #[error("activeProbe.timeoutSeconds must be from 1 to 60")]
+    ProbeTimeout,
+}
+
 impl RenewalPolicy {
-    pub(crate) fn check(self) -> Result<Self, String> {
-        match self.extend_seconds {
-            300..=86_400 => Ok(self),
-            _ => Err("it must be a number of seconds from 300 to 86400".into()),
-        }
+    pub(crate) fn check(self) -> Result<(), InvalidRenewal> {
+        if (300..=86_400).contains(&self.extend_seconds) { Ok(()) } else { Err(InvalidRenewal) }
     }
 }
 
 impl IdlePolicy {
-    pub(crate) fn check(&self) -> Result<(), String> {
-        let fault = match (self.idle_timeout_seconds, self.on_idle, &self.active_probe) {
-            (Some(0), ..) => "idleTimeoutSeconds must be at least 1",
-            (Some(_), None, _) | (None, Some(_), _) => "idleTimeoutSeconds and onIdle go together",
-            (None, _, Some(_)) => "activeProbe needs idleTimeoutSeconds",
-            (.., Some(probe)) => {
-                return probe.check().map_err(|fault| format!("activeProbe.{fault}"));
-            }
-            (.., None) => return Ok(()),
-        };
-        Err(fault.into())
+    pub(crate) fn check(&self) -> Result<(), IdleError> {
+        match (self.idle_timeout_seconds, self.on_idle, &self.active_probe) {
+            (Some(0), ..) => Err(IdleError::ZeroTimeout),
+            (Some(_), None, _) | (None, Some(_), _) => Err(IdleError::Incomplete),
+            (None, _, Some(_)) => Err(IdleError::ProbeWithoutTimeout),
+            (.., Some(probe)) => probe.check(),
+            (.., None) => Ok(()),
+        }
     }
 
     pub(crate) fn wakes(&self) -> bool {
@@ -69,16 +83,16 @@ impl IdlePolicy {
 }
 
 impl Probe {
-    fn check(&self) -> Result<(), &'static str> {
+    fn check(&self) -> Result<(), IdleError> {
         if self.port == 0 {
-            return Err("port must be from 1 to 65535");
+            return Err(IdleError::ProbePort);
         }
         if !self.path.starts_with('/') || self.path.parse::<http::uri::PathAndQuery>().is_err() {
-            return Err("path must start with /, and have no space or control character");
+            return Err(IdleError::ProbePath);
         }
         match self.timeout_seconds {
             None | Some(1..=60) => Ok(()),
-            _ => Err("timeoutSeconds must be from 1 to 60"),
+            _ => Err(IdleError::ProbeTimeout),
         }
     }
 }

@@ -73,34 +73,64 @@ struct Swap {
     r#in: Vec<Place>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub(super) enum BindingError {
+    #[error("match.ports may hold only 80 and 443")]
+    Ports,
+    #[error("a list in match may have {MAX_ENTRIES} entries")]
+    LongList,
+    #[error("match.{0}")]
+    Scope(String),
+    #[error("{field}.credential names no credential of this vault")]
+    UnknownCredential { field: String },
+    #[error("{field}.name is not a header that can carry a secret")]
+    HeaderName { field: String },
+    #[error("this auth type takes `credential` alone")]
+    CredentialOnly,
+    #[error("apiKey takes `name` and `credential` alone")]
+    ApiKeyFields,
+    #[error("customHeaders takes 1 to {MAX_ENTRIES} `headers` alone")]
+    CustomHeadersFields,
+    #[error("passthrough takes only `substitutions`")]
+    PassthroughFields,
+    #[error("auth.type is required, since exchange sources are not implemented")]
+    NoType,
+    #[error("auth.headers names one header twice")]
+    DuplicateHeader,
+    #[error("{field}.in may have {MAX_ENTRIES} entries")]
+    TooManyPlaces { field: String },
+    #[error(
+        "{field} needs a place, and a placeholder of its own of up to {MAX_PLACEHOLDER} bytes; a binding may have {MAX_ENTRIES}"
+    )]
+    Substitution { field: String },
+}
+
 impl BindingSpec {
-    pub(super) fn scope(&self) -> Result<Scope, String> {
+    pub(super) fn scope(&self) -> Result<Scope, BindingError> {
         let Match { hosts, schemes, ports, methods, paths } = &self.r#match;
         if ports.iter().any(|port| ![80, 443].contains(port)) {
-            return Err("match.ports may hold only 80 and 443".into());
+            return Err(BindingError::Ports);
         }
         let lengths = [hosts.len(), schemes.len(), ports.len(), methods.len(), paths.len()];
         if lengths.iter().any(|length| *length > MAX_ENTRIES) {
-            return Err(format!("a list in match may have {MAX_ENTRIES} entries"));
+            return Err(BindingError::LongList);
         }
         Scope::from_binding(hosts, schemes, methods, paths)
-            .map_err(|cause| format!("match.{cause}"))
+            .map_err(|cause| BindingError::Scope(cause.to_string()))
     }
 
     pub(super) fn compile(
         &self,
         find: impl Fn(&str) -> Option<Arc<Credential>>,
-    ) -> Result<Binding, String> {
+    ) -> Result<Binding, BindingError> {
         let Auth { r#type, credential, name, headers, substitutions } = &self.auth;
         let find = |field: &str, name: &str| {
-            find(name)
-                .ok_or_else(|| format!("{field}.credential names no credential of this vault"))
+            find(name).ok_or_else(|| BindingError::UnknownCredential { field: field.into() })
         };
         let header = |field: &str, name: &str, form, credential: &str| {
             let name = name.parse().ok().filter(|_| is_injectable_header(name));
-            let name = name
-                .ok_or_else(|| format!("{field}.name is not a header that can carry a secret"))?;
-            Ok::<_, String>(HeaderRule { name, form, credential: find(field, credential)? })
+            let name = name.ok_or_else(|| BindingError::HeaderName { field: field.into() })?;
+            Ok::<_, BindingError>(HeaderRule { name, form, credential: find(field, credential)? })
         };
         let rules = match (r#type, credential, name, headers) {
             (Some(Kind::Bearer), Some(credential), None, None) => {
@@ -128,27 +158,25 @@ impl BindingSpec {
             }
             (Some(Kind::Passthrough), None, None, None) => Vec::new(),
             (Some(Kind::Bearer | Kind::Basic), ..) => {
-                return Err("this auth type takes `credential` alone".into());
+                return Err(BindingError::CredentialOnly);
             }
             (Some(Kind::ApiKey), ..) => {
-                return Err("apiKey takes `name` and `credential` alone".into());
+                return Err(BindingError::ApiKeyFields);
             }
             (Some(Kind::CustomHeaders), ..) => {
-                return Err(format!("customHeaders takes 1 to {MAX_ENTRIES} `headers` alone"));
+                return Err(BindingError::CustomHeadersFields);
             }
             (Some(Kind::Passthrough), ..) => {
-                return Err("passthrough takes only `substitutions`".into());
+                return Err(BindingError::PassthroughFields);
             }
             (None, ..) => {
-                return Err(
-                    "auth.type is required, since exchange sources are not implemented".into()
-                );
+                return Err(BindingError::NoType);
             }
         };
         if (1..rules.len())
             .any(|at| rules[..at].iter().any(|earlier| earlier.name == rules[at].name))
         {
-            return Err("auth.headers names one header twice".into());
+            return Err(BindingError::DuplicateHeader);
         }
 
         let swaps = substitutions.as_deref().unwrap_or_default();
@@ -159,16 +187,14 @@ impl BindingSpec {
                     && other.r#in.iter().any(|place| swap.r#in.contains(place))
             };
             if swap.r#in.len() > MAX_ENTRIES {
-                return Err(format!("{field}.in may have {MAX_ENTRIES} entries"));
+                return Err(BindingError::TooManyPlaces { field });
             }
             if at >= MAX_ENTRIES
                 || !(1..=MAX_PLACEHOLDER).contains(&swap.placeholder.len())
                 || swap.r#in.is_empty()
                 || swaps[..at].iter().any(clashes)
             {
-                return Err(format!(
-                    "{field} needs a place, and a placeholder of its own of up to {MAX_PLACEHOLDER} bytes; a binding may have {MAX_ENTRIES}"
-                ));
+                return Err(BindingError::Substitution { field });
             }
             Ok(Substitution {
                 placeholder: swap.placeholder.clone(),

@@ -3,7 +3,7 @@
 mod binding;
 mod seal;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, fmt::Display, sync::Arc};
 
 pub(crate) use binding::BindingSpec;
 use sandgate_egress::{Binding, Credential, Secret};
@@ -142,7 +142,7 @@ impl Vault {
         if let Some(changes) = patch.bindings {
             changes.apply("binding", &mut self.bindings, self.revision, |spec| {
                 // `match.ports` is not stored, so this is the only time that it can be judged.
-                spec.scope().map_err(|cause| invalid("binding", &spec.name, &cause))?;
+                spec.scope().map_err(|cause| invalid("binding", &spec.name, cause))?;
                 Ok((spec.name.clone(), spec))
             })?;
         }
@@ -150,11 +150,7 @@ impl Vault {
             if let Some((user, _)) =
                 self.bindings.iter().find(|(_, binding)| binding.entry.uses(name))
             {
-                return Err(invalid(
-                    "credential",
-                    name,
-                    &format!("binding {user:?} still uses it"),
-                ));
+                return Err(invalid("credential", name, format!("binding {user:?} still uses it")));
             }
         }
         if self.credentials.values().map(|stored| stored.entry.0.expose().len()).sum::<usize>()
@@ -171,7 +167,7 @@ impl Vault {
             .collect();
         let compile = |spec: &BindingSpec| {
             spec.compile(|name| credentials.get(name).cloned())
-                .map_err(|cause| invalid("binding", &spec.name, &cause))
+                .map_err(|cause| invalid("binding", &spec.name, cause))
         };
         self.bindings.values().map(|binding| compile(&binding.entry).map(Arc::new)).collect()
     }
@@ -187,7 +183,7 @@ impl Vault {
                 return Err(invalid(
                     "binding",
                     name,
-                    &format!("match.hosts[{at}] needs an allow rule in the sandbox's policy"),
+                    format!("match.hosts[{at}] needs an allow rule in the sandbox's policy"),
                 ));
             }
         }
@@ -275,7 +271,7 @@ impl CredentialSpec {
     }
 }
 
-fn invalid(kind: &str, name: &str, cause: &str) -> VaultError {
+fn invalid(kind: &str, name: &str, cause: impl Display) -> VaultError {
     VaultError::Invalid(format!("{kind} {name:?}: {cause}"))
 }
 

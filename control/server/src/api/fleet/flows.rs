@@ -1,14 +1,13 @@
 //! The flow log of a fleet. Each node keeps its own, and numbers its entries by the clock, so one
 //! cursor serves them all and pages can be merged.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use axum::{
-    Json, Router,
+    Json,
     body::{Body, to_bytes},
     extract::State,
     response::{IntoResponse, Response},
-    routing::get,
 };
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, future::join_all, stream};
@@ -33,21 +32,18 @@ struct Page {
 /// What the nodes said, and the names of those that could not be asked.
 struct Answers(Vec<Body>, Vec<String>);
 
-pub(crate) fn routes() -> Router<Arc<FleetApi>> {
-    Router::new()
-        .route("/flows", get(of_all))
-        .route("/flows/chart", get(chart))
-        .route("/sandboxes/{id}/flows", get(of_one))
-}
-
-async fn of_all(State(api): Shared, query: Query, head: Parts) -> Result<Response, ApiError> {
+pub(crate) async fn list_flows(
+    State(api): Shared,
+    query: Query,
+    head: Parts,
+) -> Result<Response, ApiError> {
     match ask_all(&api, &head).await? {
         Ok(answers) => merge(answers, query).await,
         Err(refusal) => Ok(refusal),
     }
 }
 
-async fn of_one(
+pub(crate) async fn sandbox_flows(
     State(api): Shared,
     caller: Caller,
     Path(id): Path<String>,
@@ -69,7 +65,7 @@ async fn of_one(
     }
 }
 
-async fn chart(State(api): Shared, head: Parts) -> Result<Response, ApiError> {
+pub(crate) async fn chart_flows(State(api): Shared, head: Parts) -> Result<Response, ApiError> {
     let Answers(bodies, missing) = match ask_all(&api, &head).await? {
         Ok(answers) => answers,
         Err(refusal) => return Ok(refusal),

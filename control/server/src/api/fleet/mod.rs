@@ -1,25 +1,25 @@
 //! The same API in front of many nodes. A replica creates, reads and deletes by itself. Any other
 //! request about a sandbox goes to its node, whose answer means stored and in force.
 
-mod flows;
+pub(super) mod flows;
 
 use std::{collections::HashMap, sync::Arc};
 
 use axum::{
-    Extension, Json, Router,
+    Extension, Json,
     extract::{FromRequestParts, Request, State},
     response::Response,
-    routing::{any, get, post},
+    routing::any,
 };
 use bytes::Bytes;
-use http::{HeaderMap, Method, StatusCode, header, request::Parts};
+use http::{HeaderMap, StatusCode, header, request::Parts};
 use prometheus_client::registry::Registry;
 use sandgate_gateway::{Gateway, PolicyApi, Tls};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    ApiError, Reply, assemble,
+    ApiError, Reply,
     auth::{Caller, Keys, PresentedKey, TENANT_HEADER},
     extract::{Path, Private, Query},
     handlers::{
@@ -28,11 +28,12 @@ use super::{
         list::Page,
         proxy,
         sandboxes::Sandbox,
-        status,
         status::Overview,
     },
     listener,
     listener::Peer,
+    router::with_common_routes,
+    routes,
 };
 use crate::{
     error::Error,
@@ -55,7 +56,7 @@ pub struct FleetApi {
 type Shared = State<Arc<FleetApi>>;
 
 /// The sandbox in the path, if the caller may know of it.
-struct Subject(Placed);
+pub(super) struct Subject(Placed);
 
 impl FleetApi {
     /// `key` is the operator's.
@@ -66,26 +67,15 @@ impl FleetApi {
         metrics: Registry,
         shutdown: CancellationToken,
     ) {
-        let snapshots = any(async || ApiError::unimplemented(SNAPSHOTS));
-        let routes = Router::new()
-            .route("/sandboxes", post(create).get(list))
-            .route("/sandboxes/{id}", get(show).delete(delete))
-            .route("/sandboxes/{id}/endpoints/{port}", get(endpoint))
-            .route("/sandboxes/{id}/snapshots", snapshots.clone())
-            .route("/sandboxes/{id}/{*rest}", any(pass_on))
-            .route("/snapshots", snapshots.clone())
-            .route("/snapshots/{id}", snapshots)
-            .route("/overview", get(overview))
-            .route("/metrics/events", post(status::client_timings))
-            .merge(flows::routes());
         let keys = Keys::new(key, &self.rulebook.settings);
-        let proxy = proxy::at_every_path(any(forward));
-        let router = assemble(routes, proxy, keys, metrics, shutdown.clone());
+        let proxy = proxy::at_every_path(any(proxy_to_sandbox));
+        let router =
+            with_common_routes(routes::for_replica(), proxy, keys, metrics, shutdown.clone());
         listener::serve(listener, tls, router.with_state(Arc::new(self)), shutdown).await;
     }
 }
 
-async fn create(
+pub(super) async fn create(
     State(api): Shared,
     caller: Caller,
     Private(request): Private<CreateRequest>,
@@ -105,20 +95,23 @@ async fn create(
     Ok(accepted(&api.fleet.clone().create(spec).await?))
 }
 
-async fn list(State(api): Shared, caller: Caller, query: Query) -> Reply<Page<Sandbox>> {
+pub(super) async fn list(State(api): Shared, caller: Caller, query: Query) -> Reply<Page<Sandbox>> {
     list::select(api.fleet.list(caller.tenant()).await?, &caller, query)
 }
 
-async fn show(Subject(placed): Subject) -> Json<Sandbox> {
+pub(super) async fn get_sandbox(Subject(placed): Subject) -> Json<Sandbox> {
     Json(Sandbox::of(&placed.record))
 }
 
-async fn delete(State(api): Shared, Subject(placed): Subject) -> Result<StatusCode, ApiError> {
+pub(super) async fn delete_sandbox(
+    State(api): Shared,
+    Subject(placed): Subject,
+) -> Result<StatusCode, ApiError> {
     api.fleet.clone().delete(placed).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn endpoint(
+pub(super) async fn get_endpoint(
     State(api): Shared,
     Extension(peer): Extension<Peer>,
     Extension(PresentedKey(key)): Extension<PresentedKey>,
@@ -130,7 +123,7 @@ async fn endpoint(
     endpoints::describe(&api.gateway, (peer, key), (id, &port), query, &headers)
 }
 
-async fn forward(
+async fn proxy_to_sandbox(
     State(api): Shared,
     Extension(peer): Extension<Peer>,
     caller: Caller,
@@ -142,23 +135,37 @@ async fn forward(
     proxy::forward(&api.gateway, &*api.policy, peer, &id, request).await
 }
 
-async fn pass_on(
+pub(super) async fn forward_to_node(
     State(api): Shared,
     Subject(placed): Subject,
     head: Parts,
     body: Bytes,
 ) -> Result<Response, ApiError> {
     let node = placed.node.ok_or(Error::NotRunning)?;
-    let reply = api.fleet.ask(&node, for_a_node(&head, body)?).await?;
-    // Only the gateways can put this in force.
-    let revokes_links = head.method == Method::DELETE && head.uri.path().ends_with("/links");
-    if revokes_links && reply.status().is_success() {
-        api.fleet.sync_gateways(&placed.record.id).await?;
+    tracing::debug!(node, "forwarding to the sandbox's node");
+    Ok(api.fleet.ask(&node, for_a_node(&head, body)?).await?)
+}
+
+/// The node stores the revocation, but only the gateways can enforce it.
+pub(super) async fn revoke_signed_urls(
+    State(api): Shared,
+    subject: Subject,
+    head: Parts,
+    body: Bytes,
+) -> Result<Response, ApiError> {
+    let record = subject.0.record.clone();
+    let reply = forward_to_node(State(api.clone()), subject, head, body).await?;
+    if reply.status().is_success() {
+        api.fleet.sync_gateways(&record.id).await?;
     }
     Ok(reply)
 }
 
-async fn overview(State(api): Shared, caller: Caller) -> Json<Overview> {
+pub(super) async fn no_snapshots() -> ApiError {
+    ApiError::unimplemented(SNAPSHOTS)
+}
+
+pub(super) async fn overview(State(api): Shared, caller: Caller) -> Json<Overview> {
     let catalog = api.rulebook.catalog();
     // The console polls this route, so it must make no request to the apiserver.
     let problems = catalog.problems_for(api.fleet.cached()).into_iter().filter(|(record, _)| {

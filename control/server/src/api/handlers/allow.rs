@@ -7,12 +7,11 @@ use sandgate_egress::{Kind, is_beyond_policy};
 use sandgate_policies::{Action, Host, NetworkRule};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use utoipa_axum::routes;
 
 use super::policy::RuleShape;
 use crate::{
     api::{
-        Reply, Routes,
+        Reply,
         error::ApiError,
         extract::{Body, Query},
         subject::Subject,
@@ -25,7 +24,7 @@ use crate::{
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[expect(dead_code, reason = "the fields from `id` on say nothing about the flow's destination")]
-struct DeniedFlow {
+pub(crate) struct DeniedFlow {
     #[schema(value_type = String, pattern = "^(dns|tcp|udp|tls|http)$")]
     kind: Kind,
     host: Option<String>,
@@ -52,7 +51,7 @@ struct DeniedFlow {
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-struct AllowingRule {
+pub(crate) struct AllowingRule {
     #[serde(flatten)]
     #[schema(value_type = RuleShape)]
     rule: NetworkRule,
@@ -62,10 +61,6 @@ struct AllowingRule {
     already_allowed: bool,
 }
 
-pub(crate) fn routes() -> Routes {
-    Routes::new().routes(routes!(allow_flow))
-}
-
 /// Add the narrowest rule that allows a denied flow. 409 if it would still be denied
 #[utoipa::path(post, path = "/sandboxes/{id}/allow", request_body = DeniedFlow,
     params(
@@ -73,7 +68,7 @@ pub(crate) fn routes() -> Routes {
         ("allPorts" = Option<bool>, Query, description = "Allow every port, as UDP needs"),
     ),
     responses((status = 200, body = AllowingRule)))]
-async fn allow_flow(
+pub(crate) async fn allow_flow(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
     mut query: Query,

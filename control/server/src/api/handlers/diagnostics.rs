@@ -12,11 +12,10 @@ use axum::{
 use http::StatusCode;
 use serde::Serialize;
 use utoipa::ToSchema;
-use utoipa_axum::routes;
 
 use super::sandboxes::Sandbox;
 use crate::{
-    api::{Reply, Routes, error::ApiError, extract::Query, subject::Subject},
+    api::{Reply, error::ApiError, extract::Query, subject::Subject},
     model::record,
     sandbox::Lifecycle,
 };
@@ -36,7 +35,7 @@ struct Diagnostic {
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-struct DiagnosticContext {
+pub(crate) struct DiagnosticContext {
     sandbox_id: String,
     backend_type: String,
     backend_identifiers: BTreeMap<String, String>,
@@ -59,15 +58,6 @@ impl Diagnostic {
     }
 }
 
-pub(crate) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(get_logs))
-        .routes(routes!(get_events))
-        .routes(routes!(get_context))
-        .routes(routes!(inspect))
-        .routes(routes!(summarise))
-}
-
 /// The end of the entrypoint's output
 #[utoipa::path(get, path = "/sandboxes/{id}/diagnostics/logs",
     params(
@@ -75,7 +65,7 @@ pub(crate) fn routes() -> Routes {
         ("tail" = Option<u32>, Query, description = "Answer with this many lines, as text"),
     ),
     responses((status = 200, content((Diagnostic = "application/json"), (String = "text/plain")))))]
-async fn get_logs(
+pub(crate) async fn get_logs(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
     mut query: Query,
@@ -98,7 +88,7 @@ async fn get_logs(
         ("limit" = Option<u32>, Query, description = "Answer with this many lines, as text"),
     ),
     responses((status = 200, content((Diagnostic = "application/json"), (String = "text/plain")))))]
-async fn get_events(
+pub(crate) async fn get_events(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
     mut query: Query,
@@ -114,7 +104,7 @@ async fn get_events(
 /// The runtime, and its own names for the sandbox
 #[utoipa::path(get, path = "/sandboxes/{id}/diagnostics/context",
     responses((status = 200, body = DiagnosticContext)))]
-async fn get_context(
+pub(crate) async fn get_context(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
 ) -> Reply<DiagnosticContext> {
@@ -131,7 +121,10 @@ async fn get_context(
 /// The sandbox and its context, as text
 #[utoipa::path(get, path = "/sandboxes/{id}/diagnostics/inspect",
     responses((status = 200, body = String, content_type = "text/plain")))]
-async fn inspect(server: State<Arc<Lifecycle>>, Subject(id): Subject) -> Result<String, ApiError> {
+pub(crate) async fn inspect(
+    server: State<Arc<Lifecycle>>,
+    Subject(id): Subject,
+) -> Result<String, ApiError> {
     let sandbox = Sandbox::of(&*server.get(&id)?);
     let Json(context) = get_context(server, Subject(id)).await?;
     Ok(format!("{:#}\n", serde_json::json!({"sandbox": sandbox, "context": context})))
@@ -141,7 +134,7 @@ async fn inspect(server: State<Arc<Lifecycle>>, Subject(id): Subject) -> Result<
 #[utoipa::path(get, path = "/sandboxes/{id}/diagnostics/summary",
     params(("tail" = Option<u32>, Query), ("event_limit" = Option<u32>, Query)),
     responses((status = 200, body = String, content_type = "text/plain")))]
-async fn summarise(
+pub(crate) async fn summarise(
     server: State<Arc<Lifecycle>>,
     Subject(id): Subject,
     mut query: Query,

@@ -6,11 +6,10 @@ use axum::{Json, extract::State};
 use sandgate_policies::{NetworkPolicy, Source};
 use serde::Serialize;
 use utoipa::ToSchema;
-use utoipa_axum::routes;
 
 use super::policy::PolicyShape;
 use crate::{
-    api::{Reply, Routes, auth::Caller, subject::Subject},
+    api::{Reply, auth::Caller, subject::Subject},
     policy_files::Role,
     sandbox::Lifecycle,
     vault::Vault,
@@ -19,7 +18,7 @@ use crate::{
 /// A flow must pass every file, and the sandbox's own rules.
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-struct EffectivePolicy {
+pub(crate) struct EffectivePolicy {
     files: Vec<PolicyFile>,
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<PolicyShape>)]
@@ -46,14 +45,10 @@ struct PolicyText {
     text: String,
 }
 
-pub(crate) fn routes() -> Routes {
-    Routes::new().routes(routes!(get_effective_policy))
-}
-
 /// The files and rules that govern a sandbox, and the names of its secrets
 #[utoipa::path(get, path = "/sandboxes/{id}/effective-policy",
     responses((status = 200, body = EffectivePolicy)))]
-async fn get_effective_policy(
+pub(crate) async fn get_effective_policy(
     State(lifecycle): State<Arc<Lifecycle>>,
     caller: Caller,
     Subject(id): Subject,

@@ -7,11 +7,10 @@ use http::{HeaderMap, StatusCode, header};
 use sandgate_gateway::{EndpointError, EndpointOptions, Gateway, Scheme};
 use serde::Serialize;
 use utoipa::ToSchema;
-use utoipa_axum::routes;
 
 use crate::{
     api::{
-        Reply, Routes,
+        Reply,
         auth::{KEY_HEADER, PresentedKey},
         error::ApiError,
         extract::{Path, Query},
@@ -33,10 +32,6 @@ pub(crate) struct Endpoint {
     headers: BTreeMap<String, String>,
 }
 
-pub(crate) fn routes() -> Routes {
-    Routes::new().routes(routes!(get_endpoint)).routes(routes!(revoke_links))
-}
-
 pub(crate) fn parse_port(text: &str) -> Result<u16, ApiError> {
     text.parse().map(NonZeroU16::get).map_err(|_| {
         ApiError::new(StatusCode::BAD_REQUEST, "INVALID_PORT", "the port must be from 1 to 65535")
@@ -53,7 +48,7 @@ pub(crate) fn parse_port(text: &str) -> Result<u16, ApiError> {
             description = "Go through `/v1/sandboxes/{id}/proxy/{port}`, which takes any method and path"),
     ),
     responses((status = 200, body = Endpoint)))]
-async fn get_endpoint(
+pub(crate) async fn get_endpoint(
     State(lifecycle): State<Arc<Lifecycle>>,
     Extension(peer): Extension<Peer>,
     Extension(PresentedKey(key)): Extension<PresentedKey>,
@@ -100,7 +95,7 @@ pub(crate) fn describe(
 
 /// Revoke the sandbox's signed links, and end the streams that they opened
 #[utoipa::path(delete, path = "/sandboxes/{id}/links", responses((status = 204)))]
-async fn revoke_links(
+pub(crate) async fn revoke_links(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
 ) -> Result<StatusCode, ApiError> {

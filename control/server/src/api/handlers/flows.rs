@@ -17,11 +17,10 @@ use sandgate_egress::log::{Bucket, Entry, Filter, Follower, MAX_PAGE};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::routes;
 
 use crate::{
     api::{
-        Reply, Routes,
+        Reply,
         auth::Caller,
         error::ApiError,
         extract::{Path, Query},
@@ -42,7 +41,7 @@ struct Flows {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Chart {
+pub(crate) struct Chart {
     /// `{time, allow, deny, audit}`, oldest first.
     #[schema(value_type = Vec<Object>)]
     items: Vec<Bucket>,
@@ -72,17 +71,10 @@ struct Parameters {
 
 struct Since(Timestamp);
 
-pub(crate) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(list_flows))
-        .routes(routes!(sandbox_flows))
-        .routes(routes!(chart_flows))
-}
-
 /// The verdicts of all the caller's sandboxes
 #[utoipa::path(get, path = "/flows", params(Parameters),
     responses((status = 200, content((Flows = "application/json"), (String = "text/event-stream")))))]
-async fn list_flows(
+pub(crate) async fn list_flows(
     State(lifecycle): State<Arc<Lifecycle>>,
     Extension(shutdown): Extension<CancellationToken>,
     caller: Caller,
@@ -96,7 +88,7 @@ async fn list_flows(
 /// The verdicts of one sandbox, which outlive it
 #[utoipa::path(get, path = "/sandboxes/{id}/flows", params(Parameters),
     responses((status = 200, content((Flows = "application/json"), (String = "text/event-stream")))))]
-async fn sandbox_flows(
+pub(crate) async fn sandbox_flows(
     State(lifecycle): State<Arc<Lifecycle>>,
     Extension(shutdown): Extension<CancellationToken>,
     caller: Caller,
@@ -123,7 +115,7 @@ async fn sandbox_flows(
         ("spans" = Option<u32>, Query, minimum = 1, maximum = 1000),
     ),
     responses((status = 200, body = Chart)))]
-async fn chart_flows(
+pub(crate) async fn chart_flows(
     State(lifecycle): State<Arc<Lifecycle>>,
     caller: Caller,
     mut query: Query,

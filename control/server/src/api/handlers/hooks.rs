@@ -1,6 +1,6 @@
 //! The `lifecycle` of a create request.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, fmt::Display};
 
 use serde::Deserialize;
 use utoipa::ToSchema;
@@ -30,32 +30,41 @@ pub(crate) struct Hooks {
 impl Hooks {
     /// `extension` is the value of [`RENEW_EXTENSION`].
     pub(crate) fn checked(mut self, extension: Option<&String>) -> Result<Self, ApiError> {
-        let refuse = |field: String| move |cause| ApiError::invalid(format!("{field}: {cause}"));
-        let inside = |field: &str| refuse(format!("lifecycle.{field}"));
-        self.pre_start.iter().try_for_each(Hook::check).map_err(inside("preStart"))?;
-        self.idle_policy.iter().try_for_each(IdlePolicy::check).map_err(inside("idlePolicy"))?;
-        let renewal = self.renewal_policy.map(RenewalPolicy::check).transpose();
-        renewal.map_err(inside("renewalPolicy.extendSeconds"))?;
+        if let Some(hook) = &self.pre_start {
+            hook.check().map_err(|cause| invalid("lifecycle.preStart", cause))?;
+        }
+        if let Some(policy) = &self.idle_policy {
+            policy.check().map_err(|cause| invalid("lifecycle.idlePolicy", cause))?;
+        }
+        if let Some(policy) = self.renewal_policy {
+            let field = "lifecycle.renewalPolicy.extendSeconds";
+            policy.check().map_err(|cause| invalid(field, cause))?;
+        }
 
         let mut names = HashSet::new();
         for (at, hook) in self.periodic.iter().flatten().enumerate() {
-            let checked = match at {
-                MAX_PERIODIC.. => Err(format!("a sandbox may have {MAX_PERIODIC}")),
-                _ if !names.insert(&hook.name) => Err("an earlier hook has the same name".into()),
-                _ => hook.check(),
-            };
-            checked.map_err(inside(&format!("periodic[{at}]")))?;
+            let field = format!("lifecycle.periodic[{at}]");
+            if at >= MAX_PERIODIC {
+                return Err(invalid(&field, format!("a sandbox may have {MAX_PERIODIC}")));
+            }
+            if !names.insert(&hook.name) {
+                return Err(invalid(&field, "an earlier hook has the same name"));
+            }
+            hook.check().map_err(|cause| invalid(&field, cause))?;
         }
 
         if let Some(text) = extension {
+            let field = format!("extensions.{RENEW_EXTENSION}");
             let policy = RenewalPolicy { extend_seconds: text.trim().parse().unwrap_or_default() };
-            let agreed =
-                policy.check().and_then(|policy| match self.renewal_policy.replace(policy) {
-                    Some(other) if other != policy => Err("lifecycle.renewalPolicy differs".into()),
-                    _ => Ok(()),
-                });
-            agreed.map_err(refuse(format!("extensions.{RENEW_EXTENSION}")))?;
+            policy.check().map_err(|cause| invalid(&field, cause))?;
+            if self.renewal_policy.replace(policy).is_some_and(|other| other != policy) {
+                return Err(invalid(&field, "lifecycle.renewalPolicy differs"));
+            }
         }
         Ok(self)
     }
+}
+
+fn invalid(field: &str, cause: impl Display) -> ApiError {
+    ApiError::invalid(format!("{field}: {cause}"))
 }

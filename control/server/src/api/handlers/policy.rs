@@ -7,17 +7,16 @@ use axum::{
     extract::State,
     middleware::map_response,
     response::{IntoResponse, Response},
-    routing::{MethodRouter, get},
+    routing::MethodRouter,
 };
 use sandgate_policies::{Action, Effective, MAX_TARGETS, NetworkPolicy, NetworkRule, Target};
 use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
-use utoipa_axum::routes;
 
 use crate::{
     api::{
-        Reply, Routes,
+        Reply,
         error::ApiError,
         extract::{Body, Query},
         subject::Subject,
@@ -28,7 +27,7 @@ use crate::{
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-struct PolicyStatus {
+pub(crate) struct PolicyStatus {
     status: &'static str,
     /// `enforcing`, `allow_all` or `deny_all`.
     mode: &'static str,
@@ -65,21 +64,9 @@ pub(crate) struct RuleShape {
     ports: Option<Vec<u16>>,
 }
 
-pub(crate) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(get_policy, put_policy, patch_policy, delete_rules))
-        .routes(routes!(delete_rule))
-        .route("/sandboxes/{id}/networkpolicy", axum::routing::post(put_policy))
-}
-
-pub(crate) fn methods() -> MethodRouter<Arc<Lifecycle>> {
-    let methods = get(get_policy).put(put_policy).post(put_policy).patch(patch_policy);
-    methods.delete(delete_rules).layer(map_response(for_sdks))
-}
-
 /// What is open to the sandbox
 #[utoipa::path(get, path = "/sandboxes/{id}/networkpolicy", responses((status = 200, body = PolicyStatus)))]
-async fn get_policy(
+pub(crate) async fn get_policy(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
 ) -> Reply<PolicyStatus> {
@@ -89,7 +76,7 @@ async fn get_policy(
 /// Replace the sandbox's own rules. They are in force before the answer
 #[utoipa::path(put, path = "/sandboxes/{id}/networkpolicy", request_body = PolicyShape,
     responses((status = 200, body = PolicyStatus)))]
-async fn put_policy(
+pub(crate) async fn put_policy(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
     Body(new): Body<NetworkPolicy>,
@@ -100,7 +87,7 @@ async fn put_policy(
 /// Put rules first, in place of those with the same target and ports. 409 if an allow opens nothing
 #[utoipa::path(patch, path = "/sandboxes/{id}/networkpolicy", request_body = Vec<RuleShape>,
     responses((status = 200, body = PolicyStatus)))]
-async fn patch_policy(
+pub(crate) async fn patch_policy(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
     Body(rules): Body<Vec<NetworkRule>>,
@@ -114,7 +101,7 @@ async fn patch_policy(
 /// Remove the rules for these targets, or with "" those that have only ports. 409 if a file keeps one open
 #[utoipa::path(delete, path = "/sandboxes/{id}/networkpolicy", request_body = Vec<String>,
     responses((status = 200, body = PolicyStatus)))]
-async fn delete_rules(
+pub(crate) async fn delete_rules(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
     Body(targets): Body<Vec<String>>,
@@ -132,7 +119,7 @@ async fn delete_rules(
     params(("occurrence" = Option<u32>, Query, minimum = 1, maximum = 100000,
         description = "Which of several equal rules. Absent: the first")),
     responses((status = 200, body = PolicyStatus)))]
-async fn delete_rule(
+pub(crate) async fn delete_rule(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
     mut query: Query,
@@ -143,10 +130,15 @@ async fn delete_rule(
     Ok(status(lifecycle.edit_policy(&id, RuleEdit::DeleteOne { rule, skip }).await?))
 }
 
+/// Adapts the handlers' responses for the SDKs.
+pub(crate) fn for_sdks(handlers: MethodRouter<Arc<Lifecycle>>) -> MethodRouter<Arc<Lifecycle>> {
+    handlers.layer(map_response(hide_ports_of_names))
+}
+
 /// The SDKs read the policy at the sandbox's own endpoint, and fail on all of it if a name has
 /// `ports`. They pass over a field that they do not know, so they see such an allow as one for the
 /// name. Such a denial is listed apart, or they would take a name that is partly open for closed.
-async fn for_sdks(response: Response) -> Response {
+async fn hide_ports_of_names(response: Response) -> Response {
     let (head, body) = response.into_parts();
     let body = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
     let Ok(mut reply) = serde_json::from_slice::<Value>(&body) else {

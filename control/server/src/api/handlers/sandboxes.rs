@@ -8,11 +8,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
-use utoipa_axum::routes;
 
 use super::create::POLICY_EXTENSION;
 use crate::{
-    api::{Reply, Routes, error::ApiError, extract::Body, subject::Subject},
+    api::{Reply, error::ApiError, extract::Body, subject::Subject},
     model::record::{Platform, Record, Status},
     sandbox::Lifecycle,
 };
@@ -51,7 +50,7 @@ pub(crate) struct Sandbox {
 
 #[derive(Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Renewal {
+pub(crate) struct Renewal {
     #[schema(value_type = String, format = DateTime)]
     expires_at: Timestamp,
 }
@@ -78,17 +77,9 @@ impl Sandbox {
     }
 }
 
-pub(crate) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(get_sandbox, delete_sandbox))
-        .routes(routes!(pause))
-        .routes(routes!(resume))
-        .routes(routes!(renew))
-}
-
 /// Get a sandbox
 #[utoipa::path(get, path = "/sandboxes/{id}", responses((status = 200, body = Sandbox)))]
-async fn get_sandbox(
+pub(crate) async fn get_sandbox(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
 ) -> Reply<Sandbox> {
@@ -97,21 +88,24 @@ async fn get_sandbox(
 
 /// Delete a sandbox. Nothing of it is left at the answer
 #[utoipa::path(delete, path = "/sandboxes/{id}", responses((status = 204)))]
-async fn delete_sandbox(State(lifecycle): State<Arc<Lifecycle>>, Subject(id): Subject) -> Done {
+pub(crate) async fn delete_sandbox(
+    State(lifecycle): State<Arc<Lifecycle>>,
+    Subject(id): Subject,
+) -> Done {
     lifecycle.delete(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Freeze a sandbox's processes
 #[utoipa::path(post, path = "/sandboxes/{id}/pause", responses((status = 202)))]
-async fn pause(State(lifecycle): State<Arc<Lifecycle>>, Subject(id): Subject) -> Done {
+pub(crate) async fn pause(State(lifecycle): State<Arc<Lifecycle>>, Subject(id): Subject) -> Done {
     lifecycle.set_paused(&id, true).await?;
     Ok(StatusCode::ACCEPTED)
 }
 
 /// Thaw them
 #[utoipa::path(post, path = "/sandboxes/{id}/resume", responses((status = 202)))]
-async fn resume(State(lifecycle): State<Arc<Lifecycle>>, Subject(id): Subject) -> Done {
+pub(crate) async fn resume(State(lifecycle): State<Arc<Lifecycle>>, Subject(id): Subject) -> Done {
     lifecycle.set_paused(&id, false).await?;
     Ok(StatusCode::ACCEPTED)
 }
@@ -119,7 +113,7 @@ async fn resume(State(lifecycle): State<Arc<Lifecycle>>, Subject(id): Subject) -
 /// Set the expiry to any future time
 #[utoipa::path(post, path = "/sandboxes/{id}/renew-expiration", request_body = Renewal,
     responses((status = 200, body = Renewal)))]
-async fn renew(
+pub(crate) async fn renew(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
     Body(renewal): Body<Renewal>,

@@ -11,12 +11,11 @@ use http::{StatusCode, header};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use utoipa_axum::routes;
 
 use super::list::{Page, Selection};
 use crate::{
     api::{
-        Reply, Routes,
+        Reply,
         auth::Caller,
         error::ApiError,
         extract::{Path, Query, optional_body},
@@ -31,7 +30,7 @@ use crate::{
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-struct Snapshot {
+pub(crate) struct Snapshot {
     id: String,
     sandbox_id: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -63,17 +62,10 @@ impl Snapshot {
     }
 }
 
-pub(crate) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(create_snapshot))
-        .routes(routes!(list_snapshots))
-        .routes(routes!(get_snapshot, delete_snapshot))
-}
-
 /// Begin a snapshot. The sandbox is frozen until it is Ready
 #[utoipa::path(post, path = "/sandboxes/{id}/snapshots", request_body = Option<SnapshotRequest>,
     responses((status = 202, body = Snapshot)))]
-async fn create_snapshot(
+pub(crate) async fn create_snapshot(
     State(lifecycle): State<Arc<Lifecycle>>,
     Subject(id): Subject,
     request: Request,
@@ -97,7 +89,7 @@ async fn create_snapshot(
         ("pageSize" = Option<u32>, Query, minimum = 1, maximum = 200),
     ),
     responses((status = 200, body = Page<Snapshot>)))]
-async fn list_snapshots(
+pub(crate) async fn list_snapshots(
     State(lifecycle): State<Arc<Lifecycle>>,
     caller: Caller,
     mut query: Query,
@@ -118,7 +110,7 @@ async fn list_snapshots(
 
 /// Get a snapshot
 #[utoipa::path(get, path = "/snapshots/{snapshotId}", responses((status = 200, body = Snapshot)))]
-async fn get_snapshot(
+pub(crate) async fn get_snapshot(
     State(lifecycle): State<Arc<Lifecycle>>,
     caller: Caller,
     Path(id): Path<String>,
@@ -130,7 +122,7 @@ async fn get_snapshot(
 
 /// Delete a snapshot. Sandboxes that were made from it keep working
 #[utoipa::path(delete, path = "/snapshots/{snapshotId}", responses((status = 204)))]
-async fn delete_snapshot(
+pub(crate) async fn delete_snapshot(
     State(lifecycle): State<Arc<Lifecycle>>,
     caller: Caller,
     Path(id): Path<String>,

@@ -2,14 +2,13 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use axum::{Json, Router, extract::State, routing::get};
+use axum::{Json, extract::State};
 use http::StatusCode;
 use serde_json::{Value, json};
-use utoipa_axum::routes;
 
 use crate::{
     api::{
-        Reply, Routes,
+        Reply,
         error::ApiError,
         extract::{Path, Private},
         subject::Subject,
@@ -22,27 +21,9 @@ use crate::{
 type Server = State<Arc<Lifecycle>>;
 type Named = Path<HashMap<String, String>>;
 
-pub(crate) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(get_vault, create_vault, patch_vault, delete_vault))
-        .routes(routes!(list_credentials))
-        .routes(routes!(get_credential))
-        .routes(routes!(list_bindings))
-        .routes(routes!(get_binding))
-}
-
-pub(crate) fn unprefixed() -> Router<Arc<Lifecycle>> {
-    Router::new()
-        .route("/", get(get_vault).post(create_vault).patch(patch_vault).delete(delete_vault))
-        .route("/credentials", get(list_credentials))
-        .route("/credentials/{name}", get(get_credential))
-        .route("/bindings", get(list_bindings))
-        .route("/bindings/{name}", get(get_binding))
-}
-
 /// The vault's revision, credentials and bindings, with no values
 #[utoipa::path(get, path = "/sandboxes/{id}/credential-vault", responses((status = 200, body = Object)))]
-async fn get_vault(State(lifecycle): Server, Subject(id): Subject) -> Reply<Value> {
+pub(crate) async fn get_vault(State(lifecycle): Server, Subject(id): Subject) -> Reply<Value> {
     let vault = lifecycle.vault_of(&*lifecycle.get(&id)?)?;
     Ok(Json(vault.ok_or(Error::from(VaultError::Absent))?.describe()))
 }
@@ -50,7 +31,7 @@ async fn get_vault(State(lifecycle): Server, Subject(id): Subject) -> Reply<Valu
 /// Create the vault
 #[utoipa::path(post, path = "/sandboxes/{id}/credential-vault", request_body = Contents,
     responses((status = 201, body = Object)))]
-async fn create_vault(
+pub(crate) async fn create_vault(
     State(lifecycle): Server,
     Subject(id): Subject,
     Private(contents): Private<Contents>,
@@ -64,7 +45,7 @@ async fn create_vault(
 /// Add, replace and delete entries, all or none
 #[utoipa::path(patch, path = "/sandboxes/{id}/credential-vault", request_body = Patch,
     responses((status = 200, body = Object)))]
-async fn patch_vault(
+pub(crate) async fn patch_vault(
     State(lifecycle): Server,
     Subject(id): Subject,
     Private(patch): Private<Patch>,
@@ -75,7 +56,7 @@ async fn patch_vault(
 
 /// Delete the vault
 #[utoipa::path(delete, path = "/sandboxes/{id}/credential-vault", responses((status = 204)))]
-async fn delete_vault(
+pub(crate) async fn delete_vault(
     State(lifecycle): Server,
     Subject(id): Subject,
 ) -> Result<StatusCode, ApiError> {
@@ -85,27 +66,27 @@ async fn delete_vault(
 
 /// The vault's credentials
 #[utoipa::path(get, path = "/sandboxes/{id}/credential-vault/credentials", responses((status = 200, body = Object)))]
-async fn list_credentials(server: Server, subject: Subject) -> Reply<Value> {
+pub(crate) async fn list_credentials(server: Server, subject: Subject) -> Reply<Value> {
     Ok(part(get_vault(server, subject).await?.0, "credentials"))
 }
 
 /// One credential
 #[utoipa::path(get, path = "/sandboxes/{id}/credential-vault/credentials/{name}",
     responses((status = 200, body = Object)))]
-async fn get_credential(server: Server, subject: Subject, name: Named) -> Reply<Value> {
+pub(crate) async fn get_credential(server: Server, subject: Subject, name: Named) -> Reply<Value> {
     entry(get_vault(server, subject).await?.0, "credentials", name)
 }
 
 /// The vault's bindings
 #[utoipa::path(get, path = "/sandboxes/{id}/credential-vault/bindings", responses((status = 200, body = Object)))]
-async fn list_bindings(server: Server, subject: Subject) -> Reply<Value> {
+pub(crate) async fn list_bindings(server: Server, subject: Subject) -> Reply<Value> {
     Ok(part(get_vault(server, subject).await?.0, "bindings"))
 }
 
 /// One binding
 #[utoipa::path(get, path = "/sandboxes/{id}/credential-vault/bindings/{name}",
     responses((status = 200, body = Object)))]
-async fn get_binding(server: Server, subject: Subject, name: Named) -> Reply<Value> {
+pub(crate) async fn get_binding(server: Server, subject: Subject, name: Named) -> Reply<Value> {
     entry(get_vault(server, subject).await?.0, "bindings", name)
 }
 

@@ -50,6 +50,24 @@ struct NamedVolume {
     access_modes: Option<Vec<String>>,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum VolumeError {
+    #[error("name must be a DNS label: up to 63 lower-case letters, digits and '-'")]
+    Name,
+    #[error("mountPath must not be /, or lie in {}", RESERVED.join(", "))]
+    ReservedTarget,
+    #[error("host.path is not under a path that the operator allows (allowed_host_paths)")]
+    HostPathNotAllowed,
+    #[error("it needs either host or pvc")]
+    Source,
+    #[error("pvc.claimName must be up to 190 lower-case letters, digits and '-'")]
+    ClaimName,
+    #[error("an earlier volume has the same name or mountPath")]
+    Duplicate,
+    #[error("{field} must be {kind} path of up to {MAX_PATH} bytes, with no \"..\"")]
+    Path { field: &'static str, kind: &'static str },
+}
+
 impl Volume {
     pub(crate) fn unimplemented(&self, is_cluster: bool) -> Option<&'static str> {
         let pvc = self.pvc.as_ref().filter(|_| !is_cluster);
@@ -66,17 +84,15 @@ impl Volume {
         self,
         allowed: &[PathBuf],
         tenant: Option<&str>,
-    ) -> Result<(Mount, Option<Claim>), String> {
+    ) -> Result<(Mount, Option<Claim>), VolumeError> {
         if !is_label(&self.name, 63) {
-            return Err(
-                "name must be a DNS label: up to 63 lower-case letters, digits and '-'".into()
-            );
+            return Err(VolumeError::Name);
         }
         let target = clean("mountPath", &self.mount_path, true)?;
         let clashes =
             |reserved: &&str| target.starts_with(reserved) && !target.starts_with("/dev/shm");
         if target.parent().is_none() || RESERVED.iter().any(clashes) {
-            return Err(format!("mountPath must not be /, or lie in {}", RESERVED.join(", ")));
+            return Err(VolumeError::ReservedTarget);
         }
         let sub_path = clean("subPath", self.sub_path.as_deref().unwrap_or_default(), false)?;
         let (origin, beneath, claim) = match (self.host, self.pvc) {
@@ -86,14 +102,14 @@ impl Volume {
                 let roots =
                     allowed.iter().filter_map(|root| Some((root, path.strip_prefix(root).ok()?)));
                 let (root, rest) = (roots.min_by_key(|(root, _)| root.components().count()))
-                    .ok_or("host.path is not under a path that the operator allows (allowed_host_paths)")?;
+                    .ok_or(VolumeError::HostPathNotAllowed)?;
                 (Origin::Host(root.clone()), rest.iter().chain(&sub_path).collect(), None)
             }
             (None, Some(pvc)) => {
                 let claim = pvc.claim(tenant)?;
                 (Origin::Volume(claim.name.clone()), sub_path, Some(claim))
             }
-            _ => return Err("it needs either host or pvc".into()),
+            _ => return Err(VolumeError::Source),
         };
         let read_only = self.read_only.unwrap_or_default();
         Ok((Mount { origin, beneath, target, read_only }, claim))
@@ -101,9 +117,9 @@ impl Volume {
 }
 
 impl NamedVolume {
-    fn claim(self, tenant: Option<&str>) -> Result<Claim, String> {
+    fn claim(self, tenant: Option<&str>) -> Result<Claim, VolumeError> {
         if !is_label(&self.claim_name, 190) {
-            return Err("pvc.claimName must be up to 190 lower-case letters, digits and '-'".into());
+            return Err(VolumeError::ClaimName);
         }
         Ok(Claim {
             // No claim has a dot, so no tenant can name another's volume.
@@ -132,7 +148,7 @@ pub(crate) fn resolve(
         let resolved = volume.resolve(allowed, tenant).and_then(|(mount, claim)| {
             match is_new && mounts.iter().all(|other| other.target != mount.target) {
                 true => Ok((mount, claim)),
-                false => Err("an earlier volume has the same name or mountPath".into()),
+                false => Err(VolumeError::Duplicate),
             }
         });
         let (mount, claim) = resolved.map_err(|cause| refuse(format!("volumes[{at}]: {cause}")))?;
@@ -142,16 +158,14 @@ pub(crate) fn resolve(
     Ok((mounts, claims))
 }
 
-fn clean(field: &str, text: &str, is_absolute: bool) -> Result<PathBuf, String> {
+fn clean(field: &'static str, text: &str, is_absolute: bool) -> Result<PathBuf, VolumeError> {
     let path = Path::new(text);
     let is_plain = text.len() <= MAX_PATH
         && !text.contains('\0')
         && path.components().all(|part| part != Component::ParentDir);
     if !is_plain || path.is_absolute() != is_absolute {
         let kind = if is_absolute { "an absolute" } else { "a relative" };
-        return Err(format!(
-            "{field} must be {kind} path of up to {MAX_PATH} bytes, with no \"..\""
-        ));
+        return Err(VolumeError::Path { field, kind });
     }
     Ok(path.components().filter(|part| *part != Component::CurDir).collect())
 }
