@@ -214,3 +214,19 @@ def test_metrics_count_sandboxes_verdicts_and_requests(own_node):
     }
     http = client(headers=bearer)
     eventually(lambda: expected <= set(http.get(f"http://{API}/metrics").text.splitlines()))
+
+
+def test_the_debug_log_follows_a_create_and_leaves_keys_and_queries_out(own_node, monkeypatch):
+    monkeypatch.setenv("SANDGATE_LOG", "debug")
+    own_node.start()
+    sandbox = Sandboxes(own_node).create()
+    with own_node.api() as api:
+        api.get("/sandboxes", params={"search": "private-query"}).raise_for_status()
+        api.get(f"/sandboxes/{sandbox.id}/proxy/9/private-path")
+    lines = own_node.log.read_text().splitlines()
+    steps = [line for line in lines if f'operation="create" sandbox="{sandbox.id}"' in line]
+    assert "api_request{method=POST" in steps[0]
+    for step in ["policy in force", "entrypoint started", "record stored"]:
+        assert any(step in line for line in steps), step
+    for private in [own_node.key, "private-query", "private-path"]:
+        assert not any(private in line for line in lines)

@@ -90,6 +90,37 @@ def test_deleting_what_a_file_allows_names_the_file_and_the_call_that_works(sand
     narrowed.curl_fails("https://allowed.example")
 
 
+def test_a_partial_denial_does_not_let_a_delete_leave_its_target_open(sandboxes, api):
+    sandbox = under(sandboxes, "agent")
+    path = f"/sandboxes/{sandbox.id}"
+    partial = {"action": "deny", "target": "allowed.example", "ports": [22]}
+    api.patch(f"{path}/networkpolicy", json=[partial]).raise_for_status()
+
+    def own_rules():
+        return api.get(f"{path}/effective-policy").json()["networkPolicy"].get("egress", [])
+
+    message = refusal(sandbox.sdk.delete_egress_rules, ["allowed.example"])
+    assert "agent.toml" in message and "networkpolicy/rules" in message
+    assert own_rules() == [partial]
+    api.request("DELETE", f"{path}/networkpolicy/rules", json=partial).raise_for_status()
+    assert own_rules() == []
+
+
+def test_deleting_a_denial_of_all_the_open_ports_reopens_its_target(sandboxes, api):
+    sandbox = under(sandboxes, "agent")
+    denial = {"action": "deny", "target": "allowed.example", "ports": [80, 443]}
+    api.patch(f"/sandboxes/{sandbox.id}/networkpolicy", json=[denial]).raise_for_status()
+    sandbox.curl_fails("https://allowed.example")
+    sandbox.sdk.delete_egress_rules(["allowed.example"])
+    assert sandbox.fetch("-4 https://allowed.example")["server"] == SITE
+
+
+def test_deleting_a_wildcard_over_what_a_file_allows_is_refused(sandboxes):
+    sandbox = under(sandboxes, "agent")
+    assert "agent.toml" in refusal(sandbox.sdk.delete_egress_rules, ["*.example"])
+    sandbox.sdk.delete_egress_rules(["*.shared.example"])
+
+
 @pytest.mark.parametrize(
     ("rule", "cause"),
     [

@@ -65,7 +65,7 @@ pub enum Error {
     Unresponsive(String),
     #[error("the sandbox was handed to someone else")]
     Taken,
-    /// A refusal that is worded already, as by another node.
+    /// An error that already has its status and code, such as one from another node.
     #[error("{message}")]
     Refused { status: http::StatusCode, code: String, message: String },
     #[error("the operation was interrupted")]

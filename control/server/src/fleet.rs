@@ -1,5 +1,5 @@
 //! Many nodes behind one API. Each node has its own [`Lifecycle`](crate::Lifecycle), and an API
-//! replica holds nothing but the operator's rules.
+//! replica holds only the operator's settings and policy files.
 
 use std::sync::Arc;
 
@@ -16,10 +16,10 @@ use crate::{
 
 #[async_trait]
 pub trait Fleet: Send + Sync + 'static {
-    /// As last acknowledged, by any replica. This replica's gateway then has its route.
+    /// The sandbox as any replica last acknowledged it. This replica's gateway then has its route.
     async fn get(&self, id: &str) -> Result<Placed, Error>;
 
-    /// As [`Self::get`], but it may be a moment old, and costs no request.
+    /// As [`Self::get`], but from this replica's cache, which may be a moment old.
     async fn recall(&self, id: &str) -> Result<Placed, Error>;
 
     async fn list(&self, tenant: Option<&str>) -> Result<Vec<Arc<Record>>, Error>;
@@ -32,7 +32,7 @@ pub trait Fleet: Send + Sync + 'static {
 
     async fn delete(self: Arc<Self>, placed: Placed) -> Result<(), Error>;
 
-    /// Those that have an agent.
+    /// The names of the nodes that have an agent.
     fn nodes(&self) -> Vec<String>;
 
     /// Passes a request to the routes of [`node_routes`](crate::node_routes).
@@ -47,6 +47,6 @@ pub trait Fleet: Send + Sync + 'static {
 #[derive(Clone)]
 pub struct Placed {
     pub record: Arc<Record>,
-    /// Absent until it is scheduled.
+    /// `None` until the sandbox is scheduled.
     pub node: Option<String>,
 }

@@ -19,22 +19,22 @@ use sandgate_egress::{FlowRecord, FlowSink, Kind, Stage, Traffic};
 use sandgate_policies::Verdict;
 
 const VERDICTS: [&str; 3] = ["deny", "allow", "audit"];
-/// Denials that go to the server's own log in a second: for each sandbox, and for all.
-const LOGGED_FOR_EACH: u32 = 50;
-const LOGGED_FOR_ALL: u32 = 1000;
+/// How many denials go to the server's own log in one second.
+const MAX_LOGGED_PER_SANDBOX: u32 = 50;
+const MAX_LOGGED_TOTAL: u32 = 1000;
 
 /// Counts every egress verdict, and logs the denials.
 pub struct FlowMetrics {
-    /// Looked up once, so that the request path takes no lock.
+    /// The counters are looked up once, so that the request path takes no lock.
     flows: [[Counter; VERDICTS.len()]; Kind::ALL.len()],
     bytes: [[Counter; 2]; Kind::ALL.len()],
     latencies: [Histogram; Stage::ALL.len()],
     unlogged: Counter,
-    logged: Mutex<Logged>,
+    rate_limit: Mutex<LogRateLimit>,
 }
 
 /// The denials that were logged in the second that began at `since`.
-struct Logged {
+struct LogRateLimit {
     since: Instant,
     by_sandbox: HashMap<String, u32>,
     total: u32,
@@ -55,22 +55,22 @@ impl FlowMetrics {
         });
         let carried = Family::<[(&str, &str); 2], Counter>::default();
         let bytes = Kind::ALL.map(|kind| {
-            ["sent", "received"].map(|way| {
-                carried.get_or_create_owned(&[("kind", kind.as_str()), ("direction", way)])
+            ["sent", "received"].map(|direction| {
+                carried.get_or_create_owned(&[("kind", kind.as_str()), ("direction", direction)])
             })
         });
-        let waits = Family::<[(&str, &str); 2], Histogram>::new_with_constructor(|| {
+        let latency_family = Family::<[(&str, &str); 2], Histogram>::new_with_constructor(|| {
             Histogram::new(exponential_buckets(0.000_1, 4.0, 9))
         });
-        let latencies = Stage::ALL
-            .map(Stage::labels)
-            .map(|(lane, step)| waits.get_or_create_owned(&[("lane", lane), ("step", step)]));
+        let latencies = Stage::ALL.map(Stage::labels).map(|(lane, step)| {
+            latency_family.get_or_create_owned(&[("lane", lane), ("step", step)])
+        });
         registry.register(
             "flow_bytes",
             "Bytes through the web lanes, as sandboxes see them",
             carried,
         );
-        registry.register("egress_latency_seconds", "How long sandboxes waited", waits);
+        registry.register("egress_latency_seconds", "How long sandboxes waited", latency_family);
         let unlogged = Counter::default();
         registry.register("flows", "Egress verdicts", family);
         registry.register(
@@ -83,7 +83,7 @@ impl FlowMetrics {
             bytes,
             latencies,
             unlogged,
-            logged: Mutex::new(Logged::starting(Instant::now())),
+            rate_limit: Mutex::new(LogRateLimit::starting(Instant::now())),
         })
     }
 }
@@ -95,7 +95,7 @@ impl FlowSink for FlowMetrics {
         if verdict.allowed && !verdict.audited {
             return;
         }
-        if !self.logged.lock().admit(sandbox, Instant::now()) {
+        if !self.rate_limit.lock().admit(sandbox, Instant::now()) {
             self.unlogged.inc();
             return;
         }
@@ -103,7 +103,7 @@ impl FlowSink for FlowMetrics {
         tracing::info!(sandbox, rule = verdict.rule, "{verb} {flow}");
     }
 
-    /// A failure is no new verdict, but a denial further on is.
+    /// A flow that fails after it was allowed is not counted again, but a later denial is.
     fn amend(&self, _earlier: &FlowRecord, flow: &FlowRecord) {
         if !flow.verdict.allowed {
             self.record(flow);
@@ -121,7 +121,7 @@ impl FlowSink for FlowMetrics {
     }
 }
 
-impl Logged {
+impl LogRateLimit {
     fn starting(since: Instant) -> Self {
         Self { since, by_sandbox: HashMap::new(), total: 0 }
     }
@@ -130,7 +130,9 @@ impl Logged {
         if now.duration_since(self.since).as_secs() > 0 {
             *self = Self::starting(now);
         }
-        if self.total >= LOGGED_FOR_ALL || self.by_sandbox.get(sandbox) >= Some(&LOGGED_FOR_EACH) {
+        if self.total >= MAX_LOGGED_TOTAL
+            || self.by_sandbox.get(sandbox) >= Some(&MAX_LOGGED_PER_SANDBOX)
+        {
             return false;
         }
         *self.by_sandbox.entry(sandbox.to_owned()).or_default() += 1;
@@ -150,11 +152,11 @@ mod tests {
     #[test]
     fn a_flood_of_denials_keeps_only_its_own_out_of_the_log() {
         let start = Instant::now();
-        let mut logged = Logged::starting(start);
-        let admitted = (0..5000).filter(|_| logged.admit("noisy", start)).count();
-        assert_eq!(admitted, LOGGED_FOR_EACH as usize);
-        assert!(logged.admit("quiet", start));
-        assert!(!(0..5000).all(|number| logged.admit(&number.to_string(), start)));
-        assert!(logged.admit("noisy", start + Duration::from_secs(1)));
+        let mut rate_limit = LogRateLimit::starting(start);
+        let admitted = (0..5000).filter(|_| rate_limit.admit("noisy", start)).count();
+        assert_eq!(admitted, MAX_LOGGED_PER_SANDBOX as usize);
+        assert!(rate_limit.admit("quiet", start));
+        assert!(!(0..5000).all(|number| rate_limit.admit(&number.to_string(), start)));
+        assert!(rate_limit.admit("noisy", start + Duration::from_secs(1)));
     }
 }

@@ -11,7 +11,7 @@ pub trait Ledger: Send + Sync + 'static {
 
     async fn put(&self, record: &Record) -> Result<(), Error>;
 
-    /// Succeeds if it is gone.
+    /// Succeeds if there is no such record.
     async fn delete(&self, id: &str) -> Result<(), Error>;
 }
 

@@ -1,4 +1,4 @@
-//! Who is asking: the operator, or a tenant.
+//! Authentication: whether a request comes from the operator or from a tenant.
 
 use std::sync::Arc;
 
@@ -30,8 +30,8 @@ pub(crate) struct PresentedKey(pub String);
 #[derive(Clone)]
 pub(crate) struct Caller(pub Option<Arc<Tenant>>);
 
-/// Digests, so that a comparison's time does not depend on a key's length either.
-pub(crate) struct Keys(Vec<(Digest, Caller)>);
+/// The keys are kept as digests, so that a comparison's time does not depend on a key's length.
+pub(crate) struct ApiKeys(Vec<(Digest, Caller)>);
 
 impl Caller {
     pub(crate) fn tenant(&self) -> Option<&str> {
@@ -50,7 +50,7 @@ impl Caller {
     }
 }
 
-impl Keys {
+impl ApiKeys {
     pub(crate) fn new(operator: String, settings: &Settings) -> Self {
         let tenants = settings.tenants.iter().flat_map(|tenant| {
             tenant.keys.iter().map(|key| (key.clone(), Caller(Some(tenant.clone()))))
@@ -59,7 +59,7 @@ impl Keys {
         Self(all.map(|(key, caller)| (digest(&SHA256, key.as_bytes()), caller)).collect())
     }
 
-    fn holder(&self, key: &[u8]) -> Option<Caller> {
+    fn caller_for(&self, key: &[u8]) -> Option<Caller> {
         let given = digest(&SHA256, key);
         let found = self.0.iter().find(|(known, _)| known.as_ref().ct_eq(given.as_ref()).into());
         found.map(|(_, caller)| caller.clone())
@@ -67,22 +67,22 @@ impl Keys {
 }
 
 pub(crate) async fn authenticate(
-    State(keys): State<Arc<Keys>>,
+    State(keys): State<Arc<ApiKeys>>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let refusal = |code, message| ApiError::new(StatusCode::UNAUTHORIZED, code, message);
+    let rejection = |code, message| ApiError::new(StatusCode::UNAUTHORIZED, code, message);
     let key = presented_key(request.headers()).ok_or_else(|| {
-        refusal("MISSING_API_KEY", "send the API key in the OPEN-SANDBOX-API-KEY header")
+        rejection("MISSING_API_KEY", "send the API key in the OPEN-SANDBOX-API-KEY header")
     })?;
     let caller =
-        keys.holder(key).ok_or_else(|| refusal("INVALID_API_KEY", "the API key is wrong"))?;
+        keys.caller_for(key).ok_or_else(|| rejection("INVALID_API_KEY", "the API key is wrong"))?;
     tracing::debug!(tenant = caller.tenant(), "authenticated");
     let key = PresentedKey(String::from_utf8_lossy(key).into_owned());
-    // The proxy route passes this header on to a sandbox, which may have its own use for it.
+    // The proxy route passes `Authorization` on to a sandbox, so remove it if it holds an API key.
     let holds_key = |value: &HeaderValue| {
         let after_scheme = value.as_bytes().splitn(2, |byte| *byte == b' ').last();
-        after_scheme.is_some_and(|token| keys.holder(token.trim_ascii()).is_some())
+        after_scheme.is_some_and(|token| keys.caller_for(token.trim_ascii()).is_some())
     };
     if request.headers().get_all(AUTHORIZATION).iter().any(holds_key) {
         request.headers_mut().remove(AUTHORIZATION);
@@ -92,8 +92,9 @@ pub(crate) async fn authenticate(
     Ok(next.run(request).await)
 }
 
-/// For a listener that hears only API replicas, which have checked the key.
-pub(crate) async fn believe(
+/// Takes the caller from [`TENANT_HEADER`]. Only for a listener that admits nothing but API
+/// replicas, which have checked the key.
+pub(crate) async fn trust_tenant_header(
     State(lifecycle): State<Arc<Lifecycle>>,
     mut request: Request,
     next: Next,

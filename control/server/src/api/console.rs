@@ -12,7 +12,8 @@ use http::{StatusCode, header};
 
 use super::error::ApiError;
 
-/// Trusted Types without a policy make every way from a string to markup throw.
+/// With Trusted Types required and no policy allowed, every conversion of a string to markup
+/// throws.
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
     img-src 'self'; connect-src 'self'; frame-src 'self'; base-uri 'none'; form-action 'none'; \
     frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
@@ -22,7 +23,7 @@ const EMULATOR_POLICY: &str = "default-src 'none'; script-src 'self'; \
     style-src 'self' 'unsafe-inline'; connect-src ws: wss:; base-uri 'none'; form-action 'none'; \
     frame-ancestors 'self'; sandbox allow-scripts";
 
-/// xterm.js is the node's, as noVNC is. These are its only files that are served.
+/// xterm.js is installed on the node, as noVNC is. Only these of its files are served.
 const XTERM: [(&str, &str); 3] = [
     ("xterm.mjs", "@xterm/xterm/lib/xterm.mjs"),
     ("xterm.css", "@xterm/xterm/css/xterm.css"),
@@ -121,9 +122,9 @@ fn reply(name: &str, body: impl IntoResponse) -> Response {
         (header::CONTENT_SECURITY_POLICY, policy),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::REFERRER_POLICY, "no-referrer"),
-        // The modules of two versions must not meet after an upgrade.
+        // After an upgrade, a browser must not mix cached modules with new ones.
         (header::CACHE_CONTROL, "no-cache"),
-        // To the emulator's frame, even these files are another origin's.
+        // The emulator's frame has an opaque origin, so it fetches even these files cross-origin.
         (header::ACCESS_CONTROL_ALLOW_ORIGIN, "*"),
     ];
     (headers, body).into_response()

@@ -1,4 +1,4 @@
-//! Every failure leaves as `{code, message}`.
+//! The API's errors. Each is sent as `{code, message}`.
 
 use std::borrow::Cow;
 
@@ -35,7 +35,7 @@ impl ApiError {
         Self { status, body: ErrorBody { code: code.into(), message: message.into() } }
     }
 
-    /// A value that is wrong.
+    /// A 400 for a value that is wrong.
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "INVALID_PARAMETER", message)
     }

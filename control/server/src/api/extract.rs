@@ -1,4 +1,4 @@
-//! Reading a request's body, path and query. Each refusal names what is wrong.
+//! Extractors for a request's body, path and query. Each rejection names what is wrong.
 
 use std::{fmt::Display, str::FromStr, time::Duration};
 
@@ -12,15 +12,15 @@ use http::{StatusCode, request::Parts};
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
-use super::{MAX_BODY, error::ApiError};
+use super::{MAX_BODY_BYTES, error::ApiError};
 
-const BODY_TIME: Duration = Duration::from_secs(60);
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A JSON body, whatever its content type says. An error names the field.
 pub(crate) struct Body<T>(pub T);
 
 /// A JSON body that holds secrets. An error names the field, and quotes nothing.
-pub(crate) struct Private<T>(pub T);
+pub(crate) struct SecretBody<T>(pub T);
 
 pub(crate) struct Path<T>(pub T);
 
@@ -65,11 +65,11 @@ impl Query {
         &mut self,
         name: &str,
         default: usize,
-        most: usize,
+        max: usize,
     ) -> Result<usize, ApiError> {
         let number = self.one(name).map_or(Some(default), |value| value.parse().ok());
-        number.filter(|number| (1..=most).contains(number)).ok_or_else(|| {
-            ApiError::malformed(format!("{name} must be a whole number from 1 to {most}"))
+        number.filter(|number| (1..=max).contains(number)).ok_or_else(|| {
+            ApiError::malformed(format!("{name} must be a whole number from 1 to {max}"))
         })
     }
 
@@ -88,7 +88,7 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     }
 }
 
-impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Private<T> {
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for SecretBody<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
@@ -108,7 +108,7 @@ impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T>
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
         let path = axum::extract::Path::from_request_parts(parts, state).await;
-        path.map(|path| Self(path.0)).map_err(|refusal| ApiError::invalid(refusal.body_text()))
+        path.map(|path| Self(path.0)).map_err(|rejection| ApiError::invalid(rejection.body_text()))
     }
 }
 
@@ -121,9 +121,10 @@ impl<S: Send + Sync> FromRequestParts<S> for Query {
     }
 }
 
-/// Reads the body before anything can refuse the request. An answer that left it unread would cost
-/// the client its connection, and fail the next request that it had already sent there.
-pub(crate) async fn gather(request: Request, next: Next) -> Result<Response, ApiError> {
+/// Reads the whole body before any handler can refuse the request. A response that left the body
+/// unread would close the connection, and fail the next request that the client had already sent on
+/// it.
+pub(crate) async fn buffer_body(request: Request, next: Next) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
     let bytes = read(Request::from_parts(head.clone(), body)).await?;
     Ok(next.run(Request::from_parts(head, bytes.into())).await)
@@ -138,14 +139,15 @@ pub(crate) async fn optional_body<T: DeserializeOwned>(
 }
 
 async fn read(request: Request) -> Result<Bytes, ApiError> {
-    let (status, message) = match timeout(BODY_TIME, Bytes::from_request(request, &())).await {
+    let (status, message) = match timeout(BODY_TIMEOUT, Bytes::from_request(request, &())).await {
         Ok(Ok(bytes)) => return Ok(bytes),
-        Ok(Err(refusal)) if refusal.status() == StatusCode::PAYLOAD_TOO_LARGE => {
-            (refusal.status(), format!("the body is larger than the limit of {MAX_BODY} bytes"))
-        }
-        Ok(Err(refusal)) => (refusal.status(), refusal.body_text()),
+        Ok(Err(rejection)) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => (
+            rejection.status(),
+            format!("the body is larger than the limit of {MAX_BODY_BYTES} bytes"),
+        ),
+        Ok(Err(rejection)) => (rejection.status(), rejection.body_text()),
         Err(_) => {
-            let seconds = BODY_TIME.as_secs();
+            let seconds = BODY_TIMEOUT.as_secs();
             (StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive in {seconds} seconds"))
         }
     };

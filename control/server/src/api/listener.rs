@@ -27,16 +27,17 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 use tower::Layer;
+use tracing::Instrument;
 
-const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// It also ends idle connections, so it is longer than clients keep them.
-const HEAD_TIME: Duration = Duration::from_secs(620);
-const MAX_HEAD: usize = 64 << 10;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// This timeout also closes idle connections, so it is longer than clients keep them.
+const HEADER_READ_TIMEOUT: Duration = Duration::from_secs(620);
+const MAX_HEADER_BYTES: usize = 64 << 10;
 const MAX_CONNECTIONS: usize = 16_384;
 /// The gateway and the lanes need most of the process's descriptors.
-const DESCRIPTORS_EACH: u64 = 8;
-/// No reply that is given without a key is longer.
-const SHORT_REPLY: u64 = 1 << 20;
+const DESCRIPTORS_PER_CONNECTION: u64 = 8;
+/// No response to an unauthenticated request is longer than this.
+const MAX_SHORT_RESPONSE_BYTES: u64 = 1 << 20;
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
 /// The other end of a request's connection.
@@ -54,48 +55,54 @@ pub(crate) async fn serve(
 ) {
     probe_silent_clients(&listener);
     let acceptor = tls.map(|tls| tls.acceptor(&["http/1.1"]));
-    let mut crowd = Crowd::new(MAX_CONNECTIONS, DESCRIPTORS_EACH);
+    let mut connections = Crowd::new(MAX_CONNECTIONS, DESCRIPTORS_PER_CONNECTION);
     loop {
         let (stream, from) = tokio::select! {
             biased;
             () = shutdown.cancelled() => break,
-            Some(()) = crowd.next_departure() => continue,
+            Some(()) = connections.next_departure() => continue,
             accepted = Listener::accept(&mut listener) => accepted,
         };
         // A connection that cannot take the option still works.
         let _ = stream.set_nodelay(true);
         let peer = Peer { address: from.ip(), is_secure: acceptor.is_some() };
-        let (acceptor, router, shutdown) = (acceptor.clone(), router.clone(), shutdown.clone());
-        crowd.admit(&Handle::current(), |seat| async move {
-            let Some(acceptor) = acceptor else {
-                return converse(stream, peer, seat, router, shutdown).await;
+        let acceptor = acceptor.clone();
+        let router = router.clone();
+        let shutdown = shutdown.clone();
+        connections.admit(&Handle::current(), |slot| {
+            let connection = async move {
+                let Some(acceptor) = acceptor else {
+                    return serve_connection(stream, peer, slot, router, shutdown).await;
+                };
+                if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await {
+                    serve_connection(stream, peer, slot, router, shutdown).await;
+                }
             };
-            if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIME, acceptor.accept(stream)).await {
-                converse(stream, peer, seat, router, shutdown).await;
-            }
+            connection.instrument(tracing::debug_span!("api_connection", peer = %from))
         });
     }
     drop(listener);
     let _ =
-        timeout(SHUTDOWN_GRACE, async { while crowd.next_departure().await.is_some() {} }).await;
+        timeout(SHUTDOWN_GRACE, async { while connections.next_departure().await.is_some() {} })
+            .await;
 }
 
-async fn converse(
+async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     peer: Peer,
-    seat: Seat,
+    slot: Seat,
     router: Router,
     shutdown: CancellationToken,
 ) {
     let routes = TowerToHyperService::new(Extension(peer).layer(router));
     let service = service_fn(move |request| {
-        let busy = seat.occupy();
-        routes.call(request).map_ok(|response| keep_seat(response, busy))
+        let busy = slot.occupy();
+        routes.call(request).map_ok(|response| stay_active_while_streaming(response, busy))
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME);
+    builder.timer(TokioTimer::new()).header_read_timeout(HEADER_READ_TIMEOUT);
     // The buffer's limit alone lets through a longer head that arrives in few reads.
-    builder.max_header_size(MAX_HEAD).max_buf_size(MAX_HEAD);
+    builder.max_header_size(MAX_HEADER_BYTES).max_buf_size(MAX_HEADER_BYTES);
     let mut connection =
         pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
     if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
@@ -104,10 +111,11 @@ async fn converse(
     }
 }
 
-/// A stream keeps its connection's seat to its end. A short reply does not, or a stranger could
-/// hold a seat by leaving one unread.
-fn keep_seat(response: Response, busy: Busy) -> Response {
-    if response.body().size_hint().upper().is_some_and(|length| length <= SHORT_REPLY) {
+/// Keeps the connection marked active until a streamed response ends. A short response does not, so
+/// that an unauthenticated client that leaves one unread stays evictable.
+fn stay_active_while_streaming(response: Response, busy: Busy) -> Response {
+    if response.body().size_hint().upper().is_some_and(|length| length <= MAX_SHORT_RESPONSE_BYTES)
+    {
         return response;
     }
     response.map(|body| {

@@ -8,13 +8,14 @@ mod fleet;
 mod handlers;
 mod listener;
 mod openapi;
+mod policy_port;
 mod router;
 mod routes;
-mod subject;
+mod target;
 
 use std::sync::Arc;
 
-use auth::Keys;
+use auth::ApiKeys;
 pub use auth::TENANT_HEADER;
 use axum::{
     Extension, Json, Router,
@@ -25,22 +26,22 @@ pub use error::ApiError;
 pub use fleet::FleetApi;
 pub use handlers::volumes::is_label;
 use handlers::{proxy, status};
+pub use policy_port::SandboxApi;
 use prometheus_client::registry::Registry;
 use router::{trace, with_common_routes, with_fallbacks};
 use sandgate_gateway::Tls;
-pub use subject::SandboxApi;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use crate::sandbox::Lifecycle;
 
-const MAX_BODY: usize = 1 << 20;
+const MAX_BODY_BYTES: usize = 1 << 20;
 
 type Reply<T> = Result<Json<T>, ApiError>;
 
 pub struct Api {
     pub lifecycle: Arc<Lifecycle>,
-    /// The operator's.
+    /// The operator's API key.
     pub key: String,
     pub metrics: Registry,
 }
@@ -51,17 +52,18 @@ impl Api {
     }
 
     fn router(self, shutdown: CancellationToken) -> Router {
-        let keys = Keys::new(self.key, &self.lifecycle.config.settings);
+        let keys = ApiKeys::new(self.key, &self.lifecycle.config.settings);
         let routes = Router::from(routes::for_node());
         let proxy = proxy::routes(SandboxApi::new(self.lifecycle.clone()));
         with_common_routes(routes, proxy, keys, self.metrics, shutdown).with_state(self.lifecycle)
     }
 }
 
-/// What a node answers to the replicas of a [`FleetApi`]. Its listener must admit nobody else.
+/// The routes that a node serves to the replicas of a [`FleetApi`]. They check no key, so their
+/// listener must admit only replicas.
 pub fn node_routes(lifecycle: Arc<Lifecycle>, shutdown: CancellationToken) -> Router {
     with_fallbacks(Router::from(routes::for_node()))
-        .layer(from_fn_with_state(lifecycle.clone(), auth::believe))
+        .layer(from_fn_with_state(lifecycle.clone(), auth::trust_tenant_header))
         .layer(Extension(shutdown))
         .layer(from_fn(trace))
         .with_state(lifecycle)

@@ -32,9 +32,9 @@ pub(crate) async fn show(
 }
 
 /// Adds what every route has in common: the key, the errors, and the parameters in its path.
-pub(crate) fn assemble(keyed: openapi::OpenApi, open: openapi::OpenApi) -> Description {
+pub(crate) fn assemble(authenticated: openapi::OpenApi, open: openapi::OpenApi) -> Description {
     let open_paths: Vec<String> = open.paths.paths.keys().cloned().collect();
-    let mut whole = json!(Base::openapi().merge_from(keyed).merge_from(open));
+    let mut whole = json!(Base::openapi().merge_from(authenticated).merge_from(open));
     whole["components"]["securitySchemes"] =
         json!({"apiKey": {"type": "apiKey", "in": "header", "name": "OPEN-SANDBOX-API-KEY"}});
     for (path, item) in whole["paths"].as_object_mut().into_iter().flatten() {
@@ -46,8 +46,8 @@ pub(crate) fn assemble(keyed: openapi::OpenApi, open: openapi::OpenApi) -> Descr
     Description(whole.to_string().into())
 }
 
-fn complete(path: &str, operation: &mut Value, is_keyed: bool) {
-    if is_keyed {
+fn complete(path: &str, operation: &mut Value, needs_key: bool) {
+    if needs_key {
         operation["security"] = json!([{"apiKey": []}]);
     }
     let error = json!({"schema": {"$ref": "#/components/schemas/Error"}});

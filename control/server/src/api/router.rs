@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::{
     Extension, Router,
-    extract::{DefaultBodyLimit, MatchedPath, Request},
+    extract::{DefaultBodyLimit, Request},
     middleware::{Next, from_fn, from_fn_with_state},
     response::Response,
     routing::{any, get},
@@ -17,8 +17,8 @@ use tracing::Instrument;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::{
-    ApiError, MAX_BODY,
-    auth::{self, Keys},
+    ApiError, MAX_BODY_BYTES,
+    auth::{self, ApiKeys},
     console, extract,
     handlers::status,
     openapi,
@@ -31,18 +31,18 @@ const REQUEST_ID: &str = "x-request-id";
 pub(super) fn with_common_routes<S: Clone + Send + Sync + 'static>(
     routes: Router<S>,
     proxy: Router<S>,
-    keys: Keys,
+    keys: ApiKeys,
     metrics: Registry,
     shutdown: CancellationToken,
 ) -> Router<S> {
     let templates = any(async || ApiError::unimplemented("templates, which need microVMs"));
     let routes = (routes.route("/templates", templates.clone()))
         .route("/templates/{*rest}", templates)
-        .layer(from_fn(extract::gather));
-    let keyed = Router::new()
+        .layer(from_fn(extract::buffer_body));
+    let authenticated = Router::new()
         .nest("/v1", routes.clone().route("/health", get(status::health)))
         .route("/metrics", get(status::metrics));
-    let keyed_paths = OpenApiRouter::new()
+    let authenticated_paths = OpenApiRouter::new()
         .nest("/v1", super::routes::for_node())
         .routes(routes!(status::metrics))
         .into_openapi();
@@ -51,11 +51,11 @@ pub(super) fn with_common_routes<S: Clone + Send + Sync + 'static>(
         .routes(routes!(status::version))
         .routes(routes!(openapi::show))
         .split_for_parts();
-    with_fallbacks(keyed.merge(routes).merge(proxy))
+    with_fallbacks(authenticated.merge(routes).merge(proxy))
         .layer(from_fn_with_state(Arc::new(keys), auth::authenticate))
         .merge(open.merge(console::routes()).method_not_allowed_fallback(wrong_method))
         .layer(Extension(shutdown))
-        .layer(Extension(openapi::assemble(keyed_paths, open_paths)))
+        .layer(Extension(openapi::assemble(authenticated_paths, open_paths)))
         .layer(Extension(Arc::new(metrics)))
         .layer(from_fn(add_request_id))
         .layer(from_fn(trace))
@@ -73,7 +73,7 @@ pub(super) fn with_fallbacks<S: Clone + Send + Sync + 'static>(router: Router<S>
     router
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
-        .layer(DefaultBodyLimit::max(MAX_BODY))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
 }
 
 async fn wrong_method(method: Method) -> ApiError {
@@ -95,15 +95,20 @@ async fn add_request_id(request: Request, next: Next) -> Response {
     response
 }
 
-/// Runs the request in a span. The span names the route's pattern and not the URI, since a proxied
-/// path or a query may hold a secret.
+/// Runs the request in a span.
 pub(super) async fn trace(request: Request, next: Next) -> Response {
     let span = tracing::debug_span!(
         "api_request",
         method = %request.method(),
-        route = request.extensions().get::<MatchedPath>().map(MatchedPath::as_str),
+        path = loggable_path(request.uri()),
     );
     let response = next.run(request).instrument(span.clone()).await;
     tracing::debug!(parent: &span, status = response.status().as_u16(), "responded");
     response
+}
+
+/// Leaves out the query, and the part of a path that is proxied, since either may hold a secret.
+fn loggable_path(uri: &Uri) -> &str {
+    let path = uri.path();
+    path.find("/proxy/").map_or(path, |start| &path[..start + "/proxy".len()])
 }

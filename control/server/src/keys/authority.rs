@@ -12,7 +12,8 @@ use crate::{
 
 pub(crate) const LABEL: &str = "authority";
 
-/// Opens the stored authority, or makes the first. This is also what proves the vault key right.
+/// Opens the stored certificate authority, or generates the first. This fails under a wrong vault
+/// key, so it also checks that key.
 pub async fn open_authority(store: &Store, key: &VaultKey) -> Result<Arc<Authority>, Error> {
     let (certificate, private_key) = match store.authority().await? {
         Some((certificate, sealed)) => (certificate, unseal(key, &sealed)?),
@@ -34,7 +35,7 @@ pub async fn renew_authority(store: &Store, key: &VaultKey) -> Result<String, Er
 /// Makes a new authority, which no running sandbox trusts, and returns its certificate.
 pub async fn replace_authority(store: &Store, key: &VaultKey) -> Result<String, Error> {
     if let Some((_, sealed)) = store.authority().await? {
-        // Under a wrong key it would be sealed apart from the vaults.
+        // Check the key first, or the new CA would be sealed under another key than the vaults.
         unseal(key, &sealed)?;
     }
     Ok(generate(store, key).await?.0)

@@ -1,4 +1,4 @@
-//! Moving all that is sealed from one vault key to another. No server may be using the store.
+//! Rotating the vault key. No server may be using the store meanwhile.
 
 use super::authority;
 use crate::{
@@ -7,13 +7,14 @@ use crate::{
     vault::{Vault, VaultKey},
 };
 
-/// True too if nothing is sealed yet.
+/// Whether `key` opens what the store holds. Also true if nothing is sealed yet.
 pub async fn is_sealed_with(store: &Store, key: &VaultKey) -> Result<bool, Error> {
     let stored = store.authority().await?;
     Ok(stored.is_none_or(|(_, sealed)| key.unseal(authority::LABEL, &sealed).is_ok()))
 }
 
-/// One transaction, so exactly one of the keys opens everything at any moment.
+/// Seals everything under `new` in one transaction, so exactly one of the keys opens everything at
+/// any moment.
 pub async fn reseal(store: &Store, old: &VaultKey, new: &VaultKey) -> Result<(), Error> {
     let Some((_, sealed)) = store.authority().await? else { return Ok(()) };
     let sealed_key = new.seal(authority::LABEL, &old.unseal(authority::LABEL, &sealed)?)?;

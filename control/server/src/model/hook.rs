@@ -1,4 +1,4 @@
-//! Commands that run in a sandbox unasked: before its entrypoint, and on a schedule.
+//! Hooks: commands that run in a sandbox before its entrypoint, or on a schedule.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! What a caller may ask to have done when a sandbox is, or is not, in use. These are stored formats.
+//! The renewal and idle policies of a create request. These are stored formats.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

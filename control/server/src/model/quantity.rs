@@ -1,6 +1,6 @@
 //! Resource amounts, written as in Kubernetes: `500m` of CPU, `512Mi` of memory.
 
-/// The kernel's least CPU quota is a hundredth of a core.
+/// The kernel's smallest CPU quota is a hundredth of a core.
 const CPU_MILLIS: std::ops::RangeInclusive<f64> = 10.0..=1e7;
 /// runc itself needs a few megabytes to start the sandbox.
 const MEMORY_BYTES: std::ops::RangeInclusive<f64> = 16_777_216.0..=1e15;

@@ -1,4 +1,4 @@
-//! All that is stored about a sandbox or a snapshot. This is a stored format: a change to it needs a migration,
+//! The records of sandboxes and snapshots. These are stored formats: a change needs a migration,
 //! unless it only adds a field with a default.
 
 use std::{collections::BTreeMap, fmt};
@@ -14,7 +14,8 @@ use super::{
     random::new_token,
 };
 
-/// The environment is not here: it may hold secrets, and is not needed after the start.
+/// All that is stored about a sandbox. Its environment is left out: that may hold secrets, and is
+/// not needed after the start.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Record {
     pub id: String,
@@ -90,13 +91,13 @@ pub(crate) struct Snapshot {
     pub name: Option<String>,
     pub tenant: Option<String>,
     pub runtime: String,
-    /// That of the first sandbox in its line.
+    /// The image of the original sandbox, through any chain of snapshots.
     pub image: String,
     pub created_at: Timestamp,
     pub status: Status<SnapshotState>,
     #[serde(default)]
     pub mode: SnapshotMode,
-    /// Absent in one that an earlier version stored.
+    /// `None` in a snapshot that an earlier version stored.
     #[serde(default)]
     pub source: Option<SnapshotSource>,
 }
@@ -198,17 +199,18 @@ impl Record {
         self.network_policy.clone().unwrap_or_else(unrestricted)
     }
 
-    /// As the flow log knows it. No tenant's name has brackets.
+    /// The owner's name in the flow log. No tenant's name has brackets.
     pub(crate) fn owner(&self) -> &str {
         self.tenant.as_deref().unwrap_or("(operator)")
     }
 
-    /// The tenant whose guardrail binds it, and with whose rights its rules and file are read.
+    /// The tenant whose guardrail applies to the sandbox, and with whose rights its rules and
+    /// policy file are read.
     pub(crate) fn policy_tenant(&self) -> Option<&str> {
         self.tenant.as_deref().or(self.policy_tenant.as_deref())
     }
 
-    /// The one that its request asked for, as Kubernetes and OCI spell it.
+    /// The CPU architecture that the create request asked for, as Kubernetes and OCI spell it.
     pub fn architecture(&self) -> Option<&str> {
         self.platform.as_ref().map(|platform| platform.arch.as_str())
     }
@@ -217,7 +219,7 @@ impl Record {
         self.idle.as_ref().is_some_and(IdlePolicy::wakes)
     }
 
-    /// Whether its expiry or its state depends on being used.
+    /// Whether the sandbox's expiry or state depends on ingress traffic.
     pub fn follows_use(&self) -> bool {
         self.idle.is_some() || self.renewal.is_some()
     }
@@ -280,12 +282,12 @@ impl State {
     pub(crate) const ALL: [Self; 5] =
         [Self::Pending, Self::Running, Self::Paused, Self::Terminated, Self::Failed];
 
-    /// Whether the sandbox has processes and a link.
+    /// Whether the sandbox has processes and a veth.
     pub fn is_alive(self) -> bool {
         matches!(self, Self::Running | Self::Paused)
     }
 
-    /// Whether all that it held on the node has been freed.
+    /// Whether all that the sandbox held on the node has been freed.
     pub fn has_ended(self) -> bool {
         matches!(self, Self::Terminated | Self::Failed)
     }
@@ -301,7 +303,7 @@ impl State {
     }
 }
 
-/// In whole microseconds, which is all that the clients' own time types can hold.
+/// The time in whole microseconds, which is all that the clients' own time types can hold.
 pub(crate) fn now() -> Timestamp {
     let now = Timestamp::now();
     Timestamp::from_microsecond(now.as_microsecond()).unwrap_or(now)

@@ -73,7 +73,7 @@ impl RuleEdit {
         match self {
             // A whole policy must be able to close things, even if it also lists what a file denies.
             Self::Replace(_) => Ok(()),
-            // Its caller asks for one rule to go, and not for a target to close.
+            // The caller asks for one rule to go, and not for a target to close.
             Self::DeleteOne { .. } => Ok(()),
             Self::Patch(rules) => rules.iter().try_for_each(|rule| check_opens(rule, outcome)),
             Self::Delete(targets) => {

@@ -1,4 +1,4 @@
-//! What the operator has decided about the sandboxes that callers create.
+//! The operator's settings for sandboxes, pools and tenants.
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
@@ -6,13 +6,14 @@ use sandgate_gateway::Access;
 use sandgate_runtime::{Limits, Mount};
 
 pub struct Settings {
-    /// For sandboxes whose request and policy files do not ask for a token.
+    /// The gateway's access mode for sandboxes whose request and policy files do not ask for a
+    /// token.
     pub access: Access,
     /// The longest `timeout` of a create request, in seconds.
     pub max_timeout: Option<i64>,
-    /// The operator's own key may mount these, and all that lies beneath them.
+    /// The operator's sandboxes may mount these paths, and all that lies beneath them.
     pub host_paths: Vec<PathBuf>,
-    /// Every sandbox gets these, under its own.
+    /// Variables for every sandbox. A sandbox's own variables override them.
     pub env: BTreeMap<String, String>,
     pub mounts: Vec<Mount>,
     pub pids: u32,
@@ -40,7 +41,7 @@ pub struct Tenant {
     pub allowance: Allowance,
 }
 
-/// The most that a tenant may hold at once.
+/// A tenant's quota: the most that it may hold at once.
 #[derive(Default)]
 pub struct Allowance {
     pub sandboxes: Option<u64>,
@@ -55,7 +56,7 @@ impl Settings {
         let stays = |shared: &&Mount| own.iter().all(|mount| mount.target != shared.target);
         let mut all: Vec<_> = self.mounts.iter().filter(stays).cloned().collect();
         all.extend(own);
-        // One that lies inside another must be mounted after it.
+        // A mount that lies inside another must be made after it.
         all.sort_by_key(|mount| mount.target.components().count());
         all
     }

@@ -41,20 +41,20 @@ impl LastGood {
     }
 
     /// A copy that cannot be used is removed, so that it never comes back in place of later rules.
-    pub(super) fn recall(&self) -> Files {
+    pub(super) fn load(&self) -> Files {
         let paths = fs::read_dir(&self.0).into_iter().flatten().flatten().map(|entry| entry.path());
-        let recall = |path: PathBuf| {
+        let load = |path: PathBuf| {
             let copy = read(&path).inspect_err(|error| {
                 tracing::warn!("discarding {}: {error}", path.display());
                 let _ = fs::remove_file(&path);
             });
             copy.ok()
         };
-        paths.filter_map(recall).collect()
+        paths.filter_map(load).collect()
     }
 
     pub(super) fn update(&self, old: &Files, new: &Files) {
-        // If this fails, so does each write, which says why.
+        // If this fails, each write below fails too, and logs the cause.
         let _ = fs::create_dir_all(&self.0);
         for role in old.keys().filter(|role| !new.contains_key(role)) {
             self.forget(role);
@@ -73,10 +73,10 @@ impl LastGood {
         let texts = loaded.texts.iter().map(|(path, text)| (path.clone(), BASE64.encode(text)));
         let stored =
             Stored { role: role.clone(), path: loaded.path.clone(), texts: texts.collect() };
-        let mut draft = tempfile::Builder::new().prefix(".").tempfile_in(&self.0)?;
-        draft.write_all(&serde_json::to_vec(&stored)?)?;
-        draft.as_file().sync_all()?;
-        draft.persist(self.path_of(role))?;
+        let mut temporary = tempfile::Builder::new().prefix(".").tempfile_in(&self.0)?;
+        temporary.write_all(&serde_json::to_vec(&stored)?)?;
+        temporary.as_file().sync_all()?;
+        temporary.persist(self.path_of(role))?;
         File::open(&self.0)?.sync_all()
     }
 
@@ -90,7 +90,7 @@ impl LastGood {
         }
     }
 
-    /// A digest, since a tenant's name may be anything.
+    /// The file's name is a digest, since a tenant's name may hold any character.
     fn path_of(&self, role: &Role) -> PathBuf {
         let role = serde_json::json!(role).to_string();
         self.0.join(HEXLOWER.encode(digest(&SHA256, role.as_bytes()).as_ref()) + ".json")

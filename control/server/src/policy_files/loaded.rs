@@ -38,7 +38,8 @@ impl LoadedFile {
         path: &Path,
         read: impl FnMut(&Path) -> io::Result<Vec<u8>>,
     ) -> Result<Self, SourceError> {
-        let (read, texts) = (RefCell::new(read), RefCell::new(Vec::new()));
+        let read = RefCell::new(read);
+        let texts = RefCell::new(Vec::new());
         let file = PolicyFile::load(path, &|path| {
             let text = read.borrow_mut()(path)?;
             texts.borrow_mut().push((path.to_owned(), text.clone()));
@@ -46,7 +47,9 @@ impl LoadedFile {
         })?;
         let invalid = |error| SourceError::new(path, error);
         let mut layer = Arc::new(file.compile().map_err(invalid)?);
-        file.failed_tests(path, &layer).into_iter().next().map_or(Ok(()), Err)?;
+        if let Some(failure) = file.failed_tests(path, &layer).into_iter().next() {
+            return Err(failure);
+        }
         if !matches!(role, Role::Named(_)) {
             layer = Arc::new(Arc::unwrap_or_clone(layer).into_guardrail().map_err(invalid)?);
         }
@@ -72,7 +75,7 @@ impl LoadedFile {
         }
     }
 
-    /// What verdicts call the file.
+    /// The file's name in verdicts.
     pub(super) fn origin(&self) -> &str {
         self.grants.layers.first().map_or("", |layer| layer.origin())
     }
@@ -81,8 +84,8 @@ impl LoadedFile {
         PolicyFile::load(&self.path, &|path| text_of(&self.texts, path))
     }
 
-    /// A command that fails after a shell's `>` leaves its file empty, and an empty include is
-    /// valid, without its denials.
+    /// Refuses a file that has become empty. A command that fails after a shell's `>` leaves its
+    /// file so, and an empty include would be valid but would have lost its denials.
     pub(super) fn unless_truncated(self, old: Option<&Self>) -> Result<Self, SourceError> {
         let had_text = |path| {
             old.iter().flat_map(|old| &old.texts).any(|(it, text)| it == path && !text.is_empty())

@@ -34,14 +34,14 @@ pub struct PolicyPaths {
     /// The name of the file for sandboxes that are created with no policy at all.
     pub default: Option<String>,
     pub guardrail: Option<PathBuf>,
-    /// By tenant.
+    /// Each tenant's guardrail, by the tenant's name.
     pub tenant_guardrails: BTreeMap<String, PathBuf>,
 }
 
 /// Says whether a sandbox can write to a path.
 type IsExposed = Arc<dyn Fn(&Path) -> bool + Send + Sync>;
 
-/// The files as they were at one time.
+/// The policy files as they were at one time.
 #[derive(Default)]
 pub struct Catalog {
     paths: PolicyPaths,
@@ -67,24 +67,28 @@ pub(crate) enum Role {
 impl Catalog {
     /// One bad file fails the whole load.
     pub fn load(paths: PolicyPaths) -> Result<Self, SourceError> {
-        Self { paths, ..Self::default() }.reloaded().unless_flawed()
+        Self { paths, ..Self::default() }.reloaded().fail_on_problem()
     }
 
-    /// For a server, which must start whatever one tenant's file holds. A bad file has the last
-    /// good rules that `store` has for it, or else denies everything.
+    /// For a server, which must start even if one tenant's file is broken. A broken file gets its
+    /// last good copy from the directory `store`, or else denies everything.
     pub fn open(paths: PolicyPaths, store: Option<PathBuf>) -> Result<Self, SourceError> {
         let last_good = store.map(LastGood::new);
-        let loaded = last_good.iter().flat_map(LastGood::recall).collect();
+        let loaded = last_good.iter().flat_map(LastGood::load).collect();
         let earlier = Self { paths, last_good, loaded, ..Self::default() };
-        // At the first start, a directory or default that is not there is a slip in the configuration.
+        // At the first start, a missing directory or default file is a mistake in the
+        // configuration.
         if earlier.last_good.as_ref().is_some_and(LastGood::is_new) {
             let mut problems = Vec::new();
             earlier.named_files(&mut problems);
-            problems.into_iter().next().map_or(Ok(()), Err)?;
+            if let Some(problem) = problems.into_iter().next() {
+                return Err(problem);
+            }
         }
         let mut catalog = earlier.reloaded();
         if catalog.unloaded.contains_key(&Role::Guardrail) {
-            // No sandbox at all could be served. The guardrail is read first.
+            // Without the guardrail no sandbox can be served. It is read first, so its problem is
+            // the first.
             return Err(catalog.problems.remove(0));
         }
         catalog.accept(&earlier);
@@ -94,7 +98,7 @@ impl Catalog {
     /// For `sandgate run`: the guardrail and `file`, and no other.
     pub fn for_run(paths: &PolicyPaths, file: Option<PathBuf>) -> Result<Self, SourceError> {
         let paths = PolicyPaths { guardrail: paths.guardrail.clone(), ..PolicyPaths::default() };
-        Self { paths, run_file: file, ..Self::default() }.reloaded().unless_flawed()
+        Self { paths, run_file: file, ..Self::default() }.reloaded().fail_on_problem()
     }
 
     /// Never reads a file again for which `is_exposed` holds. A sandbox that can write to it could
@@ -121,7 +125,7 @@ impl Catalog {
         })
     }
 
-    /// Every file that has a say in the rules.
+    /// Every file that the rules came from, with the includes.
     pub fn sources(&self) -> impl Iterator<Item = &Path> {
         self.loaded.values().flat_map(|loaded| &loaded.texts).map(|(path, _)| path.as_path())
     }
@@ -145,14 +149,17 @@ impl Catalog {
         let mut seen = self.stamps.clone();
         loop {
             sleep(POLL_INTERVAL).await;
-            let (current, before) = (self.clone(), seen.clone());
+            let current = self.clone();
+            let before = seen.clone();
             let poll = move || {
-                let now = current.stamps.again();
+                let now = current.stamps.restat();
                 let has_settled = now != current.stamps && now == before;
                 let reloaded = has_settled.then(|| current.reloaded());
                 // A file that changed while the others were read must settle again.
-                let next = reloaded.filter(|next| next.stamps.again() == next.stamps);
-                next.iter().for_each(|next| next.accept(&current));
+                let next = reloaded.filter(|next| next.stamps.restat() == next.stamps);
+                if let Some(next) = &next {
+                    next.accept(&current);
+                }
                 (now, next)
             };
             match spawn_blocking(poll).await {
@@ -176,7 +183,8 @@ impl Catalog {
         self.applying(record.policy_tenant(), record.policy_file.as_deref())
     }
 
-    /// The files that bind a sandbox, the most specific last. Its own may have gone.
+    /// The files that apply to a sandbox, the most specific last. `None` is a named file that is
+    /// missing.
     fn applying(
         &self,
         tenant: Option<&str>,
@@ -229,7 +237,7 @@ impl Catalog {
         self.loaded.contains_key(&role) || self.unloaded.contains_key(&role)
     }
 
-    /// Of the files that have rules.
+    /// The names of the files in `policy_dir` that have loaded.
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.loaded.keys().filter_map(|role| match role {
             Role::Named(name) => Some(name.as_str()),
@@ -237,7 +245,8 @@ impl Catalog {
         })
     }
 
-    /// Reads every file again. One that has not changed stays the very same [`LoadedFile`].
+    /// Reads every file again. An unchanged file keeps its `Arc`, so that callers can detect a
+    /// change by comparing pointers.
     fn reloaded(&self) -> Self {
         let mut next = Self {
             paths: self.paths.clone(),
@@ -300,13 +309,14 @@ impl Catalog {
         let role = Role::of_run();
         let is_first_load = earlier.stamps.is_empty();
         if is_first_load {
-            // Whoever names a file has finished it, though they may hold it open as a temporary file.
+            // A file that is named on the command line is complete, even if its writer still holds
+            // it open as a temporary file.
             match LoadedFile::read(&role, path, |path| self.stamps.read(path)) {
                 Ok(loaded) => drop(self.loaded.insert(role, Arc::new(loaded))),
                 Err(problem) => self.problems.push(problem),
             }
         } else if !earlier.stamps.follows(path) {
-            // A preset or a pipe.
+            // A preset or a pipe cannot be read again, so keep its rules.
             self.loaded.extend(earlier.loaded.get(&role).map(|old| (role.clone(), old.clone())));
         } else {
             self.stamps.add(path);
@@ -334,7 +344,7 @@ impl Catalog {
         names
     }
 
-    fn unless_flawed(mut self) -> Result<Self, SourceError> {
+    fn fail_on_problem(mut self) -> Result<Self, SourceError> {
         if self.problems.is_empty() { Ok(self) } else { Err(self.problems.remove(0)) }
     }
 
@@ -372,8 +382,8 @@ impl Role {
     }
 }
 
-/// With neither a named file nor rules of its own, a sandbox has the public internet. A file that
-/// has gone denies all.
+/// Joins the files' rules and the sandbox's own. With neither a named file nor rules of its own, a
+/// sandbox gets the public internet. A missing file denies everything.
 pub(crate) fn combine(files: Vec<(Role, Option<Arc<LoadedFile>>)>, own: Option<Grants>) -> Grants {
     let is_named = files.iter().any(|(role, _)| matches!(role, Role::Named(_)));
     let own = own.or_else(|| (!is_named).then(|| Layer::public_internet().into()));

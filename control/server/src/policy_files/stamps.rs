@@ -43,8 +43,8 @@ impl Stamps {
         self.by_path.get(path).is_some_and(|stamp| *stamp != Stamp::of(path))
     }
 
-    /// The same paths, as they are now.
-    pub(super) fn again(&self) -> Self {
+    /// Stamps the same paths again.
+    pub(super) fn restat(&self) -> Self {
         let is_unfinished = |path: &&PathBuf| File::open(path).is_ok_and(|file| has_writer(&file));
         Self {
             by_path: self.by_path.keys().map(|path| (path.clone(), Stamp::of(path))).collect(),

@@ -14,7 +14,7 @@ pub(crate) struct Denial {
     pub kind: Kind,
     pub host: Option<Host>,
     pub address: Option<IpAddr>,
-    /// The flow's port, or for a lookup those of the web.
+    /// The flow's port. For a DNS query, the web ports 80 and 443.
     pub ports: Vec<NonZeroU16>,
     pub method: Option<String>,
     pub path: Option<String>,
@@ -23,7 +23,7 @@ pub(crate) struct Denial {
 /// The rule that lets a denied flow through.
 pub(crate) struct AllowOutcome {
     pub rule: NetworkRule,
-    /// The policy had come to allow the flow without it.
+    /// The policy already allows the flow without the rule.
     pub was_allowed: bool,
 }
 
@@ -45,7 +45,7 @@ impl Lifecycle {
 
             let mut addresses = Vec::new();
             if let Some(host) = denial.name_to_resolve() {
-                // A name can carry data, so no query leaves until somebody has chosen to allow it.
+                // A DNS name can carry data out, so a dry run sends no query.
                 let lookup = if is_dry_run { Lookup::CacheOnly } else { Lookup::Upstream };
                 addresses = this.node.egress.addresses_of(attachment, host, lookup).await;
                 ports = denial.open_ports(trial.policy(), &ports, &addresses)?;
@@ -65,7 +65,8 @@ impl Lifecycle {
 }
 
 impl Denial {
-    /// The web lanes dial an address that they resolve for the name. The kernel keeps the flow's.
+    /// The proxy connects to an address that it resolves for the name, so that address must be
+    /// allowed too. A kernel-lane flow keeps its logged address.
     fn name_to_resolve(&self) -> Option<&Host> {
         self.host.as_ref().filter(|_| matches!(self.kind, Kind::Dns | Kind::Tls | Kind::Http))
     }
@@ -78,17 +79,18 @@ impl Denial {
         ports: &[NonZeroU16],
         resolved: &[IpAddr],
     ) -> Result<Vec<NonZeroU16>, Error> {
-        let (mut open, mut obstacle) = (Vec::new(), "");
+        let mut open = Vec::new();
+        let mut denying = "";
         for &port in ports {
             let denying_rule = |address| self.denying_rule(policy, address, port);
             let at_each: Option<Vec<_>> =
                 resolved.iter().map(|it| denying_rule(Some(*it))).collect();
             match denying_rule(self.address).or(at_each.and_then(|rules| rules.first().copied())) {
-                Some(rule) => obstacle = rule,
+                Some(rule) => denying = rule,
                 None => open.push(port),
             }
         }
-        if open.is_empty() { Err(Error::StillDenied(obstacle.to_owned())) } else { Ok(open) }
+        if open.is_empty() { Err(Error::StillDenied(denying.to_owned())) } else { Ok(open) }
     }
 
     /// The rule that denies the flow at this destination. Audit mode denies nothing.
@@ -98,7 +100,7 @@ impl Denial {
         address: Option<IpAddr>,
         port: NonZeroU16,
     ) -> Option<&'p str> {
-        // A lookup stands for the web connection that would follow it.
+        // A DNS query is judged as the HTTP connection that would follow it.
         let kind = if self.kind == Kind::Dns { Kind::Http } else { self.kind };
         let entry = json!({
             "kind": kind,
@@ -124,8 +126,9 @@ fn with_first(record: &Record, rule: NetworkRule) -> Record {
     Record { network_policy: Some(policy), ..record.clone() }
 }
 
-/// A rule that names a private address opens it, and a sandbox picks what it is denied. So the
-/// trial has a rule for every address in its place, which matches the same flow and opens none.
+/// A rule that names a private address opens it, and a hostile sandbox chooses which flows get
+/// denied. So the trial uses a rule for every address instead, which matches the same flow but
+/// opens no private address.
 fn opening_no_private_address(rule: &NetworkRule) -> NetworkRule {
     let Some(Target::Cidr(cidr)) = &rule.target else { return rule.clone() };
     let everything = if cidr.net().addr().is_ipv4() { "0.0.0.0/0" } else { "::/0" };

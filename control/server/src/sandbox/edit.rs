@@ -18,7 +18,8 @@ impl Lifecycle {
     /// What the sandbox's own rules and the operator's files open together.
     pub(crate) async fn effective_policy(&self, id: &str) -> Result<Effective, Error> {
         let entry = self.sandboxes.get(id)?;
-        let (record, attachment) = (entry.record(), entry.published.lock().upgrade());
+        let record = entry.record();
+        let attachment = entry.published.lock().upgrade();
         let policy = match attachment {
             Some(attachment) => attachment.policy(),
             None => Arc::new(self.rules(&record).await?.policy().clone()),
@@ -50,7 +51,8 @@ impl Lifecycle {
         summarise(policy, own).await
     }
 
-    /// As [`Self::edit_policy`]. Returns what a caller may see of the new vault, if there is one.
+    /// Edits the sandbox's vault. Once that is on disk and in force, returns the new vault's
+    /// description, which has no values.
     pub(crate) async fn edit_vault(
         self: &Arc<Self>,
         id: &str,
@@ -98,7 +100,7 @@ impl Lifecycle {
     }
 }
 
-/// Off the async threads, since the files may list 100,000 targets.
+/// Runs on a blocking thread, since the files may list 100,000 targets.
 async fn summarise(policy: Arc<Policy>, own: NetworkPolicy) -> Result<Effective, Error> {
     spawn_blocking(move || policy.effective(&own)).await.map_err(|_| Error::Interrupted)
 }

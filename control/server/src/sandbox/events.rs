@@ -1,4 +1,4 @@
-//! What a sandbox has printed, and the last things that happened to it, as text for a person.
+//! Diagnostics as text: a sandbox's output, and its recent events.
 
 use std::collections::VecDeque;
 
@@ -14,7 +14,7 @@ const MAX_EVENTS: usize = 100;
 const MAX_MESSAGE_CHARS: usize = 512;
 const MAX_LOG_BYTES: usize = 1 << 20;
 
-/// They are not stored: a restart keeps only the sandbox's status.
+/// A sandbox's recent events. They are not stored, so a restart keeps only its status.
 #[derive(Default)]
 pub(super) struct Events(parking_lot::Mutex<VecDeque<String>>);
 
@@ -28,7 +28,7 @@ impl Events {
     }
 
     fn push(&self, time: Timestamp, reason: &str, message: &str) {
-        // A sandbox's own output must not pass for another event.
+        // Remove line breaks, so that quoted output of the sandbox cannot forge an event.
         let line = message.chars().map(|c| if c.is_control() { ' ' } else { c });
         let line = format!("{time} {reason} {}\n", String::from_iter(line.take(MAX_MESSAGE_CHARS)));
         let mut lines = self.0.lock();

@@ -1,4 +1,4 @@
-//! What follows from use through the gateway, or the lack of it: renewing, pausing and waking.
+//! Renewing a sandbox on ingress traffic, pausing it when idle, and waking it on a request.
 
 use std::{
     sync::{Arc, Weak},
@@ -26,7 +26,7 @@ use crate::{
     node::http_request,
 };
 
-/// Bounds the writes that traffic can cause. The shortest extension is five times this.
+/// Limits the database writes that traffic can cause. The shortest extension is five times this.
 const MIN_RENEWAL_INTERVAL: Duration = Duration::from_secs(60);
 const DEFAULT_PROBE_TIMEOUT_SECONDS: u32 = 2;
 
@@ -60,7 +60,7 @@ impl Lifecycle {
                 let renewed = Record { expires_at: Some(wanted), ..Record::clone(&record) };
                 this.commit(&locked, renewed).await.map(|()| true)
             });
-            let rest = match renewed.await {
+            let delay = match renewed.await {
                 Ok(true) => MIN_RENEWAL_INTERVAL,
                 Ok(false) => Duration::from_secs(1),
                 Err(Error::NotFound(_)) => return,
@@ -69,7 +69,7 @@ impl Lifecycle {
                     Duration::from_secs(5)
                 }
             };
-            sleep(rest).await;
+            sleep(delay).await;
         }
     }
 
@@ -80,11 +80,13 @@ impl Lifecycle {
         period: Duration,
         probe: Option<&Probe>,
     ) {
-        let (id, mut changes) = (entry.record().id.clone(), entry.record.subscribe());
+        let id = entry.record().id.clone();
+        let mut changes = entry.record.subscribe();
         loop {
             let running = changes.wait_for(|record| record.status.state == State::Running).await;
             let Ok(since) = running.map(|record| record.status.last_transition_at) else { return };
-            // A whole period, even for one that was resumed by hand and has had no request.
+            // Wait a whole period first, so that a sandbox that was just resumed is not paused at
+            // once.
             sleep(period).await;
             activity.idle_for(period).await;
             if let Some(probe) = probe
@@ -105,7 +107,8 @@ impl Lifecycle {
         }
     }
 
-    /// The route goes to sleep first. If nothing is open then, no request can meet a frozen sandbox.
+    /// Publishes the route as paused first, and freezes the sandbox only if no request is open
+    /// after that. So no request can reach a frozen sandbox.
     async fn pause_if_idle(
         self: &Arc<Self>,
         locked: &Locked,
@@ -123,7 +126,7 @@ impl Lifecycle {
         paused
     }
 
-    /// A probe that is too slow to answer is taken to be at work.
+    /// Asks the sandbox's `activeProbe`. A timeout counts as busy.
     async fn is_busy(&self, entry: &Arc<Entry>, probe: &Probe) -> bool {
         let Some(attachment) =
             entry.clone().lock().await.and_then(|locked| locked.attachment.clone())

@@ -1,4 +1,4 @@
-//! Pausing and resuming. Only the processes stand still: policy, vault, tokens and expiry live
+//! Pausing and resuming. Only the processes are frozen: policy, vault, tokens and expiry live
 //! outside the sandbox, and can be changed meanwhile.
 
 use std::sync::Arc;
@@ -44,7 +44,8 @@ impl Lifecycle {
         locked: &Locked,
         status: Status,
     ) -> Result<(), Error> {
-        let (id, paused) = (&locked.record().id, status.state == State::Paused);
+        let id = &locked.record().id;
+        let paused = status.state == State::Paused;
         self.node.runtime.set_paused(id, paused).await?;
         let stored = self.set_status(locked, status).await;
         if stored.is_err() {

@@ -15,10 +15,11 @@ use crate::{
 };
 
 impl Lifecycle {
-    /// A run never overlaps the one before, and none is made up for after a pause or a restart.
+    /// Runs of one hook never overlap. A run that a pause or a restart missed is skipped.
     pub(super) async fn run_periodic_hook(&self, entry: &Arc<Entry>, periodic: &Periodic) {
         let Ok(schedule) = Schedule::parse(&periodic.schedule) else { return };
-        let (name, hook) = (&periodic.name, periodic.hook());
+        let name = &periodic.name;
+        let hook = periodic.hook();
         while let Some(next) = schedule.after(Timestamp::now()) {
             sleep_until(Some(next)).await;
             let Some(locked) = entry.clone().lock().await else { return };

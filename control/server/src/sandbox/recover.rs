@@ -38,11 +38,11 @@ use crate::{
     volumes::Volumes,
 };
 
-/// What a lifecycle is made of.
+/// The inputs of [`Lifecycle::start`].
 pub struct Parts {
     pub settings: Settings,
     pub store: Store,
-    /// On a single node, this is `store` too.
+    /// Where sandboxes' records are kept. On a single node, this is `store`.
     pub ledger: Arc<dyn Ledger>,
     pub runtime: Arc<dyn Runtime>,
     pub gateway: Arc<Gateway>,
@@ -77,7 +77,9 @@ impl Lifecycle {
             .filter(|record| record.status.state.is_alive() && found.get(&record.id) == Some(&true))
             .map(|record| (record.id.clone(), surviving_grants(&config, &key, record)))
             .collect();
-        records.iter().for_each(|record| flows.admit(&record.id, record.owner()));
+        for record in &records {
+            flows.admit(&record.id, record.owner());
+        }
         let sink = Arc::new((FlowMetrics::new(registry), flows.clone()));
         let ingress_flows = IngressFlows(sink.clone());
         gateway.report_to(Box::new(ingress_flows.clone()));
@@ -103,10 +105,11 @@ impl Lifecycle {
         });
         registry.register_collector(Box::new(LifecycleCollector(Arc::downgrade(&this))));
 
-        let (mut entries, mut unfinished) = (Vec::new(), Vec::new());
+        let mut entries = Vec::new();
+        let mut unfinished = Vec::new();
         for record in records {
-            let (attachment, was_running) =
-                (attachments.remove(&record.id), found.remove(&record.id));
+            let attachment = attachments.remove(&record.id);
+            let was_running = found.remove(&record.id);
             let mut locked = Locked::new(record, attachment);
             let id = locked.record().id.clone();
             this.sandboxes.restore(&locked.entry);
@@ -127,21 +130,24 @@ impl Lifecycle {
         });
         orphans.buffer_unordered(MAX_CONCURRENT_REMOVALS).collect::<()>().await;
         this.snapshots.recover().await?;
-        // Only now, so that one which goes knows who else mounts its volumes.
+        // Remove the sandboxes whose create a crash interrupted, with their temporary volumes.
         for (id, mut locked) in unfinished {
             log_recovery_failure(&id, this.remove(&mut locked).await);
         }
-        entries.into_iter().for_each(|entry| this.supervise(entry));
+        for entry in entries {
+            this.supervise(entry);
+        }
         this.tasks.spawn(this.clone().follow_policy_files());
         this.pools.start_filling(&this.tasks, &this.stopping);
         Ok(this)
     }
 
     async fn adopt(&self, locked: &mut Locked, was_running: bool) -> Result<(), Error> {
-        let (id, state) = (locked.record().id.clone(), locked.record().status.state);
+        let id = locked.record().id.clone();
+        let state = locked.record().status.state;
         let failed = |reason, message| move |_: &str| Status::new(State::Failed, reason, message);
         if locked.attachment.is_some() {
-            // A crash may have come between the freezer and the record.
+            // A crash may have come between freezing or thawing and storing the record.
             self.node.runtime.set_paused(&id, state == State::Paused).await?;
         } else if state == State::Pending {
             let message = "Sandgate stopped while the preStart hook was running.";
@@ -157,14 +163,14 @@ impl Lifecycle {
     }
 }
 
-/// One that cannot be cleaned up has no link, and must not keep the others without a server.
+/// A sandbox that cannot be cleaned up has no network, and must not stop the server from starting.
 fn log_recovery_failure(id: &str, outcome: Result<(), Error>) {
     if let Err(error) = outcome {
         tracing::error!("cannot recover {id}: {}", chain(&error));
     }
 }
 
-/// They would be taken for dead, and run on unseen.
+/// Another runtime's sandboxes would be taken for dead, and would keep running unsupervised.
 fn refuse_another_runtime(records: &[Record], ours: &str) -> Result<(), Error> {
     let mut others = records
         .iter()
@@ -174,7 +180,7 @@ fn refuse_another_runtime(records: &[Record], ours: &str) -> Result<(), Error> {
     })
 }
 
-/// If they cannot be read, the sandbox is closed, and the others are not held up.
+/// A sandbox whose rules cannot be read is denied everything, so that the others can start.
 fn surviving_grants(config: &Rulebook, key: &VaultKey, record: &Record) -> Grants {
     let sandbox = &record.id;
     if let Some(name) = record.policy_file.as_ref().filter(|name| !config.catalog().has(name)) {

@@ -1,4 +1,4 @@
-//! Bringing changed policy files into running sandboxes.
+//! Applying changed policy files to running sandboxes.
 
 use std::sync::Arc;
 
@@ -43,13 +43,14 @@ impl Lifecycle {
         });
         tracing::info!(sandboxes = entries.len(), "read the policy files again");
         self.metrics.policy_reloads.inc();
-        // Each in its own task, since one may be held for long by a pull or a snapshot.
+        // Use a task for each sandbox, since a pull or a snapshot may hold one's lock for long.
         for entry in entries {
             let this = self.clone();
             self.tasks.spawn(async move {
                 let span = operation_span("reload_policy", &entry.record().id);
                 if let Err(error) = this.reload_policy(entry.clone()).instrument(span).await {
-                    let (sandbox, cause) = (&entry.record().id, chain(&error));
+                    let sandbox = &entry.record().id;
+                    let cause = chain(&error);
                     tracing::error!(sandbox, "cannot take the new policy files: {cause}");
                     entry.events.add("POLICY_NOT_RELOADED", &cause);
                     *entry.reload_error.lock() = Some(format!("sandbox {sandbox}: {cause}"));
@@ -64,7 +65,8 @@ impl Lifecycle {
         self.publish(&locked);
         match self.rules(&locked.record()).await {
             Ok(rules) => self.node.egress.apply(attachment, rules).await?,
-            // Its caller chose the rules that do not fit, and must not keep a looser guardrail by it.
+            // Fail closed. Otherwise a caller could keep an older, looser guardrail by writing
+            // rules that do not compile with the new one.
             Err(error) => {
                 let closed = Grants::closed("its rules do not fit the new policy files");
                 self.node.egress.apply(attachment, self.node.egress.compile(closed).await?).await?;

@@ -1,4 +1,4 @@
-//! What the gateway is told about a sandbox.
+//! Publishing a sandbox's route to the gateway, and recording the gateway's verdicts.
 
 use std::{io, sync::Arc};
 
@@ -18,7 +18,7 @@ use crate::{
 pub(super) struct IngressFlows(pub Arc<dyn FlowSink>);
 
 impl Lifecycle {
-    /// Ends every signed link to the sandbox, and the cookies and streams that came from them.
+    /// Revokes every signed URL of the sandbox, and the cookies and streams that came from them.
     pub(crate) async fn revoke_signed_urls(self: &Arc<Self>, id: &str) -> Result<(), Error> {
         self.change("revoke_signed_urls", id, async |this, locked| {
             let mut record = Record::clone(&locked.record());
@@ -59,14 +59,15 @@ impl Lifecycle {
         let entry = self.sandboxes.get(id).map_err(|_| io::ErrorKind::NotFound)?;
         let mut attachment = entry.published.lock().upgrade();
         if attachment.is_none() {
-            // The gateway can learn of a start from its record, before the start has ended.
+            // A remote gateway can see the stored record before the create has published the
+            // attachment. Wait for the create's lock.
             attachment =
                 entry.lock().await.and_then(|locked| locked.entry.published.lock().upgrade());
         }
         self.node.egress.dial(&*attachment.ok_or(io::ErrorKind::NotFound)?, port).await
     }
 
-    /// Records a verdict of such a gateway.
+    /// Records a verdict of a gateway that runs elsewhere.
     pub fn observe(
         &self,
         sandbox: &str,

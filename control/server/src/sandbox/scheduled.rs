@@ -1,7 +1,7 @@
-//! Sandboxes that something else has placed on this node, as a cluster's scheduler does.
+//! Sandboxes that a cluster's scheduler has put on this node.
 //!
-//! Each is first prepared: filtered, under a policy that denies all. It is then started at most
-//! once, however many ask for it, which is what keeps a pooled one from being handed out twice.
+//! Each is first prepared: attached to egress under a policy that denies all. It is then started at
+//! most once, however many callers ask, so a pooled pod cannot be handed out twice.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -35,12 +35,12 @@ pub(super) enum PreparedSlot {
     #[default]
     Empty,
     Prepared(Attachment),
-    /// The cause is kept for whoever asks to start it.
+    /// Preparing failed. The error goes to whoever asks to start the sandbox.
     Failed(Error),
     Taken,
 }
 
-/// What can be changed about a sandbox from outside the API.
+/// The parts of a sandbox that can be changed by editing its Kubernetes resource.
 #[derive(Clone, PartialEq)]
 pub struct Terms {
     pub expires_at: Option<Timestamp>,
@@ -67,7 +67,8 @@ impl Terms {
 }
 
 impl Lifecycle {
-    /// Returns once it is closed and its execd answers, or else says why that can never be.
+    /// Returns once the sandbox is filtered and its execd answers. The error is the message for its
+    /// status.
     pub async fn prepare(self: &Arc<Self>, id: &str) -> Result<(), String> {
         match &*self.slot(id).await {
             PreparedSlot::Failed(error) => Err(chain(error)),
@@ -75,7 +76,7 @@ impl Lifecycle {
         }
     }
 
-    /// Forgets one that has left the node without having been started.
+    /// Frees a prepared sandbox that has left the node without having been started.
     pub async fn vacate(&self, id: &str) {
         let Some(slot) = self.slots.lock().remove(id) else { return };
         let slot = mem::replace(&mut *slot.lock().await, PreparedSlot::Taken);
@@ -84,7 +85,8 @@ impl Lifecycle {
         }
     }
 
-    /// `limits` are those that it was placed with. `on_claimed` is called if it is this caller's.
+    /// Starts a prepared sandbox. `limits` are those that it was scheduled with. `on_claimed` is
+    /// called if this caller is the one that gets it.
     pub async fn start_placed(
         self: &Arc<Self>,
         record: Record,
@@ -92,7 +94,8 @@ impl Lifecycle {
         limits: Limits,
         on_claimed: impl FnOnce() + Send + 'static,
     ) -> Result<Arc<Record>, Error> {
-        let (this, started) = (self.clone(), Instant::now());
+        let this = self.clone();
+        let started = Instant::now();
         self.config.check_policy_file(&record)?;
         if let Some(platform) = record.platform.as_ref().filter(|it| !it.is_native()) {
             return Err(Error::OtherArchitecture(platform.arch.clone()));
@@ -117,8 +120,8 @@ impl Lifecycle {
         .await
     }
 
-    /// Puts in force what `wanted` makes of the present terms. It is asked under the sandbox's
-    /// lock, when no write of ours is under way.
+    /// Applies the changes that `wanted` makes to the sandbox's current values. `wanted` is called
+    /// under the sandbox's lock, so no write of ours is under way.
     pub async fn conform(
         self: &Arc<Self>,
         id: &str,
@@ -166,8 +169,9 @@ impl Lifecycle {
             }
             false => None,
         };
-        // It is frozen before its rules change, and thawed after.
-        let (id, pauses) = (new.id.clone(), new.status.state == State::Paused);
+        // Freeze the sandbox before its rules change, and thaw it only after.
+        let id = new.id.clone();
+        let pauses = new.status.state == State::Paused;
         if pauses && !is_paused {
             self.node.runtime.set_paused(&id, true).await?;
         }
@@ -181,7 +185,7 @@ impl Lifecycle {
         stored
     }
 
-    /// Prepares it, unless that has been tried.
+    /// Locks the sandbox's slot, and prepares the sandbox unless that has been tried.
     async fn slot(self: &Arc<Self>, id: &str) -> OwnedMutexGuard<PreparedSlot> {
         let slot = self.slots.lock().entry(id.to_owned()).or_default().clone();
         let mut slot = slot.lock_owned().await;
@@ -199,7 +203,7 @@ impl Lifecycle {
         slot
     }
 
-    /// The runtime needs only the id, since the rest was settled by whoever placed it.
+    /// The runtime needs only the id, since the pod's own spec settles the rest.
     fn scheduled_spec(&self, id: &str) -> Spec {
         let source =
             Source::Image { reference: String::new(), credentials: None, caller: Caller::Operator };

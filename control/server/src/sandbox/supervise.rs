@@ -1,4 +1,4 @@
-//! Watches each sandbox for the things that happen unasked: its exit, its expiry, its hooks, and
+//! Watches each sandbox for what happens without an API call: its exit, its expiry, its hooks, and
 //! a pause through the runtime's own tools.
 
 use std::{future::pending, sync::Arc, time::Duration};
@@ -20,11 +20,12 @@ use crate::{
     },
 };
 
-/// Of a sandbox that has ended.
+/// How much output is stored in the record of a sandbox that has ended.
 pub(super) const MAX_STORED_OUTPUT: usize = 16 << 10;
 const MAX_QUOTED_OUTPUT: usize = 1024;
 const RETRY_DELAY: Duration = Duration::from_secs(5);
-/// Timers stand still while the node is suspended, and do not follow a change of its clock.
+/// A long sleep is split up, because timers stop while the node is suspended, and do not follow a
+/// change of its clock.
 const MAX_SLEEP: Duration = Duration::from_secs(60);
 
 /// Why the supervisor woke.
@@ -61,7 +62,7 @@ if let Err(error) = this.handle_wakeup(locked, wakeup).instrument(span).await {
         });
     }
 
-    /// Frees a sandbox whose processes are over, and keeps the end of its output.
+    /// Frees a sandbox's resources, and stores its final status with the end of its output.
     pub(super) async fn terminate(
         &self,
         locked: &mut Locked,
@@ -74,16 +75,19 @@ if let Err(error) = this.handle_wakeup(locked, wakeup).instrument(span).await {
         self.commit(locked, Record { status, last_output, ..Record::clone(&record) }).await
     }
 
-    /// Starts a task for each thing that the sandbox's `lifecycle` asks for.
+    /// Starts the tasks for the sandbox's periodic hooks, renewal policy and idle policy.
     fn start_background_tasks(self: &Arc<Self>, entry: &Arc<Entry>) {
         let record = entry.record();
         for hook in record.periodic.clone() {
-            let (this, owned) = (self.clone(), entry.clone());
+            let this = self.clone();
+            let owned = entry.clone();
             self.spawn_for(entry, async move { this.run_periodic_hook(&owned, &hook).await });
         }
         let Some(activity) = self.gateway.activity(&record.id) else { return };
         if let Some(policy) = record.renewal {
-            let (this, id, activity) = (self.clone(), record.id.clone(), activity.clone());
+            let this = self.clone();
+            let id = record.id.clone();
+            let activity = activity.clone();
             self.spawn_for(
                 entry,
                 async move { this.renew_on_access(&id, &activity, policy).await },
@@ -92,8 +96,9 @@ if let Err(error) = this.handle_wakeup(locked, wakeup).instrument(span).await {
         if let Some(IdlePolicy { idle_timeout_seconds: Some(seconds), active_probe, .. }) =
             record.idle.clone()
         {
-            let (this, owned, period) =
-                (self.clone(), entry.clone(), Duration::from_secs(seconds.into()));
+            let this = self.clone();
+            let owned = entry.clone();
+            let period = Duration::from_secs(seconds.into());
             self.spawn_for(entry, async move {
                 this.pause_when_idle(&owned, &activity, period, active_probe.as_ref()).await;
             });

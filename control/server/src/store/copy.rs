@@ -16,12 +16,12 @@ impl Store {
     /// Writes the database at `source` as of one moment into the new file `copy`, checked and
     /// flushed. A server may be writing meanwhile, and does not wait.
     pub fn copy(source: &Path, copy: &Path) -> Result<(), StoreError> {
-        // SQLite would not say why it cannot be opened.
+        // Check first, because SQLite's error would not say why the file cannot be opened.
         fs::metadata(source)?;
         let source = Connection::open_with_flags(source, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
         check(&source)?;
         let file = File::options().write(true).create_new(true).mode(0o600).open(copy)?;
-        // Absolute, so that it cannot be taken for a URI.
+        // An absolute path cannot be mistaken for a URI.
         let copy = std::path::absolute(copy)?;
         let name = copy.to_str().ok_or(io::Error::from(io::ErrorKind::InvalidFilename))?;
         source.execute("VACUUM INTO ?", [name])?;
@@ -44,7 +44,8 @@ impl Store {
     /// Puts the database at `new` in the place of that at `path`. Neither may be open. A crash
     /// leaves one of the two, whole.
     pub fn replace(path: &Path, new: &Path) -> Result<(), StoreError> {
-        // As it closes, this folds in the log that a killed server left. It may be past opening.
+        // Checkpoint the log that a killed server left. The old database may be too damaged to
+        // open.
         if let Ok(old) = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE) {
             let _ = old.pragma_update(None, "wal_checkpoint", "truncate");
         }
@@ -56,7 +57,7 @@ impl Store {
         Ok(dir.sync_all()?)
     }
 
-    /// Succeeds if there is none. It may not be open.
+    /// Deletes the database, which must not be open. Succeeds if there is none.
     pub fn remove(path: &Path) -> io::Result<()> {
         Self::remove_journals(path).and_then(|()| remove_file(path, ""))
     }

@@ -12,7 +12,8 @@ use tokio::sync::oneshot;
 
 use crate::model::record::{Record, Snapshot};
 
-/// The format version is the number of these that have run. A released one never changes.
+/// The format version is the number of migrations that have run. A released migration never
+/// changes.
 const MIGRATIONS: &[&str] = &[
     include_str!("../../migrations/001-sandboxes.sql"),
     include_str!("../../migrations/002-authority.sql"),
@@ -52,7 +53,7 @@ pub enum StoreError {
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self, StoreError> {
-        // It holds tokens. SQLite gives its journal files the same mode.
+        // The database holds tokens. SQLite gives its journal files the same mode.
         File::options().create(true).append(true).mode(0o600).open(path)?;
         let mut connection = Connection::open(path)?;
         let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
@@ -68,9 +69,9 @@ impl Store {
         Ok(Self { connection: Arc::new(Mutex::new(connection)), waiting: Arc::default() })
     }
 
-    /// Sets disk aside, so that writes go on when the rest is full. A commit needs only the
-    /// write-ahead log, which SQLite never shortens while it is open. The blocks lie past the end of
-    /// that file, so unlike a ballast that is freed at need, nobody else can take them.
+    /// Reserves disk space, so that writes still succeed when the disk is full. A commit needs only
+    /// the write-ahead log, which SQLite never shortens while it is open. The blocks lie past the
+    /// end of that file, so no other process can take them.
     pub fn reserve(&self) -> std::io::Result<()> {
         let log = format!("{}-wal", self.connection.lock().path().unwrap_or_default());
         let log = File::options().write(true).open(log)?;
@@ -159,15 +160,16 @@ impl Store {
         .await
     }
 
-    /// The writes that arrive during one sync share the next. Whoever finds none waiting leads.
+    /// Group commit: the writes that arrive during one sync share the next. The first writer in the
+    /// queue starts the commit.
     async fn write(&self, statement: &'static str, values: Vec<String>) -> Result<(), StoreError> {
         let (done, outcome) = oneshot::channel();
-        let leads = {
+        let is_first = {
             let mut waiting = self.waiting.lock();
             waiting.push(Write { statement, values, done });
             waiting.len() == 1
         };
-        if leads {
+        if is_first {
             let this = self.clone();
             tokio::task::spawn_blocking(move || {
                 let mut connection = this.connection.lock();

@@ -179,38 +179,40 @@ impl BindingSpec {
             return Err(BindingError::DuplicateHeader);
         }
 
-        let swaps = substitutions.as_deref().unwrap_or_default();
-        let swap = |(at, swap): (usize, &Swap)| {
+        let substitutions = substitutions.as_deref().unwrap_or_default();
+        let substitution = |(at, substitution): (usize, &Swap)| {
             let field = format!("auth.substitutions[{at}]");
             let clashes = |other: &Swap| {
-                other.placeholder == swap.placeholder
-                    && other.r#in.iter().any(|place| swap.r#in.contains(place))
+                other.placeholder == substitution.placeholder
+                    && other.r#in.iter().any(|place| substitution.r#in.contains(place))
             };
-            if swap.r#in.len() > MAX_ENTRIES {
+            if substitution.r#in.len() > MAX_ENTRIES {
                 return Err(BindingError::TooManyPlaces { field });
             }
             if at >= MAX_ENTRIES
-                || !(1..=MAX_PLACEHOLDER).contains(&swap.placeholder.len())
-                || swap.r#in.is_empty()
-                || swaps[..at].iter().any(clashes)
+                || !(1..=MAX_PLACEHOLDER).contains(&substitution.placeholder.len())
+                || substitution.r#in.is_empty()
+                || substitutions[..at].iter().any(clashes)
             {
                 return Err(BindingError::Substitution { field });
             }
             Ok(Substitution {
-                placeholder: swap.placeholder.clone(),
-                places: swap.r#in.clone(),
-                credential: find(&field, &swap.credential)?,
+                placeholder: substitution.placeholder.clone(),
+                places: substitution.r#in.clone(),
+                credential: find(&field, &substitution.credential)?,
             })
         };
-        let swaps = swaps.iter().enumerate().map(swap).collect::<Result<_, _>>()?;
-        Ok(Binding::new(&self.name, self.scope()?, rules, swaps))
+        let substitutions =
+            substitutions.iter().enumerate().map(substitution).collect::<Result<_, _>>()?;
+        Ok(Binding::new(&self.name, self.scope()?, rules, substitutions))
     }
 
     pub(super) fn uses(&self, name: &str) -> bool {
         let Auth { credential, headers, substitutions, .. } = &self.auth;
         let in_headers = headers.iter().flatten().map(|header| &header.credential);
-        let in_swaps = substitutions.iter().flatten().map(|swap| &swap.credential);
-        credential.iter().chain(in_headers).chain(in_swaps).any(|used| used == name)
+        let in_substitutions =
+            substitutions.iter().flatten().map(|substitution| &substitution.credential);
+        credential.iter().chain(in_headers).chain(in_substitutions).any(|used| used == name)
     }
 
     pub(super) fn describe(&self, revision: u64) -> Value {

@@ -122,7 +122,7 @@ impl Vault {
         })
     }
 
-    /// Takes the vault, so that a patch which fails halfway leaves nothing to be stored.
+    /// Consumes the vault, so that a patch which fails halfway leaves nothing to be stored.
     pub(crate) fn patch(mut self, patch: Patch) -> Result<Self, VaultError> {
         if let Some(expected) =
             patch.expected_revision.filter(|expected| *expected != self.revision)
@@ -190,7 +190,7 @@ impl Vault {
         Ok(())
     }
 
-    /// All that a caller may see.
+    /// The vault without its values, which is all that a caller may see.
     pub(crate) fn describe(&self) -> Value {
         let credentials = self.credentials.iter().map(|(name, stored)| json!({"name": name, "sourceType": "inline", "revision": stored.revision}));
         let bindings =
@@ -203,7 +203,8 @@ impl Vault {
     }
 
     pub(crate) fn seal(&self, key: &VaultKey, sandbox: &str) -> Result<String, SealError> {
-        // The values come first, and fit, so that growing leaves no copy of them behind.
+        // The values are serialised first and fit in this capacity, so no reallocation leaves a
+        // copy of them behind.
         let mut json = Zeroizing::new(Vec::with_capacity(4 * MAX_ALL_VALUES));
         serde_json::to_writer(&mut *json, self).map_err(|_| SealError::DamagedVault)?;
         key.seal(&label(sandbox), &json)

@@ -34,7 +34,8 @@ impl VaultKey {
     }
 
     pub(crate) fn seal(&self, label: &str, plain: &[u8]) -> Result<String, SealError> {
-        let (nonce, mut sealed) = (random::bytes::<NONCE_LEN>(), Zeroizing::new(plain.to_vec()));
+        let nonce = random::bytes::<NONCE_LEN>();
+        let mut sealed = Zeroizing::new(plain.to_vec());
         let tag = self.cipher()?.seal_in_place_separate_tag(
             Nonce::assume_unique_for_key(nonce),
             Aad::from(label),

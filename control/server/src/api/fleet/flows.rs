@@ -16,10 +16,10 @@ use sandgate_egress::log::{MAX_PAGE, Order};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{ApiError, Caller, FleetApi, Path, Query, Shared, for_a_node, visible};
+use super::{ApiError, Caller, FleetApi, Path, Query, ReplicaState, request_for_node, visible};
 use crate::error::Error;
 
-const MAX_REPLY: usize = 16 << 20;
+const MAX_REPLY_BYTES: usize = 16 << 20;
 
 #[derive(Deserialize)]
 struct Page {
@@ -29,22 +29,22 @@ struct Page {
     head: u64,
 }
 
-/// What the nodes said, and the names of those that could not be asked.
-struct Answers(Vec<Body>, Vec<String>);
+/// The bodies of the nodes' replies, and the names of the nodes that could not be reached.
+struct NodeReplies(Vec<Body>, Vec<String>);
 
 pub(crate) async fn list_flows(
-    State(api): Shared,
+    State(api): ReplicaState,
     query: Query,
     head: Parts,
 ) -> Result<Response, ApiError> {
     match ask_all(&api, &head).await? {
         Ok(answers) => merge(answers, query).await,
-        Err(refusal) => Ok(refusal),
+        Err(rejection) => Ok(rejection),
     }
 }
 
 pub(crate) async fn sandbox_flows(
-    State(api): Shared,
+    State(api): ReplicaState,
     caller: Caller,
     Path(id): Path<String>,
     query: Query,
@@ -53,22 +53,25 @@ pub(crate) async fn sandbox_flows(
     match api.fleet.get(&id).await {
         Ok(placed) => {
             let node = visible(&caller, placed)?.node.ok_or(Error::NotRunning)?;
-            Ok(api.fleet.ask(&node, for_a_node(&head, Bytes::new())?).await?)
+            Ok(api.fleet.ask(&node, request_for_node(&head, Bytes::new())?).await?)
         }
-        // Its flows outlive it, on whichever node it was.
+        // A deleted sandbox's flows are still on whichever node ran it.
         Err(Error::NotFound(_)) => match ask_all(&api, &head).await? {
             Ok(answers) if answers.0.is_empty() => Err(Error::NotFound(id).into()),
             Ok(answers) => merge(answers, query).await,
-            Err(refusal) => Ok(refusal),
+            Err(rejection) => Ok(rejection),
         },
         Err(error) => Err(error.into()),
     }
 }
 
-pub(crate) async fn chart_flows(State(api): Shared, head: Parts) -> Result<Response, ApiError> {
-    let Answers(bodies, missing) = match ask_all(&api, &head).await? {
+pub(crate) async fn chart_flows(
+    State(api): ReplicaState,
+    head: Parts,
+) -> Result<Response, ApiError> {
+    let NodeReplies(bodies, missing) = match ask_all(&api, &head).await? {
         Ok(answers) => answers,
-        Err(refusal) => return Ok(refusal),
+        Err(rejection) => return Ok(rejection),
     };
     let (mut spans, mut count) = (BTreeMap::<String, Value>::new(), 0);
     for page in read(bodies).await? {
@@ -92,11 +95,14 @@ pub(crate) async fn chart_flows(State(api): Shared, head: Parts) -> Result<Respo
     Ok(reply(json!({"items": items}), missing))
 }
 
-/// A request that one node refuses, all do, so that refusal is the answer.
-async fn ask_all(api: &FleetApi, head: &Parts) -> Result<Result<Answers, Response>, ApiError> {
-    let (nodes, request) = (api.fleet.nodes(), for_a_node(head, Bytes::new())?);
+/// Sends the request to every node. If one answers with a client error, all would, so that response
+/// is returned as the inner `Err`.
+async fn ask_all(api: &FleetApi, head: &Parts) -> Result<Result<NodeReplies, Response>, ApiError> {
+    let nodes = api.fleet.nodes();
+    let request = request_for_node(head, Bytes::new())?;
     let replies = join_all(nodes.iter().map(|node| api.fleet.ask(node, request.clone()))).await;
-    let (mut bodies, mut missing) = (Vec::new(), Vec::new());
+    let mut bodies = Vec::new();
+    let mut missing = Vec::new();
     for (node, reply) in nodes.into_iter().zip(replies) {
         match reply {
             Ok(reply) if reply.status().is_success() => bodies.push(reply.into_body()),
@@ -109,19 +115,23 @@ async fn ask_all(api: &FleetApi, head: &Parts) -> Result<Result<Answers, Respons
         let message = format!("the agents of these nodes do not answer: {}", missing.join(", "));
         return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "RUNTIME_UNAVAILABLE", message));
     }
-    Ok(Ok(Answers(bodies, missing)))
+    Ok(Ok(NodeReplies(bodies, missing)))
 }
 
-async fn merge(Answers(bodies, missing): Answers, mut query: Query) -> Result<Response, ApiError> {
+async fn merge(
+    NodeReplies(bodies, missing): NodeReplies,
+    mut query: Query,
+) -> Result<Response, ApiError> {
     if query.flag("follow")? {
-        // It ends with the first node's stream, so that the client comes back for them all.
+        // The stream ends as soon as any node's does, so that the client reconnects to all nodes.
         let events = stream::select_all(bodies.into_iter().map(|body| whole_events(body).boxed()));
         let events = events.take_while(|events| std::future::ready(events.is_some()));
         let body =
             Body::from_stream(events.map(|events| Ok::<_, Error>(events.unwrap_or_default())));
         return Ok(([(header::CONTENT_TYPE, "text/event-stream")], body).into_response());
     }
-    let (order, limit) = (query.word("order")?, query.count("limit", 200, MAX_PAGE)?);
+    let order = query.word("order")?;
+    let limit = query.count("limit", 200, MAX_PAGE)?;
     let page = merge_pages(read(bodies).await?, order.unwrap_or_default(), limit);
     let mut whole = json!({"items": page.items, "head": page.head});
     if let Some(next) = page.next {
@@ -133,13 +143,13 @@ async fn merge(Answers(bodies, missing): Answers, mut query: Query) -> Result<Re
 fn merge_pages(pages: Vec<Page>, order: Order, limit: usize) -> Page {
     let id = |item: &Value| item["id"].as_u64();
     let head = pages.iter().map(|page| page.head).max().unwrap_or_default();
-    let is_cut = pages.iter().any(|page| page.next.is_some());
+    let is_truncated = pages.iter().any(|page| page.next.is_some());
     let mut items: Vec<_> = pages.into_iter().flat_map(|page| page.items).collect();
     items.sort_by_key(id);
     if order == Order::Newest {
         items.reverse();
     }
-    let has_more = is_cut || items.len() > limit;
+    let has_more = is_truncated || items.len() > limit;
     items.truncate(limit);
     Page { next: items.last().filter(|_| has_more).and_then(id), items, head }
 }
@@ -158,7 +168,7 @@ fn whole_events(body: Body) -> impl Stream<Item = Option<Bytes>> {
 }
 
 async fn read(bodies: Vec<Body>) -> Result<Vec<Page>, ApiError> {
-    let texts = join_all(bodies.into_iter().map(|body| to_bytes(body, MAX_REPLY))).await;
+    let texts = join_all(bodies.into_iter().map(|body| to_bytes(body, MAX_REPLY_BYTES))).await;
     let parse = |text: Result<Bytes, _>| {
         serde_json::from_slice(&text.map_err(ApiError::internal)?).map_err(ApiError::internal)
     };

@@ -20,8 +20,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     ApiError, Reply,
-    auth::{Caller, Keys, PresentedKey, TENANT_HEADER},
-    extract::{Path, Private, Query},
+    auth::{ApiKeys, Caller, PresentedKey, TENANT_HEADER},
+    extract::{Path, Query, SecretBody},
     handlers::{
         create::{CreateRequest, accepted},
         endpoints, list,
@@ -48,18 +48,18 @@ const SNAPSHOTS: &str = "snapshots on Kubernetes";
 pub struct FleetApi {
     pub fleet: Arc<dyn Fleet>,
     pub rulebook: Arc<Rulebook>,
-    /// It has the fleet's routes, and listens nowhere.
+    /// Holds the fleet's routes for the endpoint and proxy handlers. It has no listener.
     pub gateway: Arc<Gateway>,
     pub policy: Arc<dyn PolicyApi>,
 }
 
-type Shared = State<Arc<FleetApi>>;
+type ReplicaState = State<Arc<FleetApi>>;
 
 /// The sandbox in the path, if the caller may know of it.
-pub(super) struct Subject(Placed);
+pub(super) struct TargetSandbox(Placed);
 
 impl FleetApi {
-    /// `key` is the operator's.
+    /// `key` is the operator's API key.
     pub async fn serve(
         self,
         (listener, tls): (TcpListener, Option<Tls>),
@@ -67,8 +67,8 @@ impl FleetApi {
         metrics: Registry,
         shutdown: CancellationToken,
     ) {
-        let keys = Keys::new(key, &self.rulebook.settings);
-        let proxy = proxy::at_every_path(any(proxy_to_sandbox));
+        let keys = ApiKeys::new(key, &self.rulebook.settings);
+        let proxy = proxy::mount(any(proxy_to_sandbox));
         let router =
             with_common_routes(routes::for_replica(), proxy, keys, metrics, shutdown.clone());
         listener::serve(listener, tls, router.with_state(Arc::new(self)), shutdown).await;
@@ -76,9 +76,9 @@ impl FleetApi {
 }
 
 pub(super) async fn create(
-    State(api): Shared,
+    State(api): ReplicaState,
     caller: Caller,
-    Private(request): Private<CreateRequest>,
+    SecretBody(request): SecretBody<CreateRequest>,
 ) -> Result<Response, ApiError> {
     request.refuse_unimplemented(true)?;
     let mut spec = request.into_spec(&api.rulebook.settings, &caller)?;
@@ -95,27 +95,31 @@ pub(super) async fn create(
     Ok(accepted(&api.fleet.clone().create(spec).await?))
 }
 
-pub(super) async fn list(State(api): Shared, caller: Caller, query: Query) -> Reply<Page<Sandbox>> {
+pub(super) async fn list(
+    State(api): ReplicaState,
+    caller: Caller,
+    query: Query,
+) -> Reply<Page<Sandbox>> {
     list::select(api.fleet.list(caller.tenant()).await?, &caller, query)
 }
 
-pub(super) async fn get_sandbox(Subject(placed): Subject) -> Json<Sandbox> {
+pub(super) async fn get_sandbox(TargetSandbox(placed): TargetSandbox) -> Json<Sandbox> {
     Json(Sandbox::of(&placed.record))
 }
 
 pub(super) async fn delete_sandbox(
-    State(api): Shared,
-    Subject(placed): Subject,
+    State(api): ReplicaState,
+    TargetSandbox(placed): TargetSandbox,
 ) -> Result<StatusCode, ApiError> {
     api.fleet.clone().delete(placed).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn get_endpoint(
-    State(api): Shared,
+    State(api): ReplicaState,
     Extension(peer): Extension<Peer>,
     Extension(PresentedKey(key)): Extension<PresentedKey>,
-    _: Subject,
+    _: TargetSandbox,
     Path((id, port)): Path<(String, String)>,
     query: Query,
     headers: HeaderMap,
@@ -124,7 +128,7 @@ pub(super) async fn get_endpoint(
 }
 
 async fn proxy_to_sandbox(
-    State(api): Shared,
+    State(api): ReplicaState,
     Extension(peer): Extension<Peer>,
     caller: Caller,
     Path(mut path): Path<HashMap<String, String>>,
@@ -136,25 +140,25 @@ async fn proxy_to_sandbox(
 }
 
 pub(super) async fn forward_to_node(
-    State(api): Shared,
-    Subject(placed): Subject,
+    State(api): ReplicaState,
+    TargetSandbox(placed): TargetSandbox,
     head: Parts,
     body: Bytes,
 ) -> Result<Response, ApiError> {
     let node = placed.node.ok_or(Error::NotRunning)?;
     tracing::debug!(node, "forwarding to the sandbox's node");
-    Ok(api.fleet.ask(&node, for_a_node(&head, body)?).await?)
+    Ok(api.fleet.ask(&node, request_for_node(&head, body)?).await?)
 }
 
 /// The node stores the revocation, but only the gateways can enforce it.
 pub(super) async fn revoke_signed_urls(
-    State(api): Shared,
-    subject: Subject,
+    State(api): ReplicaState,
+    target: TargetSandbox,
     head: Parts,
     body: Bytes,
 ) -> Result<Response, ApiError> {
-    let record = subject.0.record.clone();
-    let reply = forward_to_node(State(api.clone()), subject, head, body).await?;
+    let record = target.0.record.clone();
+    let reply = forward_to_node(State(api.clone()), target, head, body).await?;
     if reply.status().is_success() {
         api.fleet.sync_gateways(&record.id).await?;
     }
@@ -165,7 +169,7 @@ pub(super) async fn no_snapshots() -> ApiError {
     ApiError::unimplemented(SNAPSHOTS)
 }
 
-pub(super) async fn overview(State(api): Shared, caller: Caller) -> Json<Overview> {
+pub(super) async fn overview(State(api): ReplicaState, caller: Caller) -> Json<Overview> {
     let catalog = api.rulebook.catalog();
     // The console polls this route, so it must make no request to the apiserver.
     let problems = catalog.problems_for(api.fleet.cached()).into_iter().filter(|(record, _)| {
@@ -176,8 +180,8 @@ pub(super) async fn overview(State(api): Shared, caller: Caller) -> Json<Overvie
     Json(Overview::new(&caller, RUNTIME, &catalog, pools, problems.collect()))
 }
 
-/// The caller's key stays here.
-fn for_a_node(head: &Parts, body: Bytes) -> Result<http::Request<Bytes>, ApiError> {
+/// Copies the request for a node, with the tenant's name in place of the API key.
+fn request_for_node(head: &Parts, body: Bytes) -> Result<http::Request<Bytes>, ApiError> {
     let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
     let mut request = http::Request::builder().method(&head.method).uri(path);
     for name in [header::CONTENT_TYPE.as_str(), "last-event-id"] {
@@ -199,7 +203,7 @@ fn visible(caller: &Caller, placed: Placed) -> Result<Placed, Error> {
     }
 }
 
-impl FromRequestParts<Arc<FleetApi>> for Subject {
+impl FromRequestParts<Arc<FleetApi>> for TargetSandbox {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, api: &Arc<FleetApi>) -> Result<Self, ApiError> {

@@ -14,7 +14,7 @@ use crate::{
         Reply,
         error::ApiError,
         extract::{Body, Query},
-        subject::Subject,
+        target::TargetSandbox,
     },
     error::Error,
     sandbox::{AllowOutcome, Denial, Lifecycle},
@@ -70,11 +70,12 @@ pub(crate) struct AllowingRule {
     responses((status = 200, body = AllowingRule)))]
 pub(crate) async fn allow_flow(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
     mut query: Query,
     Body(flow): Body<DeniedFlow>,
 ) -> Reply<AllowingRule> {
-    let (is_dry_run, all_ports) = (query.flag("dryRun")?, query.flag("allPorts")?);
+    let is_dry_run = query.flag("dryRun")?;
+    let all_ports = query.flag("allPorts")?;
     query.finish()?;
     let DeniedFlow { kind, host, address, port, method, path, rule: cause, .. } = flow;
     if let Some(cause) = cause.filter(|cause| is_beyond_policy(cause)) {

@@ -24,7 +24,7 @@ use super::{
     volumes::Volume,
 };
 use crate::{
-    api::{auth::Caller, error::ApiError, extract::Private},
+    api::{auth::Caller, error::ApiError, extract::SecretBody},
     model::{
         create_spec::{Basis, Placement, Start},
         quantity::{cpu_millis, memory_bytes},
@@ -42,7 +42,7 @@ const POOL_EXTENSION: &str = "poolRef";
 const OPAQUE_EXTENSIONS: &str = "opensandbox.extensions.";
 /// OpenSandbox gives these to its sidecar, and keeps them from the sandbox. Some are secrets.
 const SIDECAR_VARIABLES: &str = "OPENSANDBOX_EGRESS_";
-/// It asks for what is always so here.
+/// This variable asks for transparent interception, which Sandgate always does.
 const HARMLESS_SIDECAR_VARIABLE: &str = "OPENSANDBOX_EGRESS_MITMPROXY_TRANSPARENT";
 const IDLE_ENTRYPOINT: [&str; 3] = ["tail", "-f", "/dev/null"];
 const MIN_TIMEOUT_SECONDS: i64 = 60;
@@ -115,7 +115,7 @@ struct CredentialProxy {
 pub(crate) async fn create(
     State(lifecycle): State<Arc<Lifecycle>>,
     caller: Caller,
-    Private(request): Private<CreateRequest>,
+    SecretBody(request): SecretBody<CreateRequest>,
 ) -> Result<Response, ApiError> {
     request.refuse_unimplemented(false)?;
     let record = lifecycle.create(request.into_spec(&lifecycle.config.settings, &caller)?).await?;
@@ -273,9 +273,9 @@ fn expiry(seconds: i64, settings: &Settings) -> Result<Timestamp, ApiError> {
             "timeout must be at least {MIN_TIMEOUT_SECONDS} seconds, or null"
         )));
     }
-    if let Some(most) = settings.max_timeout.filter(|most| seconds > *most) {
+    if let Some(max) = settings.max_timeout.filter(|max| seconds > *max) {
         return Err(ApiError::invalid(format!(
-            "timeout may be at most {most} seconds on this server"
+            "timeout may be at most {max} seconds on this server"
         )));
     }
     (record::now().checked_add(SignedDuration::from_secs(seconds))).map_err(|_| {

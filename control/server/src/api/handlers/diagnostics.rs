@@ -15,7 +15,7 @@ use utoipa::ToSchema;
 
 use super::sandboxes::Sandbox;
 use crate::{
-    api::{Reply, error::ApiError, extract::Query, subject::Subject},
+    api::{Reply, error::ApiError, extract::Query, target::TargetSandbox},
     model::record,
     sandbox::Lifecycle,
 };
@@ -67,13 +67,14 @@ impl Diagnostic {
     responses((status = 200, content((Diagnostic = "application/json"), (String = "text/plain")))))]
 pub(crate) async fn get_logs(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
     mut query: Query,
 ) -> Result<Response, ApiError> {
     if query.one("since").is_some() {
         return Err(ApiError::unimplemented("since, as lines of output have no times"));
     }
-    let (lines, scope) = (query.parsed("tail")?, scope(query, &["container", "all"])?);
+    let lines = query.parsed("tail")?;
+    let scope = scope(query, &["container", "all"])?;
     let text = lifecycle.logs(&id).await?;
     Ok(match lines {
         Some(lines) => tail(&text.0, lines).into_response(),
@@ -90,10 +91,11 @@ pub(crate) async fn get_logs(
     responses((status = 200, content((Diagnostic = "application/json"), (String = "text/plain")))))]
 pub(crate) async fn get_events(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
     mut query: Query,
 ) -> Result<Response, ApiError> {
-    let (lines, scope) = (query.parsed("limit")?, scope(query, &["runtime", "lifecycle", "all"])?);
+    let lines = query.parsed("limit")?;
+    let scope = scope(query, &["runtime", "lifecycle", "all"])?;
     let text = lifecycle.events(&id)?;
     Ok(match lines {
         Some(lines) => tail(&text.0, lines).into_response(),
@@ -106,7 +108,7 @@ pub(crate) async fn get_events(
     responses((status = 200, body = DiagnosticContext)))]
 pub(crate) async fn get_context(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
 ) -> Reply<DiagnosticContext> {
     let record = lifecycle.get(&id)?;
     let state = record.status.state;
@@ -123,10 +125,10 @@ pub(crate) async fn get_context(
     responses((status = 200, body = String, content_type = "text/plain")))]
 pub(crate) async fn inspect(
     server: State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
 ) -> Result<String, ApiError> {
     let sandbox = Sandbox::of(&*server.get(&id)?);
-    let Json(context) = get_context(server, Subject(id)).await?;
+    let Json(context) = get_context(server, TargetSandbox(id)).await?;
     Ok(format!("{:#}\n", serde_json::json!({"sandbox": sandbox, "context": context})))
 }
 
@@ -136,13 +138,16 @@ pub(crate) async fn inspect(
     responses((status = 200, body = String, content_type = "text/plain")))]
 pub(crate) async fn summarise(
     server: State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
     mut query: Query,
 ) -> Result<String, ApiError> {
     let events = tail(&server.events(&id)?.0, query.parsed("event_limit")?.unwrap_or(20));
     let output = tail(&server.logs(&id).await?.0, query.parsed("tail")?.unwrap_or(50));
     query.finish()?;
-    Ok(format!("{}\nEvents:\n{events}\nOutput:\n{output}", inspect(server, Subject(id)).await?))
+    Ok(format!(
+        "{}\nEvents:\n{events}\nOutput:\n{output}",
+        inspect(server, TargetSandbox(id)).await?
+    ))
 }
 
 fn tail(text: &str, lines: usize) -> String {

@@ -1,4 +1,4 @@
-//! All that governs a sandbox.
+//! The policy files, rules and secret names that apply to a sandbox.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::policy::PolicyShape;
 use crate::{
-    api::{Reply, auth::Caller, subject::Subject},
+    api::{Reply, auth::Caller, target::TargetSandbox},
     policy_files::Role,
     sandbox::Lifecycle,
     vault::Vault,
@@ -51,7 +51,7 @@ struct PolicyText {
 pub(crate) async fn get_effective_policy(
     State(lifecycle): State<Arc<Lifecycle>>,
     caller: Caller,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
 ) -> Reply<EffectivePolicy> {
     let record = lifecycle.get(&id)?;
     let files = lifecycle.config.files(&record).into_iter().map(|(role, loaded)| {

@@ -15,7 +15,7 @@ use crate::{
         error::ApiError,
         extract::{Path, Query},
         listener::Peer,
-        subject::Subject,
+        target::TargetSandbox,
     },
     error::Error,
     sandbox::Lifecycle,
@@ -52,7 +52,7 @@ pub(crate) async fn get_endpoint(
     State(lifecycle): State<Arc<Lifecycle>>,
     Extension(peer): Extension<Peer>,
     Extension(PresentedKey(key)): Extension<PresentedKey>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
     Path((_, port)): Path<(String, String)>,
     query: Query,
     headers: HeaderMap,
@@ -67,7 +67,8 @@ pub(crate) fn describe(
     mut query: Query,
     headers: &HeaderMap,
 ) -> Reply<Endpoint> {
-    let (port, is_proxied) = (parse_port(port)?, query.flag("use_server_proxy")?);
+    let port = parse_port(port)?;
+    let is_proxied = query.flag("use_server_proxy")?;
     let options =
         EndpointOptions { style: query.word("style")?, expires: query.parsed("expires")? };
     query.finish()?;
@@ -97,7 +98,7 @@ pub(crate) fn describe(
 #[utoipa::path(delete, path = "/sandboxes/{id}/links", responses((status = 204)))]
 pub(crate) async fn revoke_links(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
 ) -> Result<StatusCode, ApiError> {
     lifecycle.revoke_signed_urls(&id).await?;
     Ok(StatusCode::NO_CONTENT)

@@ -147,8 +147,10 @@ async fn answer(
     shutdown: CancellationToken,
 ) -> Result<Response, ApiError> {
     filter.search = query.parsed("search")?.unwrap_or_default();
-    let (order, cursor) = (query.word("order")?.unwrap_or_default(), query.parsed("cursor")?);
-    let (limit, follows) = (query.count("limit", 200, MAX_PAGE)?, query.flag("follow")?);
+    let order = query.word("order")?.unwrap_or_default();
+    let cursor = query.parsed("cursor")?;
+    let limit = query.count("limit", 200, MAX_PAGE)?;
+    let follows = query.flag("follow")?;
     query.finish()?;
     if follows {
         let resumed = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok());

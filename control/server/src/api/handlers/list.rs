@@ -35,13 +35,13 @@ struct Pagination {
 }
 
 /// The parameters that every list takes.
-pub(crate) struct Selection {
+pub(crate) struct ListParams {
     states: Vec<String>,
     page: usize,
     size: usize,
 }
 
-impl Selection {
+impl ListParams {
     /// Takes what is left of the query.
     pub(crate) fn from(mut query: Query) -> Result<Self, ApiError> {
         let page = query.count("page", 1, i32::MAX as usize)?;
@@ -100,7 +100,7 @@ pub(crate) fn select(
         .flat_map(|filter| form_urlencoded::parse(filter.as_bytes()).into_owned())
         .collect();
     let search: Search = query.parsed("search")?.unwrap_or_default();
-    let selection = Selection::from(query)?;
+    let selection = ListParams::from(query)?;
 
     records.retain(|record| {
         caller.sees(record.tenant.as_deref())

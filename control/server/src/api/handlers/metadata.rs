@@ -7,7 +7,7 @@ use http::StatusCode;
 
 use super::sandboxes::Sandbox;
 use crate::{
-    api::{Reply, error::ApiError, extract::Body, subject::Subject},
+    api::{Reply, error::ApiError, extract::Body, target::TargetSandbox},
     sandbox::Lifecycle,
 };
 
@@ -18,12 +18,14 @@ const RESERVED: &str = "opensandbox.io/";
     request_body = BTreeMap<String, Option<String>>, responses((status = 200, body = Sandbox)))]
 pub(crate) async fn patch(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
     Body(patch): Body<BTreeMap<String, Option<String>>>,
 ) -> Reply<Sandbox> {
     for (key, value) in &patch {
-        // One that an earlier version let in can still be deleted.
-        value.iter().try_for_each(|value| check(key, value))?;
+        // Only new values are checked, so that an invalid key in a stored record can be deleted.
+        if let Some(value) = value {
+            check(key, value)?;
+        }
     }
     let record = lifecycle.patch_metadata(&id, patch.into_iter().collect()).await?;
     Ok(Json(Sandbox::of(&record)))
@@ -31,7 +33,7 @@ pub(crate) async fn patch(
 
 pub(crate) fn check(key: &str, value: &str) -> Result<(), ApiError> {
     if key.starts_with(RESERVED) {
-        return Err(refusal(format!("keys under {RESERVED} are reserved")));
+        return Err(rejection(format!("keys under {RESERVED} are reserved")));
     }
     let is_word = |text: &str, limit: usize| {
         let edges = [text.bytes().next(), text.bytes().last()];
@@ -48,9 +50,9 @@ pub(crate) fn check(key: &str, value: &str) -> Result<(), ApiError> {
     }
     let part = if key_fits { "the value of" } else { "the key" };
     let rule = "up to 63 letters, digits, '-', '_' or '.', with a letter or digit at each end";
-    Err(refusal(format!("{part} {key:?} must be {rule}")))
+    Err(rejection(format!("{part} {key:?} must be {rule}")))
 }
 
-fn refusal(cause: String) -> ApiError {
+fn rejection(cause: String) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, "INVALID_METADATA_LABEL", format!("metadata: {cause}"))
 }

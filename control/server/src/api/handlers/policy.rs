@@ -19,7 +19,7 @@ use crate::{
         Reply,
         error::ApiError,
         extract::{Body, Query},
-        subject::Subject,
+        target::TargetSandbox,
     },
     model::rule_edit::RuleEdit,
     sandbox::Lifecycle,
@@ -68,7 +68,7 @@ pub(crate) struct RuleShape {
 #[utoipa::path(get, path = "/sandboxes/{id}/networkpolicy", responses((status = 200, body = PolicyStatus)))]
 pub(crate) async fn get_policy(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
 ) -> Reply<PolicyStatus> {
     Ok(status(lifecycle.effective_policy(&id).await?))
 }
@@ -78,7 +78,7 @@ pub(crate) async fn get_policy(
     responses((status = 200, body = PolicyStatus)))]
 pub(crate) async fn put_policy(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
     Body(new): Body<NetworkPolicy>,
 ) -> Reply<PolicyStatus> {
     Ok(status(lifecycle.edit_policy(&id, RuleEdit::Replace(new)).await?))
@@ -89,7 +89,7 @@ pub(crate) async fn put_policy(
     responses((status = 200, body = PolicyStatus)))]
 pub(crate) async fn patch_policy(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
     Body(rules): Body<Vec<NetworkRule>>,
 ) -> Reply<PolicyStatus> {
     if rules.is_empty() {
@@ -103,7 +103,7 @@ pub(crate) async fn patch_policy(
     responses((status = 200, body = PolicyStatus)))]
 pub(crate) async fn delete_rules(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
     Body(targets): Body<Vec<String>>,
 ) -> Reply<PolicyStatus> {
     if targets.is_empty() {
@@ -121,7 +121,7 @@ pub(crate) async fn delete_rules(
     responses((status = 200, body = PolicyStatus)))]
 pub(crate) async fn delete_rule(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
     mut query: Query,
     Body(rule): Body<NetworkRule>,
 ) -> Reply<PolicyStatus> {
@@ -135,9 +135,9 @@ pub(crate) fn for_sdks(handlers: MethodRouter<Arc<Lifecycle>>) -> MethodRouter<A
     handlers.layer(map_response(hide_ports_of_names))
 }
 
-/// The SDKs read the policy at the sandbox's own endpoint, and fail on all of it if a name has
-/// `ports`. They pass over a field that they do not know, so they see such an allow as one for the
-/// name. Such a denial is listed apart, or they would take a name that is partly open for closed.
+/// The SDKs read the policy at the policy port, and fail to parse it if a rule for a name has
+/// `ports`. So that field is renamed to `onlyPorts`, which they ignore. A denial with ports moves
+/// to `partialDenials`, or they would show a name that is partly open as closed.
 async fn hide_ports_of_names(response: Response) -> Response {
     let (head, body) = response.into_parts();
     let body = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();

@@ -12,18 +12,17 @@ use sandgate_gateway::{Forward, Gateway, PolicyApi};
 
 use super::endpoints::parse_port;
 use crate::{
-    api::{SandboxApi, error::ApiError, listener::Peer, subject::Subject},
+    api::{SandboxApi, error::ApiError, listener::Peer, target::TargetSandbox},
     sandbox::Lifecycle,
 };
 
 pub(crate) fn routes(policy: Arc<SandboxApi>) -> Router<Arc<Lifecycle>> {
-    at_every_path(any(to_this_node)).layer(Extension(policy))
+    mount(any(to_this_node)).layer(Extension(policy))
 }
 
-/// They are not nested under `/v1`, because the gateway needs each path as it was sent.
-pub(crate) fn at_every_path<S: Clone + Send + Sync + 'static>(
-    handler: MethodRouter<S>,
-) -> Router<S> {
+/// Serves `handler` at every proxy path. The paths are not nested under `/v1`, because the gateway
+/// needs each as it was sent.
+pub(crate) fn mount<S: Clone + Send + Sync + 'static>(handler: MethodRouter<S>) -> Router<S> {
     let paths = ["", "/v1"].into_iter().flat_map(|version| {
         ["", "/", "/{*rest}"].map(|rest| format!("{version}/sandboxes/{{id}}/proxy/{{port}}{rest}"))
     });
@@ -34,7 +33,7 @@ async fn to_this_node(
     State(lifecycle): State<Arc<Lifecycle>>,
     Extension(policy): Extension<Arc<SandboxApi>>,
     Extension(peer): Extension<Peer>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
     request: Request,
 ) -> Result<Response, ApiError> {
     forward(&lifecycle.gateway, &*policy, peer, &id, request).await

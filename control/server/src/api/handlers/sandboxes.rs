@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 
 use super::create::POLICY_EXTENSION;
 use crate::{
-    api::{Reply, error::ApiError, extract::Body, subject::Subject},
+    api::{Reply, error::ApiError, extract::Body, target::TargetSandbox},
     model::record::{Platform, Record, Status},
     sandbox::Lifecycle,
 };
@@ -81,7 +81,7 @@ impl Sandbox {
 #[utoipa::path(get, path = "/sandboxes/{id}", responses((status = 200, body = Sandbox)))]
 pub(crate) async fn get_sandbox(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
 ) -> Reply<Sandbox> {
     Ok(Json(Sandbox::of(&*lifecycle.get(&id)?)))
 }
@@ -90,7 +90,7 @@ pub(crate) async fn get_sandbox(
 #[utoipa::path(delete, path = "/sandboxes/{id}", responses((status = 204)))]
 pub(crate) async fn delete_sandbox(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
 ) -> Done {
     lifecycle.delete(&id).await?;
     Ok(StatusCode::NO_CONTENT)
@@ -98,14 +98,20 @@ pub(crate) async fn delete_sandbox(
 
 /// Freeze a sandbox's processes
 #[utoipa::path(post, path = "/sandboxes/{id}/pause", responses((status = 202)))]
-pub(crate) async fn pause(State(lifecycle): State<Arc<Lifecycle>>, Subject(id): Subject) -> Done {
+pub(crate) async fn pause(
+    State(lifecycle): State<Arc<Lifecycle>>,
+    TargetSandbox(id): TargetSandbox,
+) -> Done {
     lifecycle.set_paused(&id, true).await?;
     Ok(StatusCode::ACCEPTED)
 }
 
 /// Thaw them
 #[utoipa::path(post, path = "/sandboxes/{id}/resume", responses((status = 202)))]
-pub(crate) async fn resume(State(lifecycle): State<Arc<Lifecycle>>, Subject(id): Subject) -> Done {
+pub(crate) async fn resume(
+    State(lifecycle): State<Arc<Lifecycle>>,
+    TargetSandbox(id): TargetSandbox,
+) -> Done {
     lifecycle.set_paused(&id, false).await?;
     Ok(StatusCode::ACCEPTED)
 }
@@ -115,7 +121,7 @@ pub(crate) async fn resume(State(lifecycle): State<Arc<Lifecycle>>, Subject(id):
     responses((status = 200, body = Renewal)))]
 pub(crate) async fn renew(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
     Body(renewal): Body<Renewal>,
 ) -> Reply<Renewal> {
     if renewal.expires_at <= Timestamp::now() {

@@ -12,14 +12,14 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::list::{Page, Selection};
+use super::list::{ListParams, Page};
 use crate::{
     api::{
         Reply,
         auth::Caller,
         error::ApiError,
         extract::{Path, Query, optional_body},
-        subject::Subject,
+        target::TargetSandbox,
     },
     model::{
         record,
@@ -67,7 +67,7 @@ impl Snapshot {
     responses((status = 202, body = Snapshot)))]
 pub(crate) async fn create_snapshot(
     State(lifecycle): State<Arc<Lifecycle>>,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
     request: Request,
 ) -> Result<impl IntoResponse, ApiError> {
     let SnapshotRequest { name, mode } = optional_body(request).await?.unwrap_or_default();
@@ -94,8 +94,9 @@ pub(crate) async fn list_snapshots(
     caller: Caller,
     mut query: Query,
 ) -> Reply<Page<Snapshot>> {
-    let (sandbox, name) = (query.one("sandboxId"), query.one("name"));
-    let selection = Selection::from(query)?;
+    let sandbox = query.one("sandboxId");
+    let name = query.one("name");
+    let selection = ListParams::from(query)?;
     let mut all = lifecycle.snapshots.list();
     all.retain(|snapshot| {
         caller.sees(snapshot.tenant.as_deref())

@@ -1,4 +1,4 @@
-//! How the server itself is doing.
+//! The server's own status: health, version, metrics and overview.
 
 use std::sync::Arc;
 
@@ -54,7 +54,8 @@ impl Overview {
         let mut policies: Vec<_> = catalog.names().map(str::to_owned).collect();
         policies.retain(|name| tenant.is_none_or(|tenant| tenant.policies.contains(name)));
         pools.retain(|pool| tenant.is_none_or(|tenant| tenant.pools.contains(&pool.name)));
-        let (version, tenant) = (env!("CARGO_PKG_VERSION"), caller.tenant().map(str::to_owned));
+        let version = env!("CARGO_PKG_VERSION");
+        let tenant = caller.tenant().map(str::to_owned);
         Self { version, runtime, tenant, policies, pools, policy_problems }
     }
 }

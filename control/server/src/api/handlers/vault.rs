@@ -10,8 +10,8 @@ use crate::{
     api::{
         Reply,
         error::ApiError,
-        extract::{Path, Private},
-        subject::Subject,
+        extract::{Path, SecretBody},
+        target::TargetSandbox,
     },
     error::Error,
     sandbox::Lifecycle,
@@ -23,7 +23,10 @@ type Named = Path<HashMap<String, String>>;
 
 /// The vault's revision, credentials and bindings, with no values
 #[utoipa::path(get, path = "/sandboxes/{id}/credential-vault", responses((status = 200, body = Object)))]
-pub(crate) async fn get_vault(State(lifecycle): Server, Subject(id): Subject) -> Reply<Value> {
+pub(crate) async fn get_vault(
+    State(lifecycle): Server,
+    TargetSandbox(id): TargetSandbox,
+) -> Reply<Value> {
     let vault = lifecycle.vault_of(&*lifecycle.get(&id)?)?;
     Ok(Json(vault.ok_or(Error::from(VaultError::Absent))?.describe()))
 }
@@ -33,8 +36,8 @@ pub(crate) async fn get_vault(State(lifecycle): Server, Subject(id): Subject) ->
     responses((status = 201, body = Object)))]
 pub(crate) async fn create_vault(
     State(lifecycle): Server,
-    Subject(id): Subject,
-    Private(contents): Private<Contents>,
+    TargetSandbox(id): TargetSandbox,
+    SecretBody(contents): SecretBody<Contents>,
 ) -> Result<(StatusCode, Json<Option<Value>>), ApiError> {
     let create = |old: Option<Vault>| {
         if old.is_some() { Err(VaultError::Exists) } else { Vault::create(contents).map(Some) }
@@ -47,8 +50,8 @@ pub(crate) async fn create_vault(
     responses((status = 200, body = Object)))]
 pub(crate) async fn patch_vault(
     State(lifecycle): Server,
-    Subject(id): Subject,
-    Private(patch): Private<Patch>,
+    TargetSandbox(id): TargetSandbox,
+    SecretBody(patch): SecretBody<Patch>,
 ) -> Reply<Option<Value>> {
     let edit = |old: Option<Vault>| old.ok_or(VaultError::Absent)?.patch(patch).map(Some);
     Ok(Json(lifecycle.edit_vault(&id, edit).await?))
@@ -58,7 +61,7 @@ pub(crate) async fn patch_vault(
 #[utoipa::path(delete, path = "/sandboxes/{id}/credential-vault", responses((status = 204)))]
 pub(crate) async fn delete_vault(
     State(lifecycle): Server,
-    Subject(id): Subject,
+    TargetSandbox(id): TargetSandbox,
 ) -> Result<StatusCode, ApiError> {
     lifecycle.edit_vault(&id, |old| old.ok_or(VaultError::Absent).map(|_| None)).await?;
     Ok(StatusCode::NO_CONTENT)
@@ -66,28 +69,36 @@ pub(crate) async fn delete_vault(
 
 /// The vault's credentials
 #[utoipa::path(get, path = "/sandboxes/{id}/credential-vault/credentials", responses((status = 200, body = Object)))]
-pub(crate) async fn list_credentials(server: Server, subject: Subject) -> Reply<Value> {
-    Ok(part(get_vault(server, subject).await?.0, "credentials"))
+pub(crate) async fn list_credentials(server: Server, target: TargetSandbox) -> Reply<Value> {
+    Ok(part(get_vault(server, target).await?.0, "credentials"))
 }
 
 /// One credential
 #[utoipa::path(get, path = "/sandboxes/{id}/credential-vault/credentials/{name}",
     responses((status = 200, body = Object)))]
-pub(crate) async fn get_credential(server: Server, subject: Subject, name: Named) -> Reply<Value> {
-    entry(get_vault(server, subject).await?.0, "credentials", name)
+pub(crate) async fn get_credential(
+    server: Server,
+    target: TargetSandbox,
+    name: Named,
+) -> Reply<Value> {
+    entry(get_vault(server, target).await?.0, "credentials", name)
 }
 
 /// The vault's bindings
 #[utoipa::path(get, path = "/sandboxes/{id}/credential-vault/bindings", responses((status = 200, body = Object)))]
-pub(crate) async fn list_bindings(server: Server, subject: Subject) -> Reply<Value> {
-    Ok(part(get_vault(server, subject).await?.0, "bindings"))
+pub(crate) async fn list_bindings(server: Server, target: TargetSandbox) -> Reply<Value> {
+    Ok(part(get_vault(server, target).await?.0, "bindings"))
 }
 
 /// One binding
 #[utoipa::path(get, path = "/sandboxes/{id}/credential-vault/bindings/{name}",
     responses((status = 200, body = Object)))]
-pub(crate) async fn get_binding(server: Server, subject: Subject, name: Named) -> Reply<Value> {
-    entry(get_vault(server, subject).await?.0, "bindings", name)
+pub(crate) async fn get_binding(
+    server: Server,
+    target: TargetSandbox,
+    name: Named,
+) -> Reply<Value> {
+    entry(get_vault(server, target).await?.0, "bindings", name)
 }
 
 fn part(mut vault: Value, part: &str) -> Json<Value> {

@@ -1,4 +1,4 @@
-//! The `volumes` of a create request. Only their spelling is judged here: links are left to the
+//! The `volumes` of a create request. Only their syntax is checked here. Symlinks are left to the
 //! runtime, which resolves each source without leaving the allowed path or the volume.
 
 use std::{
@@ -88,17 +88,19 @@ impl Volume {
         if !is_label(&self.name, 63) {
             return Err(VolumeError::Name);
         }
-        let target = clean("mountPath", &self.mount_path, true)?;
+        let target = normalise_path("mountPath", &self.mount_path, true)?;
         let clashes =
             |reserved: &&str| target.starts_with(reserved) && !target.starts_with("/dev/shm");
         if target.parent().is_none() || RESERVED.iter().any(clashes) {
             return Err(VolumeError::ReservedTarget);
         }
-        let sub_path = clean("subPath", self.sub_path.as_deref().unwrap_or_default(), false)?;
+        let sub_path =
+            normalise_path("subPath", self.sub_path.as_deref().unwrap_or_default(), false)?;
         let (origin, beneath, claim) = match (self.host, self.pvc) {
             (Some(HostVolume { path }), None) => {
-                let path = clean("host.path", &path, true)?;
-                // The outermost, since a sandbox may be able to replace one that lies in another.
+                let path = normalise_path("host.path", &path, true)?;
+                // Use the outermost allowed path, since a sandbox may be able to replace one that
+                // lies inside another.
                 let roots =
                     allowed.iter().filter_map(|root| Some((root, path.strip_prefix(root).ok()?)));
                 let (root, rest) = (roots.min_by_key(|(root, _)| root.components().count()))
@@ -142,7 +144,9 @@ pub(crate) fn resolve(
     if volumes.len() > MAX_VOLUMES {
         return Err(refuse(format!("volumes: a sandbox may have {MAX_VOLUMES}")));
     }
-    let (mut mounts, mut claims, mut names) = (Vec::<Mount>::new(), Vec::new(), HashSet::new());
+    let mut mounts = Vec::<Mount>::new();
+    let mut claims = Vec::new();
+    let mut names = HashSet::new();
     for (at, volume) in volumes.into_iter().enumerate() {
         let is_new = names.insert(volume.name.clone());
         let resolved = volume.resolve(allowed, tenant).and_then(|(mount, claim)| {
@@ -158,7 +162,11 @@ pub(crate) fn resolve(
     Ok((mounts, claims))
 }
 
-fn clean(field: &'static str, text: &str, is_absolute: bool) -> Result<PathBuf, VolumeError> {
+fn normalise_path(
+    field: &'static str,
+    text: &str,
+    is_absolute: bool,
+) -> Result<PathBuf, VolumeError> {
     let path = Path::new(text);
     let is_plain = text.len() <= MAX_PATH
         && !text.contains('\0')
@@ -170,8 +178,8 @@ fn clean(field: &'static str, text: &str, is_absolute: bool) -> Result<PathBuf, 
     Ok(path.components().filter(|part| *part != Component::CurDir).collect())
 }
 
-pub fn is_label(text: &str, longest: usize) -> bool {
-    (1..=longest).contains(&text.len())
+pub fn is_label(text: &str, max_length: usize) -> bool {
+    (1..=max_length).contains(&text.len())
         && text.trim_matches('-') == text
         && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
 }
