@@ -1,5 +1,5 @@
 /*
- * What one sandbox may take of the things that all share. A race between CPUs only blurs a count.
+ * Each sandbox's quotas of shared resources. A race between CPUs only makes a count inexact.
  */
 #pragma once
 
@@ -83,6 +83,6 @@ static __always_inline bool may_carry(struct __sk_buff *skb, __u64 *due, const s
 static __always_inline bool may_receive(struct __sk_buff *skb, struct sandbox *sandbox,
 					const struct packet *p)
 {
-	/* A reset is sent only once. */
+	/* A reset is never retransmitted, so it is never dropped here. */
 	return (p->rst && p->is_bare) || may_carry(skb, &sandbox->received_due, p);
 }

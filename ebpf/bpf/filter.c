@@ -1,11 +1,11 @@
 /*
  * The tcx programs (Linux 6.6). Both run in the edge namespace, which forwards nothing and treats
- * every address as its own. So a packet has three fates:
+ * every address as its own. So a packet has three outcomes:
  *
  *   redirect   It crosses to the node, or from the node to a sandbox. Nothing else leaves the edge.
  *   DELIVER    The edge's stack takes it. Our resolver, our proxy or a gateway connection answers,
  *              or else no socket does and the kernel refuses at once, with a reset or an ICMP error.
- *   DROP       Silence.
+ *   DROP       It is discarded, with no reply.
  */
 
 #include <linux/pkt_cls.h>
@@ -23,7 +23,7 @@
 #define TO_PROXY (1u << 31)
 /* In the ifindex of a UDP flow that was reported when it reached a neighbour. */
 #define AT_NEIGHBOUR (1u << 31)
-/* How long a UDP flow stays reported, and a first fragment vouches for the rest. */
+/* How long a UDP flow stays reported, and a first fragment's verdict applies to the rest. */
 #define MEMORY_SECONDS 10
 
 /* Set by the loader. */
@@ -76,7 +76,7 @@ struct {
 	__type(value, __u32); /* second */
 } reported_udp SEC(".maps");
 
-/* A sandbox has only so many places in the cache, so it cannot push out the entries of others. */
+/* Each sandbox has a fixed number of cache slots, so it cannot evict the entries of others. */
 #define FRAGMENT_PLACES 64
 
 struct fate {
@@ -90,7 +90,7 @@ struct fate {
 struct {
 	__uint(type, BPF_MAP_TYPE_LRU_HASH);
 	__uint(max_entries, 1 << 12);
-	__type(key, __u64); /* ifindex and place */
+	__type(key, __u64); /* ifindex and slot */
 	__type(value, struct fate);
 } fragments SEC(".maps");
 
@@ -319,7 +319,7 @@ static __always_inline int judge(struct __sk_buff *skb, __u32 ifindex, struct sa
 	return deliver(skb, sandbox, p);
 }
 
-/* Later fragments carry no ports, so they share the fate of their first. */
+/* Later fragments carry no ports, so they get the verdict of the first. */
 static __always_inline int judge_fragment(struct __sk_buff *skb, __u32 ifindex,
 					  struct sandbox *sandbox, const struct packet *p)
 {
@@ -382,7 +382,7 @@ static __always_inline int leave(struct __sk_buff *skb, __u32 ifindex, struct sa
 	return judge_fragment(skb, ifindex, sandbox, p);
 }
 
-/* Reports a reset or an ICMP error that turns away a flow of the sandbox's before it has begun. */
+/* Reports a reset or an ICMP error that rejects a sandbox's flow before it is established. */
 static __always_inline void report_failure(struct __sk_buff *skb, __u32 ifindex, struct sandbox *sandbox,
 					   const struct packet *p)
 {
@@ -470,7 +470,7 @@ int from_sandbox(struct __sk_buff *skb)
 
 /*
  * Admits only what could answer a flow that the sandbox may forward now. Whether the flow exists
- * is for the node's connection tracking to say, which has also reassembled and vetted fragments.
+ * is for the node's connection tracking to say, which has also reassembled and validated fragments.
  */
 SEC("classifier")
 int from_node(struct __sk_buff *skb)
@@ -499,7 +499,7 @@ int from_node(struct __sk_buff *skb)
 
 #include "pod.h"
 
-/* Attached only under a bandwidth quota. The sockets of the web lanes bear the sandbox's mark. */
+/* Attached only under a bandwidth quota. The proxy's sockets carry the sandbox's mark. */
 SEC("classifier")
 int from_lanes(struct __sk_buff *skb)
 {
@@ -542,7 +542,7 @@ static long revoke_if_denied(void *map __attribute__((unused)), struct flow_key 
 }
 
 /*
- * Is never attached. The daemon runs it on a frame that begins with an ifindex, to move that
+ * Never attached: the daemon runs this on a frame that begins with an ifindex, to move that
  * sandbox's denied connections to `revoked`. Returns 1 if the queue was too short for them all.
  */
 SEC("classifier")

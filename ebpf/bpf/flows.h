@@ -88,7 +88,7 @@ static long forget_if_expired(void *map __attribute__((unused)), struct flow_key
 	return 0;
 }
 
-/* There is no timer: whoever lacks room makes it, at most once a second. */
+/* There is no timer: a sandbox at its quota sweeps expired flows, at most once a second. */
 static __always_inline void make_room(struct usage *used)
 {
 	__u32 second = now();

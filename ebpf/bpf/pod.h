@@ -1,6 +1,6 @@
 /*
  * The programs for a pod, whose veth a CNI has made in the node's namespace. The verdicts are those
- * of filter.c, and only the fates differ:
+ * of filter.c, and only the paths differ:
  *
  *   pod ══ CNI's veth ──┬── kernel lane ──► the CNI's own programs, and on as usual
  *                       └── all the rest ─► a veth of ours, its "shadow", into the edge
@@ -155,7 +155,7 @@ int to_pod(struct __sk_buff *skb)
 	sandbox = bpf_map_lookup_elem(&sandboxes, &ifindex);
 	if (!sandbox)
 		return DROP;
-	/* The edge's address is all that execd asks of a caller. */
+	/* execd authenticates a caller only by the edge's address. */
 	if (!p.is_v6 && p.source.words[3] == bpf_htonl(EDGE_ADDRESS))
 		return DROP;
 	key = (struct flow_key){ ifindex, p.protocol, p.destination_port, p.source_port, p.source };

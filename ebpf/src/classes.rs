@@ -70,7 +70,8 @@ fn entries(id: u32, lanes: &PortLanes) -> impl Iterator<Item = (Key<PortKey>, u3
 
 /// Splits a range into aligned blocks, each given as its first port and the log of its size.
 fn blocks(ports: &RangeInclusive<u16>) -> impl Iterator<Item = (u16, u32)> + use<> {
-    let (mut next, end) = (u32::from(*ports.start()), u32::from(*ports.end()) + 1);
+    let mut next = u32::from(*ports.start());
+    let end = u32::from(*ports.end()) + 1;
     iter::from_fn(move || {
         let bits = next.trailing_zeros().min((end - next).checked_ilog2()?);
         let first = u16::try_from(next).ok()?;

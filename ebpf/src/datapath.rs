@@ -19,7 +19,7 @@ use crate::{
     take_map,
 };
 
-/// A sandbox's link, and the only source addresses that it may use.
+/// A sandbox's interface, and the only source addresses that it may use.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Interface {
     pub ifindex: u32,
@@ -38,7 +38,8 @@ pub struct Datapath {
     last_table: u32,
 }
 
-/// The classes that one table holds. A named address hides a prefix of the same length.
+/// The port class of each entry of one table. A resolved address overrides a prefix of the same
+/// length.
 struct Installed {
     table: u32,
     prefixes: HashMap<IpNet, u32>,
@@ -75,7 +76,7 @@ impl Datapath {
         result.map_err(Error::during("write a policy to the kernel"))
     }
 
-    /// Tells the kernel that `names`, and no others, lead this sandbox to `address`.
+    /// Sets the names that this sandbox has resolved to `address`, in place of any earlier ones.
     pub fn set_names(
         &mut self,
         ifindex: u32,
@@ -87,14 +88,14 @@ impl Datapath {
         let net = IpNet::from(address);
         let result = match named_lanes(policy, address, names) {
             Some(lanes) => self.write(installed.table, net, &lanes, &mut installed.named),
-            None => self.unname(&mut installed, net),
+            None => self.remove_named(&mut installed, net),
         };
         self.installed.insert(ifindex, installed);
         result.map_err(Error::during("write a name's address to the kernel"))
     }
 
-    /// Forgets the flows that the sandbox's table now denies, and returns the TCP connections among
-    /// them. They carry nothing more, but their ends do not know that.
+    /// Removes the flows that the sandbox's table now denies, and returns the TCP connections among
+    /// them. Their packets are already dropped, but their ends have not been reset.
     pub fn revoke(&mut self, interface: Interface) -> Result<Vec<Revoked>, Error> {
         self.flows.sweep(interface.ifindex)
     }
@@ -136,7 +137,8 @@ impl Datapath {
     fn activate(&mut self, interface: Interface, table: u32) -> Result<(), MapError> {
         let [v4, v6] = addresses(interface);
         self.flows.count(interface.ifindex)?;
-        // Only at first, so that a pod which is leaving cannot take its address back from the next.
+        // Set the owner only on the first install, so that a terminating pod cannot take its
+        // address back from the next.
         if !self.installed.contains_key(&interface.ifindex) {
             self.owners.insert(v4, interface.ifindex, 0)?;
             self.owners.insert(v6, interface.ifindex, 0)?;
@@ -164,7 +166,7 @@ impl Datapath {
         Ok(())
     }
 
-    fn unname(&mut self, installed: &mut Installed, net: IpNet) -> Result<(), MapError> {
+    fn remove_named(&mut self, installed: &mut Installed, net: IpNet) -> Result<(), MapError> {
         let Some(&class) = installed.named.get(&net) else { return Ok(()) };
         let key = layout::prefix_key(installed.table, net);
         match installed.prefixes.get(&net) {

@@ -25,7 +25,7 @@ pub enum Outcome {
     Forwarded,
     /// The policy denies the flow.
     Refused,
-    /// The packet is turned away whatever the policy, for this reason.
+    /// The packet is dropped whatever the policy, for this reason.
     Dropped(&'static str),
     /// A flow that was forwarded did not reach its peer, for this reason.
     Failed(&'static str),

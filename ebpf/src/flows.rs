@@ -10,7 +10,7 @@ use aya::{
     programs::{SchedClassifier, TestRun, TestRunOptions},
 };
 
-use crate::{Error, layout, links, take_map};
+use crate::{Error, layout, programs, take_map};
 
 /// The maps that outlive the daemon, and their pins. A new layout needs new pins.
 pub(crate) const PINNED: [(&str, &str); 2] = [("flows", "flows-1"), ("usage", "usage-1")];
@@ -23,7 +23,7 @@ pub struct Revoked {
     pub remote: SocketAddr,
     /// The sequence number that the remote end expects next.
     pub sent: u32,
-    /// The one that the sandbox last said it expects.
+    /// The sequence number that the sandbox last acknowledged.
     pub received: u32,
 }
 
@@ -35,7 +35,7 @@ pub(crate) struct Flows {
 
 impl Flows {
     pub(crate) fn new(ebpf: &mut aya::Ebpf) -> Result<Self, Error> {
-        let info = links::program_named(ebpf, SWEEP)?.info();
+        let info = programs::program_named(ebpf, SWEEP)?.info();
         let sweep = info.and_then(|info| SchedClassifier::from_program_info(info, SWEEP.into()));
         Ok(Self {
             usage: take_map(ebpf, "usage")?,
@@ -72,7 +72,7 @@ impl Flows {
 
     /// Call it once the link has no table.
     pub(crate) fn remove(&mut self, ifindex: u32) {
-        // Flows that were left would expire, and no other link can have them.
+        // A failure is harmless: leftover flows expire, and the ifindex is never reused.
         let _ = self.sweep(ifindex);
         let _ = self.usage.remove(&ifindex);
     }

@@ -1,16 +1,24 @@
-//! The kernel side of enforcement: the tcx programs, their maps, and the links that keep them
+//! The kernel side of enforcement: the tcx programs, their maps, and the BPF links that keep them
 //! attached when the daemon is gone.
 //!
-//! The programs hold no rules of their own. A [`Table`] is compiled from a policy's decision
-//! function, and [`Datapath::install`] swaps it in whole.
+//! The programs, in bpf/, hold no rules of their own. A [`Table`] is compiled from a policy's
+//! decision function, and [`Datapath::install`] swaps it in whole.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `datapath` | Writes each sandbox's identity and table to the maps |
+//! | `table`, `classes` | Compile a policy into address prefixes and shared port classes |
+//! | `flows`, `events` | Read back the kernel lane's flows, and the programs' verdicts |
+//! | `programs`, `pods` | Load and attach the programs |
+//! | `layout` | The keys and values that are shared with the C code |
 
 mod classes;
 mod datapath;
 mod events;
 mod flows;
 mod layout;
-mod links;
 mod pods;
+mod programs;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -20,14 +28,14 @@ use std::path::Path;
 pub use datapath::{Datapath, Interface};
 pub use events::{Event, Events, LostEvents, Outcome};
 pub use flows::Revoked;
-pub use links::{Direction, Links, Throttle};
-pub use pods::PodLinks;
+pub use pods::PodInterfaces;
+pub use programs::{Direction, Programs, Throttle};
 pub use table::{Table, TooComplex};
 
 /// The port on the edge's loopback that checked connections are steered to.
 pub const PROXY_PORT: u16 = 15001;
 
-/// The quotas of each sandbox that the kernel keeps. Zero means no limit.
+/// The quotas of each sandbox that the kernel enforces. Zero means no limit.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Limits {
     pub dns_per_second: u32,
@@ -53,17 +61,17 @@ impl Error {
     }
 }
 
-/// Loads fresh programs with empty maps. Links that are already pinned keep their old program, and
-/// its maps, until [`Links::attach`] swaps it: so a restart has no unfiltered moment, and no
-/// policy's layout ever has to be compatible with an older one.
+/// Loads fresh programs with empty maps. A pinned BPF link keeps its old program, and its maps,
+/// until [`Programs::attach`] swaps it. So a restart has no unfiltered moment, and the layout of
+/// the policy maps never has to be compatible with an older one.
 ///
-/// Only the table of flows carries over, through `pins`, a directory on a BPF file system.
-/// With no uplink, the programs are those for pods.
+/// Only the table of flows carries over, through `pins`, a directory on a BPF file system. With no
+/// uplink, the programs are those for pods.
 pub fn load(
     uplink_ifindex: Option<u32>,
     limits: Limits,
     pins: Option<&Path>,
-) -> Result<(Datapath, Links, Events), Error> {
+) -> Result<(Datapath, Programs, Events), Error> {
     let object = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/filter.o"));
     let mut loader = aya::EbpfLoader::new();
     if let Some(dir) = pins {
@@ -85,9 +93,10 @@ pub fn load(
             "create the eBPF maps (this needs CONFIG_BPF_SYSCALL and CAP_BPF)",
         ))?;
     // A program refers to its maps by descriptor, so it must be loaded while they are all open.
-    Links::verify(&mut ebpf, uplink_ifindex.is_none())?;
-    let (datapath, events) = (Datapath::new(&mut ebpf)?, Events::new(&mut ebpf)?);
-    Ok((datapath, Links::new(ebpf, limits.bytes_per_second > 0), events))
+    Programs::verify(&mut ebpf, uplink_ifindex.is_none())?;
+    let datapath = Datapath::new(&mut ebpf)?;
+    let events = Events::new(&mut ebpf)?;
+    Ok((datapath, Programs::new(ebpf, limits.bytes_per_second > 0), events))
 }
 
 fn take_map<M>(ebpf: &mut aya::Ebpf, name: &str) -> Result<M, Error>

@@ -12,7 +12,7 @@ const MAX_COST: usize = 2_000_000;
 #[derive(Debug)]
 pub struct Table {
     pub(crate) prefixes: Vec<(IpNet, Arc<PortLanes>)>,
-    /// Addresses whose names earn them other lanes than their prefix has.
+    /// Addresses whose resolved names give them other lanes than their prefix has.
     pub(crate) named: Vec<(IpAddr, Arc<PortLanes>)>,
 }
 

@@ -13,7 +13,7 @@ use proptest::{
 };
 use sandgate_policies::{Flow, Host, Node, Policy, PolicyFile, Protocol, Transport};
 
-use crate::{Datapath, Direction, Events, Interface, Limits, Links, Outcome, Revoked, Table};
+use crate::{Datapath, Direction, Events, Interface, Limits, Outcome, Programs, Revoked, Table};
 
 const SANDBOX: Interface = Interface {
     ifindex: 7,
@@ -42,15 +42,15 @@ enum Segment {
 
 struct Kernel {
     datapath: Datapath,
-    links: Links,
+    programs: Programs,
     events: Events,
 }
 
 impl Kernel {
     fn with(text: &str) -> Self {
-        let (datapath, links, events) = crate::load(Some(2), Limits::default(), None)
+        let (datapath, programs, events) = crate::load(Some(2), Limits::default(), None)
             .expect("these tests need root and Linux 6.6");
-        let mut kernel = Self { datapath, links, events };
+        let mut kernel = Self { datapath, programs, events };
         kernel.install(text);
         kernel
     }
@@ -73,7 +73,7 @@ impl Kernel {
             ctx_out: Some(&mut after),
             ..Default::default()
         };
-        match self.links.program(direction).unwrap().test_run(options).unwrap().return_value {
+        match self.programs.program(direction).unwrap().test_run(options).unwrap().return_value {
             0 if after[8..12] == ifindex.to_ne_bytes() => Fate::Steered,
             0 => Fate::Refused,
             2 => Fate::Dropped,

@@ -38,8 +38,8 @@ pub(crate) fn whole(bytes: Bytes) -> Body {
     Full::new(bytes).map_err(|never| match never {}).boxed()
 }
 
-/// As [`streamed`], for a reply that ends when its connection does. Many servers close without
-/// telling TLS, and their clients forgive them.
+/// As [`streamed`], for a response that ends when its connection does. Many servers close without a
+/// TLS `close_notify`, and clients accept that.
 pub(crate) fn until_closed(body: Incoming) -> Body {
     let is_eof = |error: &hyper::Error| {
         let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
@@ -74,7 +74,7 @@ pub(crate) fn set(request: &mut Request<Body>, bytes: Bytes) {
     *request.body_mut() = whole(bytes);
 }
 
-/// In lower case, without its parameters.
+/// The media type, in lower case and without its parameters.
 pub(crate) fn content_type(headers: &HeaderMap) -> String {
     let value =
         headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();

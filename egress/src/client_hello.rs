@@ -9,7 +9,7 @@ const CLIENT_HELLO: u8 = 1;
 const SERVER_NAME: [u8; 2] = [0, 0];
 const MAX_HELLO: usize = 64 << 10;
 
-/// Anything that two parsers might read differently is malformed, and refused.
+/// A hello that two parsers might read differently. The connection is denied.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Malformed;
 
@@ -75,7 +75,8 @@ fn server_name(mut hello: Cursor) -> Option<Option<Host>> {
     let mut extensions = hello.last_vector(2)?;
     let mut name = None;
     while !extensions.0.is_empty() {
-        let (kind, data) = (extensions.take(2)?, extensions.vector(2)?);
+        let kind = extensions.take(2)?;
+        let data = extensions.vector(2)?;
         if kind == SERVER_NAME {
             let mut list = data.last_vector(2)?;
             if list.take(1)? != [0] || name.replace(list.last_vector(2)?.0).is_some() {

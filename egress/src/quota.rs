@@ -9,21 +9,20 @@ use bytesize::ByteSize;
 use sandgate_ebpf::Limits;
 use serde::{Deserialize, Deserializer, de::Error};
 
-/// Zero means no limit.
+/// `[quota]` in the configuration. Zero means no limit.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Quota {
     pub dns_per_second: u32,
-    /// Connections that the daemon holds: the checked lane's, and DNS over TCP. As many HTTP/2
-    /// requests may be under way.
+    /// Connections to the proxy, and DNS over TCP. It also limits the HTTP/2 requests in flight.
     pub connections: u32,
     /// TCP connections and UDP flows in the kernel lane.
     pub kernel_connections: u32,
-    /// New ones, in all lanes together.
+    /// New connections, in all lanes together.
     pub connections_per_second: u32,
     /// Pairs of a name and its address, each of which may take an entry in the kernel's maps.
     pub resolved_addresses: u32,
-    /// Those that have to be made, and are not in the cache.
+    /// Certificates that are issued. A cached one does not count.
     pub certificates_per_second: u32,
     /// In each direction, and in all lanes together.
     #[serde(deserialize_with = "bytes")]
@@ -60,7 +59,7 @@ impl From<Quota> for Limits {
     }
 }
 
-/// A quota as a number to compare with. A semaphore can hold it.
+/// A quota as a number that a semaphore can hold, where zero becomes the largest.
 pub(crate) fn limit_or_max(quota: u32) -> usize {
     if quota == 0 { tokio::sync::Semaphore::MAX_PERMITS / 2 } else { quota as usize }
 }

@@ -18,7 +18,8 @@ impl Secret {
         &self.0
     }
 
-    /// Whether it could be a header's value. A line break would let it add headers of its own.
+    /// Whether the secret is a valid header value. A line break would let it add headers of its
+    /// own.
     pub fn is_one_line(&self) -> bool {
         !self.0.is_empty() && !self.0.chars().any(|c| c.is_ascii_control() && c != '\t')
     }

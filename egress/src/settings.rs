@@ -28,11 +28,11 @@ pub struct Settings {
     pub internal: Vec<Cidr>,
     pub allow_internal: Vec<Cidr>,
     pub quota: Quota,
-    /// The runtimes that carry traffic, in turn. Empty: the caller's own.
+    /// The runtimes that proxied connections are spread over. Empty: the caller's own.
     pub workers: Vec<Handle>,
 }
 
-/// Who makes the sandboxes' links.
+/// Who creates the sandboxes' veths: Sandgate itself, or a CNI.
 #[derive(Debug, Clone, Default)]
 pub enum Wiring {
     #[default]

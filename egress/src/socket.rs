@@ -5,7 +5,7 @@ use std::{io, net::SocketAddr, time::Duration};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
 
-/// Call it inside the edge.
+/// A socket that can accept for, and send from, any address. Call it inside the edge namespace.
 pub(crate) fn transparent(address: SocketAddr, kind: Type) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
     if address.is_ipv6() {
@@ -19,7 +19,7 @@ pub(crate) fn transparent(address: SocketAddr, kind: Type) -> io::Result<Socket>
     Ok(socket)
 }
 
-/// Call it inside the edge.
+/// A transparent TCP listener. Call it inside the edge namespace.
 pub(crate) fn listener(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = transparent(address, Type::STREAM)?;
     // Accepted sockets inherit these.
@@ -28,14 +28,16 @@ pub(crate) fn listener(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-/// Relayed bytes are sent at once, and a peer that vanishes is noticed.
+/// Sets `TCP_NODELAY`, and keepalive so that a peer that vanishes is noticed.
 pub(crate) fn tune(socket: &Socket) -> io::Result<()> {
-    let (idle, interval) = (Duration::from_secs(65), Duration::from_secs(15));
+    let idle = Duration::from_secs(65);
+    let interval = Duration::from_secs(15);
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(interval))
 }
 
-/// A reset tells the peer that the stream broke, where a FIN would pass for its end.
+/// Makes a close send RST, which tells the peer that the stream broke. A FIN would look like its
+/// end.
 pub(crate) fn reset_on_close(stream: &TcpStream) {
     let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
 }

@@ -1,4 +1,4 @@
-//! The filtering resolver. It answers all of a sandbox's port 53 traffic, whatever the address.
+//! The filtering DNS server. It answers all of a sandbox's port 53 traffic, whatever the address.
 
 mod serve;
 
@@ -27,7 +27,7 @@ const BLOCKED: u16 = 15;
 const OVER_RATE: &str = "quota: dns_per_second";
 const TOO_MANY_PENDING: &str = "quota: queries in flight";
 
-/// How far to go for a name's addresses.
+/// Whether a lookup may query the upstream name servers.
 #[derive(Debug, Clone, Copy)]
 pub enum Lookup {
     /// Nothing leaves the node.
@@ -41,7 +41,7 @@ enum Transport {
     Tcp,
 }
 
-/// How far a query gets without waiting.
+/// The outcome of the part of a query's handling that does not wait.
 enum Step {
     Reply(Vec<u8>),
     Wait(Box<Pending>),
@@ -55,7 +55,7 @@ struct Pending {
     sandbox: Arc<Sandbox>,
     host: Host,
     kind: RecordType,
-    /// The names that the answer's addresses will count for.
+    /// The names under which the answer's addresses go into the FQDN cache.
     credited: Vec<Host>,
     /// The verdict that was recorded, to which a failure is added.
     rule: String,
@@ -68,8 +68,8 @@ struct Reply {
     limit: usize,
 }
 
-/// A lookup that a lane makes for the sandbox. What the cache lacks counts against its quota, or a
-/// sandbox could flood the upstream resolver with SNI and Host alone.
+/// A lookup that the proxy makes for the sandbox. A cache miss counts against the sandbox's quota,
+/// or it could flood the upstream name servers through SNI and Host alone.
 pub(crate) async fn lookup_for(
     sandbox: &Sandbox,
     resolver: &Resolver,
@@ -126,8 +126,9 @@ fn decide(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], transport: 
     else {
         return Step::Reply(reply.encode(ResponseCode::NotImp));
     };
-    let (host, kind, class) =
-        (Host::from_labels(question.name.iter()), question.query_type, question.query_class);
+    let host = Host::from_labels(question.name.iter());
+    let kind = question.query_type;
+    let class = question.query_class;
     let record = |verdict: Verdict, error: Option<&str>| {
         debug!(sandbox = sandbox.id, host = host.as_ref().map(Host::as_str), %kind, verdict.allowed, verdict.rule, "DNS query");
         sandbox.sink.record(&FlowRecord {
@@ -177,8 +178,10 @@ fn decide(resolver: &Resolver, sandbox: &Arc<Sandbox>, query: &[u8], transport: 
         Ok(Some(answer)) => Step::Reply(reply.answer(&answer)),
         Ok(None) => match sandbox.limits.pending_dns_queries.clone().try_acquire_owned() {
             Ok(_permit) => {
-                let (sandbox, host) = (sandbox.clone(), name.clone());
-                let (rule, audited) = (verdict.rule.to_owned(), verdict.audited);
+                let sandbox = sandbox.clone();
+                let host = name.clone();
+                let rule = verdict.rule.to_owned();
+                let audited = verdict.audited;
                 let pending =
                     Pending { reply, sandbox, host, kind, credited, rule, audited, _permit };
                 Step::Wait(Box::new(pending))
@@ -215,7 +218,8 @@ impl Pending {
         if let Some(error) = answer.error {
             failed(error);
         }
-        // The addresses open before the client hears of them, or its first packet would be refused.
+        // Open the addresses in the kernel before replying, or the client's first packet would be
+        // denied.
         if !sandbox.has_resolved(&credited, &answer.addresses, &answer.aliases)
             && let Err(error) = sandbox.add_resolved(credited, answer.clone()).await
         {
@@ -251,7 +255,7 @@ impl Reply {
         self.encode(ResponseCode::NoError)
     }
 
-    /// Carries no SOA, so that no client caches it past a change of policy.
+    /// A denial carries no SOA, so that no client caches it past a change of policy.
     fn denial(mut self, code: ResponseCode, rule: &str) -> Vec<u8> {
         if let Some(edns) = &mut self.message.edns {
             let reason = format!("sandgate: {}", &rule[..rule.floor_char_boundary(200)]);

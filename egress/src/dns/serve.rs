@@ -32,7 +32,7 @@ use crate::{
 };
 
 const MAX_QUERY: usize = 4096;
-/// So many waiting queries are answered together, which wakes their client less often.
+/// Up to this many queries are answered with one `sendmmsg`, which wakes their client less often.
 const BATCH_SIZE: usize = 32;
 const TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -79,7 +79,8 @@ pub(crate) async fn serve_udp(
             match handle_query(&connector.resolver, sandbox, &query[..length], Transport::Udp) {
                 Step::Reply(reply) => replies.push((addressing, reply)),
                 Step::Wait(pending) => {
-                    let (socket, connector) = (socket.clone(), connector.clone());
+                    let socket = socket.clone();
+                    let connector = connector.clone();
                     tokio::spawn(async move {
                         send(&socket, &[(addressing, pending.finish(&connector.resolver).await)]);
                     });
@@ -168,8 +169,8 @@ impl Addressing {
     }
 }
 
-/// Each leaves by the link that its query came in on, so a late reply cannot reach the next owner
-/// of the address. If one cannot be sent, the client asks again.
+/// Each reply leaves by the interface that its query came in on, so a late one cannot reach the
+/// next owner of the address. If one cannot be sent, the client asks again.
 fn send(socket: &UdpSocket, mut replies: &[(Addressing, Vec<u8>)]) {
     while let Some(run) =
         replies.chunk_by(|(one, _), (next, _)| one.packet_info == next.packet_info).next()
@@ -186,7 +187,8 @@ fn send(socket: &UdpSocket, mut replies: &[(Addressing, Vec<u8>)]) {
         let descriptor = socket.as_raw_fd();
         let sent =
             sendmmsg(descriptor, &mut headers, &bodies, clients, [source], MsgFlags::empty());
-        // It stops at the first that it cannot send, which then fails by itself and is passed over.
+        // `sendmmsg` stops at the first reply that it cannot send. The next call fails on that
+        // reply, which is then skipped.
         replies = &replies[sent.map_or(0, Iterator::count).max(1)..];
     }
 }

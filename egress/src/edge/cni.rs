@@ -13,7 +13,7 @@ use std::{
 
 use ipnet::Ipv4Net;
 use parking_lot::Mutex;
-use sandgate_ebpf::{Direction, Interface, Links, PodLinks};
+use sandgate_ebpf::{Direction, Interface, PodInterfaces, Programs};
 
 use super::{
     Attachment, Edge, LINK_PREFIX, NAMESPACE_FILE, PIN_DIR, configure_edge, create_edge,
@@ -26,7 +26,7 @@ use crate::error::{Context, Error};
 
 /// Where the gateway's connections come from, in every pod. bpf/pod.h has it too.
 pub const POD_EDGE_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 1);
-/// It is routed nowhere. It holds the edge's address, and numbers the shadows.
+/// This subnet is routed nowhere. It holds the edge's address, and numbers the shadow veths.
 const SUBNET: Subnet = Subnet(Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16));
 const SHADOW_PREFIX: &str = "sgshadow";
 /// Written last, so that an edge which a crash left half made is made again.
@@ -36,11 +36,12 @@ const READY_FILE: &str = "ready";
 const VETH_PIN_PREFIX: &str = "veth-";
 const FROM_POD_PIN: &str = "from";
 const TO_POD_PIN: &str = "inside";
-/// Where release 0.1 filtered inbound packets: on the node's end, by maps that nothing updates now.
+/// The pin of release 0.1's inbound filter, on the node's end. A pod that survives an upgrade still
+/// has it, with maps that nothing updates, so it is removed once the pod has the current filter.
 const RETIRED_PIN: &str = "to";
 
-/// What a pod has of a network.
-struct PodInterface {
+/// A pod's network interface, as its CNI has configured it.
+struct CniInterface {
     /// The node's end.
     veth: Link,
     /// The name of the pod's end.
@@ -68,7 +69,9 @@ impl Edge {
                 edge
             }
         };
-        let (dir, slots, throttles) = (dir.to_owned(), Mutex::default(), Mutex::default());
+        let dir = dir.to_owned();
+        let slots = Mutex::default();
+        let throttles = Mutex::default();
         Ok(Self {
             dir,
             namespace: edge,
@@ -87,68 +90,78 @@ impl Edge {
         &self,
         id: &str,
         pod: OwnedFd,
-        links: &Mutex<Links>,
+        programs: &Mutex<Programs>,
     ) -> Result<Attachment, Error> {
         let node = Netlink::open().context("open a netlink socket")?;
         let pod = Namespace::from(pod);
-        let found = PodInterface::of(&pod, &node).context("filter the pod")?;
+        let found = CniInterface::of(&pod, &node).context("filter the pod")?;
         self.sweep().context("remove the pins of pods that have gone")?;
         let outbound = self.veth_pin(found.veth.index, FROM_POD_PIN);
-        links.lock().attach(Direction::FromPod, &found.veth.name, &outbound)?;
-        self.filter_inbound(&pod, &found, links)?;
+        programs.lock().attach(Direction::FromPod, &found.veth.name, &outbound)?;
+        self.filter_inbound(&pod, &found, programs)?;
 
         let slot = self.slots.lock().take(SUBNET).ok_or(Error::SubnetFull(SUBNET.0))?;
         let attachment =
             self.add_shadow(slot, &found, &node).context("connect the pod to the edge");
         let attachment = attachment.inspect_err(|_| self.slots.lock().release(slot))?;
-        let configured = self.filter(Some(attachment), links).and_then(|()| {
+        let configured = self.filter(Some(attachment), programs).and_then(|()| {
             self.configure_shadow(id, attachment, &found, &node)
                 .context("connect the pod to the edge")
         });
-        configured.inspect_err(|_| drop(self.detach(attachment, links))).map(|()| attachment)
+        configured.inspect_err(|_| drop(self.detach(attachment, programs))).map(|()| attachment)
     }
 
     /// The programs on the CNI's veth come last, so that a restart switches over to a whole path.
     pub(super) fn filter_pod(
         &self,
         attachment: Attachment,
-        pod: PodLinks,
-        links: &Mutex<Links>,
+        pod: PodInterfaces,
+        programs: &Mutex<Programs>,
     ) -> Result<(), Error> {
-        links.lock().describe_pod(pod)?;
-        self.attach_program(Direction::IntoEdge, &link_name(attachment.slot), pod.sandbox, links)?;
-        links.lock().attach(
+        programs.lock().insert_pod(pod)?;
+        self.attach_program(
+            Direction::IntoEdge,
+            &link_name(attachment.slot),
+            pod.sandbox,
+            programs,
+        )?;
+        programs.lock().attach(
             Direction::OutOfEdge,
             &shadow_name(attachment.slot),
             &self.shadow_pin(pod.sandbox),
         )?;
-        self.switch_veth(pod.veth, links)?;
+        self.switch_veth(pod.veth, programs)?;
         if self.veth_pin(pod.veth, TO_POD_PIN).exists() {
             return Ok(());
         }
-        match PodInterface::behind(pod.veth).context("find the pod's network namespace")? {
-            Some((namespace, found)) => self.filter_inbound(&namespace, &found, links),
+        match CniInterface::behind(pod.veth).context("find the pod's network namespace")? {
+            Some((namespace, found)) => self.filter_inbound(&namespace, &found, programs),
             None => Ok(()),
         }
     }
 
     /// The CNI's veth keeps its programs, which drop everything, until it has gone.
-    pub(super) fn detach_pod(&self, pod: PodLinks, links: &Mutex<Links>) -> Result<(), Error> {
-        links.lock().forget_pod(pod)?;
+    pub(super) fn detach_pod(
+        &self,
+        pod: PodInterfaces,
+        programs: &Mutex<Programs>,
+    ) -> Result<(), Error> {
+        programs.lock().remove_pod(pod)?;
         ignore_not_found(fs::remove_file(self.shadow_pin(pod.sandbox)))
             .context("remove an eBPF pin")
     }
 
-    /// The ports of the pods that `keep` accepts. Every other pod is closed.
+    /// The attachments of the pods that `keep` accepts. Every other pod drops all traffic.
     pub(super) fn reclaim_pods(
         &self,
         keep: impl Fn(&str) -> bool,
-        links: &Mutex<Links>,
+        programs: &Mutex<Programs>,
     ) -> Result<HashMap<String, Attachment>, Error> {
         let veths = self.sweep().context("remove the pins of pods that have gone")?;
         let find = || {
-            let (node, edge, mut attachments) =
-                (Netlink::open()?, self.enter(Netlink::open)?, HashMap::new());
+            let node = Netlink::open()?;
+            let edge = self.enter(Netlink::open)?;
+            let mut attachments = HashMap::new();
             for link in edge.links()?.into_iter().filter(|link| link.name.starts_with(LINK_PREFIX))
             {
                 let known = read_alias(&link, &node).filter(|(id, attachment)| {
@@ -174,7 +187,7 @@ impl Edge {
         veths
             .iter()
             .filter(|veth| !is_kept(veth))
-            .try_for_each(|veth| self.switch_veth(*veth, links))?;
+            .try_for_each(|veth| self.switch_veth(*veth, programs))?;
         Ok(attachments)
     }
 
@@ -185,8 +198,9 @@ impl Edge {
             let pin = pin?;
             pins.extend(veth_of(&pin.file_name().to_string_lossy()).map(|veth| (veth, pin.path())));
         }
-        // Each is asked for by itself, since a listing that links come and go under can miss one.
-        let (node, mut live) = (Netlink::open()?, Vec::new());
+        // Look up each link by itself, since a dump can miss one while others are added or removed.
+        let node = Netlink::open()?;
+        let mut live = Vec::new();
         for (veth, pin) in pins {
             match live.contains(&veth) || node.link_at(veth)?.is_some() {
                 true => live.push(veth),
@@ -201,25 +215,26 @@ impl Edge {
     fn filter_inbound(
         &self,
         pod: &Namespace,
-        found: &PodInterface,
-        links: &Mutex<Links>,
+        found: &CniInterface,
+        programs: &Mutex<Programs>,
     ) -> Result<(), Error> {
         let pin = self.veth_pin(found.veth.index, TO_POD_PIN);
-        let attached = pod.enter(|| Ok(links.lock().attach(Direction::ToPod, &found.name, &pin)));
+        let attached =
+            pod.enter(|| Ok(programs.lock().attach(Direction::ToPod, &found.name, &pin)));
         attached.context("enter the pod's network namespace")??;
         ignore_not_found(fs::remove_file(self.veth_pin(found.veth.index, RETIRED_PIN)))
             .context("remove an eBPF pin")
     }
 
     /// Moves the veth's pinned links to this process's programs, which drop what they do not know.
-    fn switch_veth(&self, veth: u32, links: &Mutex<Links>) -> Result<(), Error> {
+    fn switch_veth(&self, veth: u32, programs: &Mutex<Programs>) -> Result<(), Error> {
         for (direction, which) in
             [(Direction::FromPod, FROM_POD_PIN), (Direction::ToPod, TO_POD_PIN)]
         {
             let pin = self.veth_pin(veth, which);
             // A crash can have left only one of the two, on a pod that was never started.
             if pin.exists() {
-                links.lock().attach(direction, "", &pin)?;
+                programs.lock().attach(direction, "", &pin)?;
             }
         }
         Ok(())
@@ -228,7 +243,7 @@ impl Edge {
     fn add_shadow(
         &self,
         slot: u32,
-        found: &PodInterface,
+        found: &CniInterface,
         node: &Netlink,
     ) -> io::Result<Attachment> {
         let name = shadow_name(slot);
@@ -242,7 +257,7 @@ impl Edge {
             }
         }
         let (sandbox, edge) = shadow.peer.ok_or(io::ErrorKind::InvalidData)?;
-        let pod = PodLinks {
+        let pod = PodInterfaces {
             veth: found.veth.index,
             shadow: shadow.index,
             sandbox,
@@ -256,10 +271,11 @@ impl Edge {
         &self,
         id: &str,
         attachment: Attachment,
-        found: &PodInterface,
+        found: &CniInterface,
         node: &Netlink,
     ) -> io::Result<()> {
-        let (edge, name) = (self.enter(Netlink::open)?, shadow_name(attachment.slot));
+        let edge = self.enter(Netlink::open)?;
+        let name = shadow_name(attachment.slot);
         if self.ipv6 {
             sysctl(&format!("ipv6/conf/{name}/disable_ipv6"), "1")?;
         }
@@ -282,7 +298,7 @@ impl Edge {
     }
 }
 
-impl PodInterface {
+impl CniInterface {
     fn of(pod: &Namespace, node: &Netlink) -> io::Result<Self> {
         let refuse = |cause: &str| Err(io::Error::other(cause.to_owned()));
         let inside = pod.enter(Netlink::open)?;
@@ -298,8 +314,8 @@ impl PodInterface {
             }
             _ => return refuse("its link is not a veth, so the node has no end of it"),
         };
-        let (peer, namespace) =
-            (own.peer.map_or(Ok(None), |(index, _)| node.link_at(index))?, node.namespace_id(pod)?);
+        let peer = own.peer.map_or(Ok(None), |(index, _)| node.link_at(index))?;
+        let namespace = node.namespace_id(pod)?;
         let is_its_end = |veth: &Link| {
             veth.is_veth && namespace.is_some_and(|id| veth.peer == Some((own.index, id)))
         };
@@ -332,14 +348,15 @@ impl PodInterface {
     }
 }
 
-/// The id and the port that [`Edge::configure_shadow`] noted on a link of the edge.
+/// The id and the attachment that [`Edge::configure_shadow`] stored in the alias of a link of the
+/// edge.
 fn read_alias(link: &Link, node: &Netlink) -> Option<(String, Attachment)> {
     let slot = link.name.strip_prefix(LINK_PREFIX)?.parse().ok()?;
     let [id, veth, hardware, v4, v6] = Vec::from_iter(link.alias.as_ref()?.split(' '))[..] else {
         return None;
     };
     let shadow = node.link(&shadow_name(slot)).ok()?;
-    let pod = PodLinks {
+    let pod = PodInterfaces {
         veth: veth.parse().ok()?,
         shadow: shadow.index,
         sandbox: link.index,

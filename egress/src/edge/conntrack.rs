@@ -1,4 +1,4 @@
-//! Forgets the node's record of a sandbox's flows, so that the next owner of its address cannot
+//! Flushes a former sandbox's conntrack entries, so that the next owner of its address cannot
 //! receive their replies.
 
 use std::{convert::Infallible, io, net::IpAddr};
@@ -32,10 +32,8 @@ struct RawEntry {
 /// more, and holds up all that waits for an RCU grace period, as the start of a container does.
 pub(crate) fn flush(is_gone: impl Fn(IpAddr) -> bool) -> io::Result<()> {
     let netlink = Netlink::with_protocol(NETLINK_NETFILTER)?;
-    let (all, is_stale) =
-        (RawEntry { kind: GET, payload: ANY_FAMILY.into() }, |entry: &RawEntry| {
-            entry.source().is_some_and(&is_gone)
-        });
+    let all = RawEntry { kind: GET, payload: ANY_FAMILY.into() };
+    let is_stale = |entry: &RawEntry| entry.source().is_some_and(&is_gone);
     for entry in netlink.request_some(all, NLM_F_DUMP, is_stale)? {
         match netlink.request(RawEntry { kind: DELETE, ..entry }, NLM_F_ACK) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),

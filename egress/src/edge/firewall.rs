@@ -104,10 +104,11 @@ pub(super) fn is_table_of(table: &str, uplink: &str) -> bool {
     table.strip_prefix(PREFIX).is_some_and(|rest| rest == uplink || rest == GUARD)
 }
 
-/// Drops what the node forwards only because we turned forwarding on.
+/// The shared table, which drops what the node forwards only because Sandgate enabled forwarding.
 fn guard(scope: &ForwardingScope) -> String {
     let ForwardingScope { links, ipv4, ipv6_except } = scope;
-    // The loopback forwards nothing. It is in each set because nft takes no empty one.
+    // The loopback, ifindex 1, forwards nothing. It is in each set because nft rejects an empty
+    // one.
     let set =
         |links: &[u32]| links.iter().fold("1".to_owned(), |set, link| format!("{set}, {link}"));
     let hairpins: String = links.iter().map(|link| format!(", {link} . {link}")).collect();
@@ -153,7 +154,7 @@ impl Chain {
         rule
     }
 
-    /// Replaces the rules of `uplink` in one transaction.
+    /// Replaces the rules that were added to this chain for `uplink`, in one transaction.
     fn retag(&self, uplink: &str, additions: &[Value]) -> io::Result<()> {
         let chain = json!({"family": self.family, "table": self.table, "name": self.name});
         let commands: Vec<Value> = (run(&[json!({"list": {"chain": chain}})])?.iter())

@@ -1,11 +1,11 @@
 //! Makes the node forward the kernel lane, and nothing else that it did not forward already.
 //!
-//! A switch that we turn on is set to [`ON_BY_SANDGATE`], which the kernel treats as 1. So the kernel itself
-//! records what to undo, for every instance and through any crash. Docker, or an operator, who
-//! wants forwarding writes 1 over it, and it is theirs from then on.
+//! A sysctl that Sandgate enables is set to [`ON_BY_SANDGATE`], which the kernel treats as 1. So
+//! the kernel itself records what to undo, for every instance and through any crash. If Docker or
+//! an operator then writes 1 over it, Sandgate leaves it on.
 //!
-//! IPv4 has a switch for each link, so `ip_forward` is left for others to find off. Before Linux
-//! 6.17 IPv6 has only one for the whole node.
+//! IPv4 has a sysctl for each link, so `ip_forward` stays off. Before Linux 6.17, IPv6 has only one
+//! for the whole node.
 
 use std::{fs, io};
 
@@ -21,12 +21,13 @@ const ON_BY_SANDGATE: &str = "2";
 const IPV4: &str = "ipv4/ip_forward";
 const IPV6: &str = "ipv6/conf/all/forwarding";
 
-/// What the node is to forward only for us. The firewall drops the rest of it.
+/// Where forwarding is enabled only for Sandgate. The firewall drops any other traffic that it lets
+/// through.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(super) struct ForwardingScope {
     /// Every link but the loopback and the uplinks, by index.
     pub links: Vec<u32>,
-    /// Those that would forward no IPv4.
+    /// The links that would otherwise forward no IPv4.
     pub ipv4: Vec<u32>,
     /// `Some` if the node would forward IPv6 only from the links in it.
     pub ipv6_except: Option<Vec<u32>>,
@@ -51,7 +52,8 @@ impl ForwardingScope {
         for link in links {
             let key = ipv4_key(link);
             let is_in_scope = self.ipv4.contains(&link.index);
-            // A mark that was written just after someone turned on `ip_forward` is taken back.
+            // If `ip_forward` was enabled just before the marker value was written, replace the
+            // marker with 1.
             if is(&key, ON_BY_SANDGATE) && !is(IPV4, OFF) || link.is_uplink() {
                 ignore_not_found(sysctl(&key, ON))?;
             } else if is_in_scope && is(&key, OFF) {

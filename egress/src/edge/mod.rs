@@ -38,7 +38,7 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 pub(crate) use node::{AddressWatch, addresses as node_addresses};
 use parking_lot::Mutex;
 pub(crate) use resets::ResetSender;
-use sandgate_ebpf::{Direction, Interface, Links, PodLinks, Throttle};
+use sandgate_ebpf::{Direction, Interface, PodInterfaces, Programs, Throttle};
 use sandgate_policies::Cidr;
 pub use subnet::SubnetChoice;
 use subnet::{Slots, Subnet};
@@ -65,9 +65,9 @@ const EDGE_SYSCTLS: [(&str, &str); 9] = [
     // Only a SYN is steered. A cookie's ACK, or a SYN that meets TIME_WAIT, would find no listener.
     ("ipv4/tcp_syncookies", "0"),
     ("ipv4/tcp_max_tw_buckets", "0"),
-    // A handshake that a sandbox leaves unfinished holds a shared place for 7 s, and not 63.
+    // An unfinished handshake holds a slot of the shared SYN queue for 7 s, and not 63.
     ("ipv4/tcp_synack_retries", "2"),
-    // Every refusal of UDP is sent.
+    // No rate limit on ICMP errors, so that every denied UDP packet gets one.
     ("ipv4/icmp_ratemask", "0"),
 ];
 const EDGE_SYSCTLS_V6: [(&str, &str); 5] = [
@@ -94,7 +94,7 @@ pub(crate) struct Edge {
     mtu: u32,
     /// The edge's end of the uplink. With pods there is none.
     pub uplink_ifindex: Option<u32>,
-    /// Its end on the node.
+    /// The node's end of the uplink.
     pub uplink: Option<Arc<Uplink>>,
     pub ipv6: bool,
     slots: Mutex<Slots>,
@@ -102,12 +102,12 @@ pub(crate) struct Edge {
     throttles: Mutex<HashMap<u32, Throttle>>,
 }
 
-/// One sandbox's place in the edge.
+/// One sandbox's veth and addresses in the edge.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Attachment {
     slot: u32,
     pub interface: Interface,
-    pod: Option<PodLinks>,
+    pod: Option<PodInterfaces>,
 }
 
 impl Edge {
@@ -163,13 +163,14 @@ impl Edge {
         &self,
         id: &str,
         sandbox: OwnedFd,
-        links: &Mutex<Links>,
+        programs: &Mutex<Programs>,
     ) -> Result<Attachment, Error> {
         if self.uplink_ifindex.is_none() {
-            return self.attach_pod(id, sandbox, links);
+            return self.attach_pod(id, sandbox, programs);
         }
         let slot = self.take_slot()?;
-        let (sandbox, name) = (Namespace::from(sandbox), link_name(slot));
+        let sandbox = Namespace::from(sandbox);
+        let name = link_name(slot);
         let created = self.enter(Netlink::open).and_then(|edge| {
             edge.add_veth(&name, "eth0", &sandbox, self.mtu)?;
             Ok((self.attachment(slot, edge.link(&name)?.index), edge))
@@ -177,30 +178,32 @@ impl Edge {
         let (attachment, edge) = created
             .inspect_err(|_| self.slots.lock().release(slot))
             .context("create a veth pair")?;
-        let configured = self.filter(Some(attachment), links).and_then(|()| {
+        let configured = self.filter(Some(attachment), programs).and_then(|()| {
             self.configure_link(id, attachment, &edge, &sandbox)
                 .context("configure the sandbox's link")
         });
-        configured.inspect_err(|_| drop(self.detach(attachment, links))).map(|()| attachment)
+        configured.inspect_err(|_| drop(self.detach(attachment, programs))).map(|()| attachment)
     }
 
     /// Attaches the current program to a sandbox's link, or with `None` to the uplink.
     pub(crate) fn filter(
         &self,
         attachment: Option<Attachment>,
-        links: &Mutex<Links>,
+        programs: &Mutex<Programs>,
     ) -> Result<(), Error> {
         match (attachment, self.uplink_ifindex) {
             (Some(attachment @ Attachment { pod: Some(pod), .. }), _) => {
-                self.filter_pod(attachment, pod, links)
+                self.filter_pod(attachment, pod, programs)
             }
             (Some(Attachment { slot, interface, .. }), _) => self.attach_program(
                 Direction::FromSandbox,
                 &link_name(slot),
                 interface.ifindex,
-                links,
+                programs,
             ),
-            (None, Some(uplink)) => self.attach_program(Direction::FromNode, UPLINK, uplink, links),
+            (None, Some(uplink)) => {
+                self.attach_program(Direction::FromNode, UPLINK, uplink, programs)
+            }
             (None, None) => Ok(()),
         }
     }
@@ -211,39 +214,49 @@ impl Edge {
         direction: Direction,
         name: &str,
         ifindex: u32,
-        links: &Mutex<Links>,
+        programs: &Mutex<Programs>,
     ) -> Result<(), Error> {
         let attach = || {
-            let mut links = links.lock();
-            links.attach(direction, name, &self.pin(ifindex)).and_then(|()| links.throttle(name))
+            let mut programs = programs.lock();
+            programs
+                .attach(direction, name, &self.pin(ifindex))
+                .and_then(|()| programs.throttle(name))
         };
         let throttle = self.enter(|| Ok(attach())).context("enter the edge namespace")??;
-        self.throttles.lock().extend(throttle.map(|throttle| (ifindex, throttle)));
+        if let Some(throttle) = throttle {
+            self.throttles.lock().insert(ifindex, throttle);
+        }
         Ok(())
     }
 
-    pub(crate) fn detach(&self, attachment: Attachment, links: &Mutex<Links>) -> Result<(), Error> {
+    pub(crate) fn detach(
+        &self,
+        attachment: Attachment,
+        programs: &Mutex<Programs>,
+    ) -> Result<(), Error> {
         let ifindex = attachment.interface.ifindex;
         // The link goes before its pin, so that it never exists without its program.
         self.enter(Netlink::open)
             .and_then(|edge| edge.delete_link(ifindex))
             .context("delete a veth pair")?;
         ignore_not_found(fs::remove_file(self.pin(ifindex))).context("remove an eBPF pin")?;
-        attachment.pod.iter().try_for_each(|pod| self.detach_pod(*pod, links))?;
+        if let Some(pod) = attachment.pod {
+            self.detach_pod(pod, programs)?;
+        }
         self.throttles.lock().remove(&ifindex);
         self.slots.lock().release(attachment.slot);
         Ok(())
     }
 
-    /// The ports of the sandboxes that `keep` accepts. All other links and pins are removed.
+    /// The attachments of the sandboxes that `keep` accepts. All other links and pins are removed.
     pub(crate) fn reclaim(
         &self,
         keep: impl Fn(&str) -> bool,
-        links: &Mutex<Links>,
+        programs: &Mutex<Programs>,
     ) -> Result<HashMap<String, Attachment>, Error> {
         match self.uplink_ifindex {
             Some(_) => self.reclaim_own(keep).context("remove stale links"),
-            None => self.reclaim_pods(keep, links),
+            None => self.reclaim_pods(keep, programs),
         }
     }
 
@@ -298,7 +311,8 @@ impl Edge {
     fn build(settings: &EdgeSettings) -> Result<Self, Error> {
         let dir = settings.dir;
         let name = Uplink::random_name().context("name the uplink")?;
-        // The name is on disk before anything bears it, so that a crash leaves nothing unknown.
+        // Write the name to disk before anything is created under it, so that a crash leaves
+        // nothing untracked.
         (fs::create_dir_all(dir).and_then(|()| fs::write(dir.join(NAME_FILE), &name)))
             .context("write to the state directory")?;
         let edge = create_edge(dir)?;
@@ -339,7 +353,8 @@ impl Edge {
         let inside = edge.enter(Netlink::open)?;
         let uplink = inside.link(UPLINK)?;
         let ipv6 = inside.addresses()?.iter().any(IpAddr::is_ipv6);
-        let (dir, slots) = (dir.to_owned(), Mutex::default());
+        let dir = dir.to_owned();
+        let slots = Mutex::default();
         Ok(Self {
             dir,
             namespace: edge,
@@ -413,7 +428,7 @@ pub fn dismantle(dir: &Path) -> Result<(), Error> {
     ignore_not_found(fs::remove_dir_all(dir)).context("remove the network's state")
 }
 
-/// The namespace, and the file system for its pins.
+/// Creates the namespace, and mounts the BPF file system for its pins.
 fn create_edge(dir: &Path) -> Result<Namespace, Error> {
     let pins = dir.join(PIN_DIR);
     fs::create_dir_all(&pins).context("write to the state directory")?;
@@ -430,7 +445,8 @@ fn configure_edge(subnet: Subnet, ipv6: bool) -> io::Result<()> {
 
     for address in hosts(subnet, Subnet::EDGE, ipv6) {
         edge.add_address(LOOPBACK, address)?;
-        // Whatever a sandbox sends ends here, even to a neighbour. Only we can reach a sandbox.
+        // Every packet from a sandbox is delivered locally, even one for a neighbour. Only the
+        // edge's own sockets are routed to a sandbox.
         edge.add_route(default_route(address), LOOPBACK, Via::Local)?;
         edge.route_own_packets_first(address)?;
     }

@@ -18,7 +18,7 @@ pub(super) const CURRENT: &str = "/proc/thread-self/ns/net";
 #[derive(Debug)]
 pub(crate) struct Namespace(OwnedFd);
 
-/// Takes the thread back to the namespace that it came from.
+/// On drop, returns the thread to the namespace that it came from.
 struct RestoreNamespace(File);
 
 impl Namespace {

@@ -31,7 +31,7 @@ const MAIN_TABLE: u8 = 254;
 const LOCAL_TABLE: u8 = 255;
 pub(crate) const LOOPBACK: u32 = 1;
 
-/// Bound to the namespace of the thread that opened it.
+/// A netlink socket, in the namespace of the thread that opened it.
 pub(crate) struct Netlink(Socket);
 
 #[derive(Debug, Default)]
@@ -166,7 +166,7 @@ impl Netlink {
         Ok(replies.into_iter().filter_map(own).collect())
     }
 
-    /// Fails with `AlreadyExists` if the same destination is routed, which makes it a claim.
+    /// Fails with `AlreadyExists` if the same destination is routed, so only one caller can add it.
     pub(crate) fn add_route(&self, destination: IpNet, link: u32, via: Via) -> io::Result<()> {
         let route = RouteMessageBuilder::<IpAddr>::new()
             .destination_prefix(destination.addr(), destination.prefix_len())
@@ -188,7 +188,8 @@ impl Netlink {
     pub(crate) fn route_own_packets_first(&self, like: IpAddr) -> io::Result<()> {
         let rule = |priority, table, from: Option<&str>| {
             let mut rule = RuleMessage::default();
-            (rule.header.family, rule.header.table) = (family(like), table);
+            rule.header.family = family(like);
+            rule.header.table = table;
             rule.header.action = RuleAction::ToTable;
             rule.attributes.push(RuleAttribute::Priority(priority));
             rule.attributes.extend(from.map(|link| RuleAttribute::Iifname(link.into())));
@@ -267,7 +268,8 @@ impl Link {
         let Message::NewLink(message) = reply else { return None };
         let is_up = message.header.flags.contains(LinkFlags::Up);
         let mut link = Self { index: message.header.index, is_up, ..Self::default() };
-        let (mut peer, mut namespace) = (None, None);
+        let mut peer = None;
+        let mut namespace = None;
         for attribute in message.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,

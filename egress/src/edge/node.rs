@@ -1,4 +1,4 @@
-//! What we need of the node: its addresses and its MTU.
+//! The node's addresses and its MTU.
 
 use std::{io, net::IpAddr};
 
@@ -22,7 +22,8 @@ impl AddressWatch {
     }
 
     pub(crate) async fn changed(&mut self) {
-        // An error means that notices were lost, which calls for a fresh look all the same.
+        // An error means that notifications were lost, so the addresses must be read again in that
+        // case too.
         let _ = self.0.recv_from_full().await;
     }
 }

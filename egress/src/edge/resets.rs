@@ -23,7 +23,7 @@ pub(crate) struct ResetSender {
     outward: Sockets,
 }
 
-/// They send whole IP packets, and receive nothing.
+/// Raw sockets that send whole IP packets, and receive nothing.
 struct Sockets {
     v4: Socket,
     /// Absent if the kernel has no IPv6.
@@ -35,7 +35,7 @@ impl ResetSender {
         Ok(Self { inward: edge.enter(Sockets::open)?, outward: Sockets::open()? })
     }
 
-    /// Tries them all, and returns the first failure.
+    /// Sends every reset, and returns the first failure.
     pub(crate) fn send(&self, revoked: &[Revoked]) -> io::Result<()> {
         let both = |&Revoked { local, remote, sent, received }: &Revoked| {
             let near = self.inward.reset(remote, local, received, sent);

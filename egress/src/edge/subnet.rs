@@ -42,7 +42,8 @@ pub(crate) struct Subnet(pub Ipv4Net);
 pub(crate) struct Slots {
     taken: HashSet<u32>,
     last: u32,
-    /// Those freed since the last sweep. Before the first, any may have had an owner.
+    /// The hosts freed since the last conntrack sweep. `None` before the first, when any may have
+    /// entries.
     unswept: Option<HashSet<u32>>,
 }
 
@@ -113,17 +114,18 @@ impl Subnet {
 }
 
 impl Slots {
-    /// Goes round the subnet, so that an address rests for as long as it can.
+    /// Allocates round-robin, so that a freed address is reused as late as possible.
     pub(crate) fn take(&mut self, subnet: Subnet) -> Option<u32> {
-        let (first, broadcast) = (Subnet::EDGE + 1, subnet.0.hostmask().to_bits());
+        let first = Subnet::EDGE + 1;
+        let broadcast = subnet.0.hostmask().to_bits();
         let next = (self.last + 1).max(first);
         self.last = (next..broadcast).chain(first..next).find(|slot| self.taken.insert(*slot))?;
         Some(self.last)
     }
 
-    /// Sees to it that nothing is left of the last owner of `slot`, which has just been taken.
-    /// If something may be, `forget` is told of every address without a link, so one sweep lasts
-    /// for a whole round of the subnet.
+    /// Ensures that no conntrack entry is left from the last owner of `slot`, which has just been
+    /// taken. If one may be, `forget` is given every unused address, so one sweep lasts for a whole
+    /// round of the subnet.
     pub(crate) fn sweep_for(
         &mut self,
         slot: u32,
@@ -170,7 +172,8 @@ mod tests {
         let subnet = Subnet("10.0.0.0/29".parse().unwrap());
         // The slot that is taken, and the hosts that are forgotten. Those from 8 are not ours.
         let take = |slots: &mut Slots| {
-            let (slot, mut gone) = (slots.take(subnet).unwrap(), Vec::new());
+            let slot = slots.take(subnet).unwrap();
+            let mut gone = Vec::new();
             let swept = slots.sweep_for(slot, subnet, |is_gone| {
                 for (number, (v4, v6)) in (1..10).map(|number| (number, subnet.host(number))) {
                     assert_eq!(is_gone(v4.into()), is_gone(v6.into()));

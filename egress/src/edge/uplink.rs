@@ -1,5 +1,5 @@
-//! The node's side of an uplink: its firewall rules and its forwarding, kept right while the node
-//! changes around them.
+//! The node's side of an uplink: its firewall rules and its forwarding, which are reconciled
+//! whenever the node's links, sysctls or nftables change.
 
 use std::{
     fs::{File, TryLockError},
@@ -65,15 +65,16 @@ impl Uplink {
         Arc::new(Self { name, allow_internal, ipv6, installed: Mutex::default() })
     }
 
-    /// Does what is still to be done. The rules come first, so nothing is ever forwarded unguarded.
+    /// Reconciles the rules and the forwarding. The rules come first, so nothing is forwarded
+    /// unfiltered.
     pub(super) fn connect(&self) -> Result<(), Error> {
         let _lock = lock_node().context("lock the node's network settings")?;
         let links = read_links()?;
         if !links.iter().any(|link| link.name == self.name) {
             return Ok(());
         }
-        let (scope, mut installed) =
-            (ForwardingScope::read(&links, self.ipv6), self.installed.lock());
+        let scope = ForwardingScope::read(&links, self.ipv6);
+        let mut installed = self.installed.lock();
         if installed.as_ref() != Some(&scope) {
             firewall::install(&self.name, &self.allow_internal, &scope)
                 .context("set up masquerading")?;
@@ -81,7 +82,8 @@ impl Uplink {
         installed.insert(scope).turn_on(&links).context("turn on forwarding")
     }
 
-    /// Docker, for one, turns on forwarding and has the firewall drop by default when it starts.
+    /// Reconciles after each change. Docker, for example, enables forwarding and sets the forward
+    /// chain's policy to drop when it starts.
     pub(crate) async fn follow(self: Arc<Self>, mut watch: NodeWatch) {
         loop {
             let has_lost_rules = watch.changed(&self.name).await;
@@ -145,7 +147,8 @@ impl NodeWatch {
 
     /// True if the rules of `uplink` must be written again. An error means that notices were lost.
     async fn changed(&mut self, uplink: &str) -> bool {
-        let (mut has_changed, mut has_lost_rules) = (false, false);
+        let mut has_changed = false;
+        let mut has_lost_rules = false;
         loop {
             // One change sends many notices, so all that are waiting are read first.
             tokio::select! {
@@ -188,10 +191,11 @@ fn read_links() -> Result<Vec<Link>, Error> {
     Netlink::open().and_then(|node| node.links()).context("read the node's links")
 }
 
-/// Instances share no directory, so they take turns by locking the node's network namespace. Any
-/// user of the node can hold that lock, and so is not waited for without end.
+/// Instances share no directory, so they lock the node's network namespace file. Any user of the
+/// node can hold that lock, so after a timeout the caller proceeds without it.
 fn lock_node() -> io::Result<File> {
-    let (file, start) = (File::open(namespace::CURRENT)?, Instant::now());
+    let file = File::open(namespace::CURRENT)?;
+    let start = Instant::now();
     loop {
         match file.try_lock() {
             Err(TryLockError::Error(error)) => return Err(error),

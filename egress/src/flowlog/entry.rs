@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::{FlowRecord, Kind};
 
 const MAX_PATH: usize = 1024;
-/// For the method, and for a sandbox's id, which on the gateway is a stranger's text.
+/// For the method, and for a sandbox's id, which on the gateway comes from an unauthenticated
+/// client.
 const MAX_FIELD: usize = 128;
 /// An error may quote the names in an origin's certificate.
 const MAX_ERROR: usize = 512;
@@ -19,7 +20,7 @@ pub struct Entry {
     /// Rises with each stored entry, and is the cursor of queries.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<u64>,
-    /// Of the first of the flows that the entry stands for.
+    /// The time of the first of the flows that the entry stands for.
     pub time: Timestamp,
     pub sandbox: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -64,7 +65,7 @@ pub enum Outcome {
     Audit,
 }
 
-/// What makes two flows the same. Building it allocates nothing.
+/// The fields by which equal flows are aggregated. Building it allocates nothing.
 #[derive(PartialEq, Eq, Hash)]
 pub(super) struct Key<'a> {
     sandbox: &'a str,

@@ -60,7 +60,7 @@ pub struct FlowLog {
     deliveries: TaskTracker,
 }
 
-/// Gives each entry that fits a filter once, in order, as it is stored.
+/// Yields each entry that matches a filter once, in order, as it is stored.
 pub struct Follower {
     log: Arc<FlowLog>,
     filter: Filter,
@@ -71,7 +71,7 @@ pub struct Follower {
 /// Why verdicts are missing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Loss {
-    /// They were over their sandbox's `per_second`, and so are missing everywhere.
+    /// The sandbox was over `per_second`, so they reached no sink.
     Quota,
     Store,
     File,
@@ -105,8 +105,10 @@ impl FlowLog {
     ) -> Result<Arc<Self>, Error> {
         let store = Store::open(path, settings)?;
         let reader = Arc::new(Mutex::new(Reader::open(path)?));
-        let ((writer, commands), (announce, written)) = (mpsc::channel(), watch::channel(()));
-        let (waker, losses) = (writer.clone(), Arc::<Losses>::default());
+        let (writer, commands) = mpsc::channel();
+        let (announce, written) = watch::channel(());
+        let waker = writer.clone();
+        let losses = Arc::<Losses>::default();
         let windows = Windows::new(settings.per_second, move || drop(waker.send(Command::Work)));
         let deliveries = TaskTracker::new();
         let webhook = match &settings.webhook {
@@ -148,7 +150,7 @@ impl FlowLog {
     /// Returns when all that was recorded has reached the database and the file.
     pub async fn flush(&self) {
         let (done, flushed) = oneshot::channel();
-        // Either fails only if the writer has gone, and then there is nothing to wait for.
+        // Both fail only if the writer has stopped, and then there is nothing to wait for.
         let _ = self.writer.send(Command::Flush(done));
         let _ = flushed.await;
     }

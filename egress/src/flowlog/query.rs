@@ -11,7 +11,7 @@ use super::{Entry, Error, Kind, MAX_PAGE, Outcome, Search};
 /// The most entries that one read searches. All readers share the connection, and wait that long.
 const MAX_SEARCHED: usize = 2 * MAX_PAGE;
 
-/// An entry must fit every part that is given.
+/// An entry must match every field that is set.
 #[derive(Debug, Clone, Default)]
 pub struct Filter {
     pub sandbox: Option<String>,
@@ -70,27 +70,31 @@ impl Reader {
             Order::Oldest => (">", "ASC", 0),
             Order::Newest => ("<", "DESC", i64::MAX),
         };
-        let (fits, mut values) = filter.to_sql();
+        let (condition, mut values) = filter.to_sql();
         values.push(cursor.map_or(start, |id| id.try_into().unwrap_or(i64::MAX)).into());
         // One snapshot for the rows and the head.
         let snapshot = self.0.transaction()?;
         let head: i64 =
             snapshot.query_row("SELECT coalesce(max(id), 0) FROM flows", [], |row| row.get(0))?;
         let mut select = snapshot.prepare_cached(&format!(
-            "SELECT id, entry FROM flows WHERE {fits} AND id {beyond} ? ORDER BY id {direction}"
+            "SELECT id, entry FROM flows WHERE {condition} AND id {beyond} ? ORDER BY id {direction}"
         ))?;
-        let (mut items, mut last_read, mut next) = (Vec::<Entry>::new(), None, None);
+        let mut items = Vec::<Entry>::new();
+        let mut last_read = None;
+        let mut next = None;
         let rows = select.query_map(params_from_iter(values), |row| row.try_into())?;
         for (count, row) in rows.enumerate() {
             let (id, entry): (i64, String) = row?;
             let entry = Entry { id: Some(id.cast_unsigned()), ..serde_json::from_str(&entry)? };
-            let is_found = filter.search.finds(&entry);
+            let is_found = filter.search.matches(&entry);
             if count == MAX_SEARCHED || is_found && items.len() == limit {
                 next = last_read;
                 break;
             }
             last_read = entry.id;
-            items.extend(is_found.then_some(entry));
+            if is_found {
+                items.push(entry);
+            }
         }
         Ok(Page { items, next, head: head.cast_unsigned() })
     }
@@ -110,12 +114,12 @@ impl Reader {
         let mut chart: Vec<_> = (first..=last)
             .map(|span| Bucket { time: start(span), allow: 0, deny: 0, audit: 0 })
             .collect();
-        let (fits, values) =
+        let (condition, values) =
             Filter { since: filter.since.max(Some(start(first))), ..filter.clone() }.to_sql();
         let sums = ["allow", "deny", "audit"]
             .map(|verdict| format!("sum(count * (verdict = '{verdict}'))"));
         let mut select = self.0.prepare(&format!(
-            "SELECT time / 1000000 / {width} AS span, {} FROM flows WHERE {fits} GROUP BY span",
+            "SELECT time / 1000000 / {width} AS span, {} FROM flows WHERE {condition} GROUP BY span",
             sums.join(", ")
         ))?;
         for row in select.query_map(params_from_iter(values), |row| row.try_into())? {
@@ -139,7 +143,8 @@ impl Filter {
     fn to_sql(&self) -> (String, Vec<Value>) {
         let text = |text: Option<&str>| text.map(|text| Value::from(text.to_owned()));
         let since = self.since.map(|time| Value::from(time.as_microsecond()));
-        // The plus keeps SQLite from an index that is the worse choice.
+        // A unary plus stops SQLite from using that column's index, where another is more
+        // selective.
         let owner = if self.sandbox.is_some() { "+owner = ?" } else { "owner = ?" };
         let parts = [
             ("sandbox = ?", text(self.sandbox.as_deref())),

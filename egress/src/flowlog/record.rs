@@ -1,4 +1,4 @@
-//! The record of a verdict, for whoever keeps count or keeps a log.
+//! The record of a verdict, and the trait through which the flow log and the metrics receive it.
 
 use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
 
@@ -28,7 +28,7 @@ pub struct Traffic {
     pub received: u64,
 }
 
-/// A wait that a sandbox has for us, or for the world behind us.
+/// A step whose latency is measured.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     /// An answer from the cache, or a denial.
@@ -43,7 +43,7 @@ pub enum Stage {
     InspectedRequest,
 }
 
-/// Never holds a query string or a header value.
+/// One verdict. It never holds a query string or a header value.
 #[derive(Debug, Clone, Copy)]
 pub struct FlowRecord<'a> {
     pub sandbox: &'a str,

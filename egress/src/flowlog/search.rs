@@ -20,7 +20,7 @@ impl Search {
         self.0.iter().map(String::as_str)
     }
 
-    pub(super) fn finds(&self, entry: &Entry) -> bool {
+    pub(super) fn matches(&self, entry: &Entry) -> bool {
         if self.0.is_empty() {
             return true;
         }

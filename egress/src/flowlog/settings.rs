@@ -11,7 +11,7 @@ const MIN_SIZE: u64 = 1 << 20;
 #[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// If not, nothing new is recorded. What is stored can still be read, and still expires.
+    /// If false, nothing new is recorded. What is stored can still be read, and still expires.
     pub enabled: bool,
     /// In bytes.
     #[serde(deserialize_with = "size")]

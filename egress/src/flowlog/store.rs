@@ -9,9 +9,9 @@ use super::{Entry, Error, Settings};
 
 /// SQLite's `user_version`.
 pub(super) const FORMAT: u32 = 1;
-/// Whoever has more than one part in this many of a full log makes the room.
+/// An owner, sandbox or kind with more than a tenth of a full log's entries is evicted from first.
 const FAIR_SHARE_DIVISOR: i64 = 10;
-/// One part in this many goes at a time.
+/// Each eviction removes a twentieth of the entries.
 const TRIM_DIVISOR: i64 = 20;
 
 pub(super) struct Store {
@@ -83,19 +83,21 @@ impl Store {
             && self.make_room()?
         {}
         if self.bytes_in("page_count")? > self.max_size {
-            // It frees one page for each row that is read.
+            // This pragma frees one page for each row that is read from it.
             self.connection.pragma_query(None, "incremental_vacuum", |_| Ok(()))?;
         }
         Ok(())
     }
 
-    /// Removes the oldest entries of whoever filled the log. False if nothing was left to remove.
+    /// Evicts the oldest entries of whoever filled the log. False if nothing was left to evict.
     fn make_room(&self) -> Result<bool, Error> {
         let total: i64 =
             self.connection.query_row("SELECT count(*) FROM flows", [], |row| row.get(0))?;
-        let (mut condition, mut values) = ("true".to_owned(), Vec::<Option<String>>::new());
-        // Owners come first, or a flood could spread itself over many sandboxes. Strangers have
-        // none, and are the first to give way. Kinds keep a sandbox's visitors apart from its egress.
+        let mut condition = "true".to_owned();
+        let mut values = Vec::<Option<String>>::new();
+        // Group by owner first, or a flood could spread itself over many sandboxes. Entries with no
+        // owner are evicted before any other. Grouping by kind keeps a sandbox's ingress from
+        // evicting its egress.
         for column in ["owner", "sandbox", "kind"] {
             let largest = format!(
                 "SELECT {column} FROM flows WHERE {condition} GROUP BY 1 HAVING count(*) > {} \

@@ -1,5 +1,5 @@
-//! Where verdicts wait for the writer. Equal ones fold into one entry, so a busy sandbox costs a
-//! hash and an addition for each request. Each sandbox has a lock and a quota of its own.
+//! Aggregation windows, where verdicts wait for the writer. Equal verdicts become one entry, so a
+//! request costs a hash and an addition. Each sandbox has a lock and a quota of its own.
 
 use std::{
     hash::BuildHasher,
@@ -19,7 +19,7 @@ use crate::quota::RateLimit;
 
 /// How long after its release a sandbox's last flows may arrive.
 const RELEASE_GRACE_PERIOD: Duration = Duration::from_secs(10);
-/// Bounds memory while the disk stalls, or if there is no quota. It holds for each quota.
+/// The most entries that may wait under each quota. It bounds memory while the disk stalls.
 const MAX_WAITING: usize = 20_000;
 const VERDICTS: usize = 3;
 
@@ -49,15 +49,22 @@ impl Windows {
     /// `wake` is called once when there is something to take, and not again until it is taken.
     pub(super) fn new(per_second: u32, wake: impl Fn() + Send + Sync + 'static) -> Self {
         let unregistered = Mutex::new(Window::new(per_second));
-        let (hasher, admitted, has_work) = Default::default();
-        Self { per_second, hasher, admitted, unregistered, has_work, wake: Box::new(wake) }
+        Self {
+            per_second,
+            hasher: RandomState::default(),
+            admitted: RwLock::default(),
+            unregistered,
+            has_work: AtomicBool::new(false),
+            wake: Box::new(wake),
+        }
     }
 
     pub(super) fn admit(&self, sandbox: &str, owner: &str) {
         let mut admitted = self.admitted.write();
         let new = || Arc::new(Mutex::new(Window::new(self.per_second)));
         let mut window = admitted.entry(sandbox.to_owned()).or_insert_with(new).lock();
-        (window.owner, window.released) = (Some(owner.to_owned()), None);
+        window.owner = Some(owner.to_owned());
+        window.released = None;
     }
 
     pub(super) fn release(&self, sandbox: &str) {
@@ -109,7 +116,9 @@ impl Windows {
             if window.released.is_some() {
                 self.note_work();
             }
-            gone.extend(window.is_expired().then(|| sandbox.clone()));
+            if window.is_expired() {
+                gone.push(sandbox.clone());
+            }
         }
         for sandbox in gone {
             let mut admitted = self.admitted.write();
@@ -130,13 +139,12 @@ impl Windows {
 
 impl Window {
     fn new(per_second: u32) -> Self {
-        let (owner, released, entries, index, waiting) = Default::default();
         Self {
-            owner,
-            released,
-            entries,
-            index,
-            waiting,
+            owner: None,
+            released: None,
+            entries: Vec::new(),
+            index: HashMap::default(),
+            waiting: [0; 2 * VERDICTS],
             quotas: [per_second; 2 * VERDICTS].map(RateLimit::new),
         }
     }
@@ -160,7 +168,8 @@ impl Window {
     }
 
     fn take(&mut self) -> Vec<Entry> {
-        (self.index, self.waiting) = Default::default();
+        self.index = HashMap::default();
+        self.waiting = [0; 2 * VERDICTS];
         self.entries.retain(|entry| entry.count > 0 || entry.bytes_sent.is_some());
         mem::take(&mut self.entries)
     }

@@ -24,7 +24,7 @@ pub(super) enum Command {
     /// The windows hold something.
     Work,
     Flush(oneshot::Sender<()>),
-    /// After a last write.
+    /// Write what is left, and stop.
     Stop,
 }
 
@@ -58,11 +58,12 @@ impl Writer {
         let mut trimmed = Instant::now();
         loop {
             let first = match commands.recv_timeout(IDLE_TRIM_INTERVAL) {
-                // Equal verdicts fold meanwhile.
+                // Wait, so that equal verdicts are aggregated.
                 Ok(Command::Work) => commands.recv_timeout(WINDOW),
                 other => other,
             };
-            let (mut waiting, mut is_last) = (Vec::new(), false);
+            let mut waiting = Vec::new();
+            let mut is_last = false;
             for command in first.into_iter().chain(commands.try_iter()) {
                 match command {
                     Command::Work => {}
@@ -128,6 +129,6 @@ fn append(path: &Path, entries: &[Entry]) -> io::Result<()> {
     let mut file =
         File::options().create(true).append(true).mode(0o600).custom_flags(flags).open(path)?;
     let length = file.metadata()?.len();
-    // Half a line would spoil the next one too.
+    // Truncate after a failed write, since half a line would corrupt the next one too.
     file.write_all(&lines).inspect_err(|_| drop(file.set_len(length)))
 }

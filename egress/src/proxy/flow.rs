@@ -1,4 +1,4 @@
-//! Decides where a steered connection may go, and connects there from the node.
+//! Takes the verdicts on a proxied connection or request, and connects to where they allow.
 
 use std::{fmt::Display, net::SocketAddr, sync::Arc, time::Instant};
 
@@ -19,30 +19,30 @@ use crate::{
 
 const MAX_ATTEMPTS: usize = 4;
 
-/// One connection that the kernel has steered to us.
+/// A sandbox's connection, which the kernel has steered to the proxy.
 #[derive(Clone)]
 pub(super) struct Downstream {
     pub sandbox: Arc<Sandbox>,
     pub connector: Arc<Connector>,
     pub handle: ConnectionHandle,
-    /// Where the sandbox sent it.
+    /// The original destination: the address that the sandbox connected to.
     pub original: SocketAddr,
 }
 
-/// What a connection, or one request on it, is asking for.
+/// A connection, or one request on it, as the policy is asked about it.
 #[derive(Clone, Copy)]
 pub(super) struct ProxyFlow<'a> {
     pub downstream: &'a Downstream,
     host: Option<&'a Host>,
     protocol: Protocol,
-    /// We end the TLS ourselves.
+    /// The proxy sees the requests.
     inspected: bool,
     request: Option<&'a Arc<RequestHead>>,
-    /// Those whose secrets the request is to carry, with the best match last.
+    /// The bindings whose secrets the request is to carry, with the best match last.
     pub bindings: &'a [&'a Binding],
 }
 
-/// Calls its function if it is dropped while it still has it.
+/// Calls the function on drop, unless it has been taken out.
 struct OnDrop<F: FnOnce()>(Option<F>);
 
 impl Downstream {
@@ -125,8 +125,9 @@ impl<'a> ProxyFlow<'a> {
         Ok((stream, destination))
     }
 
-    /// Whether the connection goes to an address that we resolve for its name. The sandbox's own
-    /// choice stands only if that is allowed for its own sake, and no secret could end up there.
+    /// Whether to connect to an address that the proxy resolves for the host name. The original
+    /// address is kept only if the policy allows it without a name, and no secret could be sent
+    /// there.
     pub(super) fn routes_by_name(&self) -> bool {
         let Some(host) = self.host else { return false };
         let Downstream { sandbox, connector, original, .. } = self.downstream;
@@ -136,7 +137,10 @@ impl<'a> ProxyFlow<'a> {
             || connector.has_proxy() && policy.resolve(host).allowed
     }
 
-    /// The verdict that counts. No byte of the sandbox's is sent before it.
+    /// Takes and logs the deciding verdict. No byte from the sandbox is sent upstream before it.
+    ///
+    /// The flow is registered for revocation under the policy that allowed it. If that policy has
+    /// been replaced meanwhile, the verdict is taken again.
     pub(super) fn authorise(&self, destination: SocketAddr) -> Result<FlowRecorder, FlowError> {
         let Downstream { sandbox, handle, .. } = self.downstream;
         let target = self.target(destination);
@@ -158,8 +162,11 @@ impl<'a> ProxyFlow<'a> {
                 sandbox.sink.record(&flow);
                 FlowRecorder::new(sandbox.clone(), &flow, destination, request)
             });
-            for reading in self.request.iter().flat_map(|head| head.readings().skip(1)) {
-                recorder.record_override(reading, sandbox.decide(&policy, &target, Some(reading)));
+            if let Some(head) = self.request {
+                for reading in head.readings().skip(1) {
+                    recorder
+                        .record_override(reading, sandbox.decide(&policy, &target, Some(reading)));
+                }
             }
             debug!(host = self.host.map(Host::as_str), rule = verdict.rule, "allowed");
             return Ok(recorder);
@@ -186,13 +193,13 @@ impl<'a> ProxyFlow<'a> {
         }
     }
 
-    /// The allowed addresses, of which there is at least one.
+    /// Resolves the name if `by_name`, and returns the addresses that the policy allows.
     pub(super) async fn allowed_addresses(
         &self,
         by_name: bool,
     ) -> Result<Vec<SocketAddr>, FlowError> {
-        let (policy, original) =
-            (self.downstream.sandbox.policy.load_full(), self.downstream.original);
+        let policy = self.downstream.sandbox.policy.load_full();
+        let original = self.downstream.original;
         let candidates = match self.host.filter(|_| by_name) {
             Some(host) => {
                 let lookup = policy.resolve(host);
@@ -206,13 +213,15 @@ impl<'a> ProxyFlow<'a> {
         let is_allowed = |to: &SocketAddr| self.decide(&policy, *to).allowed;
         let allowed: Vec<_> =
             candidates.iter().copied().filter(is_allowed).take(MAX_ATTEMPTS).collect();
-        if let (true, Some(first)) = (allowed.is_empty(), candidates.first()) {
+        if allowed.is_empty()
+            && let Some(first) = candidates.first()
+        {
             self.deny_unless_allowed(&policy, *first)?;
         }
         Ok(allowed)
     }
 
-    /// The name's addresses, with the sandbox's choice first.
+    /// The name's addresses, with the original one first.
     async fn resolve(&self, host: &Host) -> Result<Vec<SocketAddr>, FlowError> {
         let Downstream { sandbox, connector, original, .. } = self.downstream;
         let mut kinds = [RecordType::A, RecordType::AAAA];
@@ -224,7 +233,8 @@ impl<'a> ProxyFlow<'a> {
                     answer.addresses.iter().map(|ip| SocketAddr::new(*ip, original.port())),
                 ),
                 Err(_) if !found.is_empty() => break,
-                // We gave the sandbox this address for this name, and nothing says otherwise.
+                // The resolver is failing, but it gave the sandbox this address for this name
+                // earlier.
                 Err(_) if sandbox.fqdn_cache.read().names_of(original.ip()).contains(host) => {
                     return Ok(vec![*original]);
                 }
@@ -232,7 +242,8 @@ impl<'a> ProxyFlow<'a> {
                     return Err(self.failed(format_args!("cannot resolve the name: {error}")));
                 }
             }
-            // A client whose IPv6 connection we have accepted will not fall back to IPv4, so we must.
+            // A client cannot fall back to IPv4 once its IPv6 connection is accepted, so the proxy
+            // looks up both families for it.
             if original.is_ipv4() && !found.is_empty() {
                 break;
             }
@@ -247,7 +258,8 @@ impl<'a> ProxyFlow<'a> {
 
     /// A request is recorded under the method and path for which it is denied.
     fn deny_unless_allowed(&self, policy: &Policy, to: SocketAddr) -> Result<(), FlowError> {
-        let (sandbox, target) = (&self.downstream.sandbox, self.target(to));
+        let sandbox = &self.downstream.sandbox;
+        let target = self.target(to);
         let Some(head) = self.request else {
             let verdict = sandbox.decide(policy, &target, None);
             if verdict.allowed {
@@ -278,8 +290,8 @@ impl<'a> ProxyFlow<'a> {
         }))
     }
 
-    /// The request, and the binding of its secret. A secret that has been removed since the bindings
-    /// were picked, as it may during a slow dial, is left out.
+    /// The request to register, and the binding to log for it. A secret that has been removed since
+    /// the bindings were selected, as it may be during a slow connect, is left out.
     fn in_flight(
         &self,
         target: &FlowTarget,
@@ -289,7 +301,8 @@ impl<'a> ProxyFlow<'a> {
         let is_bound = |binding: &&&Binding| {
             binding.credentials().all(|credential| vault.binds_credential(credential, target, head))
         };
-        let (mut credentials, mut secret) = (Vec::new(), None);
+        let mut credentials = Vec::new();
+        let mut secret = None;
         for binding in self.bindings.iter().filter(is_bound) {
             credentials.extend(binding.credentials().cloned());
             secret = Some(*binding);
@@ -316,7 +329,7 @@ impl<'a> ProxyFlow<'a> {
         }
     }
 
-    /// Gives `then` the flow's record.
+    /// Builds the flow's record, and passes it to `then`.
     fn with_record<T>(
         &self,
         destination: SocketAddr,
@@ -337,7 +350,7 @@ impl<'a> ProxyFlow<'a> {
     }
 }
 
-/// Waits for an origin. If the wait is cancelled, as it is when the client gives up, `failed` is told.
+/// Waits for an upstream. If the wait is cancelled, as when the client disconnects, calls `failed`.
 pub(super) async fn report_if_cancelled<T>(
     wait: impl Future<Output = T>,
     failed: impl FnOnce(&str) -> FlowError,

@@ -1,5 +1,5 @@
-//! Relays bytes both ways. Small messages are copied, which takes fewer system calls. Bulk goes
-//! through a pipe with `splice`, and never enters this process.
+//! Relays a connection without reading it. Small messages are copied, which takes fewer system
+//! calls. Bulk data goes through a pipe with `splice`, and never enters this process.
 
 use std::{
     io,
@@ -65,12 +65,10 @@ async fn copy_both_ways(
     upstream: &mut TcpStream,
     recorder: &FlowRecorder,
 ) -> io::Result<()> {
-    let ((from_client, to_client), (from_upstream, to_upstream)) =
-        (client.split(), upstream.split());
-    let (up, down) = (
-        pin!(copy_one_way(from_client, to_upstream, &recorder.sent)),
-        pin!(copy_one_way(from_upstream, to_client, &recorder.received)),
-    );
+    let (from_client, to_client) = client.split();
+    let (from_upstream, to_upstream) = upstream.split();
+    let up = pin!(copy_one_way(from_client, to_upstream, &recorder.sent));
+    let down = pin!(copy_one_way(from_upstream, to_client, &recorder.received));
     let (Either::Left((finished, other)) | Either::Right((finished, other))) =
         select(up, down).await;
     let finished = finished?;
@@ -92,7 +90,7 @@ async fn copy_one_way<'a>(
         to.write_all(&buffer).await?;
         count.add(buffer.len());
         if buffer.len() == buffer.capacity() {
-            // With no descriptors to spare, copying still works.
+            // If there are no descriptors for a pipe, copying still works.
             pipe = pipe.or_else(|| Pipe::new().ok());
             if let Some(pipe) = &pipe {
                 pipe.drain(from.as_ref(), to.as_ref(), count).await?;

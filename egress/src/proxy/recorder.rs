@@ -1,5 +1,4 @@
-//! Counts the bytes of an allowed flow, and reports them when the flow ends in any way. If it
-//! fails, that is recorded here too.
+//! Logs how an allowed flow ended: its byte counts, and its failure if it had one.
 
 use std::{
     fmt::Display,
@@ -29,7 +28,7 @@ pub(super) struct FlowRecorder {
     host: Option<Host>,
     secret: Option<String>,
     vault: bool,
-    /// The first failure. Any other follows from it.
+    /// Only the first failure is kept, since any later one follows from it.
     error: OnceLock<String>,
 }
 
@@ -93,7 +92,7 @@ impl FlowRecorder {
         self.sandbox.sink.record(&FlowRecord { request: Some(reading), verdict, secret, ..flow });
     }
 
-    /// As it was first recorded.
+    /// The record that was logged with the verdict.
     fn flow(&self) -> FlowRecord<'_> {
         let verdict = Verdict { audited: self.audited, ..Verdict::allow(&self.rule) };
         FlowRecord {

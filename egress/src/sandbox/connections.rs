@@ -1,9 +1,9 @@
-//! The connections that the daemon holds for one sandbox.
+//! Tracks one sandbox's connections to the daemon, so that a policy change can revoke them.
 //!
-//! A claim is recorded under a lock, and only if the policy that allowed it is still in force. A
-//! policy change takes that lock after it has published the policy. So either the new policy
-//! judges the claim, or the change finds the claim and judges it. None slips between the two.
-//! The vault is published just before the policy, so the same holds for a request's secrets.
+//! An allowed target is recorded under a lock, and only if the policy that allowed it is still in
+//! force. A policy change takes that lock after it has published the new policy. So either the flow
+//! is decided under the new policy, or the change finds the flow and decides it again. The vault is
+//! published just before the policy, so the same holds for a request's secrets.
 
 use std::sync::{Arc, Weak};
 
@@ -19,18 +19,19 @@ use crate::{
     upstream::{AbortHandle, AbortableStream},
 };
 
-/// A request that was allowed. It is under way, and can be revoked, for as long as this is held.
+/// An allowed request. It can be revoked for as long as this is held.
 pub(crate) struct InFlightRequest {
     pub target: FlowTarget,
     pub head: Arc<RequestHead>,
-    /// Those that it may be given. It is revoked when one of them is no longer bound to it.
+    /// The credentials that may be injected. The request is revoked when one is no longer bound to
+    /// it.
     pub credentials: Vec<Arc<Credential>>,
     progress: Mutex<Progress>,
 }
 
 enum Progress {
     Unsent,
-    /// On this connection to its origin.
+    /// Written to this upstream connection.
     Sent(AbortHandle),
     Revoked,
 }
@@ -54,12 +55,12 @@ struct Entry {
     closed: CancellationToken,
 }
 
-/// One connection's place in the list. Drop it after its sockets.
+/// Keeps a connection registered. Drop it after the connection's sockets.
 pub(crate) struct ConnectionGuard {
     pub handle: ConnectionHandle,
 }
 
-/// The right to make claims for a connection, which its requests share.
+/// Lets a connection's requests record what was allowed for them.
 #[derive(Clone)]
 pub(crate) struct ConnectionHandle {
     connections: Arc<Connections>,
@@ -71,7 +72,8 @@ pub(crate) struct ConnectionHandle {
 #[must_use]
 pub(crate) struct ClosingConnections {
     clients: Vec<CancellationToken>,
-    /// Those that carry their requests. Other tasks drive them, and may have more queued to send.
+    /// The upstream connections of their requests. Other tasks drive these, and may have more to
+    /// send.
     upstreams: Vec<AbortableStream>,
 }
 
@@ -88,7 +90,8 @@ impl Connections {
             return None;
         }
         state.last_id += 1;
-        let (id, revoked) = (state.last_id, CancellationToken::new());
+        let id = state.last_id;
+        let revoked = CancellationToken::new();
         let entry = Entry {
             target: None,
             requests: Vec::new(),
@@ -101,7 +104,7 @@ impl Connections {
         })
     }
 
-    /// Closes each connection that is denied, or that has a denied request under way.
+    /// Closes each connection that is denied, or that has a denied request in flight.
     pub(crate) fn revoke(
         &self,
         denies_target: impl Fn(&FlowTarget) -> bool,
@@ -114,7 +117,7 @@ impl Connections {
         ClosingConnections::of(self.state.lock().open.values().filter(is_denied))
     }
 
-    /// Closes every connection, and admits no more.
+    /// Closes every connection, and registers no more.
     pub(crate) fn close_all(&self) -> ClosingConnections {
         let mut state = self.state.lock();
         state.is_closed = true;
@@ -159,7 +162,7 @@ impl InFlightRequest {
         matches!(*self.progress.lock(), Progress::Revoked)
     }
 
-    /// Returns the connection that it was sent on.
+    /// Returns the upstream connection that the request was sent on.
     fn revoke(&self) -> Option<AbortableStream> {
         match std::mem::replace(&mut *self.progress.lock(), Progress::Revoked) {
             Progress::Sent(upstream) => upstream.upgrade(),
@@ -185,7 +188,9 @@ impl ConnectionHandle {
                 entry.target = Some(target.clone());
             }
             entry.requests.retain(|request| request.strong_count() > 0);
-            entry.requests.extend(request.map(Arc::downgrade));
+            if let Some(request) = request {
+                entry.requests.push(Arc::downgrade(request));
+            }
         } else if let Some(request) = request {
             // An HTTP/2 request's task can outlive its connection, where no change would find it.
             request.revoke();
@@ -231,7 +236,7 @@ impl ClosingConnections {
     }
 }
 
-/// Origins go last, so that a client gets a reset and not a 502 that blames its origin.
+/// Upstreams are aborted last, so that a client gets a reset and not a 502 that blames its server.
 impl Drop for ClosingConnections {
     fn drop(&mut self) {
         self.upstreams.iter().for_each(AbortableStream::abort);

@@ -2,10 +2,10 @@
 //! flow's host and port does not lift.
 
 pub(crate) const MALFORMED_HELLO: &str = "malformed ClientHello";
-/// It names no rule, since the neighbour may be another tenant's.
+/// This names no rule, since the neighbour may be another tenant's sandbox.
 pub(crate) const NEIGHBOUR_DENIES: &str = "the policy of the sandbox at this address";
 pub(crate) const OUT_OF_SCOPE: &str = "the form names a method that its secret is not bound to";
-/// Follows the rule that denied other bytes.
+/// Appended to the rule that denied another protocol.
 pub(crate) const ONLY_WEB: &str = "only TLS and HTTP may use the name on this port";
 
 /// Whether `rule`, from an entry of the flow log, is one of these, a quota, or a packet's fault.

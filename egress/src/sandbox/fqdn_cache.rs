@@ -1,7 +1,8 @@
-//! Which names led one sandbox to which addresses.
+//! The FQDN cache: which names one sandbox has resolved to which addresses.
 //!
-//! A pair does not expire with its TTL, because clients keep addresses for far longer. What it
-//! opens is decided afresh by each policy, so a pair that no rule matches opens nothing.
+//! A pair of a name and an address does not expire with its TTL, because clients keep addresses for
+//! far longer. Each policy decides afresh what a pair opens, so one that no rule matches opens
+//! nothing.
 
 use std::{
     collections::VecDeque,
@@ -25,20 +26,21 @@ pub(crate) struct FqdnCache {
     by_address: HashMap<IpAddr, Vec<Host>>,
     /// Oldest first.
     order: VecDeque<(IpAddr, Host)>,
-    /// Pairs that the kernel lane has carried. They go last, since a stream may depend on one.
+    /// Pairs that a kernel-lane flow has used. They are evicted last, since the flow may still be
+    /// open.
     used: HashSet<(IpAddr, Host)>,
-    /// From a link in a CNAME chain to the allowed names whose chain it is in.
+    /// From an alias in a CNAME chain to the allowed names at the head of that chain.
     chain_heads: HashMap<Host, Vec<Host>>,
 }
 
-/// A pair that made room for a newer one.
+/// A pair that was evicted for a newer one.
 pub(crate) struct Evicted {
     pub address: IpAddr,
     pub was_used: bool,
 }
 
-/// The pairs as a file, so that open streams survive a restart of the daemon. It is never synced:
-/// sandboxes do not survive what the page cache does not.
+/// The pairs as a file, so that open connections survive a restart of the daemon. It is never
+/// synced, because a crash of the node ends the sandboxes too.
 #[derive(Debug)]
 pub(crate) struct Journal {
     path: PathBuf,
@@ -58,7 +60,7 @@ impl FqdnCache {
         self.by_address.iter().map(|(address, names)| (*address, names.as_slice()))
     }
 
-    /// Adds a pair that is new. Returns the one that made room, if one had to.
+    /// Adds a new pair, and returns the one that was evicted for it, if any.
     pub(crate) fn insert(&mut self, address: IpAddr, name: Host) -> Option<Evicted> {
         let is_address_full = self.names_of(address).len() >= MAX_NAMES_PER_ADDRESS;
         let evicted = if is_address_full || self.order.len() >= self.max_pairs {
@@ -82,7 +84,8 @@ impl FqdnCache {
     }
 
     pub(crate) fn add_alias(&mut self, alias: &Host, head: &Host) {
-        // A client that walks a chain has just asked for its start, so old links are not missed.
+        // Clearing is safe: a client that follows a chain has just asked for its head, which adds
+        // it again.
         if self.chain_heads.len() >= MAX_ALIASES {
             self.chain_heads.clear();
         }
@@ -185,7 +188,8 @@ mod tests {
 
     #[test]
     fn a_name_with_a_stream_outlives_newer_ones_at_its_address() {
-        let (mut names, (address, first)) = (FqdnCache::new(MAX_PAIRS), pair(0));
+        let mut names = FqdnCache::new(MAX_PAIRS);
+        let (address, first) = pair(0);
         for (_, name) in (0..2 * MAX_NAMES_PER_ADDRESS).map(pair) {
             names.insert(address, name);
             names.mark_used(address, first.clone());

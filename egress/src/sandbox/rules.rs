@@ -1,4 +1,4 @@
-//! What a sandbox is granted, and that in the form which can be put in force.
+//! A sandbox's policy layers and secret bindings, before and after they are compiled.
 
 use std::sync::Arc;
 
@@ -32,7 +32,7 @@ impl Grants {
         Layer::closed(reason).into()
     }
 
-    /// The variables that hold stand-ins for the sandbox's secrets.
+    /// The environment variables that hold the placeholders for the sandbox's secrets.
     pub fn placeholders(&self) -> Vec<(String, String)> {
         self.bindings.iter().filter_map(|binding| binding.variable()).collect()
     }

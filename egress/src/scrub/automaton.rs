@@ -7,7 +7,7 @@ use zeroize::{DefaultIsZeroes, Zeroizing};
 /// Stands for a prefix of some pattern.
 pub(super) type State = u32;
 
-/// The empty prefix. It is nobody's child, so it also ends a list of children.
+/// The empty prefix. It is no node's child, so it also marks the end of a list of siblings.
 pub(super) const ROOT: State = 0;
 
 pub(super) struct Automaton {

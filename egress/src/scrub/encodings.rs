@@ -1,10 +1,10 @@
-//! The byte strings by which an origin might echo a secret.
+//! The encodings in which a server might echo a secret: base64, percent-encoding and JSON escapes.
 
 use data_encoding::{BASE64, BASE64_NOPAD, BASE64URL, Encoding, HEXLOWER, HEXUPPER};
 
 use super::SecretBytes;
 
-/// Anything shorter would match innocent text.
+/// A shorter pattern would match unrelated text.
 const MIN_PATTERN_LENGTH: usize = 6;
 /// A user name of this length is taken to be a key, as in `KEY:` or `TOKEN:x-oauth-basic`.
 const MIN_SECRET_USER_LENGTH: usize = 20;
@@ -19,7 +19,7 @@ const URL_KEPT: [&[u8]; 6] = [
     b"",
 ];
 
-/// Every form of every secret, sorted and distinct.
+/// Every encoding of every secret, sorted and distinct.
 pub(super) fn of<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Vec<SecretBytes> {
     let parts = distinct(secrets.into_iter().flat_map(parts));
     let sent = parts.iter().flat_map(|part| escaped_by_us(part));
@@ -28,7 +28,7 @@ pub(super) fn of<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Vec<SecretBy
     distinct(texts.iter().flat_map(|text| encode_all(text)).chain(within_basic))
 }
 
-/// A swap sends these, so the origin may encode them in its turn.
+/// The escaped forms that a substitution sends, which the server may encode once more.
 fn escaped_by_us(part: &[u8]) -> Vec<SecretBytes> {
     let as_json = str::from_utf8(part).ok().map(|text| json(text, JSON_ESCAPED[0]));
     as_json.into_iter().chain([url(part, URL_KEPT[0], &HEXUPPER, false)]).collect()
@@ -78,7 +78,7 @@ fn is_scheme(word: &str) -> bool {
 
 fn basic_parts(text: &[u8]) -> Vec<SecretBytes> {
     let Some(colon) = text.iter().position(|&byte| byte == b':') else { return Vec::new() };
-    // The base64 is what the origin receives, so it may come back escaped in its turn.
+    // The server receives the base64, so it may echo that in another encoding.
     let mut parts = vec![copy(&text[colon + 1..]), base64(&BASE64, text)];
     if colon >= MIN_SECRET_USER_LENGTH {
         parts.push(copy(&text[..colon]));

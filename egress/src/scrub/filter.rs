@@ -64,7 +64,8 @@ impl Filter {
             Framing::Grpc => Decoder::Framed(Frames::new(Protocol::Grpc)),
             Framing::WebSocket => Decoder::Framed(Frames::new(Protocol::WebSocket)),
         };
-        let (input, output) = (Bytes::new(), Bytes::new());
+        let input = Bytes::new();
+        let output = Bytes::new();
         Self { decoder, stream: Stream::new(replacer), input, output, ended: false, failure: None }
     }
 

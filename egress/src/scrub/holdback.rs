@@ -16,11 +16,11 @@ const MIN_WINDOW: usize = 128;
 #[derive(Clone, Copy)]
 pub(super) struct HoldbackLimit {
     window: usize,
-    /// The narrowest that has every byte of every pattern. Any other byte ends a match.
+    /// The smallest alphabet that has every byte of every pattern. Any other byte ends a match.
     alphabet: Alphabet,
 }
 
-/// Each has all of the one before it.
+/// Each alphabet includes the one before it.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Alphabet {
     #[default]
@@ -30,11 +30,11 @@ enum Alphabet {
     Any,
 }
 
-/// The end of the text so far, as it came and as it will be shown.
+/// The bytes that are held back from the end of the text, both unmasked and masked.
 #[derive(Default)]
 pub(super) struct Holdback {
-    raw: Vec<u8>,
-    shown: Vec<u8>,
+    raw_bytes: Vec<u8>,
+    masked_bytes: Vec<u8>,
 }
 
 impl HoldbackLimit {
@@ -52,25 +52,28 @@ impl HoldbackLimit {
 }
 
 impl Holdback {
-    /// The tail is searched again with each chunk, so `masks` may change between them.
+    /// The held bytes are searched again with each chunk, so `masks` may change between chunks.
     pub(super) fn feed(&mut self, masks: &Replacer, chunk: Bytes, last: bool) -> Bytes {
         let earlier = mem::take(self);
-        let text =
-            if earlier.raw.is_empty() { chunk } else { [&earlier.raw[..], &chunk].concat().into() };
+        let text = if earlier.raw_bytes.is_empty() {
+            chunk
+        } else {
+            [&earlier.raw_bytes[..], &chunk].concat().into()
+        };
         let mut masked = masks.replace(&text);
-        // A match may have begun before the tail.
-        if earlier.shown != earlier.raw {
+        // Keep the earlier masking, since that match may have begun before the held bytes.
+        if earlier.masked_bytes != earlier.raw_bytes {
             let masked = masked.get_or_insert_with(|| text.to_vec()).iter_mut();
             masked
-                .zip(earlier.shown)
-                .filter(|(_, shown)| *shown == b'*')
+                .zip(earlier.masked_bytes)
+                .filter(|(_, masked_bytes)| *masked_bytes == b'*')
                 .for_each(|(byte, _)| *byte = b'*');
         }
         let settled = text.len() - if last { 0 } else { masks.holdback_limit.held(&text) };
-        self.raw = text[settled..].to_vec();
-        let mut shown = masked.map_or(text, Bytes::from);
-        self.shown = shown.split_off(settled).to_vec();
-        shown
+        self.raw_bytes = text[settled..].to_vec();
+        let mut masked_bytes = masked.map_or(text, Bytes::from);
+        self.masked_bytes = masked_bytes.split_off(settled).to_vec();
+        masked_bytes
     }
 }
 

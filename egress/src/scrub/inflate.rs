@@ -81,7 +81,8 @@ impl Inflater {
         let zlib = self.next == Next::ZlibData;
         let deflate = self.deflate.get_or_insert_with(|| Decompress::new(zlib));
         self.buffer.resize(PIECE_SIZE, 0);
-        let (read, written) = (deflate.total_in(), deflate.total_out());
+        let read = deflate.total_in();
+        let written = deflate.total_out();
         let status = deflate
             .decompress(input, &mut self.buffer, FlushDecompress::None)
             .map_err(|_| Unreadable::Corrupt)?;

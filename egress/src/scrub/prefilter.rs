@@ -12,7 +12,7 @@ pub(super) struct Prefilter {
     /// A bit for the hash of each gram that starts in the first stride of a pattern.
     bits: Zeroizing<Vec<u64>>,
     shift: u32,
-    /// 0 if a pattern is too short to sieve for.
+    /// 0 if a pattern is too short for the prefilter.
     stride: usize,
 }
 
@@ -20,7 +20,7 @@ impl Prefilter {
     pub(super) fn new(patterns: &[&[u8]]) -> Self {
         let strides = patterns.iter().map(|pattern| pattern.len().saturating_sub(GRAM - 1));
         let stride = strides.fold(MAX_STRIDE, usize::min);
-        // A word for each gram keeps false alarms to one in 64.
+        // One 64-bit word for each gram keeps false positives to one in 64.
         let words = (patterns.len() * stride).next_power_of_two().min(1 << 16);
         let shift = u32::BITS - (words * 64).ilog2();
         let mut prefilter = Self { bits: Zeroizing::new(vec![0; words]), shift, stride };

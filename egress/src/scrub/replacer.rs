@@ -30,26 +30,15 @@ impl Replacer {
         pairs.sort_by(|a, b| a.0.cmp(&b.0));
         pairs.dedup_by(|a, b| a.0 == b.0);
         let patterns: Vec<_> = pairs.iter().map(|pair| pair.0.as_slice()).collect();
-        let (automaton, prefilter) = (Automaton::new(&patterns), Prefilter::new(&patterns));
-        Self {
-            automaton,
-            prefilter,
-            holdback_limit: HoldbackLimit::of(&patterns),
-            action: Action::Swap(pairs),
-        }
+        let masking = Self::compile(&patterns);
+        Self { action: Action::Swap(pairs), ..masking }
     }
 
     /// Masks each secret, in every form, with as many `*` as the match has bytes.
     pub fn masking<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
         let encodings = encodings::of(secrets);
         let patterns: Vec<_> = encodings.iter().map(|form| form.as_slice()).collect();
-        let (automaton, prefilter) = (Automaton::new(&patterns), Prefilter::new(&patterns));
-        Self {
-            automaton,
-            prefilter,
-            holdback_limit: HoldbackLimit::of(&patterns),
-            action: Action::Mask,
-        }
+        Self::compile(&patterns)
     }
 
     /// `None` if nothing matched, and then nothing was allocated.
@@ -57,6 +46,16 @@ impl Replacer {
         let mut search = Search::default();
         let settled = search.run(self, text, true);
         search.release(self, &text[..settled])
+    }
+
+    /// A replacer that masks `patterns`, which must be sorted, distinct and not empty.
+    fn compile(patterns: &[&[u8]]) -> Self {
+        Self {
+            automaton: Automaton::new(patterns),
+            prefilter: Prefilter::new(patterns),
+            holdback_limit: HoldbackLimit::of(patterns),
+            action: Action::Mask,
+        }
     }
 
     pub(super) fn masks(&self) -> bool {

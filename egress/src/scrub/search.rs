@@ -14,7 +14,7 @@ pub(super) struct Search {
     at: usize,
     /// In order, disjoint, and within what `run` has settled.
     found: Vec<Range<usize>>,
-    /// A swap that a longer or an earlier match may still beat.
+    /// A match that a longer or an earlier one may still replace.
     candidate: Option<Range<usize>>,
 }
 
@@ -61,8 +61,8 @@ impl Search {
         }
     }
 
-    /// Sieves from the start of a short partial match too, or a run of some pattern's first byte
-    /// would be read byte by byte.
+    /// Runs the prefilter, from the start of a short partial match too. Otherwise a run of some
+    /// pattern's first byte would be read byte by byte.
     fn skip(&mut self, replacer: &Replacer, text: &[u8]) {
         let start = self.earliest_start(replacer);
         if self.at - start >= replacer.prefilter.stride() {
@@ -70,7 +70,8 @@ impl Search {
         }
         let clear = replacer.prefilter.skip(text, start);
         if clear > start {
-            (self.state, self.at) = (ROOT, clear);
+            self.state = ROOT;
+            self.at = clear;
         }
     }
 
@@ -86,10 +87,12 @@ impl Search {
         }
     }
 
-    /// Goes back to the end of the swap, since matches after it lost to it unrecorded.
+    /// Commits the candidate and rescans from its end, since later matches were not recorded while
+    /// it was pending.
     fn accept_candidate(&mut self) {
         if let Some(span) = self.candidate.take() {
-            (self.state, self.at) = (ROOT, span.end);
+            self.state = ROOT;
+            self.at = span.end;
             self.found.push(span);
         }
     }

@@ -28,7 +28,8 @@ impl Stream {
         debug_assert_eq!(replacer.masks(), self.replacer.masks());
         if !Arc::ptr_eq(&replacer, &self.replacer) {
             // What is held back is searched again from its start.
-            (self.replacer, self.search) = (replacer, Search::default());
+            self.replacer = replacer;
+            self.search = Search::default();
         }
     }
 

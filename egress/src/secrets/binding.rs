@@ -19,11 +19,11 @@ pub struct Binding {
     pub(crate) headers: Vec<HeaderRule>,
     pub(crate) substitutions: Vec<Substitution>,
     pub(crate) signer: Option<(AwsSigV4, Arc<Credential>)>,
-    /// It applies beside the best match, and does not compete to be it.
+    /// The binding applies in addition to the best match, and is not ranked against the others.
     pub(super) additive: bool,
-    /// Otherwise it was put in the sandbox's vault through the API.
+    /// False if the binding was put in the sandbox's vault through the API.
     pub(crate) is_from_file: bool,
-    /// A variable for the sandbox, and the stand-in that it holds.
+    /// An environment variable for the sandbox, and the placeholder that it holds.
     variable: Option<(String, String)>,
 }
 
@@ -67,7 +67,8 @@ impl Binding {
 
     /// Share the result among all sandboxes of the file, so that its source is asked once for all.
     pub fn from_file(rule: &SecretRule) -> Arc<Self> {
-        let (name, source) = (&rule.name, rule.source.clone());
+        let name = &rule.name;
+        let source = rule.source.clone();
         let provider = match &rule.auth {
             Auth::Oauth2(client) => {
                 Provider::OAuth2(client.clone(), Credential::new(name, Provider::Text(source)))

@@ -78,18 +78,18 @@ impl CertificateAuthority {
         }))
     }
 
-    /// In PEM.
+    /// The CA's certificate, in PEM.
     pub fn certificate(&self) -> &str {
         &self.certificate
     }
 
-    /// How to serve TLS as `name`, if a certificate for it has been made lately.
+    /// The TLS configuration for `name`, if a certificate for it was issued recently.
     pub(crate) fn cached(&self, name: &str) -> Option<Arc<ServerConfig>> {
         let (made, config) = self.leaves.get(name)?;
         (made..made + MAX_LEAF_AGE).contains(&OffsetDateTime::now_utc()).then_some(config)
     }
 
-    /// Makes a certificate for `name`, which may be an address, and returns how to serve it.
+    /// Issues a certificate for `name`, which may be an address, and returns its TLS configuration.
     pub(crate) fn issue(&self, name: &str) -> Result<Arc<ServerConfig>, AuthorityError> {
         let now = OffsetDateTime::now_utc();
         let mut leaf = CertificateParams::new([name.to_owned()])?;
@@ -99,7 +99,8 @@ impl CertificateAuthority {
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         leaf.use_authority_key_identifier_extension = true;
         leaf.serial_number = Some(random_serial()?);
-        (leaf.not_before, leaf.not_after) = (now - Duration::DAY, now + LEAF_LIFETIME);
+        leaf.not_before = now - Duration::DAY;
+        leaf.not_after = now + LEAF_LIFETIME;
         let chain = vec![leaf.signed_by(&self.leaf_key, &self.issuer)?.der().clone()];
 
         let mut config = self.base.clone();
@@ -111,17 +112,19 @@ impl CertificateAuthority {
     }
 }
 
-/// A stored authority is rebuilt from these, so its name can never change.
+/// A stored CA is rebuilt from these parameters, so its subject must never change.
 fn ca_parameters() -> CertificateParams {
-    let (mut parameters, now) = (CertificateParams::default(), OffsetDateTime::now_utc());
+    let mut parameters = CertificateParams::default();
+    let now = OffsetDateTime::now_utc();
     parameters.distinguished_name = distinguished_name("Sandgate inspection CA");
     parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-    (parameters.not_before, parameters.not_after) = (now - Duration::DAY, now + CA_LIFETIME);
+    parameters.not_before = now - Duration::DAY;
+    parameters.not_after = now + CA_LIFETIME;
     parameters
 }
 
-/// The default is derived from the key, and NSS refuses two certificates with one serial.
+/// rcgen derives a serial from the key, which all leaves share, and NSS rejects a repeated serial.
 fn random_serial() -> Result<SerialNumber, rustls::Error> {
     let serial = getrandom::u64().map_err(|_| rustls::Error::FailedToGetRandomBytes)?;
     Ok(SerialNumber::from(serial >> 2 | 1 << 62))

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{secret::Secret, upstream::Connector};
 
-/// A sandbox can ask as often as it likes, but a source that fails is left alone this long.
+/// A source that fails is not asked again for this long, however many requests need it.
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 const MAX_HISTORY: usize = 8;
 
@@ -30,11 +30,11 @@ pub struct Credential {
     name: String,
     provider: Provider,
     current: ArcSwapOption<Value>,
-    /// Newest first. An origin may still echo an older one.
+    /// Recent values, newest first. A server may still echo an older one.
     history: Mutex<VecDeque<Secret>>,
-    /// Rises with each new value, which is how scrubbers know to catch up.
+    /// Incremented for each new value, which tells the vault to rebuild its masks.
     version: AtomicU64,
-    /// Held while the source is asked, so that it is asked once for all who wait.
+    /// The lock is held while the source is read, so that concurrent requests share one read.
     last_failure: tokio::sync::Mutex<Option<(Instant, Arc<ValueError>)>>,
 }
 
@@ -89,10 +89,16 @@ impl Credential {
     }
 
     pub(super) fn new(name: &str, provider: Provider) -> Arc<Self> {
-        let (current, history, version, last_failure) = Default::default();
-        let credential =
-            Self { name: name.to_owned(), provider, current, history, version, last_failure };
-        // What can be known now is scrubbed from the first reply on. A failure shows at first use.
+        let credential = Self {
+            name: name.to_owned(),
+            provider,
+            current: ArcSwapOption::empty(),
+            history: Mutex::default(),
+            version: AtomicU64::new(0),
+            last_failure: tokio::sync::Mutex::default(),
+        };
+        // Read the value now if that needs no wait, so that it is masked from the first response
+        // on. A failure is reported at first use.
         let _ = credential.read_sync();
         Arc::new(credential)
     }
@@ -116,7 +122,7 @@ impl Credential {
         self.history.lock().iter().cloned().collect()
     }
 
-    /// A value that has not lapsed.
+    /// A value that has not expired. One that is about to expire is renewed in the background.
     pub(crate) async fn value(
         self: &Arc<Self>,
         connector: &Arc<Connector>,
@@ -149,7 +155,7 @@ impl Credential {
         unchanged && value.validity.is_none_or(|(_, expires)| SystemTime::now() < expires)
     }
 
-    /// `None` for a source that has to be waited for.
+    /// `None` for a command or a token endpoint, which must be awaited.
     fn read_sync(&self) -> Option<Result<Arc<Value>, ValueError>> {
         let read = match (&self.provider, self.provider.source()) {
             (Provider::Fixed(secret), _) => Ok((secret.clone(), None)),
@@ -233,7 +239,7 @@ impl Credential {
         let value =
             Arc::new(Value { secret, session, validity: validity.transpose()?, file_version });
 
-        // Remembered before it can be sent, so that no echo of it goes unmasked.
+        // Add the value to the history before it can be sent, so that no echo of it goes unmasked.
         let mut history = self.history.lock();
         for secret in [&value.secret]
             .into_iter()

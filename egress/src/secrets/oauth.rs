@@ -16,7 +16,7 @@ use crate::{
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REPLY: usize = 64 << 10;
-/// For a server that does not say.
+/// In seconds, for a server that sends no `expires_in`.
 const DEFAULT_LIFETIME: u32 = 300;
 
 /// Never quotes the endpoint's reply, which may echo the client secret.
@@ -70,8 +70,9 @@ async fn post(
     let encode = |text: &str| {
         Zeroizing::new(form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>())
     };
-    let (id, secret, scope) =
-        (encode(&client.client_id), encode(secret.expose()), encode(&client.scopes.join(" ")));
+    let id = encode(&client.client_id);
+    let secret = encode(secret.expose());
+    let scope = encode(&client.scopes.join(" "));
     let mut form = vec!["grant_type=client_credentials"];
     if !scope.is_empty() {
         form.extend(["&scope=", &scope]);

@@ -90,7 +90,7 @@ pub(super) async fn command(argv: &[String], dir: &Path) -> Result<Secret, Sourc
     }
 }
 
-/// Large enough never to grow, which would leave a copy behind.
+/// A buffer that never has to grow, which would leave an unwiped copy behind.
 fn buffer() -> Zeroizing<Vec<u8>> {
     Zeroizing::new(Vec::with_capacity(MAX_BYTES + 64))
 }

@@ -14,9 +14,10 @@ const MAX_RETIRED_HOSTS: usize = 256;
 #[derive(Default)]
 pub(crate) struct Vault {
     bindings: Vec<Arc<Binding>>,
-    /// Values that were rotated or deleted, newest first. An origin may still echo them.
+    /// Values that were rotated or deleted, newest first. A server may still echo them.
     retired: Vec<Secret>,
-    /// The hosts that they may have gone to, and that have no binding now. Newest first.
+    /// The hosts that those values may have been sent to, and that have no binding now. Newest
+    /// first.
     retired_hosts: Vec<HostPattern>,
     masks: ArcSwapOption<(u64, Arc<Replacer>)>,
 }
@@ -34,9 +35,11 @@ impl Vault {
         Ok(Self { bindings, ..Self::default() })
     }
 
-    /// This vault, as the one that follows `previous`.
+    /// Takes over what `previous` had to mask, and the hosts whose responses it was masked in.
     pub(crate) fn replacing(self, previous: &Self) -> Self {
-        let (current, mut retired, mut bytes) = (self.secrets(), Vec::new(), 0);
+        let current = self.secrets();
+        let mut retired = Vec::new();
+        let mut bytes = 0;
         for secret in previous.secrets() {
             if bytes < MAX_RETIRED_BYTES && !current.contains(&secret) && !retired.contains(&secret)
             {
@@ -69,7 +72,8 @@ impl Vault {
         host.is_some_and(|host| patterns.any(|pattern| pattern.matches(host)))
     }
 
-    /// Whether a request that was given `credential` may go on. It need not be the best match still.
+    /// Whether a request that carries `credential` may continue. Its binding need no longer be the
+    /// best match.
     pub(crate) fn binds_credential(
         &self,
         credential: &Arc<Credential>,
@@ -102,7 +106,8 @@ impl Vault {
     fn select_for(&self, target: &FlowTarget, line: Request) -> Vec<&Binding> {
         let ranked = (self.bindings.iter())
             .filter_map(|binding| Some((binding.rank(target, line)?, &**binding)));
-        let (mut chosen, mut best) = (Vec::new(), None);
+        let mut chosen = Vec::new();
+        let mut best = None;
         for (rank, binding) in ranked {
             if binding.additive {
                 chosen.push(binding);
@@ -110,7 +115,9 @@ impl Vault {
                 best = Some((rank, binding));
             }
         }
-        chosen.extend(best.map(|(_, binding)| binding));
+        if let Some((_, binding)) = best {
+            chosen.push(binding);
+        }
         chosen
     }
 

@@ -35,7 +35,8 @@ impl Egress {
                 () = wiring.cluster_changed() => {}
             }
             loop {
-                let (egress, before) = (self.clone(), known.clone());
+                let egress = self.clone();
+                let before = known.clone();
                 match run_blocking(move || egress.refresh_node(&before)).await {
                     Ok(addresses) => break known = addresses,
                     Err(error) => {

@@ -1,4 +1,4 @@
-//! Starts the resolver and the lanes, and attaches sandboxes to them.
+//! [`Egress`] attaches sandboxes to the edge, changes their policies and detaches them.
 
 mod addresses;
 mod startup;
@@ -14,7 +14,7 @@ use std::{
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use sandgate_ebpf::{Links, LostEvents, Table};
+use sandgate_ebpf::{LostEvents, Programs, Table};
 use sandgate_policies::{Host, Node, Policy};
 use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream};
@@ -43,7 +43,7 @@ pub struct Egress {
     settings: Settings,
     edge: Edge,
     kernel: Arc<Kernel>,
-    links: Mutex<Links>,
+    programs: Mutex<Programs>,
 
     lost_events: LostEvents,
     node: ArcSwap<Node>,
@@ -66,8 +66,8 @@ impl Egress {
         // Opened before the addresses are read, so that no change falls between the two.
         let watch = AddressWatch::open().context("watch the node's addresses")?;
         run_blocking(move || {
-            let (dir, fresh) =
-                (settings.dir.clone(), survivors.is_empty() && !settings.wiring.is_cni());
+            let dir = settings.dir.clone();
+            let fresh = survivors.is_empty() && !settings.wiring.is_cni();
             let started = Self::assemble(settings, authority, survivors, sink, watch);
             if started.is_err() && fresh {
                 let _ = edge::dismantle(&dir);
@@ -105,9 +105,10 @@ impl Egress {
         namespace: OwnedFd,
         rules: Rules,
     ) -> Result<Arc<Sandbox>, Error> {
-        let (egress, id) = (self.clone(), id.to_owned());
+        let egress = self.clone();
+        let id = id.to_owned();
         run_blocking(move || {
-            let attachment = egress.edge.attach(&id, namespace, &egress.links)?;
+            let attachment = egress.edge.attach(&id, namespace, &egress.programs)?;
             debug!(ifindex = attachment.interface.ifindex, address = %attachment.interface.v4, "created the veth");
 let sandbox = egress.register(&id, attachment);
             match egress.enforce(&sandbox, rules) {
@@ -125,7 +126,8 @@ let sandbox = egress.register(&id, attachment);
         sandbox: &Arc<Sandbox>,
         rules: Rules,
     ) -> Result<(), Error> {
-        let (egress, changed) = (self.clone(), sandbox.clone());
+        let egress = self.clone();
+        let changed = sandbox.clone();
         run_blocking(move || egress.enforce(&changed, rules)).await?.wait().await;
         sandbox.pool.clear();
         debug!("closed the revoked connections");
@@ -135,13 +137,15 @@ let sandbox = egress.register(&id, attachment);
     /// Removes the sandbox's link, map entries and connections. It may be called again if it fails.
     #[instrument(level = "debug", skip_all, fields(sandbox = sandbox.id))]
     pub async fn detach(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<(), Error> {
-        let (egress, sandbox) = (self.clone(), sandbox.clone());
+        let egress = self.clone();
+        let sandbox = sandbox.clone();
         run_blocking(move || egress.unregister(&sandbox)).await?.wait().await;
         debug!("removed the veth and closed all connections");
         Ok(())
     }
 
-    /// Where the web lanes would take `sandbox` for `host`. No policy applies. Empty if not known.
+    /// The addresses that the proxy would resolve for `host`. No policy applies. Empty if not
+    /// known.
     pub async fn addresses_of(
         &self,
         sandbox: &Sandbox,
@@ -154,7 +158,7 @@ let sandbox = egress.register(&id, attachment);
     /// Connects to a port of the sandbox. This is the only way in.
     pub async fn dial(&self, sandbox: &Sandbox, port: u16) -> io::Result<TcpStream> {
         let socket = self.edge.enter(TcpSocket::new_v4)?;
-        // Tied to the link, so that it cannot reach the next owner of the address.
+        // Bind to the veth, so that the socket cannot reach the next owner of the address.
         SockRef::from(&socket)
             .bind_device_by_index_v4(NonZeroU32::new(sandbox.attachment.interface.ifindex))?;
         socket.set_nodelay(true)?;
@@ -217,7 +221,7 @@ let sandbox = egress.register(&id, attachment);
 
     fn unregister(&self, sandbox: &Sandbox) -> Result<ClosingConnections, Error> {
         let closing = sandbox.retire();
-        self.edge.detach(sandbox.attachment, &self.links)?;
+        self.edge.detach(sandbox.attachment, &self.programs)?;
         self.registry.rcu(|all| {
             let mut all = (**all).clone();
             all.remove(&sandbox.attachment.interface.ifindex);

@@ -48,10 +48,10 @@ impl Egress {
         let edge = Edge::open(&settings.edge(), !survivors.is_empty())?;
 
         let addresses = Addresses::read(&settings.wiring)?;
-        let (datapath, links, events) =
+        let (datapath, programs, events) =
             sandgate_ebpf::load(edge.uplink_ifindex, settings.quota.into(), Some(&edge.pins()))?;
-        let links = Mutex::new(links);
-        let attachments = edge.reclaim(|id| survivors.contains_key(id), &links)?;
+        let programs = Mutex::new(programs);
+        let attachments = edge.reclaim(|id| survivors.contains_key(id), &programs)?;
         prune_journals(&settings, &attachments).context("write to the state directory")?;
         let resets = edge.resets().context("open a raw socket (this needs CAP_NET_RAW)")?;
         let egress = Arc::new(Self {
@@ -60,7 +60,7 @@ impl Egress {
             settings,
             edge,
             kernel: Arc::new(Kernel { datapath: Mutex::new(datapath), resets }),
-            links,
+            programs,
 
             lost_events: events.lost(),
             registry: Arc::default(),
@@ -69,10 +69,11 @@ impl Egress {
             tasks: TaskTracker::new(),
         });
 
-        // Each link moves to the new program only once the new maps hold its policy.
+        // Each veth is switched to the new program only once the new maps hold its policy.
         let mut adopted = HashMap::new();
         for (id, attachment) in attachments {
-            // Its files may have changed. It is then closed, and the others are not held up.
+            // The sandbox's policy files may have changed. If they no longer compile, it gets
+            // deny-all, so that the others can still be adopted.
             let rules =
                 egress.compile_now(survivors.remove(&id).unwrap_or_default()).or_else(|error| {
                     tracing::warn!(sandbox = id, "denying everything: {error}");
@@ -80,10 +81,10 @@ impl Egress {
                 })?;
             let sandbox = egress.register(&id, attachment);
             let _none_open = egress.enforce(&sandbox, rules)?;
-            egress.edge.filter(Some(attachment), &egress.links)?;
+            egress.edge.filter(Some(attachment), &egress.programs)?;
             adopted.insert(id, sandbox);
         }
-        egress.edge.filter(None, &egress.links)?;
+        egress.edge.filter(None, &egress.programs)?;
         egress.kernel.datapath.lock().prune();
         egress.listen(&authority).context("listen in the edge namespace")?;
         egress.follow_events(events);
@@ -141,7 +142,8 @@ impl Egress {
     }
 
     fn follow_events(&self, events: Events) {
-        let (registry, stop) = (self.registry.clone(), self.stop.clone());
+        let registry = self.registry.clone();
+        let stop = self.stop.clone();
         self.tasks.spawn(async move {
             let record_event = |event: sandgate_ebpf::Event| {
                 if let Some(sandbox) = registry.load().get(&event.ifindex) {

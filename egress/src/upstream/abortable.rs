@@ -1,4 +1,4 @@
-//! A TCP connection that another task can end at once, with nothing more leaving on it.
+//! A TCP connection that another task can reset at once, so that no more bytes leave on it.
 
 use std::{
     io::{self, IoSlice},
@@ -17,7 +17,7 @@ use tokio::{
 #[derive(Clone)]
 pub(crate) struct AbortableStream(Arc<Mutex<TcpStream>>);
 
-/// Does not keep the connection open.
+/// A weak reference, which does not keep the connection open.
 #[derive(Clone)]
 pub(crate) struct AbortHandle(Weak<Mutex<TcpStream>>);
 

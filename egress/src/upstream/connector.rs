@@ -30,7 +30,8 @@ pub(crate) struct Connector {
     pub resolver: Resolver,
     proxy: Option<UpstreamProxy>,
     extra_roots: String,
-    /// For HTTP/1.1 alone, and with HTTP/2. The roots are read when they are first needed.
+    /// One whose ALPN offers only HTTP/1.1, and one that adds HTTP/2. The roots are read at first
+    /// use.
     tls_configs: OnceLock<[Arc<ClientConfig>; 2]>,
 }
 
@@ -53,8 +54,8 @@ impl Connector {
         self.proxy.is_some()
     }
 
-    /// Connects to one of `addresses`. Give `host` only if we resolved it to them: a proxy is asked
-    /// for it instead, and may be skipped for its sake.
+    /// Connects to one of `addresses`. Pass `host` only if they were resolved from it: the
+    /// corporate proxy is then asked for the name, and its `except` is matched against the name.
     pub(crate) async fn connect(
         &self,
         host: Option<&Host>,
@@ -69,7 +70,7 @@ impl Connector {
         Ok((Box::pin(self.tunnel(proxy, &target)).await?, *first))
     }
 
-    /// Starts TLS, and verifies that the far end is `name`.
+    /// Starts TLS, and verifies that the server's certificate is for `name`.
     pub(crate) async fn start_tls<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         stream: S,
@@ -106,7 +107,8 @@ impl Connector {
         })
     }
 
-    /// Asks our resolvers, and then the C library, which also knows /etc/hosts and search domains.
+    /// Resolves a name from the configuration: through the upstream name servers, and then the C
+    /// library, which also knows /etc/hosts and search domains.
     pub(super) async fn resolve_configured(
         &self,
         name: &str,

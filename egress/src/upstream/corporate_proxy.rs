@@ -1,4 +1,4 @@
-//! A corporate proxy, which all web traffic reaches the world through with CONNECT.
+//! A corporate proxy, through which the proxied traffic of sandboxes is tunnelled with CONNECT.
 
 use std::{io, net::IpAddr};
 
@@ -69,7 +69,7 @@ impl UpstreamProxy {
         request.push("\r\n");
         stream.write_all(Zeroizing::new(request.concat()).as_bytes()).await?;
 
-        // A byte at a time, because what follows the head is the origin's.
+        // Read a byte at a time, because what follows the head belongs to the tunnel.
         let mut head = Vec::new();
         while !head.ends_with(b"\n\r\n") && !head.ends_with(b"\n\n") && head.len() < MAX_REPLY_HEAD
         {

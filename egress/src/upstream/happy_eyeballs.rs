@@ -1,4 +1,4 @@
-//! Connecting to whichever of a name's addresses answers first.
+//! Happy eyeballs (RFC 8305): connects to whichever of a name's addresses answers first.
 
 use std::{io, net::SocketAddr, time::Duration};
 
@@ -9,7 +9,7 @@ use tokio::{net::TcpStream, time::timeout};
 use super::connector::CONNECT_TIMEOUT;
 use crate::socket;
 
-/// How long one address has to answer before the next is tried beside it (RFC 8305).
+/// How long one address has to answer before the next is tried in parallel.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 pub(super) async fn connect_first(addresses: &[SocketAddr]) -> io::Result<(TcpStream, SocketAddr)> {

@@ -1,4 +1,4 @@
-//! Connections to origins, and each sandbox's pool of idle ones.
+//! Upstream HTTP connections, and each sandbox's pool of idle ones.
 
 use std::{
     net::SocketAddr,
@@ -32,13 +32,13 @@ pub(crate) const HTTP2_WINDOW: u32 = 512 << 10;
 pub(crate) const MAX_IDLE: usize = 32;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// What a connection must have been opened for, to be of use to a request.
+/// A request may reuse only a connection that was opened under an equal key.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct PoolKey {
     pub host: Option<Host>,
     pub protocol: Protocol,
     pub port: u16,
-    /// The address that the sandbox chose, if it was kept. No secret goes to one.
+    /// Set if the connection goes to the address that the sandbox chose. No secret is sent on it.
     pub original_address: Option<SocketAddr>,
     pub wants_http2: bool,
 }
@@ -55,17 +55,19 @@ enum Sender {
     Http2(http2::SendRequest<Body>),
 }
 
-/// One sandbox's. Nothing in it is ever lent to another.
+/// One sandbox's idle connections. They are never shared with another sandbox.
 pub(crate) struct Pool {
     idle: Mutex<Vec<(Instant, UpstreamConn)>>,
     /// Whether a task is expiring the idle connections. Changed only under their lock.
     is_expiring: AtomicBool,
-    /// One HTTP/2 client can ask for many connections to an HTTP/1.1 origin.
+    /// One permit for each open upstream connection. A single HTTP/2 client can need many to an
+    /// HTTP/1.1 server.
     pub(crate) permits: Arc<Semaphore>,
 }
 
 impl UpstreamConn {
-    /// The connection ends by itself once this is dropped and its exchanges are over.
+    /// Does the HTTP handshake. The connection closes once this is dropped and its requests have
+    /// ended.
     pub(crate) async fn start(
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         is_http2: bool,
@@ -161,7 +163,7 @@ impl Pool {
         self.idle.lock().clear();
     }
 
-    /// Closes them, and opens or keeps no more.
+    /// Closes the idle connections, and permits no new ones.
     pub(crate) fn close(&self) {
         self.permits.close();
         self.clear();
@@ -175,7 +177,7 @@ impl Pool {
         Some(idle.remove(at).1)
     }
 
-    /// Closes the oldest, if there are then more than `max_idle`.
+    /// Adds idle connections, and closes the oldest if there are then more than `max_idle`.
     pub(crate) fn keep(self: &Arc<Self>, connections: Vec<UpstreamConn>, max_idle: usize) {
         let mut idle = self.idle.lock();
         if connections.is_empty() || self.permits.is_closed() {
@@ -190,7 +192,7 @@ impl Pool {
     }
 }
 
-/// Runs while the pool holds anything.
+/// Closes connections that have been idle too long. It runs until the pool is empty.
 async fn expire(pool: Weak<Pool>) {
     loop {
         tokio::time::sleep(IDLE_TIMEOUT / 4).await;

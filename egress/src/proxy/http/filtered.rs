@@ -20,7 +20,7 @@ use crate::{
 
 /// What a filter replaces. It may change while the body streams.
 pub(super) enum Patterns {
-    /// In a reply: this sandbox's secrets.
+    /// In a response: this sandbox's secrets.
     Masks(Arc<Sandbox>),
     /// In a request: placeholders.
     Swaps(Arc<ArcSwap<Replacer>>),
@@ -82,7 +82,7 @@ impl hyper::body::Body for Filtered {
             match frame.map(Frame::into_data) {
                 Some(Ok(chunk)) => {
                     this.filter.push(chunk);
-                    // The last chunk then leaves whole, and no tail follows in a write of its own.
+                    // Ending now lets the held-back bytes leave with the last chunk, in one write.
                     if this.inner.is_end_stream() {
                         this.ended = true;
                         this.filter.end();

@@ -1,7 +1,7 @@
-//! The methods that a form names in its body, as `_method=DELETE` does.
+//! Method overrides in a form's body, such as `_method=DELETE`.
 //!
-//! A short form is read before its request is judged, if an override could change the outcome. Any
-//! other is watched as it streams, and is broken off before an override that is denied.
+//! A short form is buffered before the verdict, if an override could change that. Any other is
+//! scanned as it streams, and is cut off before an override that is denied.
 
 use std::{
     pin::Pin,
@@ -80,7 +80,8 @@ impl Watched {
         if self.head.readings().count() == known {
             return Ok(());
         }
-        let (policy, vault) = (self.sandbox.policy.load(), self.sandbox.vault.load());
+        let policy = self.sandbox.policy.load();
+        let vault = self.sandbox.vault.load();
         let target = &self.request.target;
         let (reading, mut verdict) = self.sandbox.decide_request(&policy, target, &self.head);
         let bindings = vault.select(target, &self.head);
@@ -105,7 +106,7 @@ impl hyper::body::Body for Watched {
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         let frame = ready!(Pin::new(&mut self.inner).poll_frame(context)).transpose()?;
         let chunk = frame.as_ref().and_then(Frame::data_ref);
-        // The last field is judged before the origin can know that the body is complete.
+        // The last field is checked before the upstream can know that the body is complete.
         let is_last = chunk.is_none() || self.inner.is_end_stream();
         self.check(chunk.map_or(&[], |chunk| chunk), is_last)?;
         Poll::Ready(frame.map(Ok))

@@ -8,7 +8,8 @@ use sandgate_policies::{Host, RequestHead};
 
 use crate::client_hello::name_or_address;
 
-/// With these a client claims another host or prefix than the one that was decided.
+/// With these headers, a client could name another host or path prefix than the one that was
+/// allowed.
 const FORWARDING_HEADERS: [&str; 2] = ["x-forwarded-host", "x-forwarded-prefix"];
 
 /// Why a request does not name exactly one host.
@@ -100,8 +101,8 @@ pub(super) fn to_http2<B>(request: &mut Request<B>) -> Result<(), http::Error> {
     Ok(())
 }
 
-/// Removes the headers that are meant for a proxy's next hop, which may then route the request
-/// elsewhere, or drop a header of ours.
+/// Removes the headers with which a reverse proxy in front of the server could be made to reroute
+/// the request, or to drop an injected header.
 pub(super) fn strip_proxy_headers(headers: &mut HeaderMap, upgrading: bool) {
     // CGI reads an underscore as a hyphen.
     let is_forwarding = |name: &&HeaderName| {

@@ -1,4 +1,4 @@
-//! Serving HTTP/2, where one connection can ask for much at once.
+//! Serves an HTTP/2 client, and counts each of its streams against the sandbox's quota.
 //!
 //! h2 itself ends a connection that floods it with resets, CONTINUATION frames or empty DATA.
 
@@ -63,8 +63,8 @@ pub(super) async fn serve(
             .serve_connection(TokioIo::new(client), service)
     );
     // hyper has no limit on an idle HTTP/2 connection, or on a head that never ends.
-    let (idle_timeout, mut has_sent_goaway) =
-        (sandbox.limits.request_head_timeout.unwrap_or(Duration::MAX), false);
+    let idle_timeout = sandbox.limits.request_head_timeout.unwrap_or(Duration::MAX);
+    let mut has_sent_goaway = false;
     loop {
         if let Ok(served) = timeout(idle_timeout, connection.as_mut()).await {
             return served.map_err(io::Error::other);
@@ -89,7 +89,7 @@ async fn answer(
     let Some(stream) = stream else {
         return Ok(error_response(StatusCode::TOO_MANY_REQUESTS, "quota: connections"));
     };
-    // The body owns the closure, and so the stream.
+    // The response body owns this closure, so the slot is released when the body ends.
     let holding = move |error| {
         let _held = &stream;
         error

@@ -36,14 +36,15 @@ pub(super) fn request_readable_encoding(request: &mut HeaderMap) {
     }
 }
 
-/// Fails if the body is in a form that could hide a secret from us.
+/// Fails if the body's encoding could hide a secret from the scrubber.
 pub(super) fn scrub(
     response: &mut Response<Body>,
     sandbox: &Arc<Sandbox>,
     recorder: &Arc<FlowRecorder>,
 ) -> Result<(), UnknownEncoding> {
     response.extensions_mut().remove::<ReasonPhrase>();
-    let (masks, is_partial) = (sandbox.masks(), response.status() == StatusCode::PARTIAL_CONTENT);
+    let masks = sandbox.masks();
+    let is_partial = response.status() == StatusCode::PARTIAL_CONTENT;
     let has_body = !response.body().is_end_stream();
     let headers = response.headers_mut();
     mask_values(headers, &masks);
@@ -74,7 +75,8 @@ pub(super) fn scrub(
         ((Some(coding), true), (None, _))
             if !is_partial && matches!(&coding[..], b"gzip" | b"x-gzip" | b"deflate") =>
         {
-            // These describe the encoded bytes.
+            // The body is passed on decoded, so the headers that describe its encoded bytes are
+            // removed.
             let stale: Vec<_> = headers
                 .keys()
                 .filter(|name| is_about_encoded_bytes(name.as_str()))
@@ -87,7 +89,8 @@ pub(super) fn scrub(
         }
         _ => return Err(UnknownEncoding),
     };
-    let (plain, recorder) = (std::mem::take(response.body_mut()), recorder.clone());
+    let plain = std::mem::take(response.body_mut());
+    let recorder = recorder.clone();
     let masked = filtered(plain, Patterns::Masks(sandbox.clone()), framing);
     let note_cut = move |error| {
         if let BodyError::Unreadable(cause) = &error {
@@ -106,21 +109,21 @@ fn is_about_encoded_bytes(header: &str) -> bool {
     ) || header.starts_with("x-amz-checksum-")
 }
 
-/// Relays a WebSocket, masking what the origin sends.
+/// Relays a WebSocket, and masks secrets in the frames from the upstream.
 pub(super) async fn relay_websocket(
     client: impl AsyncRead + AsyncWrite,
     upstream: impl AsyncRead + AsyncWrite,
     sandbox: &Sandbox,
 ) -> io::Result<()> {
-    let ((mut from_client, mut to_client), (mut from_upstream, mut to_upstream)) =
-        (tokio::io::split(client), tokio::io::split(upstream));
+    let (mut from_client, mut to_client) = tokio::io::split(client);
+    let (mut from_upstream, mut to_upstream) = tokio::io::split(upstream);
     let up = async {
         tokio::io::copy(&mut from_client, &mut to_upstream).await?;
         to_upstream.shutdown().await
     };
     let down = async {
-        let (mut filter, mut buffer) =
-            (Filter::new(sandbox.masks(), Framing::WebSocket), BytesMut::new());
+        let mut filter = Filter::new(sandbox.masks(), Framing::WebSocket);
+        let mut buffer = BytesMut::new();
         loop {
             buffer.reserve(8 << 10);
             if from_upstream.read_buf(&mut buffer).await? == 0 {

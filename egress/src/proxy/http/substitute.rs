@@ -63,9 +63,10 @@ pub(super) async fn substitute(
     let in_target = |place, text: &str| {
         replacer_for(place, Escape::Url)?.replace(text.as_bytes()).map(Zeroizing::new)
     };
-    let (path, query) = (request.uri().path(), request.uri().query());
-    let (new_path, new_query) =
-        (in_target(Place::Path, path), query.and_then(|query| in_target(Place::Query, query)));
+    let path = request.uri().path();
+    let query = request.uri().query();
+    let new_path = in_target(Place::Path, path);
+    let new_query = query.and_then(|query| in_target(Place::Query, query));
     if new_path.is_some() || new_query.is_some() {
         let mut parts = vec![new_path.as_ref().map_or(path.as_bytes(), |new| new)];
         if let Some(query) = query {
@@ -81,7 +82,7 @@ pub(super) async fn substitute(
         _ if kind.ends_with("json") => Escape::Json,
         _ => Escape::None,
     };
-    // A swap would break the lengths inside these.
+    // A substitution would corrupt a compressed body, or the length prefixes of gRPC.
     let is_opaque = request.headers().contains_key(header::CONTENT_ENCODING)
         || kind.starts_with("application/grpc");
     let Some(values) =
@@ -131,7 +132,7 @@ async fn swap_whole_body(
 
 impl Escape {
     fn apply(self, text: &str) -> Zeroizing<Vec<u8>> {
-        // Room for the worst case, since growing would leave a copy behind.
+        // Allocate for the worst case, since growing would leave an unwiped copy behind.
         let mut escaped = Zeroizing::new(Vec::with_capacity(3 * text.len()));
         match self {
             Self::None => escaped.extend(text.bytes()),

@@ -1,4 +1,4 @@
-//! Swapping placeholders in a body that streams.
+//! Replaces placeholders in a request body that streams.
 //!
 //! The sandbox decides how long an upload lasts. So each chunk gets the values that are in force
 //! when it arrives, and not those of the request's start.

@@ -1,4 +1,4 @@
-//! Asking the upstream resolvers, and the cache that all sandboxes share. No policy applies here.
+//! The recursive lookups of the daemon, and the DNS cache that all sandboxes share.
 
 mod name_servers;
 mod template;
@@ -49,7 +49,7 @@ pub(crate) struct Answer {
 struct BySize;
 
 impl Resolver {
-    /// With no `name_servers`, the node's own are used.
+    /// With no `name_servers`, those of /etc/resolv.conf are used.
     pub(crate) fn new(name_servers: &[SocketAddr]) -> io::Result<Self> {
         Ok(Self {
             name_servers: NameServers::new(name_servers)?,
@@ -69,8 +69,8 @@ impl Resolver {
         if let Some(answer) = self.cached(host, kind) {
             return Ok(answer);
         }
-        // Boxed, so that the futures of cache hits stay small.
-        // hickory's own limit starts again for a retry over TCP, and for each link of a chain.
+        // The future is boxed, so that those of cache hits stay small. It has its own timeout,
+        // because hickory's restarts for a retry over TCP and for each CNAME.
         let fetch = Box::pin(timeout(LOOKUP_TIMEOUT, self.fetch(host, kind)));
         let answer = Arc::new(fetch.await.map_err(|_| NetError::Timeout)??);
         self.cache.insert((host.clone(), kind), answer.clone());

@@ -23,16 +23,16 @@ use hickory_resolver::{
 };
 use tokio::time::timeout;
 
-/// Under a stub resolver's five seconds, so that it hears SERVFAIL and does not just wait.
+/// Less than a stub resolver's five seconds, so that it gets SERVFAIL and not a timeout.
 pub(super) const LOOKUP_TIMEOUT: Duration = Duration::from_secs(4);
-/// How long one server has to answer before the next is asked beside it.
+/// How long one server has to answer before the next is asked in parallel.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(300);
 /// All sandboxes share the TCP connection to a server, so one's queries must not be able to fill it.
 const MAX_QUERIES_PER_CONNECTION: usize = 4096;
 
 pub(super) struct NameServers {
     servers: Vec<NameServerPool<TokioRuntimeProvider>>,
-    /// The one that answered last.
+    /// The index of the server that answered last.
     preferred: AtomicUsize,
 }
 
@@ -53,8 +53,8 @@ impl NameServers {
             }
         }
         let mut options = ResolverOpts::default();
-        (options.timeout, options.max_active_requests) =
-            (LOOKUP_TIMEOUT, MAX_QUERIES_PER_CONNECTION);
+        options.timeout = LOOKUP_TIMEOUT;
+        options.max_active_requests = MAX_QUERIES_PER_CONNECTION;
         let context =
             Arc::new(PoolContext::new(options, TlsConfig::new().map_err(io::Error::other)?));
         let pool = |server| {
@@ -65,7 +65,8 @@ impl NameServers {
 
     /// The first answer of any server. One that says there are no records comes as an error.
     pub(super) async fn ask(&self, query: &Query) -> Result<DnsResponse, NetError> {
-        let (first, count) = (self.preferred.load(Relaxed), self.servers.len());
+        let first = self.preferred.load(Relaxed);
+        let count = self.servers.len();
         let mut waiting = (0..count).map(|turn| (first + turn) % count);
         let mut attempts = FuturesUnordered::new();
         let mut failure = NetError::NoConnections;

@@ -1,4 +1,4 @@
-//! An answer that is encoded once, and then patched for each query.
+//! A DNS response that is encoded once, and then patched with each query's id, case and TTL.
 
 use hickory_proto::{
     ProtoError,
@@ -26,9 +26,11 @@ impl Template {
         soa: Option<Record>,
     ) -> Result<Self, ProtoError> {
         let mut message = Message::response(0, OpCode::Query);
-        (message.metadata.response_code, message.metadata.recursion_available) = (code, true);
-        (message.queries, message.answers, message.authorities) =
-            (vec![question], answers, Vec::from_iter(soa));
+        message.metadata.response_code = code;
+        message.metadata.recursion_available = true;
+        message.queries = vec![question];
+        message.answers = answers;
+        message.authorities = Vec::from_iter(soa);
         let mut with_ttl = |ttl| {
             message
                 .answers
@@ -38,7 +40,8 @@ impl Template {
             message.to_vec()
         };
         // The two encodings differ in the first byte of each TTL, and nowhere else.
-        let (bytes, other) = (with_ttl(0)?, with_ttl(1 << 24)?);
+        let bytes = with_ttl(0)?;
+        let other = with_ttl(1 << 24)?;
         let ttl_offsets = (0..bytes.len()).filter(|at| bytes.get(*at) != other.get(*at)).collect();
         Ok(Self { bytes, ttl_offsets })
     }
@@ -91,7 +94,8 @@ mod tests {
             Template::new(question("www.example."), ResponseCode::NoError, records.clone(), None)
                 .unwrap();
         let mut empty = Message::response(0xbeef, OpCode::Query);
-        (empty.metadata.recursion_desired, empty.edns) = (true, Some(Edns::new()));
+        empty.metadata.recursion_desired = true;
+        empty.edns = Some(Edns::new());
         empty.add_query(question("wWw.eXample."));
 
         let reply = Message::from_vec(&template.fill(&empty, 300)).unwrap();

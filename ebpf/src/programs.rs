@@ -1,4 +1,4 @@
-//! Attaching the programs. A pinned link holds its program, and the program holds its maps.
+//! Attaches the programs. A pinned BPF link holds its program, and the program holds its maps.
 
 use std::path::Path;
 
@@ -24,18 +24,18 @@ pub enum Direction {
     OutOfEdge,
 }
 
-pub struct Links {
+pub struct Programs {
     pub(crate) ebpf: aya::Ebpf,
     limits_bandwidth: bool,
 }
 
-/// Holds the web lanes to the bandwidth quota until it is dropped. It needs no pin, because they
-/// too end with the daemon.
+/// Limits the proxy's traffic to the bandwidth quota until it is dropped. It needs no pin, because
+/// the proxy also ends with the daemon.
 pub struct Throttle {
     _link: SchedClassifierLink,
 }
 
-impl Links {
+impl Programs {
     pub(crate) fn verify(ebpf: &mut aya::Ebpf, is_for_pods: bool) -> Result<(), Error> {
         let names = match is_for_pods {
             true => &["from_pod", "to_pod", "into_edge", "out_of_edge"][..],
@@ -77,7 +77,7 @@ impl Links {
             .map_err(Error::during("attach the eBPF program (this needs tcx, from Linux 6.6)"))
     }
 
-    /// Limits what the web lanes send out of `interface`, if there is a bandwidth quota.
+    /// Limits what the proxy sends out of `interface`, if there is a bandwidth quota.
     pub fn throttle(&mut self, interface: &str) -> Result<Option<Throttle>, Error> {
         if !self.limits_bandwidth {
             return Ok(None);
