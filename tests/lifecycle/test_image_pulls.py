@@ -6,9 +6,12 @@ import json
 import os
 import re
 import tarfile
-from contextlib import ExitStack, closing
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from threading import Event
 
 import pytest
 
@@ -411,3 +414,63 @@ def test_a_public_image_is_pulled_once_for_all_tenants(server, hostile):
     assert create(server, reference) is None
     hostile.requests.clear()
     assert (create(server, reference, "zeta"), hostile.requests) == (None, [])
+
+
+@contextmanager
+def stalled_pull(node, registry, path, *arguments, **options):
+    """A create whose request for `path` is not answered until the block ends."""
+    reached, released, serve = Event(), Event(), registry.routes[path]
+
+    def stall(exchange):
+        reached.set()
+        released.wait(50)
+        serve(exchange)
+
+    def pull():
+        with node.namespace.entered():
+            return create(node, *arguments, **options)
+
+    registry.routes[path] = stall
+    with ThreadPoolExecutor() as pool:
+        pulling = pool.submit(pull)
+        try:
+            assert reached.wait(30)
+            yield pulling
+        finally:
+            released.set()
+
+
+def test_a_slow_registry_holds_up_no_other_pull_of_the_same_layer(world, server, hostile):
+    image = unique()
+    slow = hostile.offer("slow", image)
+    layer_path = blob_path("slow", image.compressed[-1])
+    with ScriptedRegistry(world) as other, stalled_pull(server, hostile, layer_path, slow) as first:
+        started = time.monotonic()
+        assert create(server, other.offer("quick", image), "zeta") is None
+        assert time.monotonic() - started < 40
+    assert first.result() is None
+
+
+@pytest.mark.parametrize("shared", ["docker"], indirect=True)
+def test_a_tenants_credentials_take_no_image_from_the_operator(server, private):
+    image = unique()
+    reference = private.push("corp/app", image)
+    server.docker.load(image.docker_archive(reference))
+    assert create(server, reference, None) is None
+    assert create(server, reference, password=PASSWORD) is None
+    assert create(server, reference, None) is None
+    assert "IMAGE_ACCESS_DENIED" in create(server, reference, "zeta")
+
+
+@pytest.mark.parametrize("shared", ["docker"], indirect=True)
+def test_a_tenants_slow_pull_leaves_the_daemons_other_tags_usable(server, hostile):
+    local = f"{hostile.host}/busy:1"
+    server.docker.load(unique().docker_archive(local))
+    hostile.routes["/v2/busy/manifests/1"] = answer(b"", status=404)
+    # Sandgate asks for the tag in its preflight, and only the daemon asks for the digest.
+    first, second = unique(), unique()
+    for image, version in [(first, "latest"), (second, digest(second.manifest))]:
+        reference, path = hostile.offer("busy", image), f"/v2/busy/manifests/{version}"
+        with stalled_pull(server, hostile, path, reference, password="junk") as pulling:
+            assert create(server, local, None) is None
+        assert pulling.result() is None

@@ -1,4 +1,4 @@
-//! The static execd that we carry, and how a sandbox is told to run it.
+//! The static execd binary that this crate embeds, and its command line.
 
 use std::{
     fs::{self, Permissions},
@@ -10,16 +10,16 @@ use std::{
 use crate::model::Init;
 
 pub(crate) const DIR: &str = "/opt/sandgate";
-/// Where it is mounted in a sandbox.
+/// Where execd is mounted in a sandbox.
 pub(crate) const PATH: &str = "/opt/sandgate/execd";
 
 static PACKED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/execd.zst"));
 
-/// Writes it into `dir`, and returns its path. Running sandboxes keep the one that they have.
+/// Writes execd into `dir`, and returns its path. Running sandboxes keep the copy that they have.
 pub(crate) fn install(dir: &Path) -> io::Result<PathBuf> {
     let (temp_path, path) = (dir.join("execd.new"), dir.join("execd"));
     let program = zstd::decode_all(PACKED)?;
-    // Left alone if it can be, so that all sandboxes share its pages.
+    // Keep an identical file, so that old and new sandboxes share its pages.
     if fs::read(&path).is_ok_and(|installed| installed == program) {
         return Ok(path);
     }

@@ -29,7 +29,7 @@ pub use docker::{Docker, DockerSettings, SharedImage};
 pub use local::{Local, LocalSettings};
 pub use model::{
     Cause, Command, Console, Credentials, Error, Exit, Found, HOST_IMAGE, Init, Limits, Mount,
-    Origin, Runtime, Source, Spec, Stdio,
+    Origin, Runtime, SnapshotStore, Source, Spec, Stdio, VolumeStore,
 };
 pub use pod as guest;
 pub use profile::Privileges;

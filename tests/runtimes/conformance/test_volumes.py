@@ -1,9 +1,12 @@
 """Directories of the node, and named volumes."""
 
 import secrets
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
+from opensandbox.exceptions import SandboxApiException
 from opensandbox.models.sandboxes import PVC, Host, Volume
 
 from harness.checks import refusal
@@ -162,7 +165,9 @@ def test_a_mount_follows_an_image_s_links_but_not_to_a_reserved_path(
 
 @pytest.mark.needs("own containers")
 def test_a_mount_inside_another_follows_no_link_there(sandboxes, name, directory):
-    sandboxes.create(volumes=[claim(name)]).output("ln -s /dev /data/link")
+    planter = sandboxes.create(volumes=[claim(name)])
+    planter.output("ln -s /dev /data/link")
+    planter.sdk.kill()
     volumes = [claim(name), host(directory, "/data/link")]
     assert refusal(sandboxes, volumes=volumes)[:2] == (400, "INVALID_VOLUME")
     assert list(directory.iterdir()) == []
@@ -170,6 +175,51 @@ def test_a_mount_inside_another_follows_no_link_there(sandboxes, name, directory
         "touch /data/a/b/c"
     )
     assert (directory / "c").exists()
+
+
+@pytest.mark.needs("own containers")
+def test_nothing_is_mounted_where_another_sandbox_could_redirect_it(
+    platform, sandboxes, name, directory
+):
+    writer = sandboxes.create(volumes=[claim(name, subPath="theirs")])
+    inner = host(directory, "/data/theirs/in")
+    exposed = [
+        [claim(name), inner],
+        [claim(name, readOnly=True), inner],
+        [claim(name, subPath="theirs/below"), host(directory, "/data/in")],
+        [claim(name, "/opt", subPath="theirs")],
+    ]
+    platform.restart()
+    for volumes in exposed:
+        status, code, message = refusal(sandboxes, volumes=volumes)
+        assert (status, code) == (400, "INVALID_VOLUME")
+        assert "another sandbox can write" in message
+
+    # The writer cannot reach these mount points, and a reader can change nothing.
+    sandboxes.create(volumes=[claim(name, readOnly=True)])
+    sandboxes.create(volumes=[claim(name, subPath="ours"), host(directory, "/data/in")]).sdk.kill()
+    sandboxes.create(volumes=[claim(name), host(directory, "/beside")]).sdk.kill()
+    writer.sdk.kill()
+    sandboxes.create(volumes=exposed[0]).output("touch /data/theirs/in/note")
+    assert (directory / "note").exists()
+    # A mount that is already in place cannot be redirected.
+    sandboxes.create(volumes=[claim(name)])
+
+
+@pytest.mark.needs("own containers")
+def test_of_simultaneous_creates_that_could_redirect_each_other_one_succeeds(
+    platform, sandboxes, name, directory
+):
+    def attempt(_):
+        with platform.node.namespace.entered():
+            try:
+                sandboxes.create(volumes=[claim(name), host(directory, "/data/in")])
+            except SandboxApiException as error:
+                return error.status_code
+        return "created"
+
+    with ThreadPoolExecutor(3) as pool:
+        assert Counter(pool.map(attempt, range(3))) == {"created": 1, 400: 2}
 
 
 def test_a_mount_that_does_not_fit_the_image_is_refused(platform, sandboxes, directory):

@@ -7,6 +7,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+use oci_spec::image::ImageIndex;
 use serde::Deserialize;
 use tar::EntryType;
 
@@ -14,7 +15,7 @@ use crate::{
     model::{
         Error, Image, Name,
         digest::Digest,
-        manifest::{self, Config, Document, MAX_DOCUMENT_BYTES, MAX_INDEXES, Step},
+        manifest::{self, Config, Descriptor, MAX_DOCUMENT_BYTES, MAX_INDEXES, Step},
     },
     store::{Lease, Store, layer::EVERYONE},
     unpack::{
@@ -25,7 +26,7 @@ use crate::{
 };
 
 const FULL_NAME: &str = "io.containerd.image.name";
-/// It may hold a whole reference, or just a tag.
+/// This annotation may hold a whole reference, or just a tag.
 const REFERENCE: &str = "org.opencontainers.image.ref.name";
 /// Each name, and each image, is a record that is held in memory until all can be stored.
 const MAX_IMAGES: usize = 1024;
@@ -74,7 +75,7 @@ impl Store {
                 images.push(self.describe(&name.parse::<Name>()?.to_string(), &id, &config)?);
             }
         }
-        // Only now, so that a fault anywhere leaves none of them.
+        // Record the images last, so that an error anywhere in the archive leaves none of them.
         images.into_iter().map(|image| self.record_image(image, lease)).collect()
     }
 }
@@ -90,7 +91,8 @@ struct ArchiveImage {
     layers: Vec<PathBuf>,
 }
 
-/// The archive may be a pipe, and lists its contents last. Its files are kept under names of ours.
+/// The archive's files, copied to disk under names that we choose. The archive may be a pipe, and
+/// lists its contents last.
 struct Spool {
     files: HashMap<PathBuf, PathBuf>,
     links: HashMap<PathBuf, PathBuf>,
@@ -129,22 +131,22 @@ impl Spool {
         } else if !self.files.contains_key(oci) {
             return Err(Error::Bad("it is neither from `docker save` nor an OCI layout".into()));
         }
-        let index: Document = manifest::parse("index.json", &self.document(oci)?)?;
-        check_count(index.manifests.len())?;
-        let entries = index.manifests.iter().filter(|entry| entry.suits_node()).map(|entry| {
-            let whole = entry.annotations.get(REFERENCE).filter(|name| name.contains(['/', ':']));
-            let name = entry.annotations.get(FULL_NAME).or(whole);
-            self.follow(entry.digest.clone(), Vec::from_iter(name.cloned()))
-        });
+        let index: ImageIndex = manifest::parse("index.json", &self.document(oci)?)?;
+        check_count(index.manifests().len())?;
+        let entries =
+            index.manifests().iter().filter(|entry| manifest::suits_node(entry)).map(|entry| {
+                let annotation = |key: &str| entry.annotations().as_ref()?.get(key);
+                let whole = annotation(REFERENCE).filter(|name| name.contains(['/', ':']));
+                let name = annotation(FULL_NAME).or(whole);
+                self.follow(Descriptor::try_from(entry)?.digest, Vec::from_iter(name.cloned()))
+            });
         entries.collect()
     }
 
     fn follow(&self, mut digest: Digest, names: Vec<String>) -> Result<ArchiveImage, Error> {
         let path = |digest: &Digest| Path::new("blobs").join(digest.as_str().replace(':', "/"));
         for _ in 0..MAX_INDEXES {
-            match manifest::parse::<Document>("manifest", &self.document(&path(&digest))?)?
-                .step()?
-            {
+            match manifest::step(&self.document(&path(&digest))?)? {
                 Step::Follow(next) => digest = next,
                 Step::Image(manifest) => {
                     let layers = manifest.layers.iter().map(|layer| path(&layer.digest)).collect();

@@ -1,4 +1,4 @@
-//! From a name to an image in the store.
+//! Pulls an image from its registry into the store.
 
 use std::{
     io::{self, Read},
@@ -9,6 +9,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
+use tracing::Instrument;
 
 use super::pull_lock::PullLock;
 use crate::{
@@ -22,7 +23,8 @@ use crate::{
 pub(crate) const MAX_CONCURRENT_LAYERS: usize = 3;
 
 pub trait Progress: Send + Sync + 'static {
-    /// A download of `bytes` starts. The result is told of each piece, and dropped at the end.
+    /// Called as a download of `bytes` starts. The returned callback gets the size of each chunk,
+    /// and is dropped at the end.
     fn layer(&self, digest: &str, bytes: u64) -> Box<dyn FnMut(u64) + Send>;
 }
 
@@ -78,7 +80,8 @@ impl Store {
             .map(drop)
     }
 
-    /// It goes on if the caller gives up, so that a later attempt finds the work done.
+    /// Runs the pull as a task that continues if the caller gives up, so that a later attempt finds
+    /// the work done.
     async fn fetch(
         &self,
         name: &Name,
@@ -87,6 +90,7 @@ impl Store {
         caller: &Caller,
         progress: Arc<dyn Progress>,
     ) -> Result<(Image, Lease), Error> {
+        let span = tracing::debug_span!("pull", image = %name);
         let (store, name, caller) = (self.clone(), name.clone(), caller.clone());
         let work = async move {
             let outcome = async {
@@ -94,12 +98,19 @@ impl Store {
                     Registry::connect(&store.settings, &name, credentials, &caller, false).await?;
                 let audience = if private { name.repository() } else { EVERYONE.to_owned() };
                 let budget = Arc::new(Budget::new(&store.settings));
-                let pull = Pull { store: store.clone(), registry, audience, budget, progress };
+                let pull = Pull {
+                    store: store.clone(),
+                    registry,
+                    repository: name.repository(),
+                    audience,
+                    budget,
+                    progress,
+                };
                 pull.run(name.to_string(), private).await
             };
             outcome.await.map_err(|error| error.within(format_args!("image {name}")))
         };
-        tokio::spawn(work).await.map_err(io::Error::from)?
+        tokio::spawn(work.instrument(span)).await.map_err(io::Error::from)?
     }
 }
 
@@ -112,6 +123,7 @@ impl Progress for Silent {
 struct Pull {
     store: Store,
     registry: Registry,
+    repository: String,
     audience: String,
     budget: Arc<Budget>,
     progress: Arc<dyn Progress>,
@@ -120,6 +132,7 @@ struct Pull {
 impl Pull {
     async fn run(self, name: String, private: bool) -> Result<(Image, Lease), Error> {
         let remote = self.registry.describe(&self.budget).await?;
+        tracing::debug!(manifest = %remote.manifest_digest, "fetched the manifest");
         let (store, layers) = (self.store.clone(), remote.config.contents().layers);
         let lease = unblock(move || {
             let lease = Lease::new(&store)?;
@@ -168,10 +181,14 @@ impl Pull {
         if self.store.has_layer(&diff_id, &self.audience) {
             return Ok(());
         }
-        let _lock = PullLock::acquire(&self.store, diff_id.as_str()).await?;
+        // The lock covers one repository, so that a slow registry cannot stall another's pull of the
+        // same layer. If two download it at once, the first to finish places it.
+        let subject = format!("{} {diff_id}", self.repository);
+        let _lock = PullLock::acquire(&self.store, &subject).await?;
         if self.store.has_layer(&diff_id, &self.audience) {
             return Ok(());
         }
+        tracing::debug!(layer = %blob.digest, bytes = blob.size, "downloading");
         let progress = self.progress.layer(blob.digest.as_str(), blob.size);
         let (store, audience) = (self.store.clone(), self.audience.clone());
         let (packed, budget) = (blob.digest.clone(), self.budget.clone());

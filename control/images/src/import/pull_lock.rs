@@ -1,5 +1,5 @@
-//! The right to fetch something while other tasks and processes wait. It only saves work: two that
-//! fetch the same thing at once do no harm.
+//! A file lock that lets one task or process fetch something while the others wait. It only saves
+//! work: two that fetch the same thing at once do no harm.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -18,7 +18,8 @@ pub(crate) struct PullLock {
 }
 
 impl PullLock {
-    /// It polls, since a crowd of blocked threads could leave none for the one whose turn it is.
+    /// Polls, because many blocked threads could exhaust the blocking pool that the lock's holder
+    /// needs.
     pub(crate) async fn acquire(store: &Store, subject: &str) -> io::Result<Self> {
         let path = store.path("locks").join(Digest::of(subject.as_bytes()).hex());
         loop {

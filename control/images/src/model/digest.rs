@@ -18,6 +18,10 @@ pub(crate) struct Digest {
     algorithm: &'static Algorithm,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("a digest is neither a SHA-256 nor a SHA-512 one")]
+pub(crate) struct InvalidDigest;
+
 /// Hashes what is read through it.
 pub(crate) struct Verifier<R> {
     inner: R,
@@ -49,9 +53,9 @@ impl Digest {
 }
 
 impl TryFrom<String> for Digest {
-    type Error = String;
+    type Error = InvalidDigest;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, InvalidDigest> {
         let algorithm = match text.split_once(':') {
             Some(("sha256", hex)) => Some((&SHA256, hex)),
             Some(("sha512", hex)) => Some((&SHA512, hex)),
@@ -62,8 +66,14 @@ impl TryFrom<String> for Digest {
         });
         match algorithm {
             Some((algorithm, _)) => Ok(Self { text, algorithm }),
-            None => Err("a digest is neither a SHA-256 nor a SHA-512 one".into()),
+            None => Err(InvalidDigest),
         }
+    }
+}
+
+impl From<InvalidDigest> for Error {
+    fn from(error: InvalidDigest) -> Self {
+        Self::Bad(error.to_string())
     }
 }
 

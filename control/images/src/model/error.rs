@@ -2,7 +2,7 @@
 
 use std::io;
 
-/// The texts are whole messages.
+/// Each string is a complete message.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]

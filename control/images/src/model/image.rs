@@ -12,7 +12,7 @@ pub struct Image {
     /// The digest of its configuration, as Docker has it.
     pub id: String,
     pub contents: Contents,
-    /// Of all its layers, unpacked.
+    /// The size of all its layers, unpacked.
     pub bytes: u64,
     /// It was pulled with one caller's credentials, so the registry is asked about every use.
     pub private: bool,
@@ -21,7 +21,7 @@ pub struct Image {
 /// All that a sandbox gets from an image.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Contents {
-    /// The topmost first.
+    /// The keys of the layers, the topmost first.
     pub layers: Vec<String>,
     /// Whether the node's own files lie beneath the layers.
     pub on_host: bool,

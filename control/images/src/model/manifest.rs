@@ -1,7 +1,8 @@
 //! The JSON documents of an image, as far as they matter here.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
+use oci_spec::image::{self as oci, ImageIndex, ImageManifest};
 use serde::{
     Deserialize,
     de::{DeserializeOwned, IgnoredAny},
@@ -9,7 +10,7 @@ use serde::{
 
 use super::{Contents, Error, MAX_LAYERS, digest::Digest};
 
-/// Of an index, a manifest or a configuration.
+/// The limit on the size of an index, a manifest or a configuration.
 pub(crate) const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 /// How many indexes may stand before a manifest.
 pub(crate) const MAX_INDEXES: usize = 4;
@@ -19,14 +20,12 @@ const PLATFORM_WORDS: [&str; 12] = [
     "riscv64", "s390x",
 ];
 
+/// Tells a manifest from an index by its fields, since `mediaType` is optional in both.
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct Document {
+struct Shape {
+    config: Option<IgnoredAny>,
     #[serde(default)]
-    pub manifests: Vec<Descriptor>,
-    config: Option<Descriptor>,
-    #[serde(default)]
-    layers: Vec<Descriptor>,
+    manifests: Vec<IgnoredAny>,
 }
 
 pub(crate) enum Step {
@@ -40,22 +39,21 @@ pub(crate) struct Manifest {
     pub layers: Vec<Descriptor>,
 }
 
-#[derive(Clone, Deserialize)]
+/// A blob that a manifest names, with a digest that we can verify.
+#[derive(Clone)]
 pub(crate) struct Descriptor {
     pub digest: Digest,
     pub size: u64,
-    platform: Option<Platform>,
-    urls: Option<Vec<IgnoredAny>>,
-    #[serde(default)]
-    pub annotations: BTreeMap<String, String>,
+    has_urls: bool,
 }
 
-#[derive(Clone, Deserialize)]
 struct Platform {
     os: String,
     architecture: String,
 }
 
+/// The fields of an image's configuration that a sandbox uses. `oci-spec`'s type would also refuse
+/// an image over fields that are ignored here, such as a `Cmd` that is a string or a null label.
 #[derive(Deserialize)]
 pub(crate) struct Config {
     os: String,
@@ -85,37 +83,60 @@ pub(crate) fn parse<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T, E
     })
 }
 
-impl Document {
-    pub(crate) fn step(self) -> Result<Step, Error> {
-        if let Some(config) = self.config {
-            check_depth(self.layers.len())?;
-            return Ok(Step::Image(Manifest { config, layers: self.layers }));
-        }
-        if self.manifests.is_empty() {
-            return Err(Error::Bad("its manifest is neither an OCI nor a Docker v2 one".into()));
-        }
-        if let Some(ours) = self.manifests.iter().find(|entry| entry.suits_node()) {
-            return Ok(Step::Follow(ours.digest.clone()));
-        }
-        Err(wrong_platform(self.manifests.iter().flat_map(|entry| &entry.platform)))
+/// Reads a manifest, or an index of manifests.
+pub(crate) fn step(json: &[u8]) -> Result<Step, Error> {
+    let shape: Shape = parse("manifest", json)?;
+    if shape.config.is_some() {
+        let manifest: ImageManifest = parse("manifest", json)?;
+        check_depth(manifest.layers().len())?;
+        let layers =
+            manifest.layers().iter().map(Descriptor::try_from).collect::<Result<_, _>>()?;
+        return Ok(Step::Image(Manifest { config: manifest.config().try_into()?, layers }));
     }
+    if shape.manifests.is_empty() {
+        return Err(Error::Bad("its manifest is neither an OCI nor a Docker v2 one".into()));
+    }
+    let index: ImageIndex = parse("manifest", json)?;
+    if let Some(ours) = index.manifests().iter().find(|entry| suits_node(entry)) {
+        return Ok(Step::Follow(Descriptor::try_from(ours)?.digest));
+    }
+    let platforms = index.manifests().iter().filter_map(Platform::of);
+    Err(wrong_platform(&Vec::from_iter(platforms)))
+}
+
+/// Whether an entry of an index is for the node's platform, or names none.
+pub(crate) fn suits_node(entry: &oci::Descriptor) -> bool {
+    Platform::of(entry).is_none_or(|platform| platform.is_ours())
 }
 
 impl Manifest {
-    /// Whether it says that a blob is to be had somewhere else than at the registry.
+    /// Whether it says that a blob is hosted somewhere other than the registry.
     pub(crate) fn names_urls(&self) -> bool {
-        let mut blobs = self.layers.iter().chain([&self.config]);
-        blobs.any(|blob| blob.urls.as_ref().is_some_and(|urls| !urls.is_empty()))
+        self.layers.iter().chain([&self.config]).any(|blob| blob.has_urls)
     }
 }
 
-impl Descriptor {
-    pub(crate) fn suits_node(&self) -> bool {
-        self.platform.as_ref().is_none_or(Platform::is_ours)
+impl TryFrom<&oci::Descriptor> for Descriptor {
+    type Error = Error;
+
+    fn try_from(entry: &oci::Descriptor) -> Result<Self, Error> {
+        Ok(Self {
+            digest: entry.digest().to_string().try_into()?,
+            size: entry.size(),
+            has_urls: entry.urls().as_ref().is_some_and(|urls| !urls.is_empty()),
+        })
     }
 }
 
 impl Platform {
+    fn of(entry: &oci::Descriptor) -> Option<Self> {
+        let platform = entry.platform().as_ref()?;
+        Some(Self {
+            os: platform.os().to_string(),
+            architecture: platform.architecture().to_string(),
+        })
+    }
+
     fn is_ours(&self) -> bool {
         self.os == "linux" && self.architecture == architecture()
     }
@@ -178,7 +199,7 @@ fn wrong_platform<'a>(platforms: impl IntoIterator<Item = &'a Platform>) -> Erro
     Error::Bad(format!("it is for {names}, and this node is linux/{}", architecture()))
 }
 
-/// The node's, as images spell it.
+/// The node's architecture, as images spell it.
 pub fn architecture() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",

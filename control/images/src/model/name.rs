@@ -7,7 +7,7 @@ use oci_client::Reference;
 use super::{Error, digest::Digest};
 
 /// An image reference, with the registry and the tag filled in as Docker would.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Name(pub(crate) Reference);
 
 impl Name {
@@ -24,6 +24,11 @@ impl Name {
     /// `None` if a digest says which image is meant.
     pub fn tag(&self) -> Option<&str> {
         self.0.tag().filter(|_| self.0.digest().is_none())
+    }
+
+    /// The digest of the manifest, if the name has one.
+    pub fn digest(&self) -> Option<&str> {
+        self.0.digest()
     }
 
     /// The registry's address, if the name spells it out.

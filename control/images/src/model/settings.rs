@@ -12,7 +12,7 @@ pub struct Settings {
     pub insecure_registries: Vec<String>,
     /// Registries that may be at a closed address, or lead to one, whoever names them.
     pub trusted_registries: Vec<String>,
-    /// Of one image, unpacked.
+    /// The limit on one image, unpacked.
     pub max_bytes: u64,
     pub max_files: u64,
     /// Where the store is kept.
@@ -24,9 +24,9 @@ pub struct Settings {
 /// Who chose an image's name.
 #[derive(Debug, Clone)]
 pub enum Caller {
-    /// On the node's command line, or in its configuration.
+    /// The operator, on the node's command line or in its configuration.
     Operator,
-    /// Through the API, so the pull must keep away from the addresses that are closed on `node`.
+    /// A caller of the API, whose pull must not connect to the addresses that are closed on `node`.
     Api { node: Arc<Node>, is_tenant: bool },
 }
 

@@ -1,4 +1,4 @@
-//! Opens every connection of a pull, which makes it the one place where addresses are judged.
+//! Opens every connection of a pull, so it is the one place that checks for closed addresses.
 
 use std::{
     future::ready,
@@ -138,7 +138,7 @@ impl Connector {
         Ok(tunnel.call(target).await.map_err(|_| TransportError::ProxyRefused)?.into_inner())
     }
 
-    /// The operator chose the proxy, so its address is not judged.
+    /// The operator chose the proxy, so its address may be a closed one.
     async fn dial_proxy(&self, proxy: &Uri) -> Result<Box<dyn Io>, TransportError> {
         let dialled = async { self.secure(proxy, dial(proxy, resolve(proxy).await?).await?).await };
         dialled.await.map_err(|_| TransportError::ProxyUnreachable)

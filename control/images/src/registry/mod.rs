@@ -33,9 +33,7 @@ use crate::{
     model::{
         Caller, Error, Name, Settings,
         digest::Digest,
-        manifest::{
-            self, Config, Descriptor, Document, MAX_DOCUMENT_BYTES, MAX_INDEXES, Manifest, Step,
-        },
+        manifest::{self, Config, Descriptor, MAX_DOCUMENT_BYTES, MAX_INDEXES, Manifest, Step},
     },
     unpack::budget::Budget,
 };
@@ -48,10 +46,11 @@ const MANIFEST_TYPES: [&str; 4] = [
 ];
 const ANY_TYPE: &str = "*/*";
 const MAX_TOKEN_BYTES: u64 = 1 << 20;
-/// For a body that is read whole.
+/// The time allowed for a body that is read whole.
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Serves one pull. It holds credentials, a token and judged connections, so it is never shared.
+/// A client for one pull. It holds credentials, a token and connections that were checked for one
+/// caller, so it is never shared.
 pub(crate) struct Registry {
     client: Client,
     name: Name,
@@ -147,7 +146,7 @@ impl Registry {
 
     async fn manifest(&self) -> Result<(Digest, Manifest), Error> {
         let named = self.name.0.digest().map(|digest| Digest::try_from(digest.to_owned()));
-        let mut digest = named.transpose().map_err(Error::Bad)?;
+        let mut digest = named.transpose()?;
         for _ in 0..=MAX_INDEXES {
             let wanted = digest.as_ref().map(Digest::as_str).or(self.name.tag());
             let accept = MANIFEST_TYPES.join(", ");
@@ -156,7 +155,7 @@ impl Registry {
             if let Some(digest) = &digest {
                 digest.check(&json)?;
             }
-            match manifest::parse::<Document>("manifest", &json)?.step()? {
+            match manifest::step(&json)? {
                 Step::Image(manifest) => {
                     return Ok((digest.unwrap_or_else(|| Digest::of(&json)), manifest));
                 }

@@ -1,4 +1,4 @@
-//! From a layer's bytes to its place in the store.
+//! Adds layers to the store, and records who may reuse them.
 
 use std::{
     fs::{self, File},
@@ -20,8 +20,9 @@ const INFO_FILE: &str = "about.json";
 pub(crate) const EVERYONE: &str = "";
 
 impl Store {
-    /// Any manifest can name the digest of someone else's layer. So a cached layer serves only an
-    /// audience, a repository or everyone, that has shown its bytes once.
+    /// Whether the layer is cached for `audience`: a repository, or everyone. Any manifest can name
+    /// the digest of someone else's layer, so an audience must have delivered the layer's bytes
+    /// once.
     pub(crate) fn has_layer(&self, diff_id: &Digest, audience: &str) -> bool {
         let dir = self.layer(diff_id.hex());
         [EVERYONE, audience].into_iter().any(|audience| dir.join(mark(audience)).exists())
@@ -57,7 +58,7 @@ impl Store {
         fs::write(staging.join(INFO_FILE), serde_json::to_vec(info)?)?;
         syncfs(File::open(staging)?)?;
         match fs::rename(staging, self.layer(key)) {
-            // Another process was quicker, with the same files.
+            // Another pull placed the same layer first.
             Err(error) if Errno::from_io_error(&error) == Some(Errno::NOTEMPTY) => {
                 remove_tree(staging)?;
             }

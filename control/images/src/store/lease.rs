@@ -1,4 +1,4 @@
-//! What is in use, and the removal of what is not.
+//! Leases on layers, and garbage collection of the layers that nothing uses.
 //!
 //! A lease is a directory. It is alive while a process has it locked, or while the path that owns
 //! it exists. So a crash releases it, and a sandbox that outlives its server does not.
@@ -65,7 +65,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        // The next collection takes what this cannot.
+        // The next garbage collection removes whatever this leaves.
         let _ = remove_tree(&self.dir);
     }
 }
@@ -88,7 +88,7 @@ impl Store {
 
     /// Removes the layers that nothing needs, and all that a crash has left.
     pub fn collect(&self) -> Result<(), Error> {
-        // Removal is slow, so things are only moved while others have to wait.
+        // Removal is slow, so under the lock things are only renamed into `trash`.
         let trash = Lease::new(self)?;
         let exclusive = File::open(&self.settings.dir)?;
         exclusive.lock()?;
@@ -115,14 +115,15 @@ impl Store {
         }
         drop(exclusive);
         if moved {
-            // Or a power cut could leave half a layer in its old place.
+            // Flush the renames before deleting, or a power cut could leave half a layer in its old
+            // place.
             store::flush(&self.path("layers"))?;
         }
         Ok(remove_tree(&trash.dir)?)
     }
 }
 
-/// A dead lease holds none, and is moved to `trash`.
+/// Returns the lease's list of layers. A dead lease holds none, and is moved to `trash`.
 fn layers_held(lease: &Path, trash: &Lease) -> io::Result<String> {
     if File::open(lease)?.try_lock().is_err() || lease.join(OWNER).try_exists()? {
         return fs::read_to_string(lease.join(LAYERS));

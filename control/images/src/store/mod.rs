@@ -140,16 +140,16 @@ impl Store {
         error
     }
 
-    /// Returns whether it was there.
+    /// Removes a record, and returns whether it existed.
     pub(crate) fn forget(&self, kind: RecordKind, name: &str) -> io::Result<bool> {
         match fs::remove_file(self.record(kind, name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-            // Or a power cut could bring the record back without its layers.
+            // Flush the removal, or a power cut could bring the record back without its layers.
             removed => removed.and_then(|()| flush(&self.path(kind.name()))).map(|()| true),
         }
     }
 
-    /// Nothing is collected while the result lives.
+    /// Blocks garbage collection until the returned file is closed.
     pub(crate) fn pause_collection(&self) -> io::Result<File> {
         let dir = File::open(&self.settings.dir)?;
         dir.lock_shared().map(|()| dir)

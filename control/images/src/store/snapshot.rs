@@ -77,7 +77,7 @@ impl Store {
         Ok(self.record(RecordKind::Snapshots, name).try_exists()?)
     }
 
-    /// Succeeds if it is gone or half made.
+    /// Also succeeds if the snapshot is missing or incomplete.
     pub fn remove_snapshot(&self, name: &str) -> Result<(), Error> {
         self.forget(RecordKind::Snapshots, name)?;
         self.collect()
@@ -87,7 +87,8 @@ impl Store {
 struct Copier {
     from: OwnedFd,
     to: OwnedFd,
-    /// Has a link to the copy of each file with several names, since its path may be too long.
+    /// A directory with a hard link to the copy of each file that has several names, since the
+    /// copy's own path may be too long.
     links: OwnedFd,
     linked: HashSet<u64>,
     bytes: u64,
@@ -135,7 +136,7 @@ impl Copier {
         let (kind, alias) = (FileType::from_raw_mode(found.st_mode), found.st_ino.to_string());
         if self.linked.contains(&found.st_ino) {
             return Ok(match linkat(&self.links, &alias, &self.to, name, AtFlags::empty()) {
-                // The file has as many names as there can be, so ours is one too many.
+                // The file has reached the limit on hard links, so move our spare link into place.
                 Err(Errno::MLINK) => renameat(&self.links, &alias, &self.to, name),
                 linked => linked,
             }?);

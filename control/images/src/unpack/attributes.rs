@@ -22,9 +22,9 @@ pub(crate) struct Attributes {
 }
 
 impl Attributes {
-    /// For a regular file or a directory.
+    /// Applies the attributes to a regular file or a directory.
     pub(crate) fn apply(&self, file: impl AsFd) -> Result<()> {
-        // This order, because a change of owner clears the setuid bit and capabilities.
+        // Change the owner first, because that clears the setuid bit and capabilities.
         fchown(&file, Some(self.owner), Some(self.group))?;
         fchmod(&file, self.mode)?;
         for (name, value) in &self.extended {
@@ -36,7 +36,8 @@ impl Attributes {
         futimens(&file, &self.times())
     }
 
-    /// For what cannot be opened, and has just been made as `kind`.
+    /// Applies the attributes to an entry that cannot be opened, and has just been created as
+    /// `kind`.
     pub(crate) fn apply_at(&self, dir: impl AsFd, name: &OsStr, kind: FileType) -> Result<()> {
         chownat(&dir, name, Some(self.owner), Some(self.group), AtFlags::SYMLINK_NOFOLLOW)?;
         if kind != FileType::Symlink {
@@ -50,7 +51,8 @@ impl Attributes {
     }
 }
 
-/// The rest would steer overlayfs, or the node's security modules.
+/// Whether a layer may keep this extended attribute. Others would control overlayfs, or the node's
+/// security modules.
 pub(crate) fn is_allowed_xattr(name: &[u8]) -> bool {
     name == b"security.capability"
         || name.starts_with(b"system.posix_acl_")

@@ -61,8 +61,8 @@ impl Budget {
         self.charge(&self.retained, bytes as u64)
     }
 
-    /// A budget that is overdrawn stays so. This gives the true cause of a failure that has since
-    /// passed through a decoder or the tar library.
+    /// Fails if a limit has been exceeded, and keeps failing. This recovers the true cause of an
+    /// error that has since passed through a decoder or the tar library.
     pub(crate) fn check(&self) -> Result<(), Error> {
         if self.bytes.is_exceeded() {
             let mebibytes = self.bytes.limit >> 20;

@@ -12,7 +12,7 @@ use tar::{Archive, Entry};
 use super::budget::Budget;
 use crate::model::Error;
 
-/// For all that precedes an entry's contents, which the tar library keeps in memory.
+/// The limit on all that precedes an entry's contents, which the tar library keeps in memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 const OUTSIDE: &str = "it leads outside the image's root";
 
@@ -69,7 +69,7 @@ pub(crate) fn below_root(path: &Path) -> io::Result<PathBuf> {
     names.collect()
 }
 
-/// Tells the node's trouble from the image's fault.
+/// Tells a failure of the node, such as a full disk, from a fault of the image.
 pub(crate) fn classify_error(path: &Path, cause: io::Error) -> Error {
     match Errno::from_io_error(&cause) {
         Some(

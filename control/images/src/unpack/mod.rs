@@ -25,7 +25,8 @@ const BUFFER_BYTES: usize = 128 << 10;
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct LayerInfo {
     pub bytes: u64,
-    /// Its root is opaque, which overlayfs would ignore.
+    /// The layer's root is opaque, so it hides all lower layers. overlayfs ignores that mark on a
+    /// root.
     pub hides_all: bool,
 }
 
@@ -69,7 +70,8 @@ pub(crate) fn extract(
     unless_corrupt(info, || blob.finish())
 }
 
-/// Damage shows as all kinds of nonsense, so a wrong digest is the better explanation.
+/// Prefers a digest mismatch to `outcome`'s error, because corruption causes many misleading
+/// errors.
 fn unless_corrupt<T>(
     outcome: Result<T, Error>,
     verify: impl FnOnce() -> Result<(), Error>,

@@ -38,7 +38,7 @@ const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
 /// Other names that start so are AUFS's own.
 const RESERVED: &[u8] = b".wh..wh.";
 
-/// Makes `root`.
+/// Creates `root`, and unpacks `tar` into it.
 pub(crate) fn unpack(tar: impl Read, root: &Path, budget: &Budget) -> Result<LayerInfo, Error> {
     fs::create_dir_all(root)?;
     let mut layer = Layer {
@@ -49,7 +49,8 @@ pub(crate) fn unpack(tar: impl Read, root: &Path, budget: &Budget) -> Result<Lay
         devices: HashSet::new(),
     };
     each_entry(tar, budget, |entry| layer.add(entry))?;
-    // Only now, since each new entry changes its directory's time and could inherit its ACL.
+    // Apply the attributes of directories last, since each new entry changes its directory's time
+    // and could inherit its ACL.
     for (path, attributes) in &layer.directories {
         // A later entry may have replaced it.
         if let Ok(dir) = layer.open(path) {
@@ -64,7 +65,7 @@ struct Layer<'a> {
     budget: &'a Budget,
     info: LayerInfo,
     directories: Vec<(PathBuf, Attributes)>,
-    /// They are left out, and so are hard links to them.
+    /// The paths of device nodes. They are left out, and so are hard links to them.
     devices: HashSet<PathBuf>,
 }
 
@@ -140,7 +141,8 @@ impl Layer<'_> {
     fn open(&self, dir: &Path) -> rustix::io::Result<OwnedFd> {
         let (path, flags) = (Path::new(".").join(dir), OFlags::DIRECTORY | OFlags::CLOEXEC);
         let how = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
-        // The kernel gives up on a `..` in a link if anything on the node was renamed meanwhile.
+        // `openat2` fails with EAGAIN on a `..` in a symlink if anything on the node was renamed
+        // meanwhile.
         let mut tries = (0..64).map(|_| openat2(&self.root, &path, flags, Mode::empty(), how));
         tries.find(|found| !matches!(found, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
     }
@@ -188,7 +190,7 @@ fn make_dir(parent: &OwnedFd, name: &OsStr) -> io::Result<()> {
     Ok(fchmod(dir, Mode::from_raw_mode(0o755))?)
 }
 
-/// Returns whether something had that name.
+/// Removes the entry `name`, and returns whether it existed.
 fn clear(dir: &OwnedFd, name: &OsStr) -> io::Result<bool> {
     match unlinkat(dir, name, AtFlags::empty()) {
         Err(Errno::NOENT) => return Ok(false),

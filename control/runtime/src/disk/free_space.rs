@@ -1,4 +1,4 @@
-//! Whether anything has been written to a file system, for the price of one system call.
+//! Detects writes to a file system with one system call, by watching its free space.
 
 use std::path::PathBuf;
 

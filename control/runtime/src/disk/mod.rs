@@ -1,4 +1,4 @@
-//! The quota on each sandbox's own files. One that is found past it is killed.
+//! The quota on each sandbox's own files. A sandbox that exceeds it is killed.
 //!
 //! Measuring a sandbox is costly, so only the free space of the file system is watched. A sandbox
 //! is measured again once that has moved by as much as the sandbox had left.
@@ -22,22 +22,25 @@ use crate::model::{Cause, Exit};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const MAX_CONCURRENT_MEASUREMENTS: usize = 16;
-/// Every sandbox that a start finds is due. They sit out so many intervals, or would slow it.
+/// Every recovered sandbox is due for measurement. Waiting this many intervals keeps that from
+/// slowing the server's start.
 const RECOVERY_DELAY_INTERVALS: u8 = 2;
-/// One whose files defy this many measurements in a row counts as past its quota.
+/// A sandbox whose files make this many measurements in a row fail counts as over its quota.
 const MAX_FAILED_MEASUREMENTS: u8 = 3;
-/// One that is close to its quota is left alone until the disk has moved by this part of it.
+/// A sandbox close to its quota is not measured again until free space has changed by the quota
+/// divided by this.
 const MIN_CREDIT_DIVISOR: u64 = 64;
 
 #[async_trait]
 pub(crate) trait QuotaTarget: Send + Sync + 'static {
-    /// In bytes. Counting may stop past `max_bytes`. `InvalidData` means that its files are the cause.
+    /// The disk use in bytes. Counting may stop past `max_bytes`. `InvalidData` means that the
+    /// sandbox's files caused the failure.
     async fn usage(&self, max_bytes: u64) -> io::Result<u64>;
 
     async fn kill(&self) -> io::Result<()>;
 }
 
-/// The default one limits nothing.
+/// The default quota limits nothing.
 #[derive(Default)]
 pub(crate) struct Quota {
     bytes: Option<u64>,
@@ -46,9 +49,9 @@ pub(crate) struct Quota {
 
 struct Account {
     quota_target: Arc<dyn QuotaTarget>,
-    /// How far free space may move before it is measured.
+    /// By how many bytes free space may change before the sandbox is measured.
     credit: u64,
-    /// While it is being measured: how far free space has moved since that began.
+    /// `Some` during a measurement: the change in free space since the measurement began.
     change_during_measurement: Option<u64>,
     delay: u8,
     failures: u8,
@@ -63,12 +66,12 @@ impl Quota {
         quota
     }
 
-    /// For a sandbox that has written nothing yet.
+    /// Watches a sandbox that has written nothing yet.
     pub(crate) fn watch_new(&self, id: &str, quota_target: impl QuotaTarget) {
         self.watch(id, Arc::new(quota_target), self.bytes.unwrap_or(0), 0);
     }
 
-    /// For one that ran while nobody was watching.
+    /// Watches a recovered sandbox, whose disk use is unknown.
     pub(crate) fn watch_found(&self, id: &str, quota_target: impl QuotaTarget) {
         self.watch(id, Arc::new(quota_target), 0, RECOVERY_DELAY_INTERVALS);
     }
@@ -77,7 +80,7 @@ impl Quota {
         self.accounts.lock().remove(id);
     }
 
-    /// Puts the cause right, if it was the quota.
+    /// Sets the exit's cause to [`Cause::DiskQuota`] if the quota killed the sandbox.
     pub(crate) fn explain(&self, id: &str, exit: Exit) -> Exit {
         match self.accounts.lock().get(id) {
             Some(Account { is_exceeded: true, .. }) => Exit { cause: Cause::DiskQuota, ..exit },
@@ -104,7 +107,7 @@ impl Quota {
         loop {
             tokio::time::sleep(INTERVAL).await;
             let Some(this) = this.upgrade() else { return };
-            // Each by itself, so that one which is slow to measure shields no other.
+            // Use one task for each sandbox, so that a slow measurement delays no other.
             for (id, quota_target) in this.charge(free_space.change()) {
                 let (this, permits) = (this.clone(), permits.clone());
                 tokio::spawn(async move {
@@ -115,7 +118,8 @@ impl Quota {
         }
     }
 
-    /// Any of them may have caused all of `change`. Returns those that have to be measured.
+    /// Charges every sandbox for all of `change`, since any of them may have caused it. Returns the
+    /// sandboxes that must now be measured.
     fn charge(&self, change: u64) -> Vec<(String, Arc<dyn QuotaTarget>)> {
         let mut accounts = self.accounts.lock();
         let due = accounts.iter_mut().filter_map(|(id, account)| {
@@ -134,7 +138,7 @@ impl Quota {
 
     async fn measure(&self, id: String, quota_target: Arc<dyn QuotaTarget>, bytes: u64) {
         let used = quota_target.usage(bytes).await.map_err(|error| {
-            // One that is being deleted is no news.
+            // `NotFound` only means that the sandbox is being deleted.
             if error.kind() != io::ErrorKind::NotFound {
                 tracing::warn!(sandbox = id, "cannot measure its disk use: {error}");
             }
@@ -152,7 +156,7 @@ impl Quota {
 }
 
 impl Account {
-    /// Returns whether it is past the quota of `bytes`.
+    /// Returns whether the sandbox is over the quota of `bytes`.
     fn record_measurement(&mut self, used: Result<u64, io::ErrorKind>, bytes: u64) -> bool {
         self.failures = match used {
             Ok(_) => 0,

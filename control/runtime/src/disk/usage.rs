@@ -1,4 +1,5 @@
-//! How much disk a running sandbox holds. It may be changing its files meanwhile, and be hostile.
+//! Measures the disk use of a running sandbox, which may be hostile and changing its files
+//! meanwhile.
 
 use std::{
     collections::HashSet,
@@ -13,7 +14,7 @@ use rustix::{
     io::Errno,
 };
 
-/// What even an empty file counts for, since inodes run out too.
+/// The size that even an empty file counts for, since inodes run out too.
 pub(super) const MIN_FILE_BYTES: u64 = 4096;
 /// Each level holds a descriptor.
 const MAX_DEPTH: usize = 2048;

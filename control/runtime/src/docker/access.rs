@@ -17,26 +17,30 @@ pub enum SharedImage {
 }
 
 pub(super) struct AccessList {
-    /// Pulled with one caller's credentials.
+    /// Images that were pulled with one caller's credentials.
     private: Marks,
-    /// The registry has given every byte of it to a caller with no credentials.
+    /// Images whose every byte the registry has given to a caller with no credentials.
     public: Marks,
     shared: Vec<SharedImage>,
-    /// Docker shows an image a moment before we can learn its id.
-    arriving: Mutex<Vec<String>>,
+    /// The names that are being pulled with credentials. Docker shows an image under its name a
+    /// moment before we can learn its id and mark it private.
+    private_pulls: Mutex<Vec<Name>>,
 }
 
 #[derive(PartialEq, Eq)]
 pub(super) enum Access {
     Open,
-    /// The registry decides.
+    /// The caller may use the image only if the registry gives it to them.
     Guarded,
-    /// It was named by its id, so there is no registry to ask.
+    /// A private image was named by its id, so there is no registry to ask.
     Hidden,
 }
 
-/// Guards a repository while a private image is pulled from it.
-pub(super) struct Arrival<'a>(&'a AccessList, String);
+/// Keeps one name [`Access::Guarded`] while it is pulled with credentials.
+pub(super) struct PrivatePullGuard<'a> {
+    list: &'a AccessList,
+    name: Name,
+}
 
 impl SharedImage {
     /// A reference with no tag and no digest stands for its whole repository.
@@ -63,7 +67,7 @@ impl AccessList {
             private: Marks(dir.join("private")),
             public: Marks(dir.join("public")),
             shared,
-            arriving: Mutex::default(),
+            private_pulls: Mutex::default(),
         }
     }
 
@@ -74,8 +78,8 @@ impl AccessList {
         image: &ImageInspect,
         is_tenant: bool,
     ) -> io::Result<Access> {
-        // First, since an arrival ends only after its mark is made.
-        if self.arriving.lock().contains(&name.repository()) {
+        // Check this before the marks, because a pull drops its guard only after it has set its mark.
+        if self.is_being_pulled(name, is_tenant) {
             return Ok(Access::Guarded);
         }
         let id = id(image);
@@ -93,36 +97,45 @@ impl AccessList {
         })
     }
 
-    pub(super) fn expect(&self, name: &Name) -> Arrival<'_> {
-        self.arriving.lock().push(name.repository());
-        Arrival(self, name.repository())
+    /// `name` is exactly what the daemon is told to pull.
+    pub(super) fn guard_private_pull(&self, name: Name) -> PrivatePullGuard<'_> {
+        self.private_pulls.lock().push(name.clone());
+        PrivatePullGuard { list: self, name }
     }
 
-    /// For an image that its registry has just given to a caller.
-    pub(super) fn note_pull(
-        &self,
-        name: &Name,
-        image: &ImageInspect,
-        with_credentials: bool,
-    ) -> io::Result<()> {
-        if with_credentials {
-            return self.private.insert(id(image), name);
-        }
-        // A mark that stays costs only another question to the registry.
+    pub(super) fn mark_private(&self, name: &Name, image: &ImageInspect) -> io::Result<()> {
+        self.private.insert(id(image), name)
+    }
+
+    /// For an image that its registry has just given to a caller with no credentials.
+    pub(super) fn unmark_private(&self, name: &Name, image: &ImageInspect) {
+        // A mark that stays costs only another request to the registry.
         let _ = self.private.remove(id(image), name);
-        Ok(())
     }
 
     pub(super) fn open_to_tenants(&self, name: &Name, image: &ImageInspect) -> io::Result<()> {
         self.public.insert(id(image), name)
     }
+
+    fn is_being_pulled(&self, name: &Name, is_tenant: bool) -> bool {
+        let pulls = self.private_pulls.lock();
+        pulls.iter().filter(|pull| pull.repository() == name.repository()).any(|pull| {
+            match (pull.digest(), name.digest()) {
+                (Some(pulled), Some(wanted)) => pulled == wanted,
+                (None, None) => pull.tag() == name.tag(),
+                // Only the operator pulls by tag. The digest is not known yet, so it may be this one.
+                (None, Some(_)) => is_tenant,
+                (Some(_), None) => false,
+            }
+        })
+    }
 }
 
-impl Drop for Arrival<'_> {
+impl Drop for PrivatePullGuard<'_> {
     fn drop(&mut self) {
-        let mut arriving = self.0.arriving.lock();
-        if let Some(place) = arriving.iter().position(|name| *name == self.1) {
-            arriving.swap_remove(place);
+        let mut pulls = self.list.private_pulls.lock();
+        if let Some(index) = pulls.iter().position(|name| *name == self.name) {
+            pulls.swap_remove(index);
         }
     }
 }

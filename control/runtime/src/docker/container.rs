@@ -28,11 +28,11 @@ pub(super) const SANDBOX_LABEL: &str = "sandgate.sandbox";
 pub(super) const ROLE_LABEL: &str = "sandgate.role";
 const HOLDER: &str = "network";
 const RUNC: &str = "runc";
-/// An update cannot lift a memory limit, only move it out of reach.
+/// Docker's update cannot remove a memory limit, so it is set to this instead.
 const UNLIMITED_MEMORY: i64 = 1 << 60;
 
-/// Calls that programs try first and can do without. Docker 20.10 ignores a profile's default
-/// errno, and EPERM would pass for a real failure: with it, glibc starts no thread.
+/// System calls that programs try first and can do without, so they must fail with ENOSYS. Docker
+/// 20.10 ignores a profile's default errno, and on EPERM from clone3 glibc starts no thread.
 const ENOSYS_SYSCALLS: [&str; 9] = [
     "clone3",
     "io_uring_setup",
@@ -63,7 +63,8 @@ impl Template {
         settings: DockerSettings,
     ) -> Result<Self, Error> {
         let info = &daemon.info;
-        // An operator who made gVisor the daemon's default must not get runc in silence.
+        // Follow the daemon's default, so that an operator who chose gVisor there does not silently
+        // get runc.
         let runtime = settings.runtime.or_else(|| info.default_runtime.clone());
         let mut known: Vec<&str> =
             info.runtimes.iter().flatten().map(|(name, _)| &**name).collect();
@@ -141,19 +142,20 @@ impl Template {
         host.pids_limit = Some(spec.limits.pids.into());
         host.cpu_quota = cpu_quota(spec.limits);
         host.cpu_period = host.cpu_quota.and(Some(CPU_PERIOD_MICROS as i64));
-        // The second counts memory too, so this allows no swap.
+        // `memory_swap` limits memory and swap together, so this allows no swap.
         (host.memory, host.memory_swap) = (memory(spec.limits), memory(spec.limits));
         if let Some(holder) = holder {
             host.runtime.clone_from(&self.named_runtime);
             host.network_mode = Some(format!("container:{holder}"));
-            // The name comes with the network.
+            // A container that joins another's network takes its hostname too.
             (body.hostname, body.network_disabled) = (None, None);
         }
         body
     }
 
-    /// A container that only keeps a network namespace. It has the sandbox's image, so that we can
-    /// read that, but runs execd alone, which hears nobody: no packet has that peer as its source.
+    /// A container that only holds a network namespace. It has the sandbox's image, so that we can
+    /// read its files. It runs only execd, with a peer address that no packet can have as its
+    /// source.
     pub(super) fn holder(&self, spec: &Spec, image: &Image) -> ContainerCreateBody {
         let hold = [execd::PATH, "--listen", "127.0.0.1:0", "--peer", "255.255.255.255", "--hold"];
         ContainerCreateBody {
@@ -163,8 +165,9 @@ impl Template {
         }
     }
 
-    /// A container that is never started, and shows the image's files. Docker mounts no tmpfs for
-    /// that, so these keep its anonymous volumes out of the way, and mark the container as ours.
+    /// A container that is never started, used to read the image's files. Docker mounts no tmpfs
+    /// for such reads, so tmpfs entries keep anonymous volumes out of the way. The one at execd's
+    /// path marks the container as ours.
     pub(super) fn probe(&self, spec: &Spec, image: &Image) -> ContainerCreateBody {
         let mut body = self.holder(spec, image);
         let host = body.host_config.get_or_insert_default();
@@ -177,8 +180,9 @@ impl Template {
         body
     }
 
-    /// The sandbox that a container belongs to, if it is ours, and whether it is the holder. Labels
-    /// alone do not tell: whoever commits one of ours by hand passes them on to their own.
+    /// Returns the id of the container's sandbox, if it is ours, and whether it is the network
+    /// holder. Labels alone do not tell, because `docker commit` passes them on to other people's
+    /// containers.
     pub(super) fn recognise<'a>(&self, container: &'a ContainerSummary) -> Option<(&'a str, bool)> {
         let labels = container.labels.as_ref()?;
         let mut targets =

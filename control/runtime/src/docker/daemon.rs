@@ -68,7 +68,8 @@ impl Daemon {
         Ok(found.map_err(self.failed("inspect the container"))?.and_then(|found| found.state))
     }
 
-    /// Tells a daemon that is away from one that refuses. `doing` completes "cannot ...".
+    /// Converts an API error, telling an unreachable daemon from one that refused. `doing`
+    /// completes "cannot ...".
     pub(super) fn failed(&self, doing: &'static str) -> impl FnOnce(ApiError) -> Error {
         move |error| match error {
             ApiError::HyperLegacyError { .. }
@@ -95,7 +96,7 @@ pub(super) fn status(error: &ApiError) -> Option<u16> {
     }
 }
 
-/// The daemon's own words, if it was the daemon that refused.
+/// The daemon's message, if the error came from the daemon.
 pub(super) fn daemon_message(error: &ApiError) -> Option<&str> {
     match error {
         ApiError::DockerResponseServerError { message, .. } => Some(message.trim()),
@@ -131,7 +132,7 @@ fn check_reach(info: &SystemInfo, peer: i32, shared: &Path) -> Result<(), String
     }
     let process = PathBuf::from(format!("/proc/{peer}"));
     let inode = |path: &Path| fs::metadata(path).map(|found| (found.dev(), found.ino()));
-    // We may lack the right to look, which proves nothing.
+    // A permission error proves nothing, so it does not count as a difference.
     let differs = |theirs: &Path, ours: &Path| match inode(theirs) {
         Ok(theirs) => inode(ours).is_ok_and(|ours| ours != theirs),
         Err(error) => error.kind() == io::ErrorKind::NotFound,

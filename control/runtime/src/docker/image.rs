@@ -1,13 +1,20 @@
 //! Finding an image, and having Docker pull one that is absent.
 
-use std::{path::Path, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    path::Path,
+    sync::Arc,
+};
 
-use bollard::models::{ImageConfig, ImageInspect};
-use sandgate_images::{Caller, Settings, architecture};
+use bollard::{
+    models::{ImageConfig, ImageInspect},
+    query_parameters::ListImagesOptions,
+};
+use sandgate_images::{Caller, Name, Preflight, Settings, architecture};
 
 use super::{
     Daemon,
-    access::{Access, AccessList, SharedImage},
+    access::{self, Access, AccessList, SharedImage},
     daemon::{daemon_message, optional, status},
     pull::{Puller, Request},
     snapshot,
@@ -115,13 +122,26 @@ impl Images {
     ) -> Result<Option<ImageInspect>, Error> {
         const DOING: &str = "note who may use the image";
         let (name, with_credentials) = (&request.name, request.credentials.is_some());
-        let _arrival = with_credentials.then(|| self.access.expect(name));
-        let found = match is_tenant {
-            true => Some(self.puller.pull_verified(request).await?),
-            false => self.puller.pull(request).await?,
+        // A tenant's pull affects no other caller until its registry has delivered the whole image.
+        let preflight = if is_tenant { Some(self.puller.verify(request).await?) } else { None };
+        let mut already_present = HashSet::new();
+        let mut _guard = None;
+        if with_credentials {
+            already_present = self.ids_in_repository(name).await?;
+            let pulled = preflight.as_ref().map_or_else(|| name.clone(), Preflight::pinned_name);
+            _guard = Some(self.access.guard_private_pull(pulled));
+        }
+        let found = match &preflight {
+            Some(preflight) => Some(self.puller.pull_verified(request, preflight).await?),
+            None => self.puller.pull(request).await?,
         };
         let Some(image) = found else { return Ok(None) };
-        self.access.note_pull(name, &image, with_credentials).map_err(Error::during(DOING))?;
+        if !with_credentials {
+            self.access.unmark_private(name, &image);
+        } else if !already_present.contains(access::id(&image)) {
+            // An image that was here before keeps its marks, so its users do not lose it.
+            self.access.mark_private(name, &image).map_err(Error::during(DOING))?;
+        }
         if is_tenant {
             if !with_credentials {
                 self.access.open_to_tenants(name, &image).map_err(Error::during(DOING))?;
@@ -129,6 +149,25 @@ impl Images {
             self.puller.tag(name, &image).await?;
         }
         Ok(Some(image))
+    }
+
+    /// The ids of the images that the daemon has under any tag or digest of `name`'s repository.
+    async fn ids_in_repository(&self, name: &Name) -> Result<HashSet<String>, Error> {
+        let repository = name.repository();
+        // Docker matches the filter against its short form of a name.
+        let hub_prefixes = ["docker.io/library/", "docker.io/"];
+        let short = hub_prefixes.into_iter().find_map(|prefix| repository.strip_prefix(prefix));
+        let pattern = short.unwrap_or(&repository).to_owned();
+        let filters = Some(HashMap::from([("reference".to_owned(), vec![pattern])]));
+        let options = ListImagesOptions { filters, ..Default::default() };
+        let images = self.daemon.api.list_images(Some(options)).await;
+        let images = images.map_err(self.daemon.failed("list the images"))?;
+        let ours = images.into_iter().filter(|image| {
+            let mut names =
+                image.repo_tags.iter().chain(&image.repo_digests).flat_map(|it| it.parse());
+            names.any(|it: Name| it.repository() == repository)
+        });
+        Ok(ours.map(|image| image.id).collect())
     }
 }
 

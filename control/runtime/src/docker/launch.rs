@@ -35,7 +35,8 @@ const PINS: &str = "pins";
 const REMOVAL_POLL: Duration = Duration::from_millis(50);
 
 impl Docker {
-    /// Four calls: inspect the image, create, start, and inspect the container for its pid.
+    /// Takes four calls to Docker: inspect the image, create, start, and inspect the container for
+    /// its pid.
     pub(super) async fn launch(&self, spec: &Spec) -> Result<OwnedFd, Error> {
         if let Init::Command(_) = spec.init {
             let cause = io::Error::other("only the local runtime runs one without a server");
@@ -47,6 +48,7 @@ impl Docker {
             }
             Source::Snapshot(snapshot) => self.snapshots.image(snapshot).await?,
         };
+        tracing::debug!(image = image.id, "the daemon has the image");
         let (spec, mounts) = self.mounts(spec, &image, self.pins(&spec.id)).await?;
         let spec = &spec;
         let name = format!("sandgate-{}", spec.id);
@@ -70,7 +72,8 @@ impl Docker {
         })
     }
 
-    /// Docker is asked what there is, since a create that timed out may have made something.
+    /// Removes every container that Docker lists for the sandbox, since a create that timed out may
+    /// have left one.
     pub(super) async fn remove(&self, id: &str) -> Result<(), Error> {
         let mut from_snapshot = false;
         // Docker lists the newest first, so a holder goes after the container that joined it.
@@ -108,7 +111,8 @@ impl Docker {
         Ok(found.into_iter().map(|(id, running)| Found { id, running }).collect())
     }
 
-    /// The sandbox's own container is made, and left for `start`.
+    /// Starts the network holder. The sandbox's own container is created, and left for `start` to
+    /// run.
     async fn launch_behind_holder(
         &self,
         name: String,
@@ -135,7 +139,8 @@ impl Docker {
         Ok(network)
     }
 
-    /// Has `deliver` deal with the sandbox's files, and returns its answer and the network.
+    /// Passes the files that the sandbox needs to `deliver`. Returns its result and the network
+    /// namespace.
     async fn set_up_rootfs<T: Send + 'static>(
         &self,
         process: Process,
@@ -173,6 +178,7 @@ impl Docker {
 
     async fn run_and_open(&self, container: &str) -> Result<Process, Error> {
         self.run(container).await?;
+        tracing::debug!(container, "started the container");
         let state = self.daemon.state(container).await?.unwrap_or_default();
         let opened = match state.pid.filter(|&pid| pid > 0) {
             Some(pid) => Process::open(pid, container),
@@ -184,7 +190,7 @@ impl Docker {
         opened.map_err(Error::during("enter the container"))
     }
 
-    async fn list(&self, sandbox: Option<&str>) -> Result<Vec<ContainerSummary>, Error> {
+    pub(super) async fn list(&self, sandbox: Option<&str>) -> Result<Vec<ContainerSummary>, Error> {
         let mut labels = vec![format!("{OWNER_LABEL}={}", self.owner)];
         labels.extend(sandbox.map(|id| format!("{SANDBOX_LABEL}={id}")));
         let filters = Some(HashMap::from([("label".to_owned(), labels)]));
@@ -216,14 +222,14 @@ impl Docker {
     }
 }
 
-/// Finds the faults of the request among runc's reasons for not starting.
+/// Recognises the errors of runc that the request's image or mounts have caused.
 fn classify_start_error(daemon_message: &str) -> Option<Error> {
     if daemon_message.contains("unable to find user")
         || daemon_message.contains("unable to find group")
     {
         return Some(Error::BadImage(format!("the image cannot be run: {daemon_message}")));
     }
-    // The rest of the text has paths of the node.
+    // Keep only the target, because the rest of the message has paths of the node.
     let target = daemon_message.split_once("to rootfs at \"")?.1.split_once('"')?.0;
     let cause = format!("the image has a file where {target} needs a directory, or the reverse");
     daemon_message.contains("not a directory").then(|| match target {

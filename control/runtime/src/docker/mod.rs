@@ -43,8 +43,9 @@ use watch::Watch;
 use crate::{
     disk::Quota,
     execd,
-    model::{Console, Error, Exit, Found, Limits, Runtime, Spec},
+    model::{Console, Error, Exit, Found, Limits, Runtime, SnapshotStore, Spec, VolumeStore},
     profile::Privileges,
+    rootfs::nested_mounts::StartingSandboxes,
 };
 
 /// The label on our containers and volumes. Its value is the state directory's identity.
@@ -60,6 +61,7 @@ pub struct Docker {
     images: Images,
     snapshots: Snapshots,
     quota: Arc<Quota>,
+    starting: StartingSandboxes,
     watch: Arc<Watch>,
     _events: AbortOnDropHandle<()>,
 }
@@ -105,6 +107,7 @@ impl Docker {
             resolved_paths: ResolvedPaths::default(),
             snapshots: Snapshots::new(daemon.clone(), &owner),
             _events: AbortOnDropHandle::new(tokio::spawn(watch.clone().follow(owner.clone()))),
+            starting: StartingSandboxes::default(),
             dir: dir.to_owned(),
             daemon,
             owner,
@@ -124,15 +127,18 @@ impl Runtime for Docker {
         "docker"
     }
 
+    #[tracing::instrument(level = "debug", skip_all, fields(sandbox = spec.id))]
     async fn create(&self, spec: &Spec) -> Result<OwnedFd, Error> {
         self.launch(spec).await
     }
 
+    #[tracing::instrument(level = "debug", skip_all, fields(sandbox = spec.id))]
     async fn start(&self, spec: &Spec) -> Result<Console, Error> {
         let container = self.container(&spec.id, "start the sandbox")?;
         if self.template.needs_holder() {
             self.run(&container).await?;
         }
+        self.starting.leave(&spec.id);
         self.quota.watch_new(&spec.id, self.quota_target(&container));
         Ok(Console::None)
     }
@@ -141,6 +147,7 @@ impl Runtime for Docker {
         self.quota.explain(id, self.watch.wait(id).await)
     }
 
+    #[tracing::instrument(level = "debug", skip_all, fields(sandbox = id, paused = paused))]
     async fn set_paused(&self, id: &str, paused: bool) -> Result<(), Error> {
         const DOING: &str = "pause or resume the sandbox";
         let (api, container) = (&self.daemon.api, self.container(id, DOING)?);
@@ -166,6 +173,7 @@ impl Runtime for Docker {
         Ok(state.filter(|state| state.running == Some(true)).and_then(|state| state.paused))
     }
 
+    #[tracing::instrument(level = "debug", skip_all, fields(sandbox = id))]
     async fn set_limits(&self, id: &str, limits: Limits) -> Result<(), Error> {
         const DOING: &str = "change the sandbox's limits";
         let container = self.container(id, DOING)?;
@@ -198,10 +206,13 @@ impl Runtime for Docker {
         identifiers
     }
 
+    #[tracing::instrument(level = "debug", skip_all, fields(sandbox = id))]
     async fn destroy(&self, id: &str) -> Result<(), Error> {
+        self.starting.leave(id);
         self.remove(id).await.map(|()| self.quota.forget(id))
     }
 
+    #[tracing::instrument(level = "debug", skip_all)]
     async fn recover(&self) -> Result<Vec<Found>, Error> {
         let found = self.take_over().await?;
         for Found { id, .. } in found.iter().filter(|found| found.running) {
@@ -212,6 +223,18 @@ impl Runtime for Docker {
         Ok(found)
     }
 
+    fn snapshots(&self) -> Result<&dyn SnapshotStore, Error> {
+        Ok(self)
+    }
+
+    fn volumes(&self) -> Result<&dyn VolumeStore, Error> {
+        Ok(self)
+    }
+}
+
+#[async_trait]
+impl SnapshotStore for Docker {
+    #[tracing::instrument(level = "debug", skip_all, fields(sandbox = id, snapshot = snapshot))]
     async fn snapshot(&self, id: &str, snapshot: &str) -> Result<(), Error> {
         self.snapshots.take(&self.container(id, "take the snapshot")?, snapshot).await
     }
@@ -223,7 +246,10 @@ impl Runtime for Docker {
     async fn remove_snapshot(&self, snapshot: &str) -> Result<(), Error> {
         self.snapshots.remove(snapshot).await
     }
+}
 
+#[async_trait]
+impl VolumeStore for Docker {
     async fn has_volume(&self, name: &str) -> Result<bool, Error> {
         Ok(self.usable_volume(name).await?.is_some())
     }

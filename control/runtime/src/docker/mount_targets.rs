@@ -17,10 +17,12 @@ use crate::{
 };
 
 const MAX_CACHED_PATHS: usize = 4096;
-/// As Go's `FileMode` has it.
+/// Docker mounts this file in every container.
+const HOSTNAME_FILE: &str = "/etc/hostname";
+/// The directory bit of Go's `FileMode`.
 const IS_DIRECTORY: u32 = 1 << 31;
 
-/// By image and path.
+/// A cache, keyed by image id and path.
 pub(super) type ResolvedPaths = Mutex<HashMap<(String, PathBuf), ResolvedPath>>;
 
 impl Docker {
@@ -44,7 +46,8 @@ impl Docker {
         let execd_dir = resolved_paths.pop().expect("it was asked for").path;
         let declared = resolved_paths.split_off(spec.mounts.len());
 
-        let mut targets = MountTargets { resolved_paths, execd_dir, others: Vec::new() };
+        let mut targets =
+            MountTargets { resolved_paths, execd_dir, others: vec![HOSTNAME_FILE.into()] };
         for (volume, resolved) in volumes.into_iter().zip(declared) {
             if targets.is_reserved(volume) || targets.is_reserved(&resolved.path) {
                 return Err(refuse(volume, "leads to a reserved path"));
@@ -83,7 +86,8 @@ impl Docker {
         Ok(resolved_paths)
     }
 
-    /// Docker says where a link leads only if it is the last name of the path.
+    /// Walks one name at a time, because Docker resolves a symlink only if it is the last name of
+    /// the path.
     async fn resolve_path(&self, probe: &str, target: &Path) -> Result<ResolvedPath, Error> {
         let (mut path, mut kind) = (PathBuf::from("/"), PathKind::Directory);
         for name in target.iter().skip(1) {

@@ -18,6 +18,7 @@ use super::{Daemon, access, daemon::daemon_message, image::inspect, marks::Marks
 use crate::model::{Credentials, Error};
 
 const MAX_LOGGED_BYTES: usize = 1000;
+const NOTING_VERIFIED: &str = "note which images are verified";
 
 pub(super) struct Puller {
     daemon: Arc<Daemon>,
@@ -25,7 +26,7 @@ pub(super) struct Puller {
     /// The daemon's `insecure-registries`, with which it falls back to plain HTTP.
     insecure_names: Vec<String>,
     insecure_ranges: Vec<IpNet>,
-    /// The repository has shown every byte of the image, and not just its digests.
+    /// Images whose repository has delivered every byte, and not just the digests.
     verified: Marks,
 }
 
@@ -60,7 +61,7 @@ impl Puller {
         }
     }
 
-    /// For the operator, who may use every image of the daemon anyway.
+    /// Pulls for the operator, who may use every image of the daemon anyway.
     pub(super) async fn pull(&self, request: &Request<'_>) -> Result<Option<ImageInspect>, Error> {
         // Spelled out in full, so that the daemon cannot see another registry in it than we did.
         let reference = &request.name.to_string();
@@ -76,15 +77,25 @@ impl Puller {
         inspect(&self.daemon, reference).await
     }
 
-    /// For a tenant. The daemon would fill in from its cache any configuration or layer whose digest
-    /// a manifest names, so the registry must first show that it has them all. The pull is by
-    /// digest, and so cannot move a tag that the operator relies on.
-    pub(super) async fn pull_verified(&self, request: &Request<'_>) -> Result<ImageInspect, Error> {
-        const DOING: &str = "note which images are verified";
-        let (name, preflight) = (&request.name, self.preflight(request).await?);
-        if !self.verified.contains(preflight.id(), name).map_err(Error::during(DOING))? {
+    /// The first step of a tenant's pull. The daemon would fill in from its cache any configuration
+    /// or layer whose digest a manifest names, so the registry must show that it has them all.
+    pub(super) async fn verify(&self, request: &Request<'_>) -> Result<Preflight, Error> {
+        let preflight = self.preflight(request).await?;
+        let is_verified = self.verified.contains(preflight.id(), &request.name);
+        if !is_verified.map_err(Error::during(NOTING_VERIFIED))? {
             preflight.verify_layers().await?;
         }
+        Ok(preflight)
+    }
+
+    /// Pulls the image that [`Self::verify`] returned. The pull is by digest, so it cannot move a
+    /// tag that the operator relies on.
+    pub(super) async fn pull_verified(
+        &self,
+        request: &Request<'_>,
+        preflight: &Preflight,
+    ) -> Result<ImageInspect, Error> {
+        let name = &request.name;
         let pinned = preflight.pinned_name().to_string();
         let mut found = inspect(&self.daemon, &pinned).await?;
         let is_new = found.is_none();
@@ -100,13 +111,13 @@ impl Puller {
         let Some(found) = found else {
             if is_new {
                 let options = RemoveImageOptions { noprune: true, ..Default::default() };
-                // If the name stays, it still opens nothing to a tenant.
+                // If the removal fails, the name still gives no tenant access.
                 let _ = self.daemon.api.remove_image(&pinned, Some(options), None).await;
             }
             let cause = "Docker reads another image in its manifest than the one that was verified";
             return Err(Error::BadImage(format!("image {name}: {cause}")));
         };
-        self.verified.insert(preflight.id(), name).map_err(Error::during(DOING))?;
+        self.verified.insert(preflight.id(), name).map_err(Error::during(NOTING_VERIFIED))?;
         Ok(found)
     }
 
@@ -164,7 +175,7 @@ fn login(request: &Request) -> Option<DockerCredentials> {
     })
 }
 
-/// Docker passes on a registry's answer only as prose.
+/// Classifies by phrase, because Docker passes on a registry's answer only as prose.
 fn classify(daemon_message: &str, with_credentials: bool) -> (fn(String) -> Error, &'static str) {
     let prose = daemon_message.to_lowercase();
     // Each phrase has a space, so none can come from the image's name.

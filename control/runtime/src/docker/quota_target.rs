@@ -1,5 +1,5 @@
-//! A container, as the disk quota sees it. If its writable layer is out of our sight, Docker does the
-//! counting, which goes by the lengths of files and not by their blocks.
+//! A container, as the disk quota sees it. If we cannot see its writable layer, Docker measures it,
+//! by the lengths of files and not by their blocks.
 
 use std::{
     io,

@@ -18,10 +18,10 @@ use crate::{
     rootfs::{files::Files, patch::Patch, trust},
 };
 
-/// Each takes about as much memory as its image's bundle of roots.
+/// Each entry takes about as much memory as its image's bundle of roots.
 const MAX_CACHED_IMAGES: usize = 32;
 
-/// What was worked out for the images last used, and is the same for each of their sandboxes.
+/// Caches the added files of the images last used. They are the same for each sandbox of an image.
 pub(super) struct SetupCache {
     roots: String,
     /// Locked while a layer is staged in it.
@@ -29,7 +29,8 @@ pub(super) struct SetupCache {
     recent: Mutex<VecDeque<(CacheKey, Arc<Files>)>>,
 }
 
-/// An image's id and a sandbox's targets, whose mount points we cannot tell from the image's files.
+/// An image's id and a sandbox's mount targets. The targets matter because Docker's mount points
+/// look like the image's own directories.
 type CacheKey = (String, Vec<PathBuf>);
 
 impl SetupCache {

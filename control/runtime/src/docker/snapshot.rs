@@ -94,7 +94,7 @@ impl Snapshots {
         self.collect().await;
         committed.map_err(self.daemon.failed("take the snapshot"))?;
 
-        // Docker does not flush a new layer. Its directory may be out of our sight.
+        // Docker does not flush a new layer. Sync everything if we cannot see its directory.
         let data = self.daemon.info.docker_root_dir.clone().unwrap_or_default();
         unblock(move || match File::open(format!("{data}/image")) {
             Ok(dir) => rustix::fs::syncfs(dir).map_err(Error::during("flush the snapshot")),
@@ -128,7 +128,8 @@ impl Snapshots {
         // Removing an image may free its parent.
         while let Ok(images) = self.daemon.api.list_images(Some(options.clone())).await {
             let mut removed = false;
-            // One that has been pushed is now someone's own.
+            // Keep an image that has been pushed to a registry, because someone now uses it as
+            // their own.
             for image in images.iter().filter(|image| {
                 image
                     .repo_digests
@@ -163,7 +164,7 @@ pub(super) fn is_marked(labels: Option<&HashMap<String, String>>) -> bool {
     labels.is_some_and(|labels| labels.contains_key(SNAPSHOT_LABEL))
 }
 
-/// Whether it is any Sandgate's snapshot, to which the operator has given no name of their own.
+/// Whether the image is a snapshot of any Sandgate, and the operator has given it no other name.
 pub(super) fn is_snapshot(image: &ImageInspect) -> bool {
     let mut names = image.repo_tags.iter().chain(&image.repo_digests).flatten();
     is_marked(image.config.as_ref().and_then(|config| config.labels.as_ref()))

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     model::{Error, Origin, Spec},
-    rootfs::pin,
+    rootfs::{nested_mounts::WritableSources, pin},
 };
 
 impl Docker {
@@ -47,18 +47,41 @@ impl Docker {
             let pins = pins.clone();
             sources.push(unblock(move || pin::pin(&pins, number, &origin, &mount)).await?);
         }
-        let settled = self.targets(spec, image).await?.settle(&spec.mounts, &sources)?;
+        let (settled, nested) = self.targets(spec, image).await?.settle(&spec.mounts, &sources)?;
+        self.starting.enter(&spec.id, &settled, &sources, &nested).await;
+        if !nested.is_empty() {
+            let writable = self.writable_sources().await?;
+            nested.iter().try_for_each(|mount| mount.check(&writable))?;
+        }
         let mounts = settled.iter().zip(sources).map(|(mount, source)| {
             let target = mount.target.to_string_lossy().into_owned();
             match &mount.origin {
                 Origin::Volume(name) if mount.beneath.as_os_str().is_empty() => {
                     whole(name.clone(), target, mount.read_only)
                 }
-                _ => bind(source.to_string_lossy().into_owned(), target, mount.read_only),
+                _ => bind(source.path.to_string_lossy().into_owned(), target, mount.read_only),
             }
         });
         let mounts = mounts.collect();
         Ok((Spec { mounts: settled, ..spec.clone() }, mounts))
+    }
+
+    /// Asked of Docker, so that it covers the sandboxes of an earlier process too.
+    async fn writable_sources(&self) -> Result<WritableSources, Error> {
+        let containers = self.list(None).await?.into_iter();
+        let mounts: Vec<_> = containers.flat_map(|it| it.mounts.unwrap_or_default()).collect();
+        let mut paths = Vec::new();
+        for mount in mounts.into_iter().filter(|mount| mount.rw != Some(false)) {
+            match (mount.source.filter(|path| !path.is_empty()), mount.name) {
+                (Some(path), _) => paths.push(path),
+                // Docker's list may leave out the path of a named volume.
+                (None, Some(name)) => {
+                    paths.extend(self.volume(&name).await?.map(|it| it.mountpoint))
+                }
+                (None, None) => {}
+            }
+        }
+        WritableSources::at(&paths).map_err(Error::during("list the other sandboxes' mounts"))
     }
 
     /// A volume that exists but may not be mounted is an error.
@@ -118,7 +141,7 @@ impl Docker {
     }
 }
 
-/// By name, so that Docker knows that it is in use.
+/// Mounts a whole volume by name, so that Docker knows that it is in use.
 fn whole(name: String, target: String, read_only: bool) -> Mount {
     Mount {
         typ: Some(MountType::VOLUME),

@@ -32,7 +32,7 @@ pub(super) struct Watch {
 struct Tracked {
     container: String,
     exit: Sender<Option<Exit>>,
-    /// It may have been paused or unpaused.
+    /// Notified when the container may have been paused or unpaused.
     freezer: Notify,
 }
 
@@ -87,7 +87,8 @@ impl Watch {
         }
     }
 
-    /// Never returns. While Docker is away its containers may well run on, so nothing is concluded.
+    /// Follows Docker's events for ever. While Docker is unreachable its containers may still run,
+    /// so none is marked as exited.
     pub(super) async fn follow(self: Arc<Self>, owner: String) {
         let mut was_connected = true;
         loop {
@@ -141,7 +142,8 @@ impl Watch {
             tracked.freezer.notify_one();
             return Ok(());
         }
-        // One that runs again was restarted by hand. It has lost its network and its entrypoint.
+        // A container that runs again was restarted by hand. It has lost its network and its
+        // entrypoint, so it counts as exited.
         let code = attributes.get("exitCode").and_then(|code| code.parse().ok());
         let restarted = Exit { code, cause: Cause::Ended };
         tracked.end(exit_of(self.daemon.state(&tracked.container).await?).or(Some(restarted)));
@@ -154,13 +156,13 @@ impl Watch {
 }
 
 impl Tracked {
-    /// The first exit stands.
+    /// Records `exit`, unless an earlier one is recorded.
     fn end(&self, exit: Option<Exit>) {
         self.exit.send_modify(|known| *known = known.or(exit));
     }
 }
 
-/// `None` while it runs, or has yet to.
+/// `None` while the container runs, or has yet to start.
 fn exit_of(state: Option<ContainerState>) -> Option<Exit> {
     let Some(state) = state else { return Some(REMOVED) };
     let code = state.exit_code.and_then(|code| u8::try_from(code).ok());

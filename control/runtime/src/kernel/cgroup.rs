@@ -23,7 +23,8 @@ impl Cgroup {
         Self { root: ROOT.into(), name: format!("sandgate-{id}") }
     }
 
-    /// One that another made. `name` is its path in each hierarchy, with no slash before it.
+    /// A cgroup that another program made. `name` is its path in each hierarchy, with no leading
+    /// slash.
     pub(crate) fn at(name: &str) -> Self {
         Self { root: ROOT.into(), name: name.to_owned() }
     }
@@ -42,14 +43,15 @@ impl Cgroup {
             return self.write("memory.max", &or(memory, "max"));
         }
         self.write("cpu.cfs_quota_us", &or(quota, "-1"))?;
-        // This one counts memory too, and may at no moment be the lower of the two.
+        // `V1_SWAP` limits memory and swap together, and the kernel refuses to let it be below the
+        // memory limit. So lift it first.
         self.write_if_present(V1_SWAP, "-1")?;
         self.write("memory.limit_in_bytes", &or(memory, "-1"))?;
         self.write_if_present(V1_SWAP, &or(memory, "-1"))
     }
 
-    /// False if it is not frozen, as under an OCI runtime that pauses by other means. runc keeps
-    /// no record of a pause besides the freezer's own.
+    /// Thaws the cgroup. Returns false if it was not frozen, as under an OCI runtime that pauses by
+    /// other means. runc keeps no record of a pause besides the freezer's own.
     pub(crate) fn thaw(&self) -> bool {
         let (name, frozen, thawed) = match self.is_unified() {
             true => ("cgroup.freeze", "1", "0"),
@@ -109,7 +111,7 @@ pub(crate) fn prewarm_cgroup_move() -> Option<()> {
     let wanted = if root.is_unified() { "" } else { "pids" };
     let cgroup = Cgroup::at(paths.find(|(controller, _)| *controller == wanted)?.1);
     let pid = std::process::id().cast_signed();
-    // In a cgroup namespace, the path may name some other one.
+    // In a cgroup namespace the path may name another cgroup, so check that we are a member.
     cgroup.pids().contains(&pid).then(|| fs::write(cgroup.members(), pid.to_string()).ok())?
 }
 
@@ -117,7 +119,7 @@ pub(crate) fn cpu_quota(limits: Limits) -> Option<u64> {
     limits.cpu_millis.map(|millis| millis * CPU_PERIOD_MICROS / 1000)
 }
 
-/// Version 1 may lack swap accounting.
+/// Whether the kernel accounts for swap. With cgroup v1 it may not.
 pub(crate) fn counts_swap() -> bool {
     let v1 = Path::new(ROOT).join("memory");
     !v1.exists() || v1.join(V1_SWAP).exists()

@@ -1,4 +1,4 @@
-//! Making namespaces without entering them for good.
+//! Creates and enters namespaces on short-lived threads.
 
 use std::{fs::File, io, os::fd::OwnedFd};
 
@@ -11,7 +11,8 @@ pub(crate) fn new_network() -> io::Result<OwnedFd> {
     })
 }
 
-/// For work that enters a namespace. The thread ends with it, so no other code ever runs there.
+/// Runs `work`, which enters a namespace, on a new thread. The thread ends with it, so no other
+/// code ever runs in that namespace.
 pub(crate) fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;

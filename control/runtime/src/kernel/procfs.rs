@@ -1,5 +1,5 @@
-//! A container's first process, held by its directory in `/proc`. That descriptor goes dead with
-//! the process, so a reused pid can never be mistaken for it.
+//! A container's first process, held by its directory in `/proc`. That descriptor stops working
+//! when the process exits, so a reused pid can never be mistaken for it.
 
 use std::{
     fs::{self, File},
@@ -61,9 +61,9 @@ impl Process {
         open().map_err(Error::during("take the container's network"))
     }
 
-    /// The container's own files, with nothing mounted over them: no `/proc`, and no volume that
-    /// another sandbox could change while we are at work. Fails unless it runs our `execd`, so
-    /// nothing inside can change them either.
+    /// Opens the container's root with nothing mounted over it: no `/proc`, and no volume that
+    /// another sandbox could change meanwhile. Fails unless the container runs our `execd`, so
+    /// nothing inside can change the files either.
     pub(crate) fn root(&self, execd: &Path) -> Result<Root, Error> {
         const DOING: &str = "open the container's files";
         if !self.runs(execd).map_err(Error::during(DOING))? {
@@ -98,7 +98,8 @@ impl Process {
     fn runs(&self, execd: &Path) -> io::Result<bool> {
         let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::IN_ROOT);
         let root = self.file("root")?;
-        // The kernel gives up on a `..` in a link if anything on the node was mounted meanwhile.
+        // `openat2` fails with EAGAIN on a `..` in a symlink if anything on the node was mounted
+        // meanwhile.
         let mut tries = (0..64).map(|_| openat2(&root, execd::PATH, flags, Mode::empty(), how));
         let Some(Ok(found)) = tries.find(|found| !matches!(found, Err(rustix::io::Errno::AGAIN)))
         else {

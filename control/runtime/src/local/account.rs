@@ -1,4 +1,4 @@
-//! Who an image's `User` is, by the image's own passwd and group.
+//! Resolves an image's `User` through the image's own passwd and group files.
 
 /// The largest id that runc accepts.
 const MAX_ID: u32 = i32::MAX as u32;
@@ -25,7 +25,7 @@ impl Account {
             _ => id(find(group, chosen).map_or(chosen, |fields| fields[2]))
                 .ok_or_else(|| format!("its group {chosen:?} is not in its /etc/group"))?,
         };
-        // The primary group is among them, or a setgid program could shed it.
+        // List the primary group as a supplementary one too, or a setgid program could drop it.
         let mut groups = vec![gid];
         if let (Some(name), "") = (field(0), chosen) {
             let joined = rows(group).filter(|fields| fields[3].split(',').any(|it| it == name));

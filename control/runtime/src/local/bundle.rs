@@ -1,22 +1,19 @@
-//! A sandbox's directory: its OCI configuration, its upper directories, and what they lie on.
-//!
-//! A bundle with no [`IMAGE`] is from a version that had only the host image. Its root is a plain
-//! directory, and its `/etc` an overlay on the copy that [`OLD_ETC_LINK`] names.
+//! A sandbox's directory: its OCI configuration, its upper directories, and symlinks to its layers.
 
 use std::{fs, io, path::PathBuf};
 
+use oci_spec::runtime::Spec as OciSpec;
 use sandgate_images::{Image, Store};
-use serde_json::Value;
 
 use super::{
     host_image,
-    overlay::{CHANGES, LOWER, OverlayStack, ROOT, UPPER},
+    overlay::{CHANGES, LOWER, OverlayStack, UPPER},
     rootfs_setup::RootfsSetup,
 };
 use crate::{model::Spec, profile, rootfs::patch::Patch};
 
 const IMAGE: &str = "image.json";
-const OLD_ETC_LINK: &str = "etc";
+const CONFIG: &str = "config.json";
 
 pub(super) struct Bundle {
     pub dir: PathBuf,
@@ -28,11 +25,11 @@ impl Bundle {
         spec: &Spec,
         image: &Image,
         setup: &RootfsSetup,
-        config: &Value,
+        config: &OciSpec,
     ) -> io::Result<OverlayStack> {
         fs::create_dir(&self.dir)?;
         fs::write(self.dir.join(IMAGE), serde_json::to_vec(image)?)?;
-        fs::write(self.dir.join("config.json"), config.to_string())?;
+        fs::write(self.dir.join(CONFIG), serde_json::to_vec(config)?)?;
         let stack = OverlayStack::lay_out(&self.dir, &setup.layers, &setup.node_dirs)?;
 
         let changes = self.dir.join(CHANGES);
@@ -44,22 +41,29 @@ impl Bundle {
     }
 
     pub(super) fn image(&self) -> io::Result<Image> {
-        match fs::read(self.dir.join(IMAGE)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(host_image::record()),
-            json => Ok(serde_json::from_slice(&json?)?),
-        }
+        Ok(serde_json::from_slice(&fs::read(self.dir.join(IMAGE))?)?)
+    }
+
+    /// The node's paths that the sandbox has mounted writable. Empty once the bundle is removed.
+    pub(super) fn writable_sources(&self) -> io::Result<Vec<PathBuf>> {
+        let config: OciSpec = match fs::read(self.dir.join(CONFIG)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            json => serde_json::from_slice(&json?)?,
+        };
+        let mounts = config.mounts().iter().flatten();
+        let writable = mounts.filter(|mount| mount.options().iter().flatten().any(|it| it == "rw"));
+        Ok(writable.filter_map(|mount| mount.source().clone()).collect())
     }
 
     /// All that must stay while the sandbox does.
     pub(super) fn lower_dirs(&self) -> Vec<PathBuf> {
         let links = self.children(LOWER).unwrap_or_default();
-        links.into_iter().chain([self.dir.join(OLD_ETC_LINK)]).flat_map(fs::read_link).collect()
+        links.into_iter().flat_map(fs::read_link).collect()
     }
 
     /// The sandbox must be frozen.
     pub(super) fn commit(&self, store: &Store, name: &str) -> Result<(), sandgate_images::Error> {
-        let top = if self.dir.join(IMAGE).try_exists()? { CHANGES } else { ROOT };
-        store.commit(name, &self.image()?, &self.dir.join(top), &self.children(UPPER)?)
+        store.commit(name, &self.image()?, &self.dir.join(CHANGES), &self.children(UPPER)?)
     }
 
     fn children(&self, name: &str) -> io::Result<Vec<PathBuf>> {

@@ -1,5 +1,5 @@
-//! What is done for every running sandbox from time to time, but only if the node's own counters
-//! show that there may be something to do.
+//! Periodic work for running sandboxes: trimming output logs and sampling OOM kills. It is skipped
+//! unless the node's own counters show a need.
 
 use std::{fs, path::PathBuf, sync::Weak, time::Duration};
 
@@ -7,10 +7,10 @@ use super::{Sandboxes, bundle_in, output};
 use crate::disk::FreeSpace;
 
 const INTERVAL: Duration = Duration::from_secs(2);
-/// No log can have grown by more than free space has moved.
+/// Logs are trimmed once free space has changed by this much, since no log can have grown by more.
 const TRIM_AFTER_BYTES: u64 = 4 << 20;
-/// A kill counts as survived at the second look. The node counts it just before the cgroup does,
-/// so the first may come too early.
+/// An OOM kill counts as survived at the second sample. The node counts it just before the cgroup
+/// does, so the first sample may come too early.
 const SAMPLES_AFTER_OOM_KILL: u8 = 3;
 
 /// Ends when the runtime is dropped. `dir` is the runtime's.
@@ -49,7 +49,7 @@ pub(super) async fn run(dir: PathBuf, sandboxes: Weak<Sandboxes>) {
     }
 }
 
-/// On the whole node, at a cgroup's limit or otherwise.
+/// The number of OOM kills on the whole node, at a cgroup's limit or otherwise.
 fn oom_kills() -> Option<u64> {
     let counters = fs::read_to_string("/proc/vmstat").ok()?;
     counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())

@@ -47,9 +47,15 @@ use crate::{
         cgroup::{self, Cgroup},
         namespace, unblock,
     },
-    model::{Console, Error, Exit, Found, Limits, Origin, Runtime, Spec},
+    model::{
+        Console, Error, Exit, Found, Limits, Mount, Origin, Runtime, SnapshotStore, Spec,
+        VolumeStore,
+    },
     profile::Privileges,
-    rootfs::pin,
+    rootfs::{
+        nested_mounts::{StartingSandboxes, WritableSources},
+        pin::{self, PinnedSource},
+    },
 };
 
 const BUNDLES: &str = "bundles";
@@ -77,6 +83,7 @@ pub struct Local {
     setups: SetupCache,
     volumes: Volumes,
     quota: Arc<Quota>,
+    starting: StartingSandboxes,
     sandboxes: Arc<Sandboxes>,
 }
 
@@ -100,7 +107,8 @@ impl Local {
         settings: LocalSettings,
     ) -> Result<Self, Error> {
         storage::check(dir).map_err(Error::during("run sandboxes"))?;
-        // A sandbox's first process then becomes our child when runc exits, and we learn its status.
+        // As a subreaper we inherit a sandbox's first process when runc exits, and so learn its
+        // exit status.
         set_child_subreaper(Some(getpid())).map_err(Error::during("become a subreaper"))?;
         let store = source::with_store(move || Store::open(settings.images)).await?;
         let (dir, roots) = (dir.to_owned(), extra_roots.to_owned());
@@ -117,6 +125,7 @@ impl Local {
                 setups: SetupCache::new(&dir, roots, store.clone(), &in_use)?,
                 volumes: Volumes(settings.data_dir.join("volumes")),
                 quota: Quota::start(settings.disk_quota, FreeSpace::new(dir.clone())),
+                starting: StartingSandboxes::default(),
                 sandboxes: Arc::default(),
                 store,
                 dir,
@@ -178,13 +187,51 @@ impl Local {
         Ok(())
     }
 
-    fn mount_sources(&self, spec: &Spec) -> Result<Vec<PathBuf>, Error> {
+    fn mount_sources(&self, spec: &Spec) -> Result<Vec<PinnedSource>, Error> {
         let pins = self.dir.join(PINS).join(&spec.id);
         let sources = spec.mounts.iter().enumerate().map(|(number, mount)| match &mount.origin {
             Origin::Host(path) => pin::pin(&pins, number, path, mount),
             Origin::Volume(name) => pin::pin(&pins, number, &self.volumes.path(name)?, mount),
         });
         sources.collect()
+    }
+
+    /// Returns the mounts with their resolved targets, once it is safe to mount them.
+    async fn resolve_mounts(
+        &self,
+        spec: &Spec,
+        setup: &SetupHandle,
+        sources: &[PinnedSource],
+    ) -> Result<Vec<Mount>, Error> {
+        let setup = setup.clone();
+        let mounts = spec.mounts.clone();
+        let scratch = self.setups.fresh_path();
+        let targets = unblock(move || mount_targets::of(&setup, &mounts, &scratch)).await;
+        let targets = targets.map_err(Error::during("follow the mounts' targets"))?;
+        let (mounts, nested) = targets.settle(&spec.mounts, sources)?;
+        self.starting.enter(&spec.id, &mounts, sources, &nested).await;
+        if !nested.is_empty() {
+            let writable = self.writable_sources().await;
+            let writable = writable.map_err(Error::during("list the other sandboxes' mounts"))?;
+            nested.iter().try_for_each(|mount| mount.check(&writable))?;
+        }
+        Ok(mounts)
+    }
+
+    /// Read from the bundles, so that it covers the sandboxes of an earlier process too.
+    async fn writable_sources(&self) -> io::Result<WritableSources> {
+        let bundles: Vec<Bundle> = (self.sandboxes.lock().iter())
+            .filter(|(_, sandbox)| sandbox.process.is_some())
+            .map(|(id, _)| bundle_in(&self.dir, id))
+            .collect();
+        unblock(move || {
+            let mut paths = Vec::new();
+            for bundle in bundles {
+                paths.extend(bundle.writable_sources()?);
+            }
+            WritableSources::at(&paths)
+        })
+        .await
     }
 }
 
@@ -198,35 +245,36 @@ impl Runtime for Local {
         !self.runc.is_runc()
     }
 
+    #[tracing::instrument(level = "debug", skip_all, fields(sandbox = spec.id))]
     async fn create(&self, spec: &Spec) -> Result<OwnedFd, Error> {
         let (image, lease) = source::fetch(&self.store, &spec.source).await?;
+        tracing::debug!(image = image.name, "the image is in the store");
         let setup = self.setups.get_or_create(&image.contents).await?;
         tokio::task::spawn_blocking(cgroup::prewarm_cgroup_move);
         let sources = self.mount_sources(spec)?;
         let (bundle, execd) = (bundle_in(&self.dir, &spec.id), self.execd.clone());
         let (id, mut spec) = (spec.id.clone(), spec.clone());
         if !spec.mounts.is_empty() {
-            let (setup, mounts) = (setup.clone(), spec.mounts.clone());
-            let scratch = self.setups.fresh_path();
-            let targets = unblock(move || mount_targets::of(&setup, &mounts, &scratch)).await;
-            let targets = targets.map_err(Error::during("follow the mounts' targets"))?;
-            spec.mounts = targets.settle(&spec.mounts, &sources)?;
+            spec.mounts = self.resolve_mounts(&spec, &setup, &sources).await?;
         }
         let privileges = self.privileges.clone();
         let created = unblock(move || {
             let network = namespace::new_network()?;
             let path = format!("/proc/{}/fd/{}", std::process::id(), network.as_raw_fd());
-            let config = config::of(&spec, &setup, &privileges, &execd, &path, &sources);
+            let config = config::of(&spec, &setup, &privileges, &execd, &path, &sources)
+                .map_err(io::Error::other)?;
             let stack = bundle.write(&spec, &image, &setup, &config)?;
             lease.map_or(Ok(()), |lease| lease.hand_over(&spec.id, &bundle.dir))?;
             let (theirs, unstarted) = (network.try_clone()?, Some((network, stack)));
             Ok((theirs, Sandbox { unstarted, _setup: Some(setup), ..Sandbox::default() }))
         });
         let (network, sandbox) = created.await.map_err(Error::during("prepare the sandbox"))?;
+        tracing::debug!("wrote the bundle");
         self.sandboxes.lock().insert(id, sandbox);
         Ok(network)
     }
 
+    #[tracing::instrument(level = "debug", skip_all, fields(sandbox = spec.id))]
     async fn start(&self, spec: &Spec) -> Result<Console, Error> {
         let unstarted = self.sandboxes.lock().get_mut(&spec.id).and_then(|it| it.unstarted.take());
         let started = async {
@@ -234,6 +282,8 @@ impl Runtime for Local {
             let bundle = bundle_in(&self.dir, &spec.id);
             let (pid, console) = self.runc.run(&spec.id, &bundle.dir, stack, &spec.init).await?;
             let process = self.track(&spec.id, pid, false)?;
+            self.starting.leave(&spec.id);
+            tracing::debug!(pid, "execd is running");
             process.reap_helpers();
             self.quota.watch_new(&spec.id, LocalQuotaTarget { bundle: bundle.dir, process });
             io::Result::Ok(console)
@@ -248,11 +298,13 @@ impl Runtime for Local {
         }
     }
 
+    #[tracing::instrument(level = "debug", skip_all, fields(sandbox = id, paused = paused))]
     async fn set_paused(&self, id: &str, paused: bool) -> Result<(), Error> {
         if self.is_paused(id) == paused {
             return Ok(());
         }
-        // A request may be waiting for the thaw.
+        // Thaw through the cgroup if possible. It is faster than runc, and a request may be
+        // waiting.
         if paused || !Cgroup::of(id).thaw() {
             let changed = self.runc.set_paused(id, paused).await;
             changed.map_err(Error::during("pause or resume the sandbox"))?;
@@ -263,6 +315,7 @@ impl Runtime for Local {
         Ok(())
     }
 
+    #[tracing::instrument(level = "debug", skip_all, fields(sandbox = id))]
     async fn set_limits(&self, id: &str, limits: Limits) -> Result<(), Error> {
         let cgroup = Cgroup::of(id);
         unblock(move || cgroup.limit(limits)).await.map_err(Error::during("change the limits"))
@@ -283,8 +336,10 @@ impl Runtime for Local {
         identifiers
     }
 
+    #[tracing::instrument(level = "debug", skip_all, fields(sandbox = id))]
     async fn destroy(&self, id: &str) -> Result<(), Error> {
-        // runc would kill it too, but then polls for its end every 100 ms.
+        self.starting.leave(id);
+        // runc would kill the sandbox too, but then polls for its exit only every 100 ms.
         self.signal(id, Signal::KILL.as_raw())?;
         // Under cgroup v1 a frozen process cannot die. runc thaws it, and waits, as it deletes.
         if !self.is_paused(id) {
@@ -306,6 +361,7 @@ impl Runtime for Local {
         removed.await.map_err(Error::during("remove the sandbox's files"))
     }
 
+    #[tracing::instrument(level = "debug", skip_all)]
     async fn recover(&self) -> Result<Vec<Found>, Error> {
         let listing = || Error::during::<io::Error>("list the sandboxes");
         let running: HashSet<String> = (self.runc.list().await.map_err(listing())?.into_iter())
@@ -324,6 +380,18 @@ impl Runtime for Local {
         Ok(ids.into_iter().map(|id| Found { running: running.contains(&id), id }).collect())
     }
 
+    fn snapshots(&self) -> Result<&dyn SnapshotStore, Error> {
+        Ok(self)
+    }
+
+    fn volumes(&self) -> Result<&dyn VolumeStore, Error> {
+        Ok(self)
+    }
+}
+
+#[async_trait]
+impl SnapshotStore for Local {
+    #[tracing::instrument(level = "debug", skip_all, fields(sandbox = id, snapshot = snapshot))]
     async fn snapshot(&self, id: &str, snapshot: &str) -> Result<(), Error> {
         if !self.is_paused(id) {
             return Err(Error::during("take a snapshot")(io::Error::other("the sandbox runs")));
@@ -351,7 +419,10 @@ impl Runtime for Local {
         let (store, name) = (self.store.clone(), snapshot.to_owned());
         source::with_store(move || store.remove_snapshot(&name)).await
     }
+}
 
+#[async_trait]
+impl VolumeStore for Local {
     async fn has_volume(&self, name: &str) -> Result<bool, Error> {
         self.volumes.path(name)?.try_exists().map_err(Error::during("look for a volume"))
     }

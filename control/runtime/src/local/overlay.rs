@@ -17,18 +17,18 @@ use super::host_image;
 use crate::kernel::namespace::on_own_thread;
 
 pub(super) const ROOT: &str = "rootfs";
-/// Numbered links to the layers. Their own paths would not fit the options of one mount.
+/// Holds numbered symlinks to the layers, whose own paths would not fit in one mount's options.
 pub(super) const LOWER: &str = "lower";
 /// The upper directory of the root.
 pub(super) const CHANGES: &str = "changes";
-/// The upper directories of the node's own, by name.
+/// Holds an upper directory for each of the node's directories in the host image, by name.
 pub(super) const UPPER: &str = "upper";
 const WORK: &str = "work";
 
 /// Without `volatile`, the end of each sandbox would sync the node's whole file system. The rest
 /// keep an upper directory complete in itself, so that a copy of it is a layer.
 const OPTIONS: &str = "volatile,index=off,metacopy=off,redirect_dir=nofollow";
-/// The kernel would cut off the rest without a word.
+/// The kernel silently truncates longer mount options.
 const MAX_OPTIONS_BYTES: usize = 4095;
 
 pub(super) struct OverlayStack {
@@ -93,7 +93,8 @@ fn options(dir: &Path, lower: &[String], upper: &Path) -> io::Result<CString> {
     let work = Path::new(WORK).join(upper.file_name().unwrap_or_default());
     host_image::make_dir(&dir.join(upper), 0o755)?;
     fs::create_dir_all(dir.join(&work))?;
-    // It is absolute, so that an operator can tell from a process's mounts whose it is.
+    // The upper path is absolute, so that an operator can tell from a process's mounts which
+    // sandbox it is in.
     let upper = dir.join(upper).to_string_lossy().replace('\\', r"\\").replace(',', r"\,");
     let (lower, work) = (lower.join(":"), work.display());
     let options = format!("lowerdir={lower},upperdir={upper},workdir=../{work},{OPTIONS}");

@@ -24,7 +24,8 @@ pub(super) struct Process {
     pub pid: i32,
     pidfd: AsyncFd<OwnedFd>,
     cgroup: Cgroup,
-    /// The count at the last two calls of [`Self::sample_oom_kills`], the older first.
+    /// The cgroup's count of OOM kills at the last two calls of [`Self::sample_oom_kills`], the
+    /// older first.
     oom_kills: Mutex<[u64; 2]>,
     exit: OnceLock<Exit>,
 }
@@ -51,20 +52,20 @@ impl Process {
         }
     }
 
-    /// The kernel counts its victims and does not name them. One that the entrypoint has outlived
-    /// for a while was some command, and must not be taken for the cause of a later end.
+    /// The kernel counts OOM kills and does not name the victims. A kill that the entrypoint has
+    /// outlived for two samples hit some other process, and must not be blamed for a later exit.
     pub(super) fn sample_oom_kills(&self) {
         let now = self.cgroup.oom_kills();
         let mut counts = self.oom_kills.lock();
         *counts = [counts[1], now];
     }
 
-    /// For one that is found running: it has outlived every kill so far.
+    /// For a recovered sandbox, which has outlived every OOM kill so far.
     pub(super) fn ignore_earlier_oom_kills(&self) {
         *self.oom_kills.lock() = [self.cgroup.oom_kills(); 2];
     }
 
-    /// Succeeds if the process has ended.
+    /// Also succeeds if the process has already exited.
     pub(super) fn signal(&self, signal: Signal) -> io::Result<()> {
         match pidfd_send_signal(&self.pidfd, signal) {
             Err(Errno::SRCH) => Ok(()),
@@ -75,7 +76,7 @@ impl Process {
     /// PID 1 is the last of its namespace to end, so nothing of the sandbox runs after this.
     pub(super) async fn wait(&self) -> Exit {
         if self.pidfd.readable().await.is_err() {
-            // The runtime is shutting down, which says nothing about the process.
+            // tokio is shutting down, which says nothing about the process.
             return std::future::pending().await;
         }
         *self.exit.get_or_init(|| {

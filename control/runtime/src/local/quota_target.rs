@@ -12,7 +12,8 @@ use crate::{
 };
 
 pub(super) struct LocalQuotaTarget {
-    /// Its layers are only links there, and nothing is mounted there in our namespace.
+    /// The bundle holds only symlinks to the layers, and no mounts in our namespace, so all of it
+    /// counts.
     pub bundle: PathBuf,
     pub process: Arc<Process>,
 }

@@ -1,5 +1,5 @@
-//! What makes an image a sandbox: a layer with our trust settings and the directories that it
-//! lacks, and the account to run as. It is worked out once for each image.
+//! The layer that turns an image into a sandbox's root: our trust stores and the directories that
+//! the image lacks. It is built once for each image, along with the account to run as.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -31,13 +31,11 @@ use crate::{
 
 const DEFAULT_HOME: &str = "/home/sandbox";
 const DIR: &str = "fittings";
-/// Where earlier versions kept their copies of the node's `/etc`.
-const OLD_DIR: &str = "etc";
-/// Past this many, those that no sandbox uses are removed.
+/// Above this many cached setups, those that no sandbox uses are removed.
 const MAX_CACHED_SETUPS: usize = 64;
 
 pub(super) struct RootfsSetup {
-    /// All of a sandbox's lower directories. The first is the fitting's own.
+    /// All of a sandbox's lower directories. The first is the layer that this module builds.
     pub layers: Vec<PathBuf>,
     pub node_dirs: Vec<&'static str>,
     pub account: Account,
@@ -47,7 +45,7 @@ pub(super) struct RootfsSetup {
     pub etc: PathBuf,
 }
 
-/// Keeps a fitting from being removed.
+/// Keeps a [`RootfsSetup`] from being evicted.
 #[derive(Clone)]
 pub(super) struct SetupHandle(Arc<OnceCell<RootfsSetup>>);
 
@@ -62,19 +60,23 @@ pub(super) struct SetupCache {
 }
 
 impl SetupCache {
-    /// Starts afresh, since the roots and the node may have changed. What is `in_use` stays.
+    /// Starts with an empty cache, since the roots and the node may have changed. Directories that
+    /// are `in_use` stay.
     pub(super) fn new(
         dir: &Path,
         roots: String,
         store: Store,
         in_use: &HashSet<PathBuf>,
     ) -> io::Result<Self> {
-        for dir in [DIR, OLD_DIR].map(|name| dir.join(name)) {
-            let all = entries(&dir).unwrap_or_default().into_iter().map(|name| dir.join(name));
-            all.filter(|old| !in_use.contains(old)).try_for_each(|old| remove_tree(&old))?;
+        let setups_dir = dir.join(DIR);
+        for name in entries(&setups_dir).unwrap_or_default() {
+            let stale = setups_dir.join(name);
+            if !in_use.contains(&stale) {
+                remove_tree(&stale)?;
+            }
         }
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-        let prefix = format!("{}/{now}-", dir.join(DIR).display());
+        let prefix = format!("{}/{now}-", setups_dir.display());
         let base = PathBuf::from(format!("{prefix}host"));
         let node_dirs = host_image::lay_out(&base)?;
         let (count, known) = Default::default();
@@ -88,14 +90,15 @@ impl SetupCache {
         Ok(SetupHandle(cell))
     }
 
-    /// A path that nothing has. What a crash leaves there goes at the next start.
+    /// Returns an unused path. Whatever a crash leaves there is removed at the next start.
     pub(super) fn fresh_path(&self) -> PathBuf {
         format!("{}{}", self.prefix, self.count.fetch_add(1, Ordering::Relaxed)).into()
     }
 
     async fn make(&self, contents: Contents) -> Result<RootfsSetup, Error> {
         let (own, scratch) = (self.fresh_path(), self.fresh_path());
-        // An empty one stands in for our own, which overlayfs must not see while it changes.
+        // An empty directory stands in for our layer, because a lower directory must not change
+        // while it is mounted.
         let mut layers = vec![scratch.join("empty")];
         layers.extend(contents.layers.iter().map(|layer| self.store.files(layer)));
         layers.extend(contents.on_host.then(|| self.host.0.clone()));
@@ -159,7 +162,8 @@ impl RootfsSetup {
         });
         env.extend(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())));
 
-        // As links, these could lead the OCI runtime to mount something other than it means to.
+        // If these were symlinks, the OCI runtime could mount the kernel's file systems in the
+        // wrong place.
         ["dev", "proc", "sys"].iter().try_for_each(|name| patch.make_dirs(Path::new(name)))?;
         patch.write(execd::PATH, "")?;
         let home = env.iter().rfind(|(name, _)| name == "HOME").map(|(_, home)| &**home);
@@ -184,7 +188,8 @@ impl Deref for SetupHandle {
 fn table(patch: &Patch, path: &str) -> io::Result<String> {
     let text = patch.read_as_root(path);
     if text.is_none() && patch.is_taken(path) {
-        // runc reads it too, and would hang on a pipe or a link to a device.
+        // Replace it with an empty file. runc reads it too, and would hang on a FIFO or a symlink
+        // to a device.
         patch.write(path, "")?;
     }
     Ok(String::from_utf8_lossy(&text.unwrap_or_default()).into_owned())

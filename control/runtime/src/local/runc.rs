@@ -1,4 +1,5 @@
-//! Driving `runc`, or a program that takes its arguments. Containers are always detached, so that they outlive the daemon.
+//! Runs `runc`, or a program that takes its arguments. Containers are always detached, so that they
+//! outlive the server.
 
 use std::{
     fs::{self, File},
@@ -23,7 +24,7 @@ use crate::{
     model::{self, Console, Init, Stdio},
 };
 
-/// A link to the program, for whoever has to clean up with no configuration at hand.
+/// A symlink to the program, so that a cleanup with no configuration can find it.
 const PROGRAM_LINK: &str = "program";
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const CONSOLE_SOCKET: &str = "console.sock";
@@ -41,7 +42,7 @@ pub(super) struct Container {
 }
 
 impl Runc {
-    /// `dir` is the runtime's.
+    /// Records `program` in `dir`, the local runtime's directory.
     pub(super) fn choose(dir: &Path, program: &Path) -> io::Result<Self> {
         let by_name = program.components().count() == 1;
         let program = if by_name { program.to_owned() } else { std::path::absolute(program)? };

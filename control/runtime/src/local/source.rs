@@ -30,7 +30,7 @@ pub(super) async fn with_store<T: Send + 'static>(
     Ok(outcome.map_err(|cause| images::Error::Store(io::Error::from(cause)))??)
 }
 
-/// For a collection, whose failure costs only disk.
+/// Logs a failed garbage collection, which costs only disk space.
 pub(super) fn tidy(outcome: Result<(), images::Error>) {
     if let Err(images::Error::Store(cause)) = outcome {
         tracing::warn!("cannot remove unused layers: {cause}");

@@ -1,5 +1,5 @@
-//! Whether a directory can hold sandboxes. It is asked at start, so that the first one does not
-//! fail with only runc's words for it.
+//! Checks at start that a directory can hold sandboxes, so that the first create does not fail with
+//! an obscure error from runc.
 
 use std::{io, path::Path};
 

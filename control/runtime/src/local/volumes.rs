@@ -41,7 +41,7 @@ impl Volumes {
         let (path, trash) = (self.path(name)?, self.0.join(format!(".{name}")));
         let removed = unblock(move || {
             remove_tree(&trash)?;
-            // So that a crash cannot leave half a volume under its name.
+            // Rename first, so that a crash cannot leave half a volume under its name.
             match fs::rename(path, &trash) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
                 moved => moved.and_then(|()| remove_tree(&trash)),

@@ -2,7 +2,7 @@
 
 use std::{error::Error as StdError, io};
 
-/// The texts are whole messages, for the caller of the API.
+/// Each string is a complete message, written for the caller of the API.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]

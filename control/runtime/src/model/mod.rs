@@ -5,7 +5,7 @@ mod runtime;
 mod spec;
 
 pub use error::Error;
-pub use runtime::{Cause, Console, Exit, Found, Runtime};
+pub use runtime::{Cause, Console, Exit, Found, Runtime, SnapshotStore, VolumeStore};
 pub use spec::{
     Command, Credentials, HOST_IMAGE, Init, Limits, Mount, Origin, Source, Spec, Stdio,
 };

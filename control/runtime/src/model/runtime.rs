@@ -9,22 +9,23 @@ use super::{Error, Limits, Spec};
 
 #[async_trait]
 pub trait Runtime: Send + Sync + 'static {
-    /// As `[runtime] type` spells it.
+    /// The runtime's name, as `[runtime] type` spells it.
     fn name(&self) -> &'static str;
 
-    /// Prepares the sandbox, pulling its image if need be, and returns its network namespace,
-    /// which has no link. Call [`Self::destroy`] whether or not this succeeds.
+    /// Prepares the sandbox, pulling its image if need be, and returns its network namespace, which
+    /// has no interface yet. Call [`Self::destroy`] whether or not this succeeds.
     async fn create(&self, spec: &Spec) -> Result<OwnedFd, Error>;
 
-    /// Whether a link that comes after [`Self::start`] would be missed, as it is by gVisor and Kata.
+    /// Whether the veth must exist before [`Self::start`]. gVisor and Kata read the namespace's
+    /// interfaces only as they start.
     fn needs_link_first(&self) -> bool {
         true
     }
 
-    /// Runs execd, unless the namespace could not be had without.
+    /// Runs execd, unless [`Self::create`] had to run it to get the namespace.
     async fn start(&self, spec: &Spec) -> Result<Console, Error>;
 
-    /// Resolves when the sandbox is not running. Cancel safe, and may be asked again.
+    /// Resolves when the sandbox is not running. Cancel safe, and may be called again.
     async fn wait(&self, id: &str) -> Exit;
 
     /// Freezes or thaws every process. Succeeds if they are that way already.
@@ -56,24 +57,60 @@ pub trait Runtime: Send + Sync + 'static {
     /// Finds the sandboxes that an earlier process left, and takes over those that still run.
     async fn recover(&self) -> Result<Vec<Found>, Error>;
 
+    /// Fails on a runtime that keeps no snapshots.
+    fn snapshots(&self) -> Result<&dyn SnapshotStore, Error> {
+        Err(Error::Unavailable(format!("the {} runtime keeps no snapshots", self.name())))
+    }
+
+    /// Fails on a runtime that keeps no named volumes.
+    fn volumes(&self) -> Result<&dyn VolumeStore, Error> {
+        Err(Error::Unavailable(format!("the {} runtime keeps no volumes", self.name())))
+    }
+
+    async fn snapshot(&self, id: &str, snapshot: &str) -> Result<(), Error> {
+        self.snapshots()?.snapshot(id, snapshot).await
+    }
+    async fn missing_snapshots(&self, snapshots: Vec<String>) -> Result<Vec<String>, Error> {
+        self.snapshots()?.missing_snapshots(snapshots).await
+    }
+    async fn remove_snapshot(&self, snapshot: &str) -> Result<(), Error> {
+        self.snapshots()?.remove_snapshot(snapshot).await
+    }
+    async fn has_volume(&self, name: &str) -> Result<bool, Error> {
+        self.volumes()?.has_volume(name).await
+    }
+    async fn create_volume(&self, name: &str) -> Result<(), Error> {
+        self.volumes()?.create_volume(name).await
+    }
+    async fn remove_volume(&self, name: &str) -> Result<(), Error> {
+        self.volumes()?.remove_volume(name).await
+    }
+}
+
+/// The snapshots of a runtime that keeps them on the node.
+#[async_trait]
+pub trait SnapshotStore: Send + Sync {
     /// Keeps the files of a paused sandbox, without its mounts, as `snapshot`. It is on disk when
     /// this returns, and outlives the sandbox and its image.
     async fn snapshot(&self, id: &str, snapshot: &str) -> Result<(), Error>;
 
-    /// Those of `snapshots` whose files it does not have.
-    async fn missing_snapshots(&self, snapshots: Vec<String>) -> Result<Vec<String>, Error> {
-        Ok(snapshots)
-    }
+    /// Returns those of `snapshots` whose files are missing.
+    async fn missing_snapshots(&self, snapshots: Vec<String>) -> Result<Vec<String>, Error>;
 
-    /// Succeeds if it is gone or half made. Sandboxes that were made from it keep working.
+    /// Also succeeds if the snapshot is missing or incomplete. Sandboxes that were made from it
+    /// keep working.
     async fn remove_snapshot(&self, snapshot: &str) -> Result<(), Error>;
+}
 
+/// The named volumes of a runtime that keeps them on the node.
+#[async_trait]
+pub trait VolumeStore: Send + Sync {
     async fn has_volume(&self, name: &str) -> Result<bool, Error>;
 
-    /// Succeeds if it exists.
+    /// Also succeeds if the volume already exists.
     async fn create_volume(&self, name: &str) -> Result<(), Error>;
 
-    /// Succeeds if it is gone.
+    /// Also succeeds if the volume is already gone.
     async fn remove_volume(&self, name: &str) -> Result<(), Error>;
 }
 
@@ -88,7 +125,8 @@ pub enum Console {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Exit {
-    /// As a shell reports it. It may be unknown for a sandbox that an earlier process started.
+    /// The exit code, as a shell reports it. It may be unknown for a sandbox that an earlier
+    /// process started.
     pub code: Option<u8>,
     pub cause: Cause,
 }
@@ -99,7 +137,7 @@ pub enum Cause {
     Ended,
     /// The kernel killed the entrypoint, or execd, at the memory limit.
     OutOfMemory,
-    /// It was killed, because its files had outgrown the quota.
+    /// The sandbox was killed, because its files had outgrown the quota.
     DiskQuota,
     /// Someone else removed the container.
     Removed,

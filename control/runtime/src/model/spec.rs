@@ -33,9 +33,9 @@ pub struct Credentials {
 /// What execd does as the sandbox's first process.
 #[derive(Debug, Clone)]
 pub enum Init {
-    /// It serves its API on `port`, to `gateway` alone, and waits to be told the entrypoint.
+    /// execd serves its API on `port`, to `gateway` alone, and waits to be told the entrypoint.
     Held { port: u16, gateway: Ipv4Addr },
-    /// It runs a command at once, and serves nothing. Only the local runtime does this.
+    /// execd runs a command at once, and serves nothing. Only the local runtime supports this.
     Command(Command),
 }
 
@@ -56,8 +56,8 @@ pub struct Limits {
 #[derive(Debug, Clone)]
 pub struct Mount {
     pub origin: Origin,
-    /// Relative, and possibly empty. Sandboxes may be able to write along it, so it is resolved
-    /// without leaving the origin, and pinned before it is mounted.
+    /// A path below `origin`, possibly empty. Sandboxes may be able to write along it, so it is
+    /// resolved without leaving the origin, and pinned before it is mounted.
     pub beneath: PathBuf,
     pub target: PathBuf,
     pub read_only: bool,

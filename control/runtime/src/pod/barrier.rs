@@ -9,7 +9,7 @@ use std::{
 };
 
 pub(super) const WAIT_FLAG: &str = "--wait-for";
-/// Beside execd.
+/// The directory of the barriers' files, beside execd.
 const DIR: &str = "lifted";
 
 /// The node's side of its pods' barriers.
@@ -43,7 +43,7 @@ impl Barriers {
 
 impl Drop for Lifted {
     fn drop(&mut self) {
-        // One that stays is removed at the next start.
+        // A file that stays is removed at the next start.
         let _ = fs::remove_file(&self.0);
     }
 }

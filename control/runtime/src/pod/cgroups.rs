@@ -13,12 +13,13 @@ use parking_lot::Mutex;
 use super::{Place, SECRET_DIR, barrier::WAIT_FLAG};
 use crate::kernel::cgroup::Cgroup;
 
-/// Below the root of a hierarchy. A node that is itself a container has more than the usual three.
+/// How deep below the root of a hierarchy to search. A node that is itself a container has more
+/// than the usual three levels.
 const MAX_DEPTH: usize = 8;
 
 #[derive(Default)]
 pub struct Finder {
-    /// Those that pods have been found in. There is one for each class of service.
+    /// The cgroups in which pods have been found. There is one for each QoS class.
     parents: Mutex<BTreeSet<PathBuf>>,
 }
 

@@ -1,4 +1,4 @@
-//! Containers that a kubelet runs. They are found, fitted and frozen through `/proc` and their
+//! Containers that a kubelet runs. They are found, set up and frozen through `/proc` and their
 //! cgroups, so it does not matter which container runtime the node has.
 
 mod barrier;
@@ -27,7 +27,7 @@ use crate::{
 };
 
 pub const EXECD_DIR: &str = execd::DIR;
-/// With a random ending, the directory that execd is run from.
+/// The prefix of the directory that execd is run from. A random suffix completes it.
 pub const SECRET_DIR: &str = "/dev/.sandgate-";
 pub const CAPABILITIES: [&str; 9] = profile::CAPABILITIES;
 
@@ -38,8 +38,8 @@ const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Place {
     pub pid: i32,
     pub cgroup: String,
-    /// If not, execd runs under a kernel of the pod's own, as with gVisor and Kata, and this is
-    /// only a process in the pod's network namespace.
+    /// Whether `pid` is execd. If not, execd runs under the pod's own kernel, as with gVisor and
+    /// Kata, and `pid` is only some process in the pod's network namespace.
     pub is_execd: bool,
 }
 
@@ -54,7 +54,7 @@ pub fn held_command(port: u16, peer: Ipv4Addr) -> Vec<String> {
 }
 
 impl Container {
-    /// `None` if it has ended.
+    /// `None` if the container has exited.
     pub fn open(place: Place) -> Option<Self> {
         let pidfd = pidfd::open(place.pid).ok()?;
         // Checked after the pidfd is open, so that the pid cannot have been reused in between.
@@ -66,16 +66,17 @@ impl Container {
         self.process.network()
     }
 
-    /// PID 1 is the last of its namespace to end.
+    /// Resolves when the container has exited. PID 1 is the last process of its namespace to end.
     pub async fn ended(&self) {
         if self.pidfd.readable().await.is_err() {
-            // The runtime is shutting down, which says nothing about the process.
+            // tokio is shutting down, which says nothing about the process.
             std::future::pending().await
         }
     }
 
     pub async fn kill(&self) {
-        // These fail only if it has ended. In cgroup v1, a frozen process does not die.
+        // Both calls fail only if the container has exited. Thaw it, because under cgroup v1 a
+        // frozen process does not die.
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
         let _ = self.set_frozen(false).await;
         self.ended().await;

@@ -19,7 +19,7 @@ use crate::{
     rootfs::{directories, files::Files, mount_targets::MountTargets, patch::Patch, trust},
 };
 
-/// Beside execd, for containers whose own files cannot be changed.
+/// A bundle of roots beside execd, for containers whose own files cannot be changed.
 const SHARED_BUNDLE: &str = "roots.pem";
 const NODE_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
@@ -111,7 +111,8 @@ impl Fitter {
     }
 }
 
-/// Java and browsers read no variable, and do without.
+/// The variables that point to [`SHARED_BUNDLE`]. Java and browsers read no variable, so they do
+/// not get our roots.
 fn shared_trust() -> Variables {
     let files = trust::VARIABLES.into_iter().filter(|(name, _)| *name != "SSL_DIR");
     files.map(|(name, _)| (name.to_owned(), format!("{}/{SHARED_BUNDLE}", execd::DIR))).collect()

@@ -18,7 +18,7 @@ use tar::{EntryType, Header};
 
 use crate::model::{Error, Mount};
 
-/// A directory comes before its contents.
+/// A list of files, in which a directory comes before its contents.
 #[derive(Clone)]
 pub(crate) struct Files(Vec<Entry>);
 
@@ -48,7 +48,8 @@ impl Files {
         self.0.push(Entry { path, mode: 0o644, owner: (0, 0), kind: Kind::File(text.into()) });
     }
 
-    /// As a layer would lie on `root`: what is in the way is replaced, and no link is followed.
+    /// Writes the files over `root` as an overlay layer would: existing files are replaced, and no
+    /// symlink is followed.
     pub(crate) fn write(&self, root: &OwnedFd) -> io::Result<()> {
         self.0.iter().try_for_each(|entry| {
             let named = |error: io::Error| {
@@ -58,7 +59,8 @@ impl Files {
         })
     }
 
-    /// For Docker to unpack. It does so with the `mounts` in place, which must not be written to.
+    /// Packs the files as a tar for Docker to unpack. Docker does so with `mounts` in place, so
+    /// files beneath those are left out.
     pub(crate) fn archive(&self, mounts: &[Mount]) -> io::Result<Vec<u8>> {
         let mut archive = tar::Builder::new(Vec::new());
         for Entry { path, mode, owner, kind } in &self.0 {

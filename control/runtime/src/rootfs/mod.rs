@@ -4,6 +4,7 @@
 pub(crate) mod directories;
 pub(crate) mod files;
 pub(crate) mod mount_targets;
+pub(crate) mod nested_mounts;
 pub(crate) mod patch;
 pub(crate) mod pin;
 pub(crate) mod trust;

@@ -1,22 +1,18 @@
-//! Where a sandbox's mounts land.
+//! Resolves the targets of a sandbox's mounts in its image.
 //!
-//! An OCI runtime follows the links on the way to a target, and an image, a snapshot or a volume
-//! may have any. A volume that landed on `/dev` would get the runtime's device nodes, and could
-//! offer it a `/dev/null` that leads elsewhere. So the runtime is given targets with no link in them.
+//! An OCI runtime follows the symlinks on the way to a target, and an image, a snapshot or a volume
+//! may have any. A volume mounted on `/dev` would receive the runtime's device nodes, and could
+//! offer it a `/dev/null` that leads elsewhere. So the runtime is given targets with no symlinks.
 
 use std::path::{Path, PathBuf};
 
-use rustix::{
-    fs::{Mode, OFlags, ResolveFlags, open, openat2},
-    io::Errno,
-};
-
+use super::{nested_mounts::NestedMount, pin::PinnedSource};
 use crate::{
     execd,
     model::{Error, Mount},
 };
 
-/// What an image has there is hidden by the time that volumes are mounted.
+/// The kernel's file systems hide the image's files at these paths before volumes are mounted.
 const KERNEL_DIRS: [&str; 3] = ["/proc", "/sys", "/dev"];
 
 /// Where a path leads in an image with nothing mounted on it.
@@ -32,17 +28,17 @@ pub(crate) enum PathKind {
     Nothing,
     Directory,
     File,
-    /// A file or a loop of links is in the way.
+    /// A file or a symlink loop is in the way.
     Blocked,
 }
 
-/// What an image makes of a sandbox's targets.
+/// Where a sandbox's mount targets lead in its image.
 pub(crate) struct MountTargets {
     /// One for each mount.
     pub resolved_paths: Vec<ResolvedPath>,
     /// Where [`execd::DIR`] leads.
     pub execd_dir: PathBuf,
-    /// Where the runtime will mount things of its own accord.
+    /// The mount points that the runtime adds by itself.
     pub others: Vec<PathBuf>,
 }
 
@@ -53,8 +49,8 @@ impl MountTargets {
             || (is_kernel_dir(path) && !path.starts_with("/dev/shm"))
     }
 
-    /// Refuses a target that the image's links lead to a reserved path. Whoever names one outright
-    /// is the operator.
+    /// Refuses a target that the image's symlinks lead to a reserved path. A target that names one
+    /// directly is allowed, because only the operator can ask for that.
     pub(crate) fn check_resolved(&self, target: &Path, resolved: &Path) -> Result<(), Error> {
         if resolved != target && self.is_reserved(resolved) {
             let cause = format!("the image's links lead it to {}", resolved.display());
@@ -63,12 +59,13 @@ impl MountTargets {
         Ok(())
     }
 
-    /// Returns the mounts with their true targets. `sources` has a path of the node for each.
+    /// Returns the mounts with their resolved targets, and the mount points that lie inside one of
+    /// them, which the caller must check. `sources` has one entry for each mount.
     pub(crate) fn settle(
         &self,
         mounts: &[Mount],
-        sources: &[PathBuf],
-    ) -> Result<Vec<Mount>, Error> {
+        sources: &[PinnedSource],
+    ) -> Result<(Vec<Mount>, Vec<NestedMount>), Error> {
         let mut settled = mounts.to_vec();
         for (number, mount) in mounts.iter().enumerate() {
             let target = self.true_target(mounts, &mount.target, number);
@@ -76,7 +73,7 @@ impl MountTargets {
             settled[number].target = target;
         }
         for ((mount, resolved), source) in settled.iter().zip(&self.resolved_paths).zip(sources) {
-            let needed = if source.is_dir() { PathKind::Directory } else { PathKind::File };
+            let needed = if source.path.is_dir() { PathKind::Directory } else { PathKind::File };
             let on_image = !is_kernel_dir(&mount.target)
                 && enclosing_mounts(&settled, &mount.target).next().is_none();
             if on_image && ![PathKind::Nothing, needed].contains(&resolved.kind) {
@@ -85,18 +82,21 @@ impl MountTargets {
             }
         }
         let execd = [self.execd_dir.join("execd"), execd::PATH.into()];
+        let mut nested = Vec::new();
         for inner in settled.iter().map(|mount| &mount.target).chain(&execd).chain(&self.others) {
-            if enclosing_mounts(&settled, inner)
-                .any(|(outer, rest)| has_symlink(&sources[outer], rest))
-            {
-                return Err(refuse(inner, "the volume around it has a link on the way"));
+            for (outer, relative) in enclosing_mounts(&settled, inner) {
+                nested.push(NestedMount {
+                    target: inner.clone(),
+                    outer: sources[outer].clone(),
+                    relative: relative.to_owned(),
+                });
             }
         }
-        Ok(settled)
+        Ok((settled, nested))
     }
 
     fn true_target(&self, mounts: &[Mount], target: &Path, number: usize) -> PathBuf {
-        // The image has no say beneath the outermost mount.
+        // The image's symlinks do not apply beneath the outermost mount, which hides them.
         match enclosing_mounts(mounts, target).max_by_key(|(_, rest)| rest.components().count()) {
             _ if is_kernel_dir(target) => target.to_owned(),
             Some((outer, rest)) => self.resolved_paths[outer].path.join(rest),
@@ -105,7 +105,7 @@ impl MountTargets {
     }
 }
 
-/// The number of each mount that `inner` lies in, and the way from there.
+/// The index of each mount that encloses `inner`, with `inner` relative to that mount's target.
 fn enclosing_mounts<'a>(
     mounts: &'a [Mount],
     inner: &'a Path,
@@ -116,16 +116,10 @@ fn enclosing_mounts<'a>(
     })
 }
 
-fn has_symlink(source: &Path, rest: &Path) -> bool {
-    let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
-    let top = open(source, flags, Mode::empty());
-    matches!(top.and_then(|top| openat2(top, rest, flags, Mode::empty(), how)), Err(Errno::LOOP))
-}
-
 fn is_kernel_dir(path: &Path) -> bool {
     KERNEL_DIRS.iter().any(|dir| path.starts_with(dir))
 }
 
-fn refuse(target: &Path, cause: &str) -> Error {
+pub(super) fn refuse(target: &Path, cause: &str) -> Error {
     Error::BadMount(format!("nothing can be mounted at {}: {cause}", target.display()))
 }

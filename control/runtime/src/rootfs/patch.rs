@@ -1,6 +1,7 @@
 //! Reads an image, and writes a layer to go over it. Paths are as a sandbox sees them.
 //!
-//! The image is not trusted, so its links are followed here, inside it, and never by the node.
+//! The image is not trusted, so its symlinks are resolved here, inside the image, and never by the
+//! kernel.
 
 use std::{
     ffi::OsString,
@@ -10,18 +11,18 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// As the kernel has it.
+/// The kernel's limit for one path lookup.
 const MAX_SYMLINKS: usize = 40;
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
-/// Both are root directories. Nothing may change the image meanwhile.
+/// `image` and `layer` are root directories. Nothing may change the image meanwhile.
 pub(crate) struct Patch<'a> {
     pub image: &'a Path,
     pub layer: &'a Path,
 }
 
 impl Patch<'_> {
-    /// What the image has at the end of `path`.
+    /// The metadata of the file that `path` leads to in the image.
     pub(crate) fn find(&self, path: &str) -> Option<Metadata> {
         self.image.join(self.resolve(Path::new(path))?).symlink_metadata().ok()
     }
@@ -30,7 +31,7 @@ impl Patch<'_> {
         self.find(path).is_some()
     }
 
-    /// Only what any user may read, since it will be shown to sandboxes.
+    /// Reads a file only if it is world-readable, since its contents will be shown to sandboxes.
     pub(crate) fn read(&self, path: &str) -> Option<Vec<u8>> {
         self.find(path).filter(|found| found.mode() & 0o004 != 0)?;
         self.read_as_root(path)
@@ -41,7 +42,7 @@ impl Patch<'_> {
         fs::read(self.image.join(self.resolve(Path::new(path))?)).ok()
     }
 
-    /// Whether either has an entry of that name, be it a link that leads nowhere.
+    /// Whether the image or the layer has an entry at `path`, even a dangling symlink.
     pub(crate) fn is_taken(&self, path: &str) -> bool {
         let path = self.entry(path);
         let on_the_way = |root: &Path| {
@@ -53,7 +54,8 @@ impl Patch<'_> {
             .any(|root| on_the_way(root) && root.join(&path).symlink_metadata().is_ok())
     }
 
-    /// A link of that name is replaced. Links among its parents keep their meaning.
+    /// Writes a file to the layer. A symlink at `path` is replaced, and symlinks among its parents
+    /// are followed.
     pub(crate) fn write(&self, path: &str, contents: impl AsRef<[u8]>) -> io::Result<()> {
         let path = self.entry(path);
         self.make_dirs(path.parent().unwrap_or(Path::new("")))?;
@@ -70,7 +72,8 @@ impl Patch<'_> {
         self.make_dirs(&real).map(|()| real)
     }
 
-    /// Each takes the owner and mode of the image's directory, which it is going to hide.
+    /// Creates directories in the layer. Each takes the owner and mode of the image's directory
+    /// that it will cover.
     pub(crate) fn make_dirs(&self, below_root: &Path) -> io::Result<()> {
         let (mut at, mut model) = (self.layer.to_owned(), Some(self.image.to_owned()));
         for name in below_root {
@@ -91,14 +94,15 @@ impl Patch<'_> {
         Ok(())
     }
 
-    /// Where the last name of `path` lies. If its parents are a loop of links, they get replaced.
+    /// Resolves the parents of `path`, but not its last name. Parents that form a symlink loop are
+    /// taken literally, and get replaced.
     fn entry(&self, path: &str) -> PathBuf {
         let (parent, name) = path.rsplit_once('/').unwrap_or(("", path));
         let literal = || Path::new(parent).iter().filter(|name| is_plain(name)).collect();
         self.resolve(Path::new(parent)).unwrap_or_else(literal).join(name)
     }
 
-    /// The path below the root, with no link left in it. It need not exist.
+    /// Resolves `path` to one relative to the root, with no symlinks. It need not exist.
     pub(crate) fn resolve(&self, path: &Path) -> Option<PathBuf> {
         let mut pending: Vec<OsString> = path.iter().rev().map(OsString::from).collect();
         let (mut real, mut links) = (PathBuf::new(), 0);

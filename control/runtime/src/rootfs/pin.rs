@@ -1,8 +1,8 @@
 //! Mount sources that a sandbox cannot swap.
 //!
 //! A runtime is given a path, and opens it later. Meanwhile another sandbox with the same volume
-//! could turn a part of that path into a link to anywhere. So the path is resolved once, by the
-//! kernel and without leaving its origin, and what was found is bound where only root can reach.
+//! could turn a part of that path into a symlink to anywhere. So the kernel resolves the path once,
+//! without leaving its origin, and the result is bind-mounted where only root can reach.
 
 use std::{
     fs::{self, File},
@@ -13,7 +13,7 @@ use std::{
 
 use rustix::{
     fs::{
-        AtFlags, CWD, FileType, Gid, Mode, OFlags, ResolveFlags, Uid, chownat, fchmod, fstat,
+        AtFlags, CWD, FileType, Gid, Mode, OFlags, ResolveFlags, Stat, Uid, chownat, fchmod, fstat,
         mkdirat, open, openat, openat2,
     },
     io::Errno,
@@ -22,7 +22,39 @@ use rustix::{
 
 use crate::model::{Error, Mount};
 
-/// Returns a path to mount for `mount`, whose origin is at `origin`. Missing directories are made.
+/// The most directories above a source.
+const MAX_DEPTH: usize = 2048;
+
+/// The source of a mount, as it was when it was resolved.
+#[derive(Clone)]
+pub(crate) struct PinnedSource {
+    /// The path to give to the runtime.
+    pub path: PathBuf,
+    /// The source directory, and each directory above it on the node. Empty if the source is a file.
+    pub ancestry: Vec<FileId>,
+}
+
+/// A device and an inode, which identify a file under every path and bind mount.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct FileId(u64, u64);
+
+impl PinnedSource {
+    /// Whether the two are the same directory, or one lies inside the other.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let contains = |outer: &Self, inner: &Self| {
+            outer.ancestry.first().is_some_and(|id| inner.ancestry.contains(id))
+        };
+        contains(self, other) || contains(other, self)
+    }
+}
+
+impl FileId {
+    pub(super) fn of(stat: &Stat) -> Self {
+        Self(stat.st_dev, stat.st_ino)
+    }
+}
+
+/// Returns the source to mount for `mount`, whose origin is at `origin`. Missing directories are made.
 ///
 /// `dir` belongs to one sandbox, and `number` to one of its mounts. Only [`release`] may remove
 /// `dir` or anything above it: a recursive removal would reach into the volume.
@@ -31,7 +63,7 @@ pub(crate) fn pin(
     number: usize,
     origin: &Path,
     mount: &Mount,
-) -> Result<PathBuf, Error> {
+) -> Result<PinnedSource, Error> {
     let refuse = |error: Errno| {
         let cause = match error {
             Errno::XDEV => "it leads outside the volume or the allowed path".to_owned(),
@@ -43,12 +75,13 @@ pub(crate) fn pin(
         ))
     };
     let found = resolve(origin, &mount.beneath).map_err(refuse)?;
+    let ancestry = ancestry(&found).map_err(refuse)?;
     if mount.beneath.as_os_str().is_empty() {
-        return Ok(origin.to_owned());
+        return Ok(PinnedSource { path: origin.to_owned(), ancestry });
     }
     let place = dir.join(number.to_string());
     bind(&found, dir, &place).map_err(Error::during("pin a volume"))?;
-    Ok(place)
+    Ok(PinnedSource { path: place, ancestry })
 }
 
 /// Undoes every [`pin`] in `dir`. A sandbox that has started keeps its mounts.
@@ -72,7 +105,8 @@ fn resolve(origin: &Path, beneath: &Path) -> rustix::io::Result<OwnedFd> {
     let root = open(origin, flags, Mode::empty())?;
     let within = |path: &Path| {
         let how = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
-        // The kernel gives up on a `..` in a link if anything on the node was renamed meanwhile.
+        // `openat2` fails with EAGAIN on a `..` in a symlink if anything on the node was renamed
+        // meanwhile.
         let mut tries = (0..8).map(|_| openat2(&root, path, flags, Mode::empty(), how));
         tries.find(|found| !matches!(found, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
     };
@@ -87,7 +121,29 @@ fn resolve(origin: &Path, beneath: &Path) -> rustix::io::Result<OwnedFd> {
     Ok(found)
 }
 
-/// So that whoever may write to a volume may write to its new `subPath`.
+/// Climbs by `..` from the descriptor, because a sandbox could change where a path leads.
+fn ancestry(source: &OwnedFd) -> rustix::io::Result<Vec<FileId>> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let mut dir = match openat(source, ".", flags, Mode::empty()) {
+        Err(Errno::NOTDIR) => return Ok(Vec::new()),
+        opened => opened?,
+    };
+    let mut ids = Vec::new();
+    // A sandbox could keep the climb going by moving directories, so its length is bounded.
+    while ids.len() < MAX_DEPTH {
+        let id = FileId::of(&fstat(&dir)?);
+        // The root is its own parent.
+        if ids.last() == Some(&id) {
+            return Ok(ids);
+        }
+        ids.push(id);
+        dir = openat(&dir, "..", flags, Mode::empty())?;
+    }
+    Err(Errno::NAMETOOLONG)
+}
+
+/// Creates a directory with its parent's owner and mode, so that whoever may write to a volume may
+/// write to its new `subPath`.
 fn make_like_parent(parent: &OwnedFd, name: &Path) -> rustix::io::Result<()> {
     match mkdirat(parent, name, Mode::RWXU) {
         Err(Errno::EXIST) => return Ok(()),

@@ -21,7 +21,8 @@ const OTHER_BUNDLES: [&str; 7] = [
     "/etc/ssl/certs/ca-bundle.crt",
 ];
 const DIRECTORY: &str = "/etc/ssl/certs";
-/// What `update-ca-certificates` rebuilds the bundle from. An image may install that tool later.
+/// The directory that `update-ca-certificates` rebuilds the bundle from. An image may install that
+/// tool later.
 const SOURCE: &str = "/usr/local/share/ca-certificates";
 /// The same for Fedora, SUSE and Arch.
 const OTHER_SOURCES: [&str; 3] = [
@@ -39,7 +40,7 @@ pub(super) fn install(roots: &[Certificate], patch: &Patch) -> io::Result<Vec<u8
     paths.extend(OTHER_BUNDLES.into_iter().filter(|path| patch.has(path)));
     let mut bundle = paths.iter().find_map(|path| patch.read(path)).unwrap_or_default();
     bundle.push(b'\n');
-    // A snapshot may have them already.
+    // A snapshot's bundle may hold our roots already.
     let present = Vec::from_iter(Certificate::all_in(&bundle).flatten());
     for root in roots.iter().filter(|root| !present.contains(root)) {
         bundle.extend(root.pem().as_bytes());
@@ -69,7 +70,7 @@ pub(super) fn file_of(root: &Certificate) -> String {
     format!("{DIRECTORY}/{}.pem", root.label())
 }
 
-/// As `openssl x509 -subject_hash` computes it.
+/// The hash of a subject, as `openssl x509 -subject_hash` computes it.
 fn name_hash(name: &[u8]) -> Option<u32> {
     let mut digest = Sha1::new();
     for part in der::split(der::split(name)?.first()?.content)? {
