@@ -17,7 +17,8 @@ static PACKED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/execd.zst"));
 
 /// Writes execd into `dir`, and returns its path. Running sandboxes keep the copy that they have.
 pub(crate) fn install(dir: &Path) -> io::Result<PathBuf> {
-    let (temp_path, path) = (dir.join("execd.new"), dir.join("execd"));
+    let temp_path = dir.join("execd.new");
+    let path = dir.join("execd");
     let program = zstd::decode_all(PACKED)?;
     // Keep an identical file, so that old and new sandboxes share its pages.
     if fs::read(&path).is_ok_and(|installed| installed == program) {
@@ -32,7 +33,8 @@ pub(crate) fn install(dir: &Path) -> io::Result<PathBuf> {
 pub(crate) fn command_line(init: &Init) -> Vec<String> {
     match init {
         Init::Held { port, gateway } => {
-            let (listen, peer) = (format!("0.0.0.0:{port}"), gateway.to_string());
+            let listen = format!("0.0.0.0:{port}");
+            let peer = gateway.to_string();
             [PATH, "--listen", &listen, "--peer", &peer, "--hold"].map(String::from).into()
         }
         Init::Command(command) => {

@@ -59,14 +59,17 @@ impl Store {
             }
             (None, _) => {}
         }
-        let (mut images, budget) = (Vec::new(), Budget::new(&self.settings));
+        let mut images = Vec::new();
+        let budget = Budget::new(&self.settings);
         for ArchiveImage { names, config, layers } in listed {
             let json = spool.document(&config)?;
-            let (id, config) = (Digest::of(&json), Config::parse(&json, layers.len())?);
+            let id = Digest::of(&json);
+            let config = Config::parse(&json, layers.len())?;
             lease.protect(&config.contents().layers)?;
             for (path, diff_id) in layers.iter().zip(config.diff_ids()) {
                 if !self.has_layer(diff_id, EVERYONE) {
-                    let (blob, packed) = (spool.open(path)?, digest_in(path));
+                    let blob = spool.open(path)?;
+                    let packed = digest_in(path);
                     self.add_layer(blob, packed.as_ref(), diff_id, EVERYONE, lease, &budget)
                         .map_err(|error| error.within(format_args!("layer {path:?}")))?;
                 }

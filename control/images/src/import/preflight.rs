@@ -69,7 +69,8 @@ impl Preflight {
     /// their digests, and that they are within the limits.
     pub async fn verify_layers(&self) -> Result<(), Error> {
         self.each_layer(|blob, diff_id| async move {
-            let (packed, budget) = (blob.digest.clone(), self.budget.clone());
+            let packed = blob.digest.clone();
+            let budget = self.budget.clone();
             let verify = move |bytes: &mut dyn std::io::Read| {
                 unpack::extract(bytes, Some(&packed), &diff_id, None, &budget).map(drop)
             };

@@ -40,10 +40,12 @@ impl Store {
         caller: &Caller,
     ) -> Result<(Image, Lease), Error> {
         let cached = async || {
-            let (store, name) = (self.clone(), name.to_string());
+            let store = self.clone();
+            let name = name.to_string();
             unblock(move || Ok(store.lease(RecordKind::Images, &name)?)).await
         };
-        let (mut found, mut _lock) = (cached().await?, None);
+        let mut found = cached().await?;
+        let mut _lock = None;
         if found.is_none() {
             // One wrong password must not fail the others, so each waiter tries for itself.
             let lock = PullLock::acquire(self, &name.to_string()).await?;
@@ -91,7 +93,9 @@ impl Store {
         progress: Arc<dyn Progress>,
     ) -> Result<(Image, Lease), Error> {
         let span = tracing::debug_span!("pull", image = %name);
-        let (store, name, caller) = (self.clone(), name.clone(), caller.clone());
+        let store = self.clone();
+        let name = name.clone();
+        let caller = caller.clone();
         let work = async move {
             let outcome = async {
                 let registry =
@@ -133,7 +137,8 @@ impl Pull {
     async fn run(self, name: String, private: bool) -> Result<(Image, Lease), Error> {
         let remote = self.registry.describe(&self.budget).await?;
         tracing::debug!(manifest = %remote.manifest_digest, "fetched the manifest");
-        let (store, layers) = (self.store.clone(), remote.config.contents().layers);
+        let store = self.store.clone();
+        let layers = remote.config.contents().layers;
         let lease = unblock(move || {
             let lease = Lease::new(&store)?;
             lease.protect(&layers)?;
@@ -144,7 +149,9 @@ impl Pull {
         // Downloads that have begun are waited for, so that none is still writing afterwards.
         let failed = AtomicBool::new(false);
         let outcomes = stream::iter(remote.layers()).map(|(blob, diff_id)| {
-            let (pull, lease, failed) = (&self, lease.clone(), &failed);
+            let pull = &self;
+            let lease = lease.clone();
+            let failed = &failed;
             async move {
                 if failed.load(Ordering::Relaxed) {
                     return Ok(());
@@ -190,8 +197,10 @@ impl Pull {
         }
         tracing::debug!(layer = %blob.digest, bytes = blob.size, "downloading");
         let progress = self.progress.layer(blob.digest.as_str(), blob.size);
-        let (store, audience) = (self.store.clone(), self.audience.clone());
-        let (packed, budget) = (blob.digest.clone(), self.budget.clone());
+        let store = self.store.clone();
+        let audience = self.audience.clone();
+        let packed = blob.digest.clone();
+        let budget = self.budget.clone();
         let add = move |bytes: &mut dyn Read| {
             store.add_layer(bytes, Some(&packed), &diff_id, &audience, &lease, &budget)
         };

@@ -78,7 +78,8 @@ struct Rootfs {
 /// The error gives only a position, since serde's own message would quote the document.
 pub(crate) fn parse<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T, Error> {
     serde_json::from_slice(json).map_err(|cause| {
-        let (line, column) = (cause.line(), cause.column());
+        let line = cause.line();
+        let column = cause.column();
         Error::Bad(format!("its {what} is invalid at line {line}, column {column}"))
     })
 }

@@ -42,7 +42,8 @@ impl Client {
         accept: &str,
         authorization: Option<&HeaderValue>,
     ) -> Result<Reply, TransportError> {
-        let (mut url, mut is_cross_origin) = (first.clone(), false);
+        let mut url = first.clone();
+        let mut is_cross_origin = false;
         for _ in 0..=MAX_REDIRECTS {
             is_cross_origin |= url.origin() != first.origin();
             let authorization = authorization.filter(|_| !is_cross_origin);

@@ -82,7 +82,8 @@ impl Registry {
         caller: &Caller,
         may_fall_back: bool,
     ) -> Result<Self, Error> {
-        let (roots, guard) = (settings.extra_roots.clone(), settings.guard(name, caller));
+        let roots = settings.extra_roots.clone();
+        let guard = settings.guard(name, caller);
         let is_insecure = name.is_at_any(&settings.insecure_registries);
         let mut registry = Self {
             client: Client::new(unblock(move || Ok(Connector::new(&roots, guard)?)).await?),
@@ -216,7 +217,8 @@ impl Registry {
         if body.size_hint().lower() > limit {
             return Err(Error::too_large(what, limit));
         }
-        let (mut chunks, mut whole) = (client::chunks(body), Vec::new());
+        let mut chunks = client::chunks(body);
+        let mut whole = Vec::new();
         let read = async move {
             while let Some(chunk) = chunks.try_next().await.map_err(|it| self.failed(it))? {
                 if (whole.len() + chunk.len()) as u64 > limit {

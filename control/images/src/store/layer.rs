@@ -38,7 +38,8 @@ impl Store {
         lease: &Lease,
         budget: &Budget,
     ) -> Result<(), Error> {
-        let (staging, place) = (lease.scratch(), self.layer(diff_id.hex()));
+        let staging = lease.scratch();
+        let place = self.layer(diff_id.hex());
         let files = (!place.exists()).then(|| staging.join(FILES));
         let info = extract(blob, packed, diff_id, files.as_deref(), budget)?;
         if files.is_some() {
@@ -74,7 +75,8 @@ impl Store {
         id: &Digest,
         config: &Config,
     ) -> Result<Image, Error> {
-        let (mut contents, mut bytes) = (config.contents(), 0);
+        let mut contents = config.contents();
+        let mut bytes = 0;
         for key in std::mem::take(&mut contents.layers) {
             let info: LayerInfo =
                 serde_json::from_slice(&fs::read(self.layer(&key).join(INFO_FILE))?)

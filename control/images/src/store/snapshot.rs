@@ -52,7 +52,8 @@ impl Store {
         let key = format!("snapshot-{}", unique());
         image.contents.layers.insert(0, key.clone());
         let made = lease.protect(&image.contents.layers).and_then(|()| {
-            let (staging, links) = (lease.scratch(), lease.scratch());
+            let staging = lease.scratch();
+            let links = lease.scratch();
             fs::create_dir(&staging)?;
             let files = staging.join(FILES);
             let mut bytes = Copier::copy(upper, &files, &links)?;
@@ -133,7 +134,8 @@ impl Copier {
     }
 
     fn leaf(&mut self, name: &OsStr, found: &Stat) -> io::Result<()> {
-        let (kind, alias) = (FileType::from_raw_mode(found.st_mode), found.st_ino.to_string());
+        let kind = FileType::from_raw_mode(found.st_mode);
+        let alias = found.st_ino.to_string();
         if self.linked.contains(&found.st_ino) {
             return Ok(match linkat(&self.links, &alias, &self.to, name, AtFlags::empty()) {
                 // The file has reached the limit on hard links, so move our spare link into place.
@@ -178,7 +180,8 @@ fn names(dir: &OwnedFd) -> io::Result<Vec<OsString>> {
 
 /// Returns the bytes that are not in holes.
 fn copy_sparse(mut from: &File, mut to: &File) -> io::Result<u64> {
-    let (mut end, mut copied) = (0, 0);
+    let mut end = 0;
+    let mut copied = 0;
     loop {
         let start = match seek(from, SeekFrom::Data(end)) {
             Err(Errno::NXIO) => return to.set_len(from.metadata()?.len()).map(|()| copied),

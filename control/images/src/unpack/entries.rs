@@ -22,7 +22,8 @@ pub(crate) fn each_entry(
     budget: &Budget,
     mut visit: impl FnMut(&mut Entry<Limited<&mut dyn Read>>) -> io::Result<()>,
 ) -> Result<(), Error> {
-    let (mut tar, header_limit) = (tar, Cell::new(MAX_HEADER_BYTES));
+    let mut tar = tar;
+    let header_limit = Cell::new(MAX_HEADER_BYTES);
     let mut archive =
         Archive::new(Limited { inner: &mut tar as &mut dyn Read, left: &header_limit });
     // The library's message may quote any bytes of the file.

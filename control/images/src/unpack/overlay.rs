@@ -71,7 +71,8 @@ struct Layer<'a> {
 
 impl Layer<'_> {
     fn add(&mut self, entry: &mut Entry<impl Read>) -> io::Result<()> {
-        let (path, kind) = (below_root(&entry.path()?)?, entry.header().entry_type());
+        let path = below_root(&entry.path()?)?;
+        let kind = entry.header().entry_type();
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(()) };
         let reserved = parent.iter().any(|name| name.as_bytes().starts_with(RESERVED));
         if kind == EntryType::XGlobalHeader || reserved {
@@ -101,7 +102,8 @@ impl Layer<'_> {
         clear(&dir, name)?;
         match kind {
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                let (attributes, mut file) = (attributes(entry)?, create_file(&dir, name)?);
+                let attributes = attributes(entry)?;
+                let mut file = create_file(&dir, name)?;
                 let mut contents = io::BufReader::with_capacity(64 << 10, entry);
                 self.info.bytes += io::copy(&mut contents, &mut file)?;
                 attributes.apply(file)?;
@@ -139,7 +141,8 @@ impl Layer<'_> {
     }
 
     fn open(&self, dir: &Path) -> rustix::io::Result<OwnedFd> {
-        let (path, flags) = (Path::new(".").join(dir), OFlags::DIRECTORY | OFlags::CLOEXEC);
+        let path = Path::new(".").join(dir);
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
         let how = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
         // `openat2` fails with EAGAIN on a `..` in a symlink if anything on the node was renamed
         // meanwhile.
@@ -151,7 +154,8 @@ impl Layer<'_> {
         if let Ok(dir) = self.open(path) {
             return Ok(dir);
         }
-        let (mut dir, mut so_far) = (self.open(Path::new(""))?, PathBuf::new());
+        let mut dir = self.open(Path::new(""))?;
+        let mut so_far = PathBuf::new();
         for name in path {
             if matches!(kind_of(&dir, name), None | Some(FileType::CharacterDevice)) {
                 self.budget.add_file()?;

@@ -46,7 +46,8 @@ mod tests {
     #[test]
     fn a_very_deep_tree_goes_and_what_it_links_to_stays() {
         let scratch = tempfile::tempdir().unwrap();
-        let (top, outside) = (scratch.path().join("top"), scratch.path().join("outside"));
+        let top = scratch.path().join("top");
+        let outside = scratch.path().join("outside");
         fs::create_dir_all(top.join("1")).unwrap();
         fs::create_dir_all(outside.join("kept")).unwrap();
         let mut dir = open(&top, OFlags::DIRECTORY, Mode::empty()).unwrap();

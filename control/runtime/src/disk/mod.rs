@@ -109,7 +109,8 @@ impl Quota {
             let Some(this) = this.upgrade() else { return };
             // Use one task for each sandbox, so that a slow measurement delays no other.
             for (id, quota_target) in this.charge(free_space.change()) {
-                let (this, permits) = (this.clone(), permits.clone());
+                let this = this.clone();
+                let permits = permits.clone();
                 tokio::spawn(async move {
                     let _permit = permits.acquire().await;
                     this.measure(id, quota_target, bytes).await;

@@ -24,7 +24,8 @@ const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags
 /// passes it.
 pub(crate) fn of_tree(top: &Path, max_bytes: u64) -> io::Result<u64> {
     let mut open_dirs = vec![Dir::new(open(top, DIRECTORY, Mode::empty())?)?];
-    let (mut total, mut linked) = (0, HashSet::new());
+    let mut total = 0;
+    let mut linked = HashSet::new();
     while let Some(dir) = open_dirs.last_mut().filter(|_| total <= max_bytes) {
         let Some(Ok(entry)) = dir.next() else {
             open_dirs.pop();
@@ -83,7 +84,8 @@ mod tests {
     #[test]
     fn only_blocks_of_its_own_count_and_each_once() {
         let scratch = tempfile::tempdir().unwrap();
-        let (top, outside) = (scratch.path().join("top"), scratch.path().join("outside"));
+        let top = scratch.path().join("top");
+        let outside = scratch.path().join("outside");
         for dir in [top.join("below"), outside.clone()] {
             fs::create_dir_all(&dir).unwrap();
             fs::write(dir.join("file"), vec![1; 1 << 20]).unwrap();

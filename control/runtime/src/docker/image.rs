@@ -121,7 +121,8 @@ impl Images {
         is_tenant: bool,
     ) -> Result<Option<ImageInspect>, Error> {
         const DOING: &str = "note who may use the image";
-        let (name, with_credentials) = (&request.name, request.credentials.is_some());
+        let name = &request.name;
+        let with_credentials = request.credentials.is_some();
         // A tenant's pull affects no other caller until its registry has delivered the whole image.
         let preflight = if is_tenant { Some(self.puller.verify(request).await?) } else { None };
         let mut already_present = HashSet::new();

@@ -124,7 +124,8 @@ impl Docker {
             self.make(format!("{name}-network"), self.template.holder(spec, &image)).await?;
         let body = self.template.sandbox(spec, &image, mounts, Some(&holder));
         let (process, container) = tokio::join!(self.run_and_open(&holder), self.make(name, body));
-        let (process, container) = (process?, container?);
+        let process = process?;
+        let container = container?;
         self.watch.track(&spec.id, &container);
 
         // The files of a sandbox under gVisor or Kata are not in our /proc, so Docker writes them.
@@ -148,8 +149,9 @@ impl Docker {
         image: Image,
         deliver: impl FnOnce(Files, &Root) -> io::Result<T> + Send + 'static,
     ) -> Result<(T, OwnedFd), Error> {
-        let (setups, spec, execd) =
-            (self.setups.clone(), spec.clone(), self.template.execd().to_owned());
+        let setups = self.setups.clone();
+        let spec = spec.clone();
+        let execd = self.template.execd().to_owned();
         unblock(move || {
             let root = process.root(&execd)?;
             let delivered =

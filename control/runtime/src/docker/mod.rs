@@ -150,7 +150,8 @@ impl Runtime for Docker {
     #[tracing::instrument(level = "debug", skip_all, fields(sandbox = id, paused = paused))]
     async fn set_paused(&self, id: &str, paused: bool) -> Result<(), Error> {
         const DOING: &str = "pause or resume the sandbox";
-        let (api, container) = (&self.daemon.api, self.container(id, DOING)?);
+        let api = &self.daemon.api;
+        let container = self.container(id, DOING)?;
         let changed = match paused {
             true => api.pause_container(&container).await,
             false => api.unpause_container(&container).await,

@@ -27,7 +27,11 @@ pub(super) type ResolvedPaths = Mutex<HashMap<(String, PathBuf), ResolvedPath>>;
 
 impl Docker {
     /// Also refuses an image whose own `VOLUME` would land on a reserved path.
-    pub(super) async fn targets(&self, spec: &Spec, image: &Image) -> Result<MountTargets, Error> {
+    pub(super) async fn mount_targets(
+        &self,
+        spec: &Spec,
+        image: &Image,
+    ) -> Result<MountTargets, Error> {
         let refuse = |volume: &Path, cause| {
             Error::BadImage(format!("the image cannot be run: its VOLUME {volume:?} {cause}"))
         };
@@ -89,7 +93,8 @@ impl Docker {
     /// Walks one name at a time, because Docker resolves a symlink only if it is the last name of
     /// the path.
     async fn resolve_path(&self, probe: &str, target: &Path) -> Result<ResolvedPath, Error> {
-        let (mut path, mut kind) = (PathBuf::from("/"), PathKind::Directory);
+        let mut path = PathBuf::from("/");
+        let mut kind = PathKind::Directory;
         for name in target.iter().skip(1) {
             path.push(name);
             kind = match kind {

@@ -47,7 +47,8 @@ impl Docker {
             let pins = pins.clone();
             sources.push(unblock(move || pin::pin(&pins, number, &origin, &mount)).await?);
         }
-        let (settled, nested) = self.targets(spec, image).await?.settle(&spec.mounts, &sources)?;
+        let (settled, nested) =
+            self.mount_targets(spec, image).await?.settle(&spec.mounts, &sources)?;
         self.starting.enter(&spec.id, &settled, &sources, &nested).await;
         if !nested.is_empty() {
             let writable = self.writable_sources().await?;

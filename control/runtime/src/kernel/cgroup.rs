@@ -34,7 +34,8 @@ impl Cgroup {
     }
 
     pub(crate) fn limit(&self, limits: Limits) -> io::Result<()> {
-        let (quota, memory) = (cpu_quota(limits), limits.memory_bytes);
+        let quota = cpu_quota(limits);
+        let memory = limits.memory_bytes;
         let or = |limit: Option<u64>, none: &str| limit.map_or(none.into(), |it| it.to_string());
         self.write("pids.max", &limits.pids.to_string())?;
         if self.is_unified() {

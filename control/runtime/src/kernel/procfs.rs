@@ -96,7 +96,8 @@ impl Process {
     }
 
     fn runs(&self, execd: &Path) -> io::Result<bool> {
-        let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::IN_ROOT);
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let how = ResolveFlags::IN_ROOT;
         let root = self.file("root")?;
         // `openat2` fails with EAGAIN on a `..` in a symlink if anything on the node was mounted
         // meanwhile.
@@ -105,7 +106,8 @@ impl Process {
         else {
             return Ok(false);
         };
-        let (theirs, ours) = (File::from(found).metadata()?, fs::metadata(execd)?);
+        let theirs = File::from(found).metadata()?;
+        let ours = fs::metadata(execd)?;
         Ok((theirs.dev(), theirs.ino()) == (ours.dev(), ours.ino()))
     }
 

@@ -70,7 +70,9 @@ mod tests {
             ("77", 77, &[0], None),
             ("5:6", 5, &[6], None),
         ] {
-            let (gid, groups, home) = (groups[0], groups.to_vec(), home.map(str::to_owned));
+            let gid = groups[0];
+            let groups = groups.to_vec();
+            let home = home.map(str::to_owned);
             let expected = Account { uid, gid, groups, home };
             assert_eq!(Account::resolve(user, PASSWD, GROUP), Ok(expected), "{user}");
         }

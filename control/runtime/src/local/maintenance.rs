@@ -15,8 +15,10 @@ const SAMPLES_AFTER_OOM_KILL: u8 = 3;
 
 /// Ends when the runtime is dropped. `dir` is the runtime's.
 pub(super) async fn run(dir: PathBuf, sandboxes: Weak<Sandboxes>) {
-    let (mut free_space, mut moved) = (FreeSpace::new(dir.clone()), 0_u64);
-    let (mut kills, mut samples) = (oom_kills(), 0_u8);
+    let mut free_space = FreeSpace::new(dir.clone());
+    let mut moved = 0_u64;
+    let mut kills = oom_kills();
+    let mut samples = 0_u8;
     loop {
         tokio::time::sleep(INTERVAL).await;
         let Some(sandboxes) = sandboxes.upgrade() else { return };

@@ -111,7 +111,8 @@ impl Local {
         // exit status.
         set_child_subreaper(Some(getpid())).map_err(Error::during("become a subreaper"))?;
         let store = source::with_store(move || Store::open(settings.images)).await?;
-        let (dir, roots) = (dir.to_owned(), extra_roots.to_owned());
+        let dir = dir.to_owned();
+        let roots = extra_roots.to_owned();
         let local = unblock(move || {
             DirBuilder::new().recursive(true).mode(0o700).create(dir.join(BUNDLES))?;
             // A sandbox can make setuid files, and its bundle must be out of every other user's reach.
@@ -252,8 +253,10 @@ impl Runtime for Local {
         let setup = self.setups.get_or_create(&image.contents).await?;
         tokio::task::spawn_blocking(cgroup::prewarm_cgroup_move);
         let sources = self.mount_sources(spec)?;
-        let (bundle, execd) = (bundle_in(&self.dir, &spec.id), self.execd.clone());
-        let (id, mut spec) = (spec.id.clone(), spec.clone());
+        let bundle = bundle_in(&self.dir, &spec.id);
+        let execd = self.execd.clone();
+        let id = spec.id.clone();
+        let mut spec = spec.clone();
         if !spec.mounts.is_empty() {
             spec.mounts = self.resolve_mounts(&spec, &setup, &sources).await?;
         }
@@ -265,7 +268,8 @@ impl Runtime for Local {
                 .map_err(io::Error::other)?;
             let stack = bundle.write(&spec, &image, &setup, &config)?;
             lease.map_or(Ok(()), |lease| lease.hand_over(&spec.id, &bundle.dir))?;
-            let (theirs, unstarted) = (network.try_clone()?, Some((network, stack)));
+            let theirs = network.try_clone()?;
+            let unstarted = Some((network, stack));
             Ok((theirs, Sandbox { unstarted, _setup: Some(setup), ..Sandbox::default() }))
         });
         let (network, sandbox) = created.await.map_err(Error::during("prepare the sandbox"))?;
@@ -349,8 +353,10 @@ impl Runtime for Local {
         self.wait(id).await;
         self.sandboxes.lock().remove(id);
         self.quota.forget(id);
-        let (bundle, pins) = (bundle_in(&self.dir, id), self.dir.join(PINS).join(id));
-        let (store, id) = (self.store.clone(), id.to_owned());
+        let bundle = bundle_in(&self.dir, id);
+        let pins = self.dir.join(PINS).join(id);
+        let store = self.store.clone();
+        let id = id.to_owned();
         let removed = unblock(move || {
             let image = bundle.image().ok();
             pin::release(&pins)?;
@@ -396,8 +402,9 @@ impl SnapshotStore for Local {
         if !self.is_paused(id) {
             return Err(Error::during("take a snapshot")(io::Error::other("the sandbox runs")));
         }
-        let (bundle, store, name) =
-            (bundle_in(&self.dir, id), self.store.clone(), snapshot.to_owned());
+        let bundle = bundle_in(&self.dir, id);
+        let store = self.store.clone();
+        let name = snapshot.to_owned();
         source::with_store(move || bundle.commit(&store, &name)).await
     }
 
@@ -416,7 +423,8 @@ impl SnapshotStore for Local {
     }
 
     async fn remove_snapshot(&self, snapshot: &str) -> Result<(), Error> {
-        let (store, name) = (self.store.clone(), snapshot.to_owned());
+        let store = self.store.clone();
+        let name = snapshot.to_owned();
         source::with_store(move || store.remove_snapshot(&name)).await
     }
 }

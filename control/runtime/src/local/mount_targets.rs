@@ -31,9 +31,9 @@ pub(super) fn of(
                 Ok(MountTargets {
                     resolved_paths: mounts
                         .iter()
-                        .map(|mount| resolved(&patch, &mount.target))
+                        .map(|mount| resolve_path(&patch, &mount.target))
                         .collect(),
-                    execd_dir: resolved(&patch, Path::new(execd::DIR)).path,
+                    execd_dir: resolve_path(&patch, Path::new(execd::DIR)).path,
                     others: Vec::new(),
                 })
             })
@@ -44,12 +44,12 @@ pub(super) fn of(
     Ok(targets)
 }
 
-fn resolved(patch: &Patch, target: &Path) -> ResolvedPath {
+fn resolve_path(patch: &Patch, target: &Path) -> ResolvedPath {
     let Some(real) = patch.resolve(target) else {
         return ResolvedPath { path: target.to_owned(), kind: PathKind::Blocked };
     };
     let kind = match patch.image.join(&real).symlink_metadata() {
-        Ok(kind) if kind.is_dir() => PathKind::Directory,
+        Ok(metadata) if metadata.is_dir() => PathKind::Directory,
         Ok(_) => PathKind::File,
         Err(error) if error.kind() == io::ErrorKind::NotFound => PathKind::Nothing,
         Err(_) => PathKind::Blocked,

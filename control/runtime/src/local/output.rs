@@ -18,8 +18,9 @@ pub(super) fn open(bundle: &Path) -> io::Result<File> {
 }
 
 pub(super) fn tail(bundle: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
-    let (mut file, mut tail, max_bytes) =
-        (File::open(bundle.join(FILE))?, Vec::new(), max_bytes.min(KEPT_BYTES));
+    let mut file = File::open(bundle.join(FILE))?;
+    let mut tail = Vec::new();
+    let max_bytes = max_bytes.min(KEPT_BYTES);
     file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(max_bytes)))?;
     file.take(max_bytes).read_to_end(&mut tail).map(|_| tail)
 }

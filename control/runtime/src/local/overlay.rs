@@ -96,7 +96,8 @@ fn options(dir: &Path, lower: &[String], upper: &Path) -> io::Result<CString> {
     // The upper path is absolute, so that an operator can tell from a process's mounts which
     // sandbox it is in.
     let upper = dir.join(upper).to_string_lossy().replace('\\', r"\\").replace(',', r"\,");
-    let (lower, work) = (lower.join(":"), work.display());
+    let lower = lower.join(":");
+    let work = work.display();
     let options = format!("lowerdir={lower},upperdir={upper},workdir=../{work},{OPTIONS}");
     if options.len() > MAX_OPTIONS_BYTES {
         return Err(io::Error::other("there are too many layers for one mount"));

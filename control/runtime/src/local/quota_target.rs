@@ -21,7 +21,8 @@ pub(super) struct LocalQuotaTarget {
 #[async_trait]
 impl QuotaTarget for LocalQuotaTarget {
     async fn usage(&self, max_bytes: u64) -> io::Result<u64> {
-        let (bundle, pid) = (self.bundle.clone(), self.process.pid.into());
+        let bundle = self.bundle.clone();
+        let pid = self.process.pid.into();
         unblock(move || {
             Ok(usage::of_tree(&bundle, max_bytes)?.saturating_add(usage::of_deleted_files(pid)))
         })

@@ -96,14 +96,16 @@ impl SetupCache {
     }
 
     async fn make(&self, contents: Contents) -> Result<RootfsSetup, Error> {
-        let (own, scratch) = (self.fresh_path(), self.fresh_path());
+        let own = self.fresh_path();
+        let scratch = self.fresh_path();
         // An empty directory stands in for our layer, because a lower directory must not change
         // while it is mounted.
         let mut layers = vec![scratch.join("empty")];
         layers.extend(contents.layers.iter().map(|layer| self.store.files(layer)));
         layers.extend(contents.on_host.then(|| self.host.0.clone()));
         let node_dirs = if contents.on_host { self.host.1.clone() } else { Vec::new() };
-        let (roots, unused) = (self.roots.clone(), self.evict());
+        let roots = self.roots.clone();
+        let unused = self.evict();
 
         let made = unblock(move || {
             unused.iter().try_for_each(|dir| remove_tree(dir))?;

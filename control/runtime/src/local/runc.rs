@@ -108,7 +108,8 @@ impl Runc {
             }
         }
         command.arg(id);
-        let (tokio, program) = (Handle::current(), self.program.clone());
+        let tokio = Handle::current();
+        let program = self.program.clone();
         let spawn = move |_: &Path| {
             let _entered = tokio.enter();
             command.spawn().map_err(|cause| not_installed(&program, cause))

@@ -16,7 +16,8 @@ pub(super) async fn fetch(store: &Store, source: &Source) -> Result<(Image, Opti
             store.get(&reference.parse()?, credentials.as_ref().map(Into::into), caller).await?
         }
         Source::Snapshot(name) => {
-            let (store, name) = (store.clone(), name.clone());
+            let store = store.clone();
+            let name = name.clone();
             with_store(move || store.snapshot(&name)).await?
         }
     };

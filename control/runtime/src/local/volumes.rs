@@ -23,7 +23,8 @@ impl Volumes {
     }
 
     pub(super) async fn create(&self, name: &str) -> Result<(), Error> {
-        let (all, path) = (self.0.clone(), self.path(name)?);
+        let all = self.0.clone();
+        let path = self.path(name)?;
         let made = unblock(move || {
             DirBuilder::new().recursive(true).mode(0o700).create(&all)?;
             match fs::create_dir(&path) {
@@ -38,7 +39,8 @@ impl Volumes {
     }
 
     pub(super) async fn remove(&self, name: &str) -> Result<(), Error> {
-        let (path, trash) = (self.path(name)?, self.0.join(format!(".{name}")));
+        let path = self.path(name)?;
+        let trash = self.0.join(format!(".{name}"));
         let removed = unblock(move || {
             remove_tree(&trash)?;
             // Rename first, so that a crash cannot leave half a volume under its name.

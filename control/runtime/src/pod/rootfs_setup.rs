@@ -39,7 +39,8 @@ impl Fitter {
         let install = || {
             fs::create_dir_all(share)?;
             fs::set_permissions(share, Permissions::from_mode(0o755))?;
-            let (temp_path, usual) = (share.join("roots.new"), fs::read_to_string(NODE_BUNDLE));
+            let temp_path = share.join("roots.new");
+            let usual = fs::read_to_string(NODE_BUNDLE);
             fs::write(&temp_path, [&usual.unwrap_or_default(), roots].join("\n"))?;
             fs::set_permissions(&temp_path, Permissions::from_mode(0o644))?;
             fs::rename(temp_path, share.join(SHARED_BUNDLE))?;
@@ -82,17 +83,15 @@ impl Fitter {
         let image = root.path();
         // Nothing is written to the layer.
         let patch = Patch { image: &image, layer: &image };
-        let resolved = |target: &Path| {
+        let resolve = |target: &Path| {
             patch
                 .resolve(target)
                 .map_or_else(|| target.to_owned(), |real| Path::new("/").join(real))
         };
-        let execd_dir = resolved(Path::new(execd::DIR));
+        let execd_dir = resolve(Path::new(execd::DIR));
         let image_targets =
             MountTargets { resolved_paths: Vec::new(), execd_dir, others: Vec::new() };
-        targets
-            .iter()
-            .try_for_each(|target| image_targets.check_resolved(target, &resolved(target)))
+        targets.iter().try_for_each(|target| image_targets.check_resolved(target, &resolve(target)))
     }
 
     fn write_rootfs_files(&self, root: &Root, home: Option<&String>) -> io::Result<()> {

@@ -135,11 +135,13 @@ impl Entry {
 }
 
 fn read_tree(top: &Path) -> io::Result<Vec<Entry>> {
-    let (mut entries, mut pending) = (Vec::new(), vec![PathBuf::new()]);
+    let mut entries = Vec::new();
+    let mut pending = vec![PathBuf::new()];
     while let Some(dir) = pending.pop() {
         for found in fs::read_dir(top.join(&dir))? {
             let found = found?;
-            let (path, metadata) = (dir.join(found.file_name()), found.metadata()?);
+            let path = dir.join(found.file_name());
+            let metadata = found.metadata()?;
             let kind = if metadata.is_dir() {
                 pending.push(path.clone());
                 Kind::Directory
@@ -148,7 +150,8 @@ fn read_tree(top: &Path) -> io::Result<Vec<Entry>> {
             } else {
                 Kind::File(fs::read(found.path())?.into())
             };
-            let (mode, owner) = (metadata.mode() & 0o7777, (metadata.uid(), metadata.gid()));
+            let mode = metadata.mode() & 0o7777;
+            let owner = (metadata.uid(), metadata.gid());
             entries.push(Entry { path, mode, owner, kind });
         }
     }

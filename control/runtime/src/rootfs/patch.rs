@@ -75,7 +75,8 @@ impl Patch<'_> {
     /// Creates directories in the layer. Each takes the owner and mode of the image's directory
     /// that it will cover.
     pub(crate) fn make_dirs(&self, below_root: &Path) -> io::Result<()> {
-        let (mut at, mut model) = (self.layer.to_owned(), Some(self.image.to_owned()));
+        let mut at = self.layer.to_owned();
+        let mut model = Some(self.image.to_owned());
         for name in below_root {
             at.push(name);
             model = model.map(|dir| dir.join(name));
@@ -105,7 +106,8 @@ impl Patch<'_> {
     /// Resolves `path` to one relative to the root, with no symlinks. It need not exist.
     pub(crate) fn resolve(&self, path: &Path) -> Option<PathBuf> {
         let mut pending: Vec<OsString> = path.iter().rev().map(OsString::from).collect();
-        let (mut real, mut links) = (PathBuf::new(), 0);
+        let mut real = PathBuf::new();
+        let mut links = 0;
         while let Some(name) = pending.pop() {
             if name == "/" {
                 real.clear();

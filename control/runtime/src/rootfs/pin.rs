@@ -110,7 +110,8 @@ fn resolve(origin: &Path, beneath: &Path) -> rustix::io::Result<OwnedFd> {
         let mut tries = (0..8).map(|_| openat2(&root, path, flags, Mode::empty(), how));
         tries.find(|found| !matches!(found, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
     };
-    let (mut found, mut path) = (open(origin, flags, Mode::empty())?, PathBuf::new());
+    let mut found = open(origin, flags, Mode::empty())?;
+    let mut path = PathBuf::new();
     for name in beneath {
         path.push(name);
         if let Err(Errno::NOENT) = within(&path) {
@@ -150,8 +151,10 @@ fn make_like_parent(parent: &OwnedFd, name: &Path) -> rustix::io::Result<()> {
         made => made?,
     }
     let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let (new, model) = (openat(parent, name, flags, Mode::empty())?, fstat(parent)?);
-    let (owner, group) = (Uid::from_raw(model.st_uid), Gid::from_raw(model.st_gid));
+    let new = openat(parent, name, flags, Mode::empty())?;
+    let model = fstat(parent)?;
+    let owner = Uid::from_raw(model.st_uid);
+    let group = Gid::from_raw(model.st_gid);
     chownat(&new, "", Some(owner), Some(group), AtFlags::EMPTY_PATH)?;
     fchmod(&new, Mode::from_raw_mode(model.st_mode))
 }

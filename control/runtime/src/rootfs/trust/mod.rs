@@ -3,7 +3,6 @@
 
 mod browsers;
 mod certificate;
-mod der;
 mod java;
 mod nss;
 mod openssl;

@@ -61,7 +61,8 @@ pub(super) fn install(roots: &[Certificate], patch: &Patch) -> io::Result<()> {
 
 /// The certificate, and the statement that it may vouch for servers and for nothing else.
 fn objects_of(root: &Certificate) -> [Object; 2] {
-    let (label, fingerprint) = (root.label(), root.fingerprint());
+    let label = root.label();
+    let fingerprint = root.fingerprint();
     let object = |own: &[(u32, &[u8])]| {
         let shared = [
             (TOKEN, TRUE),

@@ -2,12 +2,7 @@
 
 use std::io;
 
-use sha1::{Digest, Sha1};
-
-use super::{
-    ADDED_ROOTS, BUNDLE, Certificate,
-    der::{self, Element, SEQUENCE, SET, UTF8_STRING},
-};
+use super::{ADDED_ROOTS, BUNDLE, Certificate};
 use crate::rootfs::patch::Patch;
 
 /// Where distributions other than Debian keep the bundle.
@@ -55,7 +50,7 @@ pub(super) fn install(roots: &[Certificate], patch: &Patch) -> io::Result<Vec<u8
             patch.write(&format!("{dir}/{}.crt", root.label()), root.pem())?;
         }
         // OpenSSL would not load a certificate whose name has no hash.
-        let Some(hash) = name_hash(&root.subject) else { continue };
+        let Some(hash) = root.subject_hash() else { continue };
         let mut names = (0..u32::MAX).map(|number| format!("{DIRECTORY}/{hash:08x}.{number}"));
         let is_ours = |name: &str| patch.read(name) == Some(root.pem().into_bytes());
         if let Some(free) = names.find(|name| !patch.is_taken(name) || is_ours(name)) {
@@ -68,39 +63,4 @@ pub(super) fn install(roots: &[Certificate], patch: &Patch) -> io::Result<Vec<u8
 /// The PEM file that holds this root alone.
 pub(super) fn file_of(root: &Certificate) -> String {
     format!("{DIRECTORY}/{}.pem", root.label())
-}
-
-/// The hash of a subject, as `openssl x509 -subject_hash` computes it.
-fn name_hash(name: &[u8]) -> Option<u32> {
-    let mut digest = Sha1::new();
-    for part in der::split(der::split(name)?.first()?.content)? {
-        let mut attributes = Vec::new();
-        for attribute in der::split(part.content)? {
-            let [kind, value] = der::split(attribute.content)?[..] else { return None };
-            attributes.push(der::encode(SEQUENCE, &[kind.whole, &canonical(value)?].concat()));
-        }
-        attributes.sort();
-        digest.update(der::encode(SET, &attributes.concat()));
-    }
-    digest.finalize().first_chunk().copied().map(u32::from_le_bytes)
-}
-
-/// Text becomes UTF-8, with ASCII in lower case and white space collapsed.
-fn canonical(value: Element) -> Option<Vec<u8>> {
-    let of_width = |bytes| -> Option<String> {
-        let code = |unit: &[u8]| unit.iter().fold(0, |code, &byte| code << 8 | u32::from(byte));
-        value.content.chunks(bytes).map(|unit| char::from_u32(code(unit))).collect()
-    };
-    let text = match value.tag {
-        UTF8_STRING => str::from_utf8(value.content).ok()?.to_owned(),
-        // PrintableString, T61String, IA5String and VisibleString.
-        0x13 | 0x14 | 0x16 | 0x1a => of_width(1)?,
-        // BMPString.
-        0x1e => of_width(2)?,
-        // UniversalString.
-        0x1c => of_width(4)?,
-        _ => return Some(value.whole.to_vec()),
-    };
-    let words: Vec<&str> = text.split_ascii_whitespace().collect();
-    Some(der::encode(UTF8_STRING, words.join(" ").to_ascii_lowercase().as_bytes()))
 }
