@@ -16,7 +16,7 @@ pub(crate) struct Args {
     pub(crate) listen: Option<Listen>,
     /// `None` to hold until a request names one.
     pub(crate) entrypoint: Option<Command>,
-    /// To do nothing but exit with 0 once this file exists.
+    /// If set, execd only waits until this file exists, and exits with 0.
     pub(crate) wait_for: Option<PathBuf>,
 }
 
@@ -27,7 +27,9 @@ pub(crate) struct Listen {
 
 impl Args {
     pub(crate) fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Self, String> {
-        let (mut address, mut peer, mut hold) = (None, None, false);
+        let mut address = None;
+        let mut peer = None;
+        let mut hold = false;
         while let Some(word) = words.next() {
             match word.to_str() {
                 Some("--") => break,

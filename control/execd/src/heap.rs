@@ -1,12 +1,12 @@
-//! Giving memory back. glibc keeps what a burst of work has freed, and an idle execd is charged for
-//! it in every sandbox.
+//! Returns freed memory to the kernel. glibc keeps what a burst of work has freed, and every
+//! sandbox would be charged for it while execd is idle.
 
 use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
-const DELAY: Duration = Duration::from_secs(1);
+const TRIM_DELAY: Duration = Duration::from_secs(1);
 
 static ACTIVITY: Notify = Notify::const_new();
 
@@ -18,7 +18,7 @@ pub(crate) fn note_activity() {
 pub(crate) async fn trim_after_activity() {
     loop {
         ACTIVITY.notified().await;
-        sleep(DELAY).await;
+        sleep(TRIM_DELAY).await;
         // SAFETY: the call takes no pointer, and touches only memory that is free.
         #[cfg(target_env = "gnu")]
         #[allow(unsafe_code)]

@@ -46,8 +46,8 @@ impl Init {
         self.reaper.clone()
     }
 
-    /// Waits for `start` while there is no entrypoint to pass signals to. One that asks for the end
-    /// is returned instead, as the code for execd to exit with.
+    /// Waits for `start` while there is no entrypoint to pass signals to. If a terminating signal
+    /// comes first, returns the code for execd to exit with.
     pub(crate) async fn hold<T>(&mut self, start: impl Future<Output = T>) -> Result<T, u8> {
         use Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
         tokio::pin!(start);

@@ -4,6 +4,16 @@
 //! execd has exactly one thread. It shares the sandbox's pid limit, so a second thread could be
 //! refused at any time, and [`process`] relies on nothing running beside a fork. It is also linked
 //! statically, so it must not call NSS; see [`accounts`].
+//!
+//! Each module imports only from those listed below it.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `routes` | The route table |
+//! | `code`, `command`, `files`, `metrics`, `terminal`, `sandgate` | One group of routes each |
+//! | `server`, `init`, `launcher`, `events`, `id` | The listener, PID 1's duties, and what routes share |
+//! | `api`, `process`, `accounts` | Errors and extractors; children; users and groups |
+//! | `args`, `chunk`, `disk`, `heap` | The command line; bounded reads; freeing memory |
 
 mod accounts;
 mod api;
@@ -20,6 +30,7 @@ mod init;
 mod launcher;
 mod metrics;
 mod process;
+mod routes;
 mod sandgate;
 mod server;
 mod terminal;
@@ -38,7 +49,7 @@ use crate::sandgate::Started;
 use crate::server::{Routes, Server};
 
 /// How long execd outlives its entrypoint, at most, to finish the reply that started it.
-const LAST_REPLY: Duration = Duration::from_secs(1);
+const LAST_REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 const FILE_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 fn main() -> ExitCode {
@@ -89,12 +100,12 @@ async fn supervise(args: Args) -> Result<u8, Fatal> {
             message: format!("cannot run {}: {cause}", program.display()),
             code: process::code_for_failed_exec(&cause),
         })?;
-        routes.set(api::router(Launcher::new(init.reaper(), Variables::default())));
+        routes.set(routes::router(Launcher::new(init.reaper(), Variables::default())));
         return Ok(init.wait(entrypoint).await);
     }
 
     let (sender, started) = oneshot::channel();
-    routes.set(sandgate::held_router(init.reaper(), routes.clone(), sender));
+    routes.set(sandgate::held_router(init.reaper(), routes.clone(), routes::router, sender));
     let Started { entrypoint, connection } = match init.hold(started).await {
         Ok(started) => started.expect("the held routes last until they have started something"),
         Err(code) => return Ok(code),
@@ -103,7 +114,7 @@ async fn supervise(args: Args) -> Result<u8, Fatal> {
         Some(entrypoint) => init.wait(entrypoint).await,
         None => init.hold(std::future::pending()).await.unwrap_or_else(|code| code),
     };
-    let _ = timeout(LAST_REPLY, connection.closed()).await;
+    let _ = timeout(LAST_REPLY_TIMEOUT, connection.closed()).await;
     Ok(code)
 }
 

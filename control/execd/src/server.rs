@@ -1,4 +1,4 @@
-//! The HTTP server, which hears one address only.
+//! The HTTP server, which accepts connections from one address only.
 //!
 //! execd holds no token: the gateway checks it. What keeps everyone else out, the sandbox's own
 //! processes included, is the source address.
@@ -45,7 +45,7 @@ impl Server {
 
     pub(crate) async fn serve(mut self, routes: Routes) {
         loop {
-            // Unlike tokio's own, this one waits out a lack of descriptors.
+            // Unlike tokio's own `accept`, this one waits and retries when descriptors run out.
             let (stream, from) = Listener::accept(&mut self.listener).await;
             if from.ip().to_canonical() == self.peer {
                 tokio::spawn(converse(stream, routes.clone()));

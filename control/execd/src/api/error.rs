@@ -1,4 +1,4 @@
-//! The `{code, message}` reply, and whom an I/O error blames.
+//! The `{code, message}` error reply, and the status that each I/O error gets.
 
 use std::fmt::{self, Display};
 use std::io::{self, ErrorKind};
@@ -33,7 +33,7 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "RUNTIME_ERROR", message)
     }
 
-    pub(super) fn not_implemented(feature: &str) -> Self {
+    pub(crate) fn not_implemented(feature: &str) -> Self {
         let message = format!("Sandgate does not implement {feature}");
         Self::new(StatusCode::NOT_IMPLEMENTED, "NOT_IMPLEMENTED", message)
     }

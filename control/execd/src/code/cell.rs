@@ -15,11 +15,11 @@ use crate::events::{Client, Event, Failure};
 use crate::id;
 
 /// A kernel that is interrupted between two of its own steps goes idle without a reply.
-const LATE_REPLY: Duration = Duration::from_secs(2);
+const LATE_REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 /// Kernels announce a cell just before they start on it, and some ignore an interrupt until then.
-const SETTLING: Duration = Duration::from_millis(100);
-/// tslab turns code away unrun for a moment after an error, though it is asked not to.
-const MAX_OFFERS: u32 = 10;
+const INTERRUPT_DELAY: Duration = Duration::from_millis(100);
+/// For a moment after an error, tslab aborts code without running it, though it is asked not to.
+const MAX_ATTEMPTS: u32 = 10;
 
 pub(super) struct Cell {
     code: String,
@@ -64,11 +64,11 @@ impl Cell {
         loop {
             let progress = self.offer(remote, channels).await?;
             let turned_away = progress.aborted && !progress.ran && !progress.interrupted;
-            if !turned_away || offers == MAX_OFFERS || self.is_cancelled() {
+            if !turned_away || offers == MAX_ATTEMPTS || self.is_cancelled() {
                 return Ok(progress.failure);
             }
             offers += 1;
-            sleep(SETTLING).await;
+            sleep(INTERRUPT_DELAY).await;
         }
     }
 
@@ -81,7 +81,8 @@ impl Cell {
         let request = message::execute_request(&id, &remote.id, &self.code);
         channels.send(Frame::text(request)).await.map_err(lost)?;
 
-        let (mut progress, mut abandoned) = (Progress::default(), false);
+        let mut progress = Progress::default();
+        let mut abandoned = false;
         while !(progress.idle && progress.replied) {
             let interrupt = tokio::select! {
                 frame = channels.next() => {
@@ -97,14 +98,14 @@ impl Cell {
                     abandoned = true;
                     true
                 }
-                () = sleep(LATE_REPLY), if progress.idle => {
+                () = sleep(LATE_REPLY_TIMEOUT), if progress.idle => {
                     progress.failure.get_or_insert(failure("Interrupted", "the kernel gave no reply"));
                     break;
                 }
             };
             if interrupt {
                 progress.interrupted = true;
-                sleep(SETTLING).await;
+                sleep(INTERRUPT_DELAY).await;
                 remote.jupyter.interrupt_kernel(&remote.id).await.map_err(lost)?;
             }
         }

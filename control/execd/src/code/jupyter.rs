@@ -25,10 +25,10 @@ use crate::api::ApiError;
 use crate::launcher::{Launcher, variable_of};
 
 /// How long a server that is still starting is waited for. Clients wait 30 seconds for execd.
-const STARTUP: Duration = Duration::from_secs(25);
-const RETRY_PERIOD: Duration = Duration::from_millis(50);
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(25);
+const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 /// More than Jupyter itself gives a kernel to start.
-const PATIENCE: Duration = Duration::from_secs(90);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(90);
 const MAX_REPLY: usize = 1 << 20;
 const MAX_MESSAGE: usize = 64 << 20;
 
@@ -129,11 +129,11 @@ impl Jupyter {
     }
 
     async fn await_startup(&self) {
-        let deadline = Instant::now() + STARTUP;
+        let deadline = Instant::now() + STARTUP_TIMEOUT;
         while Instant::now() < deadline
             && self.connect().await.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
         {
-            sleep(RETRY_PERIOD).await;
+            sleep(RETRY_INTERVAL).await;
         }
     }
 
@@ -189,12 +189,12 @@ impl Jupyter {
     }
 
     async fn attempt<T>(&self, work: impl Future<Output = io::Result<T>>) -> Result<T, ApiError> {
-        let result = timeout(PATIENCE, work).await.unwrap_or_else(|late| Err(late.into()));
+        let result = timeout(REQUEST_TIMEOUT, work).await.unwrap_or_else(|late| Err(late.into()));
         result.map_err(|cause| self.failure(format_args!("did not answer: {cause}")))
     }
 
     async fn connect(&self) -> io::Result<TcpStream> {
-        // The first cause is the telling one: a sandbox may have no IPv6 at all.
+        // Report the first error, because the sandbox may have no IPv6 at all.
         let mut first_cause = None;
         for &address in &self.addresses {
             match TcpStream::connect(address).await {

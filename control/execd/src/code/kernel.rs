@@ -101,8 +101,8 @@ async fn until_lost(slot: &mut Option<Channels>) {
     *slot = None;
 }
 
-/// The connection is kept only if it has served well. A new one waits for a restarted kernel, whose
-/// first output the old one could miss.
+/// The connection is kept only after a cell that had no kernel or connection error. A new
+/// connection waits for a restarted kernel, whose first output the old one could miss.
 async fn run(cell: &mut Cell, remote: &Remote, slot: &mut Option<Channels>) -> Result<(), Failure> {
     if cell.is_cancelled() {
         return Err(failure("Interrupted", "the code was interrupted before it started"));

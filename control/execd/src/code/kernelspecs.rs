@@ -6,9 +6,9 @@ use serde::Deserialize;
 
 use crate::api::ApiError;
 
-/// What ipykernel offers unasked, for whichever Python runs the server. A kernel that the image
-/// registered on purpose is preferred to it.
-const IMPLICIT: &str = "python3";
+/// The kernel that ipykernel offers by default, for whichever Python runs the server. A kernel that
+/// the image has registered is preferred to it.
+const IMPLICIT_KERNEL: &str = "python3";
 
 #[derive(Deserialize)]
 pub(super) struct Kernelspecs {
@@ -34,7 +34,7 @@ impl Kernelspecs {
             let kernels = self.kernelspecs.iter();
             let able =
                 kernels.filter(|(_, kernel)| kernel.spec.language.eq_ignore_ascii_case(language));
-            able.map(|(name, _)| name).min_by_key(|&name| name == IMPLICIT)
+            able.map(|(name, _)| name).min_by_key(|&name| name == IMPLICIT_KERNEL)
         };
         let named = self.kernelspecs.get_key_value(&language).map(|(name, _)| name);
         let chosen = named

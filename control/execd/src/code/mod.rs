@@ -65,7 +65,8 @@ struct Context {
 impl Interpreter {
     async fn create(&self, language: &str, is_default: bool) -> Result<Arc<Context>, ApiError> {
         let kernel = Kernel::start(Jupyter::named_by(&self.launcher)?, language).await?;
-        let (id, language) = (kernel.id().to_owned(), language.to_owned());
+        let id = kernel.id().to_owned();
+        let language = language.to_owned();
         let context = Arc::new(Context { id, language, is_default, kernel });
         self.contexts.lock().push(Arc::clone(&context));
         Ok(context)

@@ -37,7 +37,7 @@ impl Execution {
         &self.id
     }
 
-    /// Only a background command has one.
+    /// The output log, which only a background command has.
     pub(super) fn log(&self) -> Option<&Log> {
         self.log.as_deref()
     }
@@ -101,7 +101,7 @@ impl Execution {
     }
 }
 
-/// The sole right to wait for a command.
+/// A running command. Only its owner may wait for it.
 pub(super) struct Running {
     pub(super) execution: Arc<Execution>,
     child: Child,

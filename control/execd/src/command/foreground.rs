@@ -16,7 +16,7 @@ use crate::events::{self, Client, Disconnected, Event};
 use crate::process::{Pipe, Reaper};
 
 /// A short line's frame is many times its size, so output is framed this many bytes at a time.
-const BATCH: usize = 8 << 10;
+const BATCH_BYTES: usize = 8 << 10;
 
 pub(super) fn start(
     launch: Launch,
@@ -83,7 +83,7 @@ struct Output {
 
 impl Output {
     async fn send(&mut self, chunk: &[u8], client: &mut Client) -> Result<(), Disconnected> {
-        for batch in chunk.chunks(BATCH) {
+        for batch in chunk.chunks(BATCH_BYTES) {
             self.lines.feed(batch, |line| client.push((self.event)(line)));
             client.flush().await?;
         }

@@ -101,7 +101,8 @@ mod tests {
     fn lines_do_not_depend_on_how_reads_divide_the_output() {
         let output = "\né\r\n\r\n\nb\rc\nd".as_bytes();
         for size in 1..=output.len() {
-            let (mut lines, mut texts) = (Lines::new(Endings::Dropped), Vec::new());
+            let mut lines = Lines::new(Endings::Dropped);
+            let mut texts = Vec::new();
             for read in output.chunks(size) {
                 lines.feed(read, |text| texts.push(text.to_owned()));
             }

@@ -66,7 +66,8 @@ impl Commands {
     }
 
     fn run(&self, request: RunRequest) -> Result<Response, ApiError> {
-        let (background, reaper) = (request.background, &self.launcher.reaper);
+        let background = request.background;
+        let reaper = &self.launcher.reaper;
         let launch = Launch::new(request, &self.launcher)?;
         if background {
             return background::start(launch, reaper, self.history.clone());

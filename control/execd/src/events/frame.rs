@@ -68,7 +68,7 @@ impl Frames {
     }
 }
 
-/// In Unix milliseconds.
+/// The current time, in Unix milliseconds.
 pub(crate) fn timestamp() -> u128 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_millis()
 }

@@ -17,7 +17,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at};
 pub(crate) use self::frame::{Event, Failure, Frames, timestamp};
 
 /// Clients give up on a stream that has been silent for 30 seconds.
-const PING_PERIOD: Duration = Duration::from_secs(3);
+const PING_INTERVAL: Duration = Duration::from_secs(3);
 
 /// A reply that starts with `id`, pings by itself, and ends when the [`Client`] is dropped.
 pub(crate) fn open(id: &str) -> (Client, Response) {
@@ -26,7 +26,7 @@ pub(crate) fn open(id: &str) -> (Client, Response) {
     frames.push(Event::Init { text: id });
     let _ = sender.try_send(frames.take());
 
-    let mut ping = interval_at(Instant::now() + PING_PERIOD, PING_PERIOD);
+    let mut ping = interval_at(Instant::now() + PING_INTERVAL, PING_INTERVAL);
     ping.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let body = stream::poll_fn(move |cx| match receiver.poll_recv(cx) {
         Poll::Pending => ping.poll_tick(cx).map(|_| {

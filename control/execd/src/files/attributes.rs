@@ -8,7 +8,7 @@ use std::path::Path;
 use crate::accounts;
 use crate::api::{ApiError, Context};
 
-/// `None` is what the request left open.
+/// A field is `None` if the request did not set it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Attributes {
     pub(super) mode: Option<u32>,

@@ -20,7 +20,7 @@ use super::window::LineWindow;
 use crate::api::{ApiError, Context, Query};
 use crate::disk;
 
-const CHUNK: usize = 64 << 10;
+const CHUNK_BYTES: usize = 64 << 10;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -53,13 +53,13 @@ pub(super) async fn download(
 }
 
 fn whole(mut file: File, path: &Path, size: u64) -> io::Result<Response> {
-    // Files in /proc and /sys misstate their size, so the first chunk has the last word.
+    // Files in /proc and /sys misstate their size, so trust the first chunk over the metadata.
     let head = read_chunk(&mut file)?;
-    if head.len() < CHUNK {
+    if head.len() < CHUNK_BYTES {
         return Ok(attachment(path, Body::from(head)));
     }
     let content = io::Cursor::new(head).chain(file);
-    if size < CHUNK as u64 {
+    if size < CHUNK_BYTES as u64 {
         return Ok(attachment(path, body(content)));
     }
     let length = [(CONTENT_LENGTH, size)];
@@ -113,7 +113,7 @@ fn body(mut content: impl Read + Send + 'static) -> Body {
 /// Calls `next` whenever the client has room, until it returns `None`.
 fn body_from(next: impl FnMut() -> io::Result<Option<Vec<u8>>> + Send + 'static) -> Body {
     Body::from_stream(stream::try_unfold(next, |mut next| async move {
-        // A file is always ready, so nothing else would make this task give way.
+        // A file is always ready, so without this the task would never yield.
         tokio::task::coop::consume_budget().await;
         io::Result::Ok(next()?.map(|chunk| (chunk, next)))
     }))
@@ -121,7 +121,7 @@ fn body_from(next: impl FnMut() -> io::Result<Option<Vec<u8>>> + Send + 'static)
 
 /// A short chunk is the last one.
 fn read_chunk(content: &mut impl Read) -> io::Result<Vec<u8>> {
-    let mut chunk = Vec::with_capacity(CHUNK);
-    content.take(CHUNK as u64).read_to_end(&mut chunk)?;
+    let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+    content.take(CHUNK_BYTES as u64).read_to_end(&mut chunk)?;
     Ok(chunk)
 }

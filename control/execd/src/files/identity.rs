@@ -27,7 +27,8 @@ pub(super) async fn assume(
     if uid == u32::MAX || gid == u32::MAX {
         return Err(ApiError::invalid(format!("{} is not a valid id", u32::MAX)));
     }
-    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    let uid = Uid::from_raw(uid);
+    let gid = Gid::from_raw(gid);
     if (uid, gid) == (Uid::effective(), Gid::effective()) {
         return Ok(next.run(request).await);
     }

@@ -17,8 +17,8 @@ use super::walk::{Entry, Step, Walk, plain};
 use crate::accounts::{self, Group, User};
 use crate::api::{ApiError, Context, Query};
 
-const BATCH: usize = 32 << 10;
-/// One match cannot give way to other requests, so its cost is bounded beforehand.
+const BATCH_BYTES: usize = 32 << 10;
+/// A single match cannot yield to other requests, so its cost is bounded beforehand.
 const MAX_PATTERN: usize = 1 << 10;
 const MAX_ALTERNATIVES: usize = 256;
 /// The start of the last day that RFC 3339 can spell.
@@ -130,7 +130,7 @@ impl Listing {
 
     /// Returns whether there is more to come.
     async fn fill(&mut self, batch: &mut Vec<u8>) -> io::Result<bool> {
-        while batch.len() < BATCH {
+        while batch.len() < BATCH_BYTES {
             match self.step(batch).await {
                 Ok(true) => {}
                 Ok(false) => {
@@ -183,7 +183,8 @@ impl Names {
     }
 
     fn describe(&self, Entry { path, metadata, .. }: &Entry) -> FileInfo {
-        let (uid, gid) = (metadata.uid(), metadata.gid());
+        let uid = metadata.uid();
+        let gid = metadata.gid();
         let user = self.users.iter().find(|user| user.uid.as_raw() == uid);
         let group = self.groups.iter().find(|group| group.gid.as_raw() == gid);
         let modified = metadata.modified().unwrap_or(UNIX_EPOCH);

@@ -26,7 +26,7 @@ use super::walk::{Entry, Step, Walk, plain};
 use crate::api::{ApiError, Context, Json};
 
 /// How much is copied before other requests get a turn.
-const STRIDE: u64 = 1 << 20;
+const COPY_STEP_BYTES: u64 = 1 << 20;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -50,7 +50,8 @@ pub(super) async fn relocate(Json(moves): Json<Vec<Move>>) -> Result<(), ApiErro
 }
 
 async fn move_one(source: &Path, destination: &Path) -> io::Result<()> {
-    let (source, destination) = (plain(source)?, plain(destination)?);
+    let source = plain(source)?;
+    let destination = plain(destination)?;
     let entry = Entry::at(&source)?;
     if destination.symlink_metadata().is_ok() {
         return Err(Errno::EXIST.into());
@@ -129,7 +130,7 @@ async fn copy_leaf(
             let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
             let source = File::from(openat(parent, name, flags, Mode::empty())?);
             let mut copy = File::create_new(to)?;
-            while io::copy(&mut (&source).take(STRIDE), &mut copy)? == STRIDE {
+            while io::copy(&mut (&source).take(COPY_STEP_BYTES), &mut copy)? == COPY_STEP_BYTES {
                 yield_now().await;
             }
         }
@@ -142,7 +143,8 @@ async fn copy_leaf(
 }
 
 fn copy_attributes(Entry { metadata, .. }: &Entry, to: &Path) -> io::Result<()> {
-    // Only root may give a file away. A copy that stays the mover's must not lend out their ids.
+    // Only root may change a file's owner. A copy that stays the caller's must lose its set-id
+    // bits.
     let kept_owner = lchown(to, Some(metadata.uid()), Some(metadata.gid())).is_ok();
     if !metadata.is_symlink() {
         let mode = metadata.mode() & if kept_owner { 0o7777 } else { 0o1777 };

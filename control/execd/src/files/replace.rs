@@ -55,7 +55,9 @@ async fn rewrite(path: &Path, Replacement { old, new }: &Replacement) -> io::Res
     let (source, _) = disk::open_regular(path)?;
     let mut staged = Staged::create(path, Attributes::default())?;
     let finder = Finder::new(old);
-    let (mut unsearched, mut output, mut count) = (Vec::new(), Vec::new(), 0);
+    let mut unsearched = Vec::new();
+    let mut output = Vec::new();
+    let mut count = 0;
     let stride = chunk::SIZE.max(old.len()) as u64;
 
     while (&source).take(stride).read_to_end(&mut unsearched)? > 0 {

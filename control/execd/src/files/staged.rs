@@ -14,7 +14,7 @@ use crate::disk;
 
 const DEFAULT_MODE: u32 = 0o644;
 /// The kernel's own limit.
-const MAX_LINKS: usize = 40;
+const MAX_SYMLINKS: usize = 40;
 
 /// Dropping it before [`commit`](Self::commit) leaves the destination as it was.
 pub(super) struct Staged {
@@ -68,7 +68,7 @@ impl Staged {
 
 /// Finds the file that opening `path` would write, since a rename would replace the link itself.
 fn follow_links(mut path: PathBuf) -> io::Result<(PathBuf, Option<Metadata>)> {
-    for _ in 0..MAX_LINKS {
+    for _ in 0..MAX_SYMLINKS {
         match fs::symlink_metadata(&path) {
             Ok(metadata) if metadata.is_symlink() => {
                 path = path.with_file_name(fs::read_link(&path)?)

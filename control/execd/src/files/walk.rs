@@ -103,7 +103,7 @@ impl Walk {
         }
     }
 
-    /// That of the last step's entry: 1 for the root's own entries.
+    /// The depth of the last step's entry: 1 for the root's own entries.
     pub(super) fn depth(&self) -> usize {
         self.levels.len()
     }

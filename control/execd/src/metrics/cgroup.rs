@@ -28,7 +28,7 @@ impl Cgroup {
         Self { cpu: group("cpu"), cpuacct: group("cpuacct"), memory: group("memory") }
     }
 
-    /// In processors.
+    /// The CPU limit, in processors.
     pub(super) fn cpu_limit(&self) -> Option<f64> {
         let limits = self.cpu.lineage().filter_map(|group| {
             let files = ["cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"];

@@ -24,8 +24,8 @@ use crate::disk;
 use crate::events::{self, Frames};
 
 /// Two periods of a CPU quota, within which use comes in bursts.
-const SNAPSHOT: Duration = Duration::from_millis(200);
-const WATCH_PERIOD: Duration = Duration::from_secs(1);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(200);
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const MIB: f64 = (1 << 20) as f64;
 
 pub(crate) fn router() -> Router {
@@ -35,7 +35,7 @@ pub(crate) fn router() -> Router {
 #[derive(Serialize)]
 struct Metrics {
     cpu_count: f64,
-    /// Of all of `cpu_count` together.
+    /// The percentage used, of all `cpu_count` processors together.
     cpu_used_pct: f64,
     mem_total_mib: f64,
     mem_used_mib: f64,
@@ -49,14 +49,14 @@ struct Snapshot {
 }
 
 async fn snapshot() -> Result<axum::Json<Snapshot>, ApiError> {
-    let metrics = Sample::take()?.measure(SNAPSHOT).await?;
+    let metrics = Sample::take()?.measure(SAMPLE_INTERVAL).await?;
     Ok(axum::Json(Snapshot { metrics, timestamp: events::timestamp() }))
 }
 
 async fn watch() -> Result<Response, ApiError> {
     let frames = stream::unfold(Sample::take()?, async |mut sample| {
         let mut frames = Frames::default();
-        frames.push(sample.measure(WATCH_PERIOD).await.ok()?);
+        frames.push(sample.measure(WATCH_INTERVAL).await.ok()?);
         Some((Ok::<_, Infallible>(frames.take()), sample))
     });
     Ok(events::reply(Body::from_stream(frames)))
@@ -74,7 +74,8 @@ impl Sample {
     fn take() -> Result<Self, ApiError> {
         let cgroup = Cgroup::find(Path::new("/sys/fs/cgroup"), &read("/proc/self/cgroup"));
         let sample = || {
-            let (cpus, memory) = (system::cpus()?, system::memory_total()?);
+            let cpus = system::cpus()?;
+            let memory = system::memory_total()?;
             Some(Self {
                 at: Instant::now(),
                 cpus: cgroup.cpu_limit().map_or(cpus, |limit| limit.min(cpus)),

@@ -10,7 +10,7 @@ use super::{field, read};
 /// The unit of `/proc/stat`, whatever the kernel's own clock.
 const TICK_MILLIS: u64 = 10;
 
-/// Those that the sandbox may run on.
+/// The number of processors that the sandbox may run on.
 pub(super) fn cpus() -> Option<f64> {
     let allowed = sched_getaffinity(Pid::this()).ok()?;
     Some((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).count() as f64)

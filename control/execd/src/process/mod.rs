@@ -90,8 +90,8 @@ impl Child {
         (&mut self.exit).await.expect("the reaper keeps a waiter until it has answered")
     }
 
-    /// Returns whether the signal was sent. Once the child is reaped it is not, because the id may
-    /// be someone else's by then.
+    /// Returns whether the signal was sent. None is sent once the child is reaped, because its id
+    /// may have been reused.
     pub(crate) fn signal_group(&self, signal: Signal) -> bool {
         let running = self.exit.is_empty() && !self.exit.is_terminated();
         running && killpg(self.pid, signal).is_ok()

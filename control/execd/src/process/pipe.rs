@@ -9,7 +9,7 @@ use crate::chunk;
 pub(crate) struct Pipe(Receiver);
 
 impl Pipe {
-    /// Also returns the end for the command, which stays in blocking mode.
+    /// Opens a pipe, and also returns its write end for the command, which stays in blocking mode.
     pub(crate) fn new() -> io::Result<(Self, PipeWriter)> {
         let (reader, writer) = io::pipe()?;
         Ok((Self(Receiver::from_owned_fd(reader.into())?), writer))
@@ -27,7 +27,7 @@ impl Pipe {
     pub(crate) fn take_buffered(&mut self) -> Vec<u8> {
         let buffered = rustix::io::ioctl_fionread(&self.0).unwrap_or(0);
         let mut chunk = vec![0; buffered as usize];
-        // Not through tokio, which may not have heard yet that the pipe is readable.
+        // Read directly, because tokio may not know yet that the pipe is readable.
         let read = rustix::io::read(&self.0, &mut chunk).unwrap_or(0);
         chunk.truncate(read);
         chunk

@@ -13,7 +13,7 @@ use crate::api::{ApiError, Json};
 use crate::launcher::{Argv, Launcher};
 use crate::process::{self, Pipe, Placement, Reaper};
 
-const KEPT_OUTPUT: usize = 2 << 10;
+const MAX_OUTPUT_BYTES: usize = 2 << 10;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -71,7 +71,8 @@ impl Hook {
         let limit = self.timeout_seconds.filter(|&seconds| seconds > 0);
         let deadline = sleep(Duration::from_secs(limit.unwrap_or_default().into()));
         tokio::pin!(deadline);
-        let (mut output, mut timed_out) = (Vec::new(), false);
+        let mut output = Vec::new();
+        let mut timed_out = false;
         let exit = loop {
             tokio::select! {
                            exit = child.wait() => break exit,
@@ -91,5 +92,5 @@ impl Hook {
 
 fn keep_end(output: &mut Vec<u8>, chunk: &[u8]) {
     output.extend_from_slice(chunk);
-    output.drain(..output.len().saturating_sub(KEPT_OUTPUT));
+    output.drain(..output.len().saturating_sub(MAX_OUTPUT_BYTES));
 }

@@ -14,7 +14,7 @@ use serde::Deserialize;
 use tokio::sync::{Mutex, oneshot};
 
 use super::hook::Hook;
-use crate::api::{self, ApiError, Json};
+use crate::api::{ApiError, Json};
 use crate::init;
 use crate::launcher::{Argv, Launcher, Variables};
 use crate::process::{Child, Reaper};
@@ -27,10 +27,11 @@ pub(crate) struct Started {
     pub(crate) connection: Connection,
 }
 
-/// A successful start puts the whole API in these routes' place.
+/// A successful start replaces these routes with those that `full_api` builds.
 pub(crate) fn held_router(
     reaper: Reaper,
     routes: Routes,
+    full_api: fn(Launcher) -> Router,
     started: oneshot::Sender<Started>,
 ) -> Router {
     let held = async || conflict("NOT_STARTED", "the sandbox has not been started yet");
@@ -39,7 +40,7 @@ pub(crate) fn held_router(
         .route("/sandgate/start", post(start))
         .fallback(held)
         .method_not_allowed_fallback(held)
-        .with_state(Arc::new(Hold { reaper, routes, started: Mutex::new(Some(started)) }))
+        .with_state(Arc::new(Hold { reaper, routes, full_api, started: Mutex::new(Some(started)) }))
 }
 
 pub(super) fn already_started() -> ApiError {
@@ -49,6 +50,7 @@ pub(super) fn already_started() -> ApiError {
 struct Hold {
     reaper: Reaper,
     routes: Routes,
+    full_api: fn(Launcher) -> Router,
     /// Locked for the length of an attempt.
     started: Mutex<Option<oneshot::Sender<Started>>>,
 }
@@ -88,7 +90,7 @@ async fn start(
     };
     let entrypoint = argv.map(run).transpose()?;
 
-    hold.routes.set(api::router(launcher));
+    hold.routes.set((hold.full_api)(launcher));
     if let Some(started) = started.take() {
         let _ = started.send(Started { entrypoint, connection });
     }

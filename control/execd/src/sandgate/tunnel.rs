@@ -29,7 +29,7 @@ pub(super) async fn open(
 async fn connect(port: u16) -> io::Result<TcpStream> {
     let service = match TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await {
         Ok(service) => service,
-        // The first cause is the telling one: a sandbox may have no IPv6 at all.
+        // Report the first error, because the sandbox may have no IPv6 at all.
         Err(cause) => TcpStream::connect((Ipv6Addr::LOCALHOST, port)).await.map_err(|_| cause)?,
     };
     service.set_nodelay(true)?;

@@ -18,8 +18,11 @@ pub(super) struct Options {
 
 impl Options {
     pub(super) fn parse(pairs: Vec<(String, String)>) -> Result<Self, String> {
-        let (mut argv, mut env, mut cwd) = (Vec::new(), BTreeMap::new(), String::new());
-        let (mut size, mut tty) = (Size { cols: 80, rows: 24 }, true);
+        let mut argv = Vec::new();
+        let mut env = BTreeMap::new();
+        let mut cwd = String::new();
+        let mut size = Size { cols: 80, rows: 24 };
+        let mut tty = true;
         for (key, value) in pairs {
             match key.as_str() {
                 "argv" => argv.push(value),

@@ -15,7 +15,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 /// The most that the kernel hands over in one read.
-const READ: usize = 4 << 10;
+const READ_BYTES: usize = 4 << 10;
 /// More than the kernel buffers for a terminal.
 const MAX_BUFFERED: usize = 256 << 10;
 
@@ -25,11 +25,11 @@ pub(super) struct Size {
     pub(super) rows: u16,
 }
 
-/// Dropping it hangs the terminal up.
+/// The master side of a terminal. Dropping it hangs the terminal up.
 pub(super) struct Pty(AsyncFd<PtyMaster>);
 
 impl Pty {
-    /// Also returns the program's side.
+    /// Opens a terminal, and also returns its slave side for the program.
     pub(super) fn open(size: Size) -> io::Result<(Self, File)> {
         let master =
             posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
@@ -94,7 +94,7 @@ impl Pty {
     }
 
     fn read_now(&self) -> io::Result<Vec<u8>> {
-        let mut chunk = [0; READ];
+        let mut chunk = [0; READ_BYTES];
         match rustix::io::read(&self.0, &mut chunk)? {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
             read => Ok(chunk[..read].to_vec()),

@@ -25,10 +25,10 @@ const STDOUT: u8 = 1;
 const STDERR: u8 = 2;
 const MAX_MESSAGE: usize = 4 << 20;
 /// While a program leaves its input unread, only a failed write shows that the client has gone.
-const PING_PERIOD: Duration = Duration::from_secs(10);
+const PING_INTERVAL: Duration = Duration::from_secs(10);
 /// How long a client has to answer the close. Leaving its input unread would reset the connection
 /// and lose the last output.
-const LINGER: Duration = Duration::from_secs(30);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The protocol's limit on the reason for a close.
 const MAX_REASON: usize = 123;
 
@@ -71,7 +71,7 @@ impl Attached {
                 sink.send(Message::Close(Some(CloseFrame { code, reason: reason.into() }))).await;
             while let Some(Ok(_)) = stream.next().await {}
         };
-        let _ = timeout(LINGER, farewell).await;
+        let _ = timeout(CLOSE_TIMEOUT, farewell).await;
     }
 
     /// Returns when the program or the client has gone, or with what the client did wrong.
@@ -115,8 +115,10 @@ impl Input<'_> {
                 Message::Binary(bytes) => self.write(&bytes).await,
                 Message::Text(text) => {
                     let control = serde_json::from_str(&text);
-                    self.obey(control.map_err(|cause| format!("invalid message: {cause}"))?)
-                        .await?;
+                    self.apply_control(
+                        control.map_err(|cause| format!("invalid message: {cause}"))?,
+                    )
+                    .await?;
                 }
                 Message::Close(_) => break,
                 _ => {}
@@ -134,7 +136,7 @@ impl Input<'_> {
         }
     }
 
-    async fn obey(&mut self, control: Control) -> Result<(), String> {
+    async fn apply_control(&mut self, control: Control) -> Result<(), String> {
         match (control, self) {
             (Control::Resize(size), Self::Terminal(pty)) => _ = pty.resize(size),
             (Control::Resize(_), Self::Pipe { .. }) => {}
@@ -168,7 +170,7 @@ impl Output<'_> {
             let message = tokio::select! {
                 exit = child.wait() => break exit,
                 Some((channel, chunk)) = self.read() => data(channel, &chunk),
-                () = sleep(PING_PERIOD) => Message::Ping(Default::default()),
+                () = sleep(PING_INTERVAL) => Message::Ping(Default::default()),
             };
             sink.send(message).await?;
         };

@@ -66,7 +66,7 @@ impl State {
         let detour = command.get_current_dir().map(std::path::absolute).transpose();
         let detour = detour.cannot("find the working directory")?;
         let directory = detour.as_ref().unwrap_or(&self.directory);
-        // To carry on somewhere else instead could be ruinous.
+        // Fail instead of running in another directory, where the command could do damage.
         require_directory(directory)?;
         command.current_dir(directory).env("PWD", directory);
 
