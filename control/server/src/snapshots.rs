@@ -78,7 +78,10 @@ impl Snapshots {
         let is_ready = |snapshot: &Snapshot| snapshot.status.state == SnapshotState::Ready;
         let ids = snapshots.iter().filter(|it| is_ready(it)).map(|it| it.id.clone()).collect();
         // If the runtime does not answer, assume that no files are missing.
-        let missing = self.runtime.missing_snapshots(ids).await.unwrap_or_default();
+        let missing = match self.runtime.snapshots() {
+            Ok(store) => store.missing_snapshots(ids).await.unwrap_or_default(),
+            Err(_) => ids,
+        };
         let missing: HashSet<String> = missing.into_iter().collect();
         for snapshot in snapshots.iter_mut().filter(|it| is_ready(it)) {
             let (reason, message) = if snapshot.runtime != self.runtime.name() {
@@ -135,8 +138,9 @@ impl Snapshots {
     pub(crate) async fn capture(&self, snapshot: &Snapshot, was_paused: bool) -> Result<(), Error> {
         let id = &snapshot.sandbox;
         let capture = async {
+            let store = self.runtime.snapshots()?;
             self.runtime.set_paused(id, true).await?;
-            let captured = self.runtime.snapshot(id, &snapshot.id).await;
+            let captured = store.snapshot(id, &snapshot.id).await;
             self.runtime.set_paused(id, was_paused).await.and(captured)?;
             let status = Status::new(SnapshotState::Ready, "READY", "The snapshot is ready.");
             self.set_status(snapshot, status).await
@@ -172,7 +176,7 @@ impl Snapshots {
 
     /// The snapshot shows as failed even if that cannot be stored, as on a full disk.
     async fn fail(&self, snapshot: &Snapshot, cause: &Error) -> Result<(), Error> {
-        let removed = self.runtime.remove_snapshot(&snapshot.id).await;
+        let removed = async { self.runtime.snapshots()?.remove_snapshot(&snapshot.id).await }.await;
         let status = Status::new(SnapshotState::Failed, "FAILED", chain(cause));
         let failed = Snapshot { status, ..snapshot.clone() };
         let stored = self.store.put_snapshot(&failed).await;
@@ -185,7 +189,7 @@ impl Snapshots {
         let status =
             Status::new(SnapshotState::Deleting, "DELETING", "The snapshot is being deleted.");
         self.set_status(snapshot, status).await?;
-        self.runtime.remove_snapshot(&snapshot.id).await?;
+        self.runtime.snapshots()?.remove_snapshot(&snapshot.id).await?;
         self.store.delete_snapshot(&snapshot.id).await?;
         self.by_id.write().remove(&snapshot.id);
         Ok(())

@@ -49,7 +49,7 @@ impl Volumes {
     ) -> Result<(), Error> {
         let name = &claim.name;
         let mut in_use = self.in_use.lock().await;
-        let exists = self.runtime.has_volume(name).await?;
+        let exists = self.runtime.volumes()?.has_volume(name).await?;
         if !exists && !claim.may_create {
             return Err(Error::UnknownVolume(name.clone()));
         }
@@ -62,7 +62,7 @@ impl Volumes {
         usage.sandboxes.insert(sandbox.to_owned(), is_temporary);
         note(is_temporary).await?;
         if !exists {
-            self.runtime.create_volume(name).await?;
+            self.runtime.volumes()?.create_volume(name).await?;
             usage.is_unconfirmed = true;
         }
         Ok(())
@@ -91,7 +91,10 @@ impl Volumes {
             }
             let is_disposable = is_temporary || usage.is_unconfirmed;
             in_use.remove(name);
-            if is_disposable && let Err(error) = self.runtime.remove_volume(name).await {
+            if is_disposable
+                && let Ok(store) = self.runtime.volumes()
+                && let Err(error) = store.remove_volume(name).await
+            {
                 tracing::warn!(sandbox = record.id, "the volume {name} stays: {}", chain(&error));
             }
         }
