@@ -66,25 +66,6 @@ pub trait Runtime: Send + Sync + 'static {
     fn volumes(&self) -> Result<&dyn VolumeStore, Error> {
         Err(Error::Unavailable(format!("the {} runtime keeps no volumes", self.name())))
     }
-
-    async fn snapshot(&self, id: &str, snapshot: &str) -> Result<(), Error> {
-        self.snapshots()?.snapshot(id, snapshot).await
-    }
-    async fn missing_snapshots(&self, snapshots: Vec<String>) -> Result<Vec<String>, Error> {
-        self.snapshots()?.missing_snapshots(snapshots).await
-    }
-    async fn remove_snapshot(&self, snapshot: &str) -> Result<(), Error> {
-        self.snapshots()?.remove_snapshot(snapshot).await
-    }
-    async fn has_volume(&self, name: &str) -> Result<bool, Error> {
-        self.volumes()?.has_volume(name).await
-    }
-    async fn create_volume(&self, name: &str) -> Result<(), Error> {
-        self.volumes()?.create_volume(name).await
-    }
-    async fn remove_volume(&self, name: &str) -> Result<(), Error> {
-        self.volumes()?.remove_volume(name).await
-    }
 }
 
 /// The snapshots of a runtime that keeps them on the node.

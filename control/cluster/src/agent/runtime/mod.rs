@@ -267,26 +267,6 @@ impl Runtime for Pods {
         }
         Ok(found)
     }
-
-    async fn snapshot(&self, _: &str, _: &str) -> Result<(), Error> {
-        Err(not_the_agent_s("snapshots"))
-    }
-
-    async fn remove_snapshot(&self, _: &str) -> Result<(), Error> {
-        Err(not_the_agent_s("snapshots"))
-    }
-
-    async fn has_volume(&self, _: &str) -> Result<bool, Error> {
-        Err(not_the_agent_s("volumes"))
-    }
-
-    async fn create_volume(&self, _: &str) -> Result<(), Error> {
-        Err(not_the_agent_s("volumes"))
-    }
-
-    async fn remove_volume(&self, _: &str) -> Result<(), Error> {
-        Err(not_the_agent_s("volumes"))
-    }
 }
 
 fn terminated(pod: &Pod) -> Option<&ContainerStateTerminated> {
@@ -302,9 +282,4 @@ fn remove(file: &Path) -> Result<(), Error> {
 
 fn state_error(source: io::Error) -> Error {
     Error::System { doing: "keep the node's state", source: source.into() }
-}
-
-/// The API refuses snapshots, and gives volumes to the kubelet.
-fn not_the_agent_s(what: &str) -> Error {
-    Error::Unavailable(format!("a node's agent keeps no {what}"))
 }
