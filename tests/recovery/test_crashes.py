@@ -130,17 +130,23 @@ def test_sigkill_at_any_moment_opens_nothing_loses_nothing_and_leaks_nothing(
     assert "cannot recover" not in node.log.read_text()
 
 
-def test_a_temporary_volume_goes_with_a_create_that_a_crash_cut_short(own_node):
-    own_node.start()
+def test_a_temporary_volume_goes_with_a_create_that_a_crash_cut_short(own_node, held):
     volume = own_node.state / "data/volumes/scratch"
     claim = {"claimName": "scratch", "deleteOnSandboxTermination": True}
-    with socket.create_server(("127.0.0.1", 0)) as silent_registry, own_node.api() as api:
+    silent_registry = held(socket.create_server(("127.0.0.1", 0)))
+    silent_registry.settimeout(30)
+    host = f"127.0.0.1:{silent_registry.getsockname()[1]}"
+    own_node.configure({"images": {"trusted_registries": [host]}})
+    own_node.start()
+    with own_node.api() as api:
         body = REQUEST | {
-            "image": {"uri": f"127.0.0.1:{silent_registry.getsockname()[1]}/image"},
+            "image": {"uri": f"{host}/image"},
             "volumes": [{"name": "data", "mountPath": "/data", "pvc": claim}],
         }
         with pytest.raises(httpx.ReadTimeout):
             api.post("/sandboxes", json=body, timeout=0.5)
+        # The create is now held in its pull.
+        held(silent_registry.accept()[0])
         eventually(volume.exists)
         own_node.stop(signal.SIGKILL)
         own_node.start()
