@@ -10,11 +10,14 @@ use aya::{
     programs::{SchedClassifier, TestRun, TestRunOptions},
 };
 
-use crate::{Error, layout, programs, take_map};
+use crate::{
+    Error, layout,
+    programs::{self, SWEEP},
+    take_map,
+};
 
 /// The maps that outlive the daemon, and their pins. A new layout needs new pins.
 pub(crate) const PINNED: [(&str, &str); 2] = [("flows", "flows-1"), ("usage", "usage-1")];
-pub(crate) const SWEEP: &str = "sweep";
 
 /// A TCP connection that the policy no longer allows, and that its ends still think is open.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -8,8 +8,9 @@ use aya::programs::{
     tc::{SchedClassifierLink, TcAttachOptions},
 };
 
-use crate::{Error, flows::SWEEP};
+use crate::Error;
 
+pub(crate) const SWEEP: &str = "sweep";
 const FROM_LANES: &str = "from_lanes";
 
 /// Which traffic arrives on an interface.
