@@ -8,7 +8,7 @@ use rustls::crypto::CryptoProvider;
 use sandgate_server::chain;
 use serde::de::DeserializeOwned;
 
-use crate::error::{Answer, Error, refusal, unavailable};
+use crate::error::{ApiResult, Error, api_error, unavailable};
 
 /// Each watch is renewed after this long, which is how a connection that died silently is noticed.
 pub(crate) const WATCH_SECONDS: u32 = 20;
@@ -36,15 +36,16 @@ impl<K> Namespaced for K where
 {
 }
 
-/// With the pod's own account, or else as `KUBECONFIG` says.
+/// Connects with the pod's service account, or else as `KUBECONFIG` says.
 pub(crate) async fn connect() -> Result<kube::Client, Error> {
-    // kube uses the process's provider. This fails only if there is one already.
+    // kube uses the process's default TLS provider. Installing it fails only if one is installed.
     let _ = provider().install_default();
     let mut config =
         kube::Config::infer().await.map_err(Error::during("find a Kubernetes cluster"))?;
     // kube's default is to wait for ever. This is just longer than a watch may be silent.
     config.read_timeout = Some(std::time::Duration::from_secs(u64::from(WATCH_SECONDS) + 10));
-    // It would repeat a create whose outcome is unknown, and keep a caller waiting for minutes.
+    // kube's retry would repeat a create whose outcome is unknown, and keep a caller waiting for
+    // minutes.
     config.default_retry = false;
     config.try_into().map_err(Error::during("connect to Kubernetes"))
 }
@@ -54,25 +55,26 @@ pub(crate) fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
-/// Kubernetes's objections, such as a quota's or an admission policy's, are the caller's to read.
+/// Passes on the apiserver's reason for rejecting a request, such as a quota or an admission
+/// policy. Any other failure becomes a 503.
 pub(crate) fn from_kubernetes(error: kube::Error) -> sandgate_server::Error {
     match error {
         kube::Error::Api(status) if matches!(status.code, 400 | 403 | 413 | 422) => {
             let message = format!("Kubernetes refused: {}", status.message);
-            refusal(StatusCode::BAD_REQUEST, "REFUSED_BY_CLUSTER", message)
+            api_error(StatusCode::BAD_REQUEST, "REFUSED_BY_CLUSTER", message)
         }
         error => unavailable(format!("the Kubernetes API does not answer: {}", chain(&error))),
     }
 }
 
-pub(crate) fn gone_is_fine<T>(outcome: kube::Result<T>) -> Answer<()> {
+pub(crate) fn ignore_not_found<T>(outcome: kube::Result<T>) -> ApiResult<()> {
     match outcome {
         Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
         outcome => outcome.map(drop).map_err(from_kubernetes),
     }
 }
 
-pub(crate) fn unless_it_exists<T>(made: kube::Result<T>) -> kube::Result<Option<T>> {
+pub(crate) fn ignore_already_exists<T>(made: kube::Result<T>) -> kube::Result<Option<T>> {
     match made {
         Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(None),
         made => made.map(Some),

@@ -1,4 +1,5 @@
-//! Why a role cannot start, and how failures are told to callers.
+//! The errors of this crate: why a role cannot start, what is wrong with a resource, and what an
+//! API caller is told.
 
 use std::{error::Error as StdError, fmt::Display};
 
@@ -27,10 +28,10 @@ impl Error {
     }
 }
 
-/// A field that we do not implement, or that could defeat the gate.
+/// A field of a resource or template that is invalid, not implemented, or could bypass the filter.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{field}: {why}")]
-pub(crate) struct FieldError {
+pub struct FieldError {
     pub field: String,
     pub why: String,
 }
@@ -40,15 +41,15 @@ impl FieldError {
         Self { field: field.to_string(), why: why.to_string() }
     }
 
-    /// Names the field from further out.
+    /// Prefixes the field's path with `parent`.
     pub(crate) fn within(self, parent: &str) -> Self {
         Self { field: format!("{parent}.{}", self.field), ..self }
     }
 }
 
-pub(crate) type Answer<T> = Result<T, sandgate_server::Error>;
+pub(crate) type ApiResult<T> = Result<T, sandgate_server::Error>;
 
-pub(crate) fn refusal(
+pub(crate) fn api_error(
     status: StatusCode,
     code: &str,
     message: impl ToString,
@@ -56,7 +57,7 @@ pub(crate) fn refusal(
     sandgate_server::Error::Refused { status, code: code.into(), message: message.to_string() }
 }
 
-/// Trying again may help.
+/// A 503: the caller may retry.
 pub(crate) fn unavailable(message: impl ToString) -> sandgate_server::Error {
     sandgate_runtime::Error::Unavailable(message.to_string()).into()
 }

@@ -1,15 +1,17 @@
-//! The labels and conditions by which the parts recognise each other's objects.
+//! The labels, annotations and conditions by which Sandgate's roles recognise each other's objects.
 
-/// Says what a pod is: [`SANDBOX`], [`AGENT`], [`API`] or [`GATEWAY`].
+/// A label with the pod's role: [`SANDBOX`], [`AGENT`], [`API`] or [`GATEWAY`].
 pub(crate) const ROLE: &str = "sandgate.internal/role";
 pub(crate) const SANDBOX: &str = "sandbox";
 pub(crate) const AGENT: &str = "agent";
 pub(crate) const API: &str = "api";
 pub(crate) const GATEWAY: &str = "gateway";
 
-/// On a pod that a `Pool` made. It stays after a claim, which writes nothing to the pod.
+/// A label with the name of the `Pool` that made a pod. It stays after a claim, which writes
+/// nothing to the pod.
 pub(crate) const POOL: &str = "sandgate.internal/pool";
-/// On a pod that a `BatchSandbox` made from its own template, and on a member's `Sandbox`.
+/// A label with the name of a `BatchSandbox`, on the pods made from its own template and on each
+/// member's `Sandbox`.
 pub(crate) const BATCH: &str = "sandgate.internal/batch";
 
 /// An annotation of a pod: its template's `command` and `args`, as one JSON array.

@@ -1,5 +1,5 @@
-//! Between the lifecycle's records and the resources that store them. A record that comes from a
-//! resource has neither its tokens nor its vault, which no resource holds.
+//! Converts between the lifecycle's records and the custom resources that store them. No resource
+//! holds tokens or a vault, so a record that is read from one has neither.
 
 use std::collections::BTreeMap;
 
@@ -16,14 +16,15 @@ use serde_json::{Value, json};
 
 use crate::{
     crds::{BatchSandbox, Member, Sandbox, SandboxSpec, SandboxStatus, check_known},
+    error::FieldError,
     labels, pod,
     settings::Settings,
 };
 
-/// A record, and what was wrong with its resource. A policy that is wrong reads as denying all.
-pub(crate) struct Reading {
+/// A record, and what was invalid in its resource. An invalid policy reads as deny-all.
+pub(crate) struct ParsedRecord {
     pub record: Record,
-    pub problem: Option<String>,
+    pub problem: Option<FieldError>,
 }
 
 /// A `Sandbox`'s `spec.options`: the parts of a record that have no field of their own in the
@@ -96,8 +97,9 @@ pub(crate) fn resource(record: &Record, settings: &Settings) -> Sandbox {
     }
 }
 
-pub(crate) fn read(sandbox: &Sandbox, settings: &Settings) -> Reading {
-    let (spec, status) = (sandbox.spec.clone(), sandbox.status.clone().unwrap_or_default());
+pub(crate) fn read(sandbox: &Sandbox, settings: &Settings) -> ParsedRecord {
+    let spec = sandbox.spec.clone();
+    let status = sandbox.status.clone().unwrap_or_default();
     let mut problem = None;
     let network_policy = own_policy(spec.network_policy, &mut problem);
     let options = spec.options.map(|options| parse::<Options>("options", options));
@@ -105,7 +107,7 @@ pub(crate) fn read(sandbox: &Sandbox, settings: &Settings) -> Reading {
         .and_then(|options| options.map_err(|cause| problem = Some(cause)).ok())
         .unwrap_or_default();
     let expires_at = spec.expires_at.and_then(|time| {
-        time.parse().map_err(|cause| problem = Some(format!("expiresAt: {cause}"))).ok()
+        time.parse().map_err(|cause| problem = Some(FieldError::new("expiresAt", cause))).ok()
     });
     let record = Record {
         id: sandbox.name_any(),
@@ -140,25 +142,28 @@ pub(crate) fn read(sandbox: &Sandbox, settings: &Settings) -> Reading {
         renewal: options.renewal,
         last_output: status.last_output,
     };
-    Reading { record, problem }
+    ParsedRecord { record, problem }
 }
 
-/// A member that has no resource of its own. It goes with its batch, and so has no expiry.
+/// Reads a batch's member that has no `Sandbox` of its own. It is deleted with its batch, and so
+/// has no expiry.
 pub(crate) fn read_member(
     batch: &BatchSandbox,
     member: &Member,
     pod: Option<&Pod>,
-    (settings, default_policy): (&Settings, Option<&str>),
-) -> Reading {
-    let (spec, mut problem) = (&batch.spec, None);
+    settings: &Settings,
+    default_policy: Option<&str>,
+) -> ParsedRecord {
+    let spec = &batch.spec;
+    let mut problem = None;
     let seconds = batch.creation_timestamp().map_or(0, |time| time.0.as_second());
     let created_at = jiff::Timestamp::from_second(seconds).unwrap_or_default();
     let Limits { cpu_millis, memory_bytes, .. } = pod.map(limits).unwrap_or_default();
     let default_policy = default_policy.filter(|_| spec.network_policy.is_none());
     let network_policy = match check_known(&spec.unknown) {
         Ok(()) => own_policy(spec.network_policy.clone(), &mut problem),
-        Err(refusal) => {
-            problem = Some(refusal.to_string());
+        Err(error) => {
+            problem = Some(error);
             Some(NetworkPolicy::default())
         }
     };
@@ -178,15 +183,16 @@ pub(crate) fn read_member(
         memory_bytes,
         ..Record::new(member.name.clone())
     };
-    Reading { record, problem }
+    ParsedRecord { record, problem }
 }
 
-/// Whether no agent has taken it on yet.
-pub(crate) fn is_unplaced(sandbox: &Sandbox) -> bool {
+/// Whether no agent has accepted the sandbox yet.
+pub(crate) fn is_unscheduled(sandbox: &Sandbox) -> bool {
     sandbox.spec.node.is_none()
 }
 
-/// Those of one etcd can be compared, which tells the newer of two sightings.
+/// The `resourceVersion` as a number. Versions from one etcd can be compared, to tell which of two
+/// copies is newer.
 pub(crate) fn version(object: &impl ResourceExt) -> u64 {
     object.meta().resource_version.as_ref().and_then(|text| text.parse().ok()).unwrap_or_default()
 }
@@ -200,7 +206,8 @@ pub(crate) fn limits(pod: &Pod) -> Limits {
         let resources = pod.spec.as_ref()?.containers.first()?.resources.as_ref()?;
         parse(&resources.limits.as_ref()?.get(name)?.0).ok()
     };
-    let (cpu_millis, memory_bytes) = (amount("cpu", cpu_millis), amount("memory", memory_bytes));
+    let cpu_millis = amount("cpu", cpu_millis);
+    let memory_bytes = amount("memory", memory_bytes);
     Limits { cpu_millis, memory_bytes, ..Limits::default() }
 }
 
@@ -220,16 +227,16 @@ fn member_status(batch: &BatchSandbox, Member { name, node }: &Member) -> Status
     }
 }
 
-fn own_policy(given: Option<Value>, problem: &mut Option<String>) -> Option<NetworkPolicy> {
+fn own_policy(given: Option<Value>, problem: &mut Option<FieldError>) -> Option<NetworkPolicy> {
     let checked = parse("networkPolicy", given?).and_then(|policy: NetworkPolicy| {
-        policy.compile().map_err(|cause| format!("networkPolicy: {}", chain(&cause)))?;
+        policy.compile().map_err(|cause| FieldError::new("networkPolicy", chain(&cause)))?;
         Ok(policy)
     });
     Some(checked.map_err(|cause| *problem = Some(cause)).unwrap_or_default())
 }
 
-fn parse<T: DeserializeOwned>(field: &str, value: Value) -> Result<T, String> {
-    serde_path_to_error::deserialize(value).map_err(|cause| format!("{field}: {cause}"))
+fn parse<T: DeserializeOwned>(field: &str, value: Value) -> Result<T, FieldError> {
+    serde_path_to_error::deserialize(value).map_err(|cause| FieldError::new(field, cause))
 }
 
 fn state_named(name: &str) -> State {

@@ -1,4 +1,4 @@
-//! What the operator has decided about the cluster.
+//! The `[kubernetes]` settings, and the namespace of each tenant.
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
@@ -7,27 +7,27 @@ use sandgate_runtime::Mount;
 
 #[derive(Debug, Clone)]
 pub struct Settings {
-    /// That of the operator's own sandboxes.
+    /// The namespace of the operator's own sandboxes.
     pub namespace: String,
     /// The namespace of each tenant, by the tenant's name. No two share one.
     pub tenants: BTreeMap<String, String>,
     /// The directory of each node in which its agent keeps execd.
     pub share: PathBuf,
-    /// For pods whose template names none.
+    /// The runtime class of pods whose template names none.
     pub runtime_class: Option<String>,
     pub image_pull_policy: Option<String>,
-    /// What the pods of the API and of `[[pool]]` start from.
+    /// The template for pods that the API or a `[[pool]]` makes.
     pub template: PodTemplateSpec,
-    /// What every sandbox gets.
+    /// The mounts that every sandbox gets.
     pub mounts: Vec<Mount>,
-    /// The memory limit, in bytes, of a pod whose template has none.
+    /// The memory limit, in bytes, of a pod that gets none from its template or a LimitRange.
     pub default_memory: Option<u64>,
     /// How long a pod may take to be scheduled, pulled and enforced.
     pub start_timeout: Duration,
 }
 
 impl Settings {
-    /// All that hold sandboxes.
+    /// Every namespace that holds sandboxes.
     pub(crate) fn namespaces(&self) -> Vec<String> {
         [&self.namespace].into_iter().chain(self.tenants.values()).cloned().collect()
     }

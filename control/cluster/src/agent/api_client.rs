@@ -1,4 +1,5 @@
-//! An agent's line to the API replicas. It dials their pods, and so needs no Service to work.
+//! An agent's client for the API replicas. It dials their pods directly, and so works without a
+//! Service.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,42 +11,44 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    cache::{Watched, watch_role},
-    error::{Answer, unavailable},
+    cache::{WatchCache, watch_role},
+    error::{ApiResult, unavailable},
     labels,
     pod::{self, address},
     rpc::{
-        protocol::{API_NAME, HUB_PORT},
-        transport::{Caller, post, read},
+        protocol::{AGENT_API_PORT, API_NAME},
+        transport::{RpcClient, post, read},
     },
 };
 
-/// The kubelet replaces it before it expires.
+/// The agent's projected token. The kubelet rotates it, so it is read for each call.
 const TOKEN_FILE: &str = "/var/run/secrets/sandgate/token";
-/// Long enough for the loss of one replica, and short enough for a caller who waits.
-const PATIENCE: Duration = Duration::from_secs(10);
-const REPLY_TIME: Duration = Duration::from_secs(30);
-const RETRY: Duration = Duration::from_millis(250);
+/// How long a call is retried: long enough to fail over to another replica, while an API caller
+/// waits.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(10);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+const RETRY_DELAY: Duration = Duration::from_millis(250);
 
-pub(super) struct Uplink {
-    replicas: Watched<Pod>,
-    caller: Caller,
+pub(super) struct ApiClient {
+    replicas: WatchCache<Pod>,
+    rpc: RpcClient,
 }
 
-impl Uplink {
+impl ApiClient {
     pub(super) async fn start(
         client: &Client,
-        authority: &[u8],
+        ca_certificate: &[u8],
     ) -> Result<Arc<Self>, crate::error::Error> {
-        let caller = Caller::new(authority, None)?;
-        Ok(Arc::new(Self { replicas: watch_role(client, labels::API).await, caller }))
+        let rpc = RpcClient::new(ca_certificate, None)?;
+        Ok(Arc::new(Self { replicas: watch_role(client, labels::API).await, rpc }))
     }
 
+    #[tracing::instrument(name = "api_call", level = "debug", skip_all, fields(path = path))]
     pub(super) async fn call<T: DeserializeOwned>(
         &self,
         path: &str,
         message: &(impl Serialize + Sync),
-    ) -> Answer<T> {
+    ) -> ApiResult<T> {
         let token = tokio::fs::read_to_string(TOKEN_FILE).await;
         let token =
             token.map_err(|error| unavailable(format!("cannot read {TOKEN_FILE}: {error}")))?;
@@ -54,15 +57,17 @@ impl Uplink {
             HeaderValue::try_from(format!("Bearer {}", token.trim())).map_err(unavailable)?;
         request.headers_mut().insert(header::AUTHORIZATION, token);
 
-        let (give_up, mut cause) = (Instant::now() + PATIENCE, "none is running".to_owned());
-        while Instant::now() < give_up {
+        let deadline = Instant::now() + RETRY_TIMEOUT;
+        let mut cause = "none is running".to_owned();
+        while Instant::now() < deadline {
             let mut replicas = self.replicas.all();
             replicas.sort_by_key(|replica| {
                 (replica.metadata.deletion_timestamp.is_some(), !pod::is_ready(replica))
             });
             for address in replicas.iter().filter_map(|replica| address(replica)) {
-                let sent = self.caller.send((address, HUB_PORT).into(), API_NAME, request.clone());
-                cause = match timeout(REPLY_TIME, sent).await {
+                let sent =
+                    self.rpc.send((address, AGENT_API_PORT).into(), API_NAME, request.clone());
+                cause = match timeout(REPLY_TIMEOUT, sent).await {
                     Ok(Ok(reply)) => match read(reply).await {
                         Err(Error::Refused { status, message, .. }) if status.is_server_error() => {
                             message
@@ -73,13 +78,13 @@ impl Uplink {
                     Err(error) => error.to_string(),
                 };
             }
-            sleep(RETRY).await;
+            sleep(RETRY_DELAY).await;
         }
         Err(unavailable(format!("the node's agent can reach no API replica that works: {cause}")))
     }
 
-    /// For what the agent cannot do without.
-    pub(super) async fn insist<T: DeserializeOwned>(
+    /// Retries for ever, for the calls that the agent cannot work without.
+    pub(super) async fn call_until_ok<T: DeserializeOwned>(
         &self,
         path: &str,
         message: &(impl Serialize + Sync),
@@ -89,7 +94,7 @@ impl Uplink {
                 Ok(answer) => return answer,
                 Err(error) => tracing::warn!("will try {path} again: {}", chain(&error)),
             }
-            sleep(4 * RETRY).await;
+            sleep(4 * RETRY_DELAY).await;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Starts the node's members of each batch, keeps them to the batch's terms, and reports on them
+//! Starts this node's members of each batch, applies the batch's spec to them, and reports on them
 //! all in one write.
 
 use std::{
@@ -16,83 +16,71 @@ use serde_json::json;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Agent, View};
+use super::Agent;
 use crate::{
-    crds::{BatchSandbox, Ending, Given, Member, NodeReport},
-    error::Answer,
-    records::{self, Reading},
-    rpc::protocol::{Name, Report, hub},
+    crds::{AppliedSpec, BatchSandbox, Member, NodeReport, Termination},
+    error::ApiResult,
+    records::{self, ParsedRecord},
+    rpc::protocol::{ObjectName, Report, api},
 };
 
-const RETRY: Duration = Duration::from_secs(5);
+const RETRY_DELAY: Duration = Duration::from_secs(5);
 
-/// What the agent remembers of one batch.
-struct Tender {
+/// The task that reconciles this node's members of one batch.
+struct BatchWorker {
     agent: Arc<Agent>,
-    name: Name,
+    name: ObjectName,
     report: NodeReport,
-    /// The terms that each member was last given. One that was changed through the API keeps that
-    /// change until the same term of the batch changes.
-    given: HashMap<String, Given>,
-}
-
-impl View {
-    pub(super) fn members<'a>(&self, batch: &'a BatchSandbox) -> impl Iterator<Item = &'a Member> {
-        batch.members().iter().filter(|member| member.node.as_ref() == Some(&self.node))
-    }
-
-    pub(super) fn read_member(&self, batch: &BatchSandbox, member: &Member) -> Reading {
-        let pod = self.pods.get(&member.name);
-        records::read_member(
-            batch,
-            member,
-            pod.as_deref(),
-            (&self.settings, self.default_policy.as_deref()),
-        )
-    }
+    /// What was last applied to each member. A change made through the API lasts until the same
+    /// field of the batch changes.
+    given: HashMap<String, AppliedSpec>,
 }
 
 impl Agent {
     pub(super) async fn follow_batches(self: Arc<Self>) {
-        let (mut tenders, mut changes) = (HashMap::new(), self.view.batches.changes());
+        let mut workers = HashMap::new();
+        let mut changes = self.view.batches.changes();
         loop {
             let mut batches = self.view.batches.all();
             batches.retain(|batch| self.view.members(batch).next().is_some());
             let present: HashSet<_> = batches.iter().map(|batch| batch.uid()).collect();
-            tenders.retain(|uid, _| present.contains(uid));
+            workers.retain(|uid, _| present.contains(uid));
             for batch in batches {
-                let tend = || {
-                    AbortOnDropHandle::new(tokio::spawn(Tender::new(self.clone(), &batch).run()))
+                let reconcile = || {
+                    AbortOnDropHandle::new(tokio::spawn(
+                        BatchWorker::new(self.clone(), &batch).run(),
+                    ))
                 };
-                tenders.entry(batch.uid()).or_insert_with(tend);
+                workers.entry(batch.uid()).or_insert_with(reconcile);
             }
             let _ = changes.changed().await;
         }
     }
 }
 
-impl Tender {
+impl BatchWorker {
     fn new(agent: Arc<Agent>, batch: &BatchSandbox) -> Self {
         let report = batch.report(&agent.view.node).cloned().unwrap_or_default();
-        // Only one with a resource of its own can differ from its batch.
+        // Only a member with a `Sandbox` of its own can differ from its batch.
         let differs = |id: &&String| agent.ledger.get(id).is_some_and(|it| it.version.is_some());
         let own = report.running.iter().chain(&report.paused).filter(differs);
         let given = own.map(|id| (id.clone(), report.given.clone())).collect();
         let name =
-            Name { namespace: batch.namespace().unwrap_or_default(), name: batch.name_any() };
+            ObjectName { namespace: batch.namespace().unwrap_or_default(), name: batch.name_any() };
         Self { agent, name, report, given }
     }
 
     async fn run(mut self) {
         let view = &self.agent.view;
-        let (mut batches, mut own, mut pods) =
-            (view.batches.changes(), view.sandboxes.changes(), view.pods.changes());
+        let mut batches = view.batches.changes();
+        let mut own = view.sandboxes.changes();
+        let mut pods = view.pods.changes();
         let mut sent = self.report.clone();
         while let Some(batch) = self.agent.view.batches.get(&self.name.namespace, &self.name.name) {
-            self.tend(&batch).await;
+            self.reconcile(&batch).await;
             if self.report != sent {
                 let report = Report { batch: self.name.clone(), report: self.report.clone() };
-                match self.agent.uplink.call::<()>(hub::REPORT, &report).await {
+                match self.agent.api.call::<()>(api::REPORT, &report).await {
                     Ok(()) => sent = report.report,
                     Err(error) => {
                         tracing::warn!(batch = self.name.name, "cannot report: {}", chain(&error))
@@ -103,24 +91,29 @@ impl Tender {
                 _ = batches.changed() => {}
                 _ = own.changed() => {}
                 _ = pods.changed() => {}
-                () = sleep(RETRY) => {}
+                () = sleep(RETRY_DELAY) => {}
             }
         }
     }
 
-    async fn tend(&mut self, batch: &BatchSandbox) {
-        let (terms, members) = (terms(batch), Vec::from_iter(self.agent.view.members(batch)));
+    #[tracing::instrument(name = "batch", level = "debug", skip_all, fields(batch = self.name.name))]
+    async fn reconcile(&mut self, batch: &BatchSandbox) {
+        let terms = terms(batch);
+        let members = Vec::from_iter(self.agent.view.members(batch));
         let work: Vec<_> =
-            members.iter().map(|member| self.bring_in_line(batch, member, &terms)).collect();
+            members.iter().map(|member| self.reconcile_member(batch, member, &terms)).collect();
         let outcomes = join_all(work).await;
 
         let old = std::mem::take(&mut self.report);
-        let (report, mut given) = (&mut self.report, HashMap::new());
+        let report = &mut self.report;
+        let mut given = HashMap::new();
         report.observed_generation = batch.metadata.generation.unwrap_or_default();
         for (Member { name, .. }, outcome) in members.into_iter().zip(outcomes) {
             let record = self.agent.own_member(&self.name.name, name);
             let has = if outcome.is_ok() { Some(&terms) } else { self.given.get(name) };
-            given.extend(record.as_ref().and(has).map(|has| (name.clone(), has.clone())));
+            if let Some(has) = has.filter(|_| record.is_some()) {
+                given.insert(name.clone(), has.clone());
+            }
             match outcome {
                 Ok(()) => {}
                 Err(Error::Taken) => _ = report.refused.insert(name.clone()),
@@ -130,7 +123,7 @@ impl Tender {
                 Err(error) if record.is_some() => report.problem = chain(&error),
                 Err(error) => {
                     let status = Status::new(State::Failed, "START_FAILED", chain(&error));
-                    report.ended.insert(name.clone(), ending(&status));
+                    report.ended.insert(name.clone(), termination(&status));
                 }
             }
             match record.as_ref().map(|record| &record.status) {
@@ -139,7 +132,7 @@ impl Tender {
                 }
                 Some(Status { state: State::Paused, .. }) => _ = report.paused.insert(name.clone()),
                 Some(Status { state: State::Pending, .. }) => {}
-                Some(status) => drop(report.ended.insert(name.clone(), ending(status))),
+                Some(status) => drop(report.ended.insert(name.clone(), termination(status))),
                 None => {
                     report.ended.extend(old.ended.get(name).map(|end| (name.clone(), end.clone())));
                     report.refused.extend(old.refused.get(name).cloned());
@@ -150,13 +143,14 @@ impl Tender {
         self.given = given;
     }
 
-    async fn bring_in_line(
+    async fn reconcile_member(
         &self,
         batch: &BatchSandbox,
         member: &Member,
-        terms: &Given,
-    ) -> Answer<()> {
-        let (agent, id) = (&self.agent, &member.name);
+        terms: &AppliedSpec,
+    ) -> ApiResult<()> {
+        let agent = &self.agent;
+        let id = &member.name;
         let is_started = agent.own_member(&self.name.name, id).is_some();
         let is_settled = match is_started {
             true => self.given.get(id) == Some(terms),
@@ -168,9 +162,9 @@ impl Tender {
         if is_settled {
             return Ok(());
         }
-        let Reading { mut record, problem } = agent.view.read_member(batch, member);
+        let ParsedRecord { mut record, problem } = agent.view.read_member(batch, member);
         if let Some(problem) = problem {
-            return Err(crate::error::refusal(
+            return Err(crate::error::api_error(
                 http::StatusCode::BAD_REQUEST,
                 "INVALID_POLICY",
                 problem,
@@ -184,7 +178,7 @@ impl Tender {
         let had = self.given.get(id);
         let has_new_rules = had.is_none_or(|had| had.rules != terms.rules);
         let pause = had.is_none_or(|had| had.paused != terms.paused).then_some(terms.paused);
-        agent.impose(record, has_new_rules, pause).await
+        agent.apply_to_member(record, has_new_rules, pause).await
     }
 }
 
@@ -195,13 +189,14 @@ impl Agent {
     }
 
     /// `record` is the member as its batch describes it.
-    async fn impose(
+    async fn apply_to_member(
         self: &Arc<Self>,
         record: Record,
         has_new_rules: bool,
         pause: Option<bool>,
-    ) -> Answer<()> {
-        let (this, id) = (self.clone(), record.id.clone());
+    ) -> ApiResult<()> {
+        let this = self.clone();
+        let id = record.id.clone();
         let wanted = move |present: Terms| {
             let paused = pause.unwrap_or(present.paused);
             let described = records::resource(&record, &this.view.settings).spec;
@@ -223,14 +218,15 @@ impl Agent {
     }
 }
 
-fn terms(BatchSandbox { spec, .. }: &BatchSandbox) -> Given {
+fn terms(BatchSandbox { spec, .. }: &BatchSandbox) -> AppliedSpec {
     let rules = json!([spec.policy, spec.network_policy, spec.secure_access]).to_string();
     let rules = HEXLOWER.encode(&digest(&SHA256, rules.as_bytes()).as_ref()[..16]);
-    Given { rules, paused: spec.pause.unwrap_or_default() }
+    AppliedSpec { rules, paused: spec.pause.unwrap_or_default() }
 }
 
-fn ending(Status { state, reason, message, .. }: &Status) -> Ending {
-    // A batch may have thousands, and a resource has room for about a megabyte.
+fn termination(Status { state, reason, message, .. }: &Status) -> Termination {
+    // Truncate the message: a batch may have thousands of members, and a resource holds about a
+    // megabyte.
     let message = message[..message.floor_char_boundary(200)].to_owned();
-    Ending { state: state.as_str().into(), reason: reason.clone(), message }
+    Termination { state: state.as_str().into(), reason: reason.clone(), message }
 }

@@ -1,4 +1,4 @@
-//! Follows what is done to a sandbox's resource by other means than the API, such as kubectl.
+//! Applies the changes to a `Sandbox` that do not come through the API, such as those of kubectl.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -10,18 +10,18 @@ use kube::{Api, ResourceExt};
 use sandgate_server::{Error, Terms, chain};
 use tokio::{task::JoinSet, time::sleep};
 
-use super::{Agent, store::Stored};
+use super::{Agent, store::StoredSandbox};
 use crate::{
     apiserver::from_kubernetes,
     crds::{Sandbox, SandboxSpec},
-    error::{Answer, refusal, unavailable},
-    records::{self, Reading},
-    rpc::protocol::{Finding, Name, hub},
+    error::{ApiResult, api_error, unavailable},
+    records::{self, ParsedRecord},
+    rpc::protocol::{ConditionReport, ObjectName, api},
 };
 
-/// How long a resource may stay out of the watch before Kubernetes is asked for it.
-const LONGEST_LAG: Duration = Duration::from_secs(60);
-const RETRY: Duration = Duration::from_secs(5);
+/// How long a resource may be missing from the cache before the apiserver is asked for it.
+const MAX_CACHE_LAG: Duration = Duration::from_secs(60);
+const RETRY_DELAY: Duration = Duration::from_secs(5);
 
 /// What is known of one sandbox, between rounds.
 struct Progress {
@@ -34,7 +34,7 @@ struct Progress {
 enum Work {
     /// Its resource has changed.
     Apply,
-    /// Its batch has let go of it.
+    /// Its batch no longer lists it.
     Retire,
     /// Its resource is not in the watch, which may only be behind.
     RetireIfGone,
@@ -42,10 +42,14 @@ enum Work {
 
 impl Agent {
     pub(super) async fn follow_edits(self: Arc<Self>) {
-        let (mut own, mut batches) = (self.view.sandboxes.changes(), self.view.batches.changes());
-        let (mut all, mut busy, mut tasks) = (HashMap::new(), HashSet::new(), JoinSet::new());
+        let mut own = self.view.sandboxes.changes();
+        let mut batches = self.view.batches.changes();
+        let mut all = HashMap::new();
+        let mut busy = HashSet::new();
+        let mut tasks = JoinSet::new();
         loop {
-            let (entries, now) = (self.ledger.entries.lock().clone(), Instant::now());
+            let entries = self.ledger.entries.lock().clone();
+            let now = Instant::now();
             all.retain(|id, _| entries.contains_key(id));
             for (id, stored) in
                 entries.into_iter().filter(|(id, _)| !busy.contains(id)).collect::<Vec<_>>()
@@ -74,19 +78,19 @@ impl Agent {
             tokio::select! {
                 _ = own.changed() => {}
                 _ = batches.changed() => {}
-                () = sleep(RETRY) => {}
+                () = sleep(RETRY_DELAY) => {}
                 Some(Ok((id, done))) = tasks.join_next() => {
                     busy.remove(&id);
                     if let (Err(error), Some(progress)) = (done, all.get_mut(&id)) {
                         tracing::warn!(sandbox = id, "will try again: {}", chain(&error));
-                        (progress.checked, progress.not_before) = (1, Instant::now() + RETRY);
+                        (progress.checked, progress.not_before) = (1, Instant::now() + RETRY_DELAY);
                     }
                 }
             }
         }
     }
 
-    fn due(&self, id: &str, stored: &Stored, progress: &mut Progress) -> Option<Work> {
+    fn due(&self, id: &str, stored: &StoredSandbox, progress: &mut Progress) -> Option<Work> {
         if let Some(name) = &stored.batch {
             let batch = self.view.batches.get(&stored.namespace, name);
             if batch.is_none_or(|batch| self.view.members(&batch).all(|member| member.name != id)) {
@@ -104,33 +108,40 @@ impl Agent {
                 Some(Work::Apply)
             }
             None if stored.batch.is_some() && stored.version.is_none() => None,
-            None => (progress.checked > 0 || progress.since.elapsed() > LONGEST_LAG)
+            None => (progress.checked > 0 || progress.since.elapsed() > MAX_CACHE_LAG)
                 .then_some(Work::RetireIfGone),
         }
     }
 
-    async fn retire_if_gone(&self, id: &str, namespace: &str) -> Answer<()> {
+    async fn retire_if_gone(&self, id: &str, namespace: &str) -> ApiResult<()> {
         let api = Api::<Sandbox>::namespaced(self.client.clone(), namespace);
         let found = api.get_opt(id).await.map_err(from_kubernetes)?;
-        // One that names another node was made anew, for a pod that is not ours.
+        // A resource that names another node was created again, for a pod that is not this agent's.
         match found.is_some_and(|own| own.spec.node.is_none_or(|node| node == self.view.node)) {
             true => Err(unavailable("the watch does not show its resource yet")),
             false => self.retire(id).await,
         }
     }
 
-    async fn retire(&self, id: &str) -> Answer<()> {
+    #[tracing::instrument(name = "retire", level = "debug", skip_all, fields(sandbox = id))]
+    async fn retire(&self, id: &str) -> ApiResult<()> {
         match self.lifecycle.delete(id).await {
-            // Its start failed.
+            // The sandbox never started, so only the store knows it.
             Err(Error::NotFound(_)) => drop(self.ledger.entries.lock().remove(id)),
             deleted => deleted?,
         }
         Ok(())
     }
 
-    async fn apply(self: &Arc<Self>, id: &str, Stored { namespace, .. }: Stored) -> Answer<()> {
-        let of = Name { namespace, name: id.to_owned() };
-        let (this, name) = (self.clone(), of.clone());
+    #[tracing::instrument(name = "apply_edit", level = "debug", skip_all, fields(sandbox = id))]
+    async fn apply(
+        self: &Arc<Self>,
+        id: &str,
+        StoredSandbox { namespace, .. }: StoredSandbox,
+    ) -> ApiResult<()> {
+        let of = ObjectName { namespace, name: id.to_owned() };
+        let this = self.clone();
+        let name = of.clone();
         let problem =
             match self.lifecycle.conform(id, move |present| this.wanted(&name, present)).await {
                 Ok(()) | Err(Error::NotFound(_)) => None,
@@ -144,20 +155,23 @@ impl Agent {
                 Err(error) => return Err(error),
             };
         let own = self.view.sandboxes.get(&of.namespace, id);
-        let conditions =
-            own.iter().filter_map(|own| own.status.as_ref()).flat_map(|status| &status.conditions);
-        let said = conditions
-            .filter(|condition| condition.status == "False")
-            .map(|condition| &condition.message)
-            .next();
-        if said != problem.as_ref() {
-            self.uplink.call::<()>(hub::APPLIED, &Finding { of, problem }).await?;
+        let status = own.as_ref().and_then(|own| own.status.as_ref());
+        let failed =
+            status.and_then(|status| status.conditions.iter().find(|it| it.status == "False"));
+        let reported = failed.map(|condition| &condition.message);
+        if reported != problem.as_ref() {
+            self.api.call::<()>(api::APPLIED, &ConditionReport { of, problem }).await?;
         }
         Ok(())
     }
 
-    /// A resource that is older than the agent's last write says nothing new. Its successor will.
-    fn wanted(&self, Name { namespace, name }: &Name, present: Terms) -> Answer<Terms> {
+    /// What the resource asks for. A cached resource that is older than the agent's last write is
+    /// ignored: the watch will deliver a newer one.
+    fn wanted(
+        &self,
+        ObjectName { namespace, name }: &ObjectName,
+        present: Terms,
+    ) -> ApiResult<Terms> {
         let written = self.ledger.get(name).and_then(|stored| stored.version).unwrap_or(u64::MAX);
         let own = self
             .view
@@ -169,10 +183,10 @@ impl Agent {
             stored.spec = SandboxSpec { node: None, ..own.spec.clone() }
         });
         match records::read(&own, &self.view.settings) {
-            Reading { problem: Some(problem), .. } => {
-                Err(refusal(http::StatusCode::BAD_REQUEST, "INVALID_PARAMETER", problem))
+            ParsedRecord { problem: Some(problem), .. } => {
+                Err(api_error(http::StatusCode::BAD_REQUEST, "INVALID_PARAMETER", problem))
             }
-            Reading { record, .. } => Ok(Terms {
+            ParsedRecord { record, .. } => Ok(Terms {
                 paused: own.spec.paused && record.status.state.is_alive(),
                 ..Terms::of(&record)
             }),

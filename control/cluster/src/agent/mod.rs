@@ -1,5 +1,5 @@
-//! A node's agent: the same lifecycle as on a single machine, with pods for a runtime and
-//! resources for a database.
+//! The agent role: the same lifecycle as on a single machine, with pods as its runtime and custom
+//! resources as its database.
 
 mod api_client;
 mod batches;
@@ -9,33 +9,33 @@ mod ranges;
 mod routes;
 mod runtime;
 mod store;
+mod view;
 
 use std::{path::PathBuf, sync::Arc};
 
-use api_client::Uplink;
-use kube::{Client, ResourceExt, runtime::watcher};
+use api_client::ApiClient;
+use kube::Client;
 use prometheus_client::registry::Registry;
 use sandgate_egress::{Authority, Wiring, log::FlowLog};
 use sandgate_gateway::Gateway;
 use sandgate_runtime::Limits;
 use sandgate_server::{Catalog, Lifecycle, Parts, Record, Start, Store, VaultKey, serve_health};
-use store::Resources;
+use store::ResourceStore;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
+use view::NodeView;
 
 use crate::{
     agent::{
-        ranges::Ranges,
+        ranges::ClusterRanges,
         runtime::{Pods, PodsSettings},
     },
     apiserver,
-    cache::Watched,
-    crds::{BatchSandbox, Sandbox},
-    error::{Answer, Error},
-    labels, records,
+    error::{ApiResult, Error},
+    records,
     rpc::{
-        keys::fetch_authority,
-        protocol::{CONTROL_PORT, Enrolment, HEALTH_PORT, Vaults, bind, hub},
+        keys::fetch_ca_certificate,
+        protocol::{CONTROL_PORT, Enrolment, HEALTH_PORT, Vaults, api, bind},
         transport,
     },
     settings::Settings,
@@ -46,13 +46,14 @@ pub struct AgentParts {
     pub node: String,
     pub cluster: Settings,
     pub sandboxes: sandgate_server::Settings,
-    /// Its wiring is replaced.
+    /// The agent replaces its `wiring`.
     pub egress: sandgate_egress::Settings,
     pub catalog: Catalog,
     pub flows: Arc<FlowLog>,
-    /// It listens nowhere. It keeps each sandbox's record of use.
+    /// This gateway has no listener. It only tracks each sandbox's activity.
     pub gateway: Arc<Gateway>,
-    /// The node's own, as is the authority in it, so that no node can speak for another's origins.
+    /// The node's own store, with its own CA, so that no node can forge certificates for another's
+    /// sandboxes.
     pub store: Store,
     pub authority: Arc<Authority>,
     /// The PEM certificates that sandboxes trust besides their image's.
@@ -64,35 +65,28 @@ pub struct AgentParts {
 
 struct Agent {
     client: Client,
-    view: View,
+    view: NodeView,
     lifecycle: Arc<Lifecycle>,
-    ledger: Arc<Resources>,
-    uplink: Arc<Uplink>,
-    /// What every sandbox has under its own variables.
+    ledger: Arc<ResourceStore>,
+    api: Arc<ApiClient>,
+    /// The default environment, which a sandbox's own variables override.
     env: std::collections::BTreeMap<String, String>,
     pids: u32,
 }
 
-/// What Kubernetes wants of this node.
-struct View {
-    node: String,
-    settings: Arc<Settings>,
-    default_policy: Option<String>,
-    pods: Arc<Pods>,
-    sandboxes: Watched<Sandbox>,
-    batches: Watched<BatchSandbox>,
-}
-
-/// Until it has heard from an API replica and knows the cluster's addresses, it starts no sandbox and
-/// changes nothing, and pods stay filtered as they were.
+/// Runs the agent. Until it has reached an API replica and knows the cluster's addresses, it starts
+/// no sandbox and changes nothing, and pods stay filtered as they were.
 pub async fn run_agent(parts: AgentParts, shutdown: CancellationToken) -> Result<(), Error> {
     let AgentParts { node, sandboxes, catalog, roots, dir, mut metrics, .. } = parts;
-    let (client, settings) = (apiserver::connect().await?, Arc::new(parts.cluster));
-    let (env, pids, namespaces) = (sandboxes.env.clone(), sandboxes.pids, settings.namespaces());
-    let arrive = async {
-        let authority = fetch_authority(&client).await?;
-        let uplink = Uplink::start(&client, &authority).await?;
-        let enrolment: Enrolment = uplink.insist(hub::ENROL, &()).await;
+    let client = apiserver::connect().await?;
+    let settings = Arc::new(parts.cluster);
+    let env = sandboxes.env.clone();
+    let pids = sandboxes.pids;
+    let namespaces = settings.namespaces();
+    let join = async {
+        let ca_certificate = fetch_ca_certificate(&client).await?;
+        let api = ApiClient::start(&client, &ca_certificate).await?;
+        let enrolment: Enrolment = api.call_until_ok(api::ENROL, &()).await;
         let share = settings.share.clone();
         let pods = Pods::start(
             client.clone(),
@@ -100,17 +94,19 @@ pub async fn run_agent(parts: AgentParts, shutdown: CancellationToken) -> Result
         );
         let pods = pods.await.map_err(Error::during("follow the node's pods"))?;
         let default_policy = catalog.default_name().map(str::to_owned);
-        let view = View::start(&client, node, settings.clone(), default_policy, pods).await;
-        let ranges = Ranges::start(&client, &enrolment.service_ranges).await;
-        let vaults: Vaults = uplink.insist(hub::VAULTS, &()).await;
-        Ok::<_, Error>((authority, uplink, enrolment, view, ranges, vaults))
+        let view = NodeView::start(&client, node, settings.clone(), default_policy, pods).await;
+        let ranges = ClusterRanges::start(&client, &enrolment.service_ranges).await;
+        let vaults: Vaults = api.call_until_ok(api::VAULTS, &()).await;
+        Ok::<_, Error>((ca_certificate, api, enrolment, view, ranges, vaults))
     };
-    let Some(arrived) = shutdown.run_until_cancelled(arrive).await else { return Ok(()) };
-    let (authority, uplink, Enrolment { identity, vault_key, .. }, view, ranges, vaults) = arrived?;
-    let (control, health) = (bind(CONTROL_PORT).await?, bind(HEALTH_PORT).await?);
-    let acceptor = identity.acceptor(Some(&authority))?;
+    let Some(joined) = shutdown.run_until_cancelled(join).await else { return Ok(()) };
+    let (ca_certificate, api, Enrolment { identity, vault_key, .. }, view, ranges, vaults) =
+        joined?;
+    let control = bind(CONTROL_PORT).await?;
+    let health = bind(HEALTH_PORT).await?;
+    let acceptor = identity.acceptor(Some(&ca_certificate))?;
 
-    let ledger = Resources::new(uplink.clone(), settings);
+    let ledger = ResourceStore::new(api.clone(), settings);
     view.fill(&ledger, vaults, |record| catalog.may_use(&sandboxes, record));
     let parts = Parts {
         settings: sandbox_settings(sandboxes),
@@ -130,7 +126,7 @@ pub async fn run_agent(parts: AgentParts, shutdown: CancellationToken) -> Result
     };
     let lifecycle = Lifecycle::start(parts, &mut metrics).await?;
     let agent =
-        Arc::new(Agent { client, view, lifecycle: lifecycle.clone(), ledger, uplink, env, pids });
+        Arc::new(Agent { client, view, lifecycle: lifecycle.clone(), ledger, api, env, pids });
 
     let mut tasks = JoinSet::new();
     tasks.spawn(agent.clone().follow_pods());
@@ -152,14 +148,15 @@ impl Agent {
     }
 
     /// Fails with `Taken` if another has started that pod.
+    #[tracing::instrument(name = "start", level = "debug", skip_all, fields(sandbox = record.id))]
     async fn start(
         &self,
         record: Record,
         mut start: Start,
         batch: Option<String>,
-    ) -> Answer<Arc<Record>> {
+    ) -> ApiResult<Arc<Record>> {
         let id = record.id.clone();
-        // A failure is kept, and comes back below as the error that it was.
+        // The lifecycle remembers a failure here, and returns it again from the start below.
         let _ = self.lifecycle.prepare(&id).await;
         let pod = self.view.pods.get(&id);
         let namespace = self.view.settings.namespace_of(record.tenant.as_deref());
@@ -170,63 +167,11 @@ impl Agent {
             Limits { pids: self.pids, ..pod.as_deref().map(records::limits).unwrap_or_default() };
         start.env = self.view.pods.environment(&id).into_iter().chain(start.env).collect();
         self.view.pods.note_start(&id)?;
-        let (ledger, noted) = (self.ledger.clone(), record.clone());
+        let ledger = self.ledger.clone();
+        let noted = record.clone();
         self.lifecycle
             .start_placed(record, start, limits, move || ledger.open(&noted, batch, None))
             .await
-    }
-}
-
-impl View {
-    async fn start(
-        client: &Client,
-        node: String,
-        settings: Arc<Settings>,
-        default_policy: Option<String>,
-        pods: Arc<Pods>,
-    ) -> Self {
-        let (namespaces, here) = (
-            settings.namespaces(),
-            watcher::Config::default().fields(&format!("spec.node={node}")),
-        );
-        let (sandboxes, batches) = tokio::join!(
-            Watched::start(client, &namespaces, here),
-            Watched::start(client, &namespaces, <_>::default()),
-        );
-        Self { node, settings, default_policy, pods, sandboxes, batches }
-    }
-
-    /// Lists what an earlier agent had acknowledged. A resource may since have been edited to name
-    /// a policy file that its tenant may not use, and that sandbox is closed.
-    fn fill(&self, ledger: &Resources, mut vaults: Vaults, may_use: impl Fn(&Record) -> bool) {
-        let vet = |record| match may_use(&record) {
-            true => record,
-            false => Record { policy_file: None, network_policy: Some(<_>::default()), ..record },
-        };
-        for sandbox in self.sandboxes.all() {
-            let mut record = vet(records::read(&sandbox, &self.settings).record);
-            if !self.is_imitation(&*sandbox, &record.id) {
-                record.sealed_vault = vaults.remove(&record.id);
-                // The least version, so that the resource as it is now counts as an edit to check.
-                ledger.adopt(record, sandbox.labels().get(labels::BATCH).cloned(), Some(0));
-            }
-        }
-        for batch in self.batches.all() {
-            for member in self.members(&batch) {
-                let record = vet(self.read_member(&batch, member).record);
-                if record.status.state.is_alive()
-                    && ledger.get(&record.id).is_none()
-                    && !self.is_imitation(&*batch, &record.id)
-                {
-                    ledger.adopt(record, Some(batch.name_any()), None);
-                }
-            }
-        }
-    }
-
-    /// Whether a resource names a pod of another namespace.
-    fn is_imitation(&self, resource: &impl ResourceExt, id: &str) -> bool {
-        self.pods.get(id).is_some_and(|pod| pod.namespace() != resource.namespace())
     }
 }
 

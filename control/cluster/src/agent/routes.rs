@@ -1,4 +1,5 @@
-//! What an agent answers to replicas: the API's routes for its own sandboxes, and four more.
+//! The routes that an agent serves to replicas: the API's routes for its own sandboxes, and those
+//! of [`agent`].
 
 use std::{io, sync::Arc};
 
@@ -13,6 +14,7 @@ use http::{Request, request::Parts};
 use sandgate_gateway::PolicyApi;
 use sandgate_server::{ApiError, Error, Record, SandboxApi, node_routes};
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
 use super::Agent;
 use crate::{
@@ -20,7 +22,7 @@ use crate::{
     records,
     rpc::{
         protocol::{Launch, Usage, agent},
-        transport::MAX_MESSAGE,
+        transport::MAX_MESSAGE_BYTES,
         tunnel,
     },
 };
@@ -35,7 +37,7 @@ impl Agent {
             .route(&format!("{}/{{target}}/{{port}}", agent::TUNNEL), get(open_tunnel))
             .with_state(self.clone())
             .nest_service(agent::POLICY, policy_port)
-            .layer(DefaultBodyLimit::max(MAX_MESSAGE))
+            .layer(DefaultBodyLimit::max(MAX_MESSAGE_BYTES))
             .fallback_service(node_routes(self.lifecycle.clone(), shutdown))
     }
 }
@@ -44,17 +46,18 @@ async fn start(
     State(agent): State<Arc<Agent>>,
     Json(launch): Json<Launch>,
 ) -> Result<Json<Record>, ApiError> {
-    let (record, namespace) = (
-        records::read(&launch.sandbox, &agent.view.settings).record,
-        launch.sandbox.metadata.namespace,
-    );
+    let record = records::read(&launch.sandbox, &agent.view.settings).record;
+    let namespace = launch.sandbox.metadata.namespace;
     if namespace.as_deref() != Some(agent.view.settings.namespace_of(record.tenant.as_deref())) {
         return Err(unavailable("the node's agent does not know this tenant yet").into());
     }
-    let (id, created_at, lifecycle) =
-        (record.id.clone(), record.created_at, agent.lifecycle.clone());
+    let id = record.id.clone();
+    let created_at = record.created_at;
+    let lifecycle = agent.lifecycle.clone();
     // In a task, since preparing a pod must not stop halfway if the replica hangs up.
-    let started = tokio::spawn(async move { agent.start(record, launch.start, None).await });
+    let started = tokio::spawn(
+        async move { agent.start(record, launch.start, None).await }.in_current_span(),
+    );
     let record = match started.await.unwrap_or(Err(Error::Interrupted)) {
         // A replica asks again if our answer was lost. Each request has its own time of creation.
         Err(Error::Taken) if lifecycle.get(&id).is_ok_and(|it| it.created_at == created_at) => {
@@ -65,7 +68,8 @@ async fn start(
     Ok(Json(Record::clone(&record)))
 }
 
-/// One that was paused for being idle is running again at the answer.
+/// Records a gateway's report. A sandbox that was paused for being idle is resumed before the
+/// reply.
 async fn usage(
     State(agent): State<Arc<Agent>>,
     Json(Usage { used, visits }): Json<Usage>,

@@ -1,5 +1,6 @@
-//! The node's records, which live in resources. A batch's member has none until it differs from
-//! what its batch says, so starting or pausing a whole batch writes nothing for each.
+//! Stores the node's records in `Sandbox` resources, through an API replica. A batch's member has
+//! no resource until it differs from its batch, so starting or pausing a batch writes nothing per
+//! member.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -9,47 +10,49 @@ use parking_lot::Mutex;
 use sandgate_server::{Ledger, Record};
 use serde_json::json;
 
-use super::api_client::Uplink;
+use super::api_client::ApiClient;
 use crate::{
     crds::SandboxSpec,
-    error::Answer,
+    error::ApiResult,
     records,
-    rpc::protocol::{Name, Save, hub},
+    rpc::protocol::{ObjectName, Save, api},
     settings::Settings,
 };
 
-pub(super) struct Resources {
-    uplink: Arc<Uplink>,
+pub(super) struct ResourceStore {
+    api: Arc<ApiClient>,
     settings: Arc<Settings>,
-    /// What the agent found at its start.
+    /// The records that existed when the agent started.
     found: Mutex<Vec<Record>>,
-    pub entries: Mutex<HashMap<String, Stored>>,
+    pub entries: Mutex<HashMap<String, StoredSandbox>>,
     sequence: Mutex<i64>,
 }
 
 #[derive(Clone)]
-pub(super) struct Stored {
+pub(super) struct StoredSandbox {
     pub namespace: String,
     pub batch: Option<String>,
-    /// As the agent last wrote or saw it.
+    /// The spec as the agent last wrote or saw it.
     pub spec: SandboxSpec,
-    /// That of the resource with that spec. Absent until the agent has written one.
+    /// The `resourceVersion` of that spec. `None` until the agent has written the resource.
     pub version: Option<u64>,
     vault: Option<String>,
 }
 
-impl Resources {
-    pub(super) fn new(uplink: Arc<Uplink>, settings: Arc<Settings>) -> Arc<Self> {
-        let (found, entries, sequence) = Default::default();
-        Arc::new(Self { uplink, settings, found, entries, sequence })
+impl ResourceStore {
+    pub(super) fn new(api: Arc<ApiClient>, settings: Arc<Settings>) -> Arc<Self> {
+        let found = Default::default();
+        let entries = Default::default();
+        let sequence = Default::default();
+        Arc::new(Self { api, settings, found, entries, sequence })
     }
 
-    /// Takes note of one that is about to be started, or was found.
+    /// Begins to track a sandbox that is about to start, or that existed when the agent started.
     pub(super) fn open(&self, record: &Record, batch: Option<String>, version: Option<u64>) {
         let resource = records::resource(record, &self.settings);
-        let (namespace, vault) =
-            (resource.namespace().unwrap_or_default(), record.sealed_vault.clone());
-        let stored = Stored { namespace, batch, spec: resource.spec, version, vault };
+        let namespace = resource.namespace().unwrap_or_default();
+        let vault = record.sealed_vault.clone();
+        let stored = StoredSandbox { namespace, batch, spec: resource.spec, version, vault };
         self.entries.lock().insert(record.id.clone(), stored);
     }
 
@@ -58,15 +61,17 @@ impl Resources {
         self.found.lock().push(record);
     }
 
-    pub(super) fn get(&self, id: &str) -> Option<Stored> {
+    pub(super) fn get(&self, id: &str) -> Option<StoredSandbox> {
         self.entries.lock().get(id).cloned()
     }
 
-    pub(super) fn edit(&self, id: &str, edit: impl FnOnce(&mut Stored)) {
-        self.entries.lock().get_mut(id).map(edit);
+    pub(super) fn edit(&self, id: &str, edit: impl FnOnce(&mut StoredSandbox)) {
+        if let Some(stored) = self.entries.lock().get_mut(id) {
+            edit(stored);
+        }
     }
 
-    /// From the clock, so that it also rises across a restart.
+    /// The sequence comes from the clock, so that it also increases across a restart.
     fn next_sequence(&self) -> i64 {
         let mut last = self.sequence.lock();
         *last = jiff::Timestamp::now().as_microsecond().max(*last + 1);
@@ -75,12 +80,12 @@ impl Resources {
 }
 
 #[async_trait]
-impl Ledger for Resources {
-    async fn all(&self) -> Answer<Vec<Record>> {
+impl Ledger for ResourceStore {
+    async fn all(&self) -> ApiResult<Vec<Record>> {
         Ok(std::mem::take(&mut self.found.lock()))
     }
 
-    async fn put(&self, record: &Record) -> Answer<()> {
+    async fn put(&self, record: &Record) -> ApiResult<()> {
         let id = &record.id;
         let stored = self.get(id).ok_or_else(|| sandgate_server::Error::NotFound(id.clone()))?;
         let after = records::resource(record, &self.settings);
@@ -96,7 +101,7 @@ impl Ledger for Resources {
         }
         let sequence = self.next_sequence();
         let save = Save { before: stored.spec, after, batch: stored.batch, vault, sequence };
-        let version = self.uplink.call(hub::SAVE, &save).await?;
+        let version = self.api.call(api::SAVE, &save).await?;
         self.edit(id, |stored| {
             (stored.spec, stored.version) = (save.after.spec, Some(version));
             stored.vault.clone_from(&record.sealed_vault);
@@ -104,9 +109,9 @@ impl Ledger for Resources {
         Ok(())
     }
 
-    async fn delete(&self, id: &str) -> Answer<()> {
-        let Some(Stored { namespace, .. }) = self.get(id) else { return Ok(()) };
-        self.uplink.call::<()>(hub::REMOVE, &Name { namespace, name: id.into() }).await?;
+    async fn delete(&self, id: &str) -> ApiResult<()> {
+        let Some(StoredSandbox { namespace, .. }) = self.get(id) else { return Ok(()) };
+        self.api.call::<()>(api::REMOVE, &ObjectName { namespace, name: id.into() }).await?;
         self.entries.lock().remove(id);
         Ok(())
     }

@@ -1,5 +1,5 @@
-//! What agents ask of an API replica. RBAC cannot tie a right to a node, so agents may write nothing
-//! and read no Secret. They come here, and each is heard only about its own node.
+//! The API that a replica serves to agents. RBAC cannot limit a right to one node, so agents may
+//! write no object and read no Secret. They ask here, and each may act only on its own node.
 
 use std::sync::Arc;
 
@@ -23,50 +23,54 @@ use kube::{
 use sandgate_server::{ApiError, Error};
 use serde_json::json;
 
-use super::{Replica, service_range, token_review::Reviewer, vault_name};
+use super::{Replica, service_range, token_review::TokenReviewer};
 use crate::{
-    apiserver::{Namespaced, from_kubernetes, gone_is_fine, unless_it_exists},
+    apiserver::{Namespaced, from_kubernetes, ignore_already_exists, ignore_not_found},
     crds::{BatchSandbox, Sandbox, SandboxSpec},
-    error::{Answer, refusal, unavailable},
+    error::{ApiResult, api_error, unavailable},
     labels, pod, records,
     rpc::{
-        protocol::{Enrolment, Finding, Name, Report, Save, Vaults, hub},
-        transport::MAX_MESSAGE,
+        protocol::{ConditionReport, Enrolment, ObjectName, Report, Save, Vaults, api},
+        transport::MAX_MESSAGE_BYTES,
     },
 };
 
 const VAULT_FIELD: &str = "sealed";
-const READS_AT_ONCE: usize = 16;
-const ATTEMPTS: usize = 8;
+const MAX_CONCURRENT_READS: usize = 16;
+const MAX_SAVE_ATTEMPTS: usize = 8;
 
-pub(crate) struct Hub {
+pub(crate) struct AgentApi {
     replica: Arc<Replica>,
-    reviewer: Reviewer,
+    reviewer: TokenReviewer,
 }
 
-/// The one that calls.
-struct Node(String);
+/// The node of the calling agent, as its token proves.
+struct CallingNode(String);
 
-type Shared = State<Arc<Hub>>;
+type Shared = State<Arc<AgentApi>>;
 type Reply<T = ()> = Result<Json<T>, ApiError>;
 
-impl Hub {
+impl AgentApi {
     pub(crate) fn routes(replica: Arc<Replica>, service_account: &str) -> Router {
-        let reviewer = Reviewer::new(&replica.directory.client, service_account);
+        let reviewer = TokenReviewer::new(&replica.cache.client, service_account);
         Router::new()
-            .route(hub::ENROL, post(enrol))
-            .route(hub::VAULTS, post(vaults))
-            .route(hub::SAVE, post(save))
-            .route(hub::REMOVE, post(remove))
-            .route(hub::APPLIED, post(applied))
-            .route(hub::ENFORCED, post(enforced))
-            .route(hub::REPORT, post(report))
-            .layer(DefaultBodyLimit::max(MAX_MESSAGE))
+            .route(api::ENROL, post(enrol))
+            .route(api::VAULTS, post(vaults))
+            .route(api::SAVE, post(save))
+            .route(api::REMOVE, post(remove))
+            .route(api::APPLIED, post(applied))
+            .route(api::ENFORCED, post(enforced))
+            .route(api::REPORT, post(report))
+            .layer(DefaultBodyLimit::max(MAX_MESSAGE_BYTES))
             .with_state(Arc::new(Self { replica, reviewer }))
     }
 
     /// Whether the node has a sandbox's pod of that name.
-    async fn hosts(&self, Node(node): &Node, Name { namespace, name }: &Name) -> Answer<bool> {
+    async fn hosts(
+        &self,
+        CallingNode(node): &CallingNode,
+        ObjectName { namespace, name }: &ObjectName,
+    ) -> ApiResult<bool> {
         let is_there = |pod: &Pod| {
             pod::node(pod) == Some(node)
                 && pod.labels().get(labels::ROLE).is_some_and(|role| role == labels::SANDBOX)
@@ -78,35 +82,41 @@ impl Hub {
         Ok(pod.is_some_and(|pod| is_there(&pod)))
     }
 
-    /// `None` if there is no such resource. One that is not placed yet belongs to its pod's node.
-    async fn sandbox(&self, node: &Node, of: &Name) -> Answer<Option<Sandbox>> {
+    /// Reads a `Sandbox`, and fails if it is another node's. One with no `spec.node` yet belongs to
+    /// its pod's node.
+    async fn sandbox(&self, node: &CallingNode, of: &ObjectName) -> ApiResult<Option<Sandbox>> {
         let found = self.api::<Sandbox>(&of.namespace, &of.name)?.get_opt(&of.name).await;
         let Some(sandbox) = found.map_err(from_kubernetes)? else { return Ok(None) };
         match &sandbox.spec.node {
             Some(placed) if *placed == node.0 => Ok(Some(sandbox)),
             None if self.hosts(node, of).await? => Ok(Some(sandbox)),
-            _ => Err(not_yours()),
+            _ => Err(wrong_node()),
         }
     }
 
-    fn api<K: Namespaced>(&self, namespace: &str, name: &str) -> Answer<kube::Api<K>> {
+    fn api<K: Namespaced>(&self, namespace: &str, name: &str) -> ApiResult<kube::Api<K>> {
         let is_plain = name.split('.').all(|label| sandgate_server::is_label(label, 253));
-        let directory = &self.replica.directory;
-        let is_ours = directory.settings.namespaces().iter().any(|ours| ours == namespace);
-        (is_plain && is_ours).then(|| directory.api(namespace)).ok_or_else(not_yours)
+        let cache = &self.replica.cache;
+        let is_ours = cache.settings.namespaces().iter().any(|ours| ours == namespace);
+        (is_plain && is_ours).then(|| cache.api(namespace)).ok_or_else(wrong_node)
     }
 
-    /// `None` if someone else wrote in between.
-    async fn try_save(&self, node: &Node, of: &Name, save: &Save) -> Answer<Option<Sandbox>> {
+    /// Returns `None` on a write conflict.
+    async fn try_save(
+        &self,
+        node: &CallingNode,
+        of: &ObjectName,
+        save: &Save,
+    ) -> ApiResult<Option<Sandbox>> {
         let api = self.api(&of.namespace, &of.name)?;
         let Some(mut sandbox) = self.sandbox(node, of).await? else {
             let made = api.create(&<_>::default(), &self.member(node, of, save)?).await;
-            return unless_it_exists(made).map_err(from_kubernetes);
+            return ignore_already_exists(made).map_err(from_kubernetes);
         };
         if sandbox.labels().get(labels::BATCH).is_some() != save.batch.is_some() {
             return Err(unavailable("another claim of the pod is being withdrawn"));
         }
-        if !advance(&mut sandbox, save.sequence)? {
+        if !advance_sequence(&mut sandbox, save.sequence)? {
             return Ok(Some(sandbox));
         }
         sandbox.spec = merge(&sandbox.spec, &save.before, &save.after.spec).map_err(unavailable)?;
@@ -114,15 +124,20 @@ impl Hub {
         let conditions = sandbox.status.take().unwrap_or_default().conditions;
         sandbox.status.clone_from(&save.after.status);
         sandbox.status.get_or_insert_default().conditions = conditions;
-        unless_in_conflict(api.replace(&of.name, &<_>::default(), &sandbox).await)
+        ignore_conflict(api.replace(&of.name, &<_>::default(), &sandbox).await)
     }
 
-    /// The first resource of a batch's member.
-    fn member(&self, Node(node): &Node, of: &Name, save: &Save) -> Answer<Sandbox> {
+    /// Builds the `Sandbox` of a batch's member, at its first save.
+    fn member(
+        &self,
+        CallingNode(node): &CallingNode,
+        of: &ObjectName,
+        save: &Save,
+    ) -> ApiResult<Sandbox> {
         let batch = save
             .batch
             .as_ref()
-            .and_then(|name| self.replica.directory.batches.get(&of.namespace, name));
+            .and_then(|name| self.replica.cache.batches.get(&of.namespace, name));
         let lists_it = |batch: &Arc<BatchSandbox>| {
             batch
                 .members()
@@ -137,21 +152,23 @@ impl Hub {
         sandbox.status.clone_from(&save.after.status);
         sandbox.labels_mut().insert(labels::BATCH.into(), batch.name_any());
         sandbox.owner_references_mut().extend(batch.controller_owner_ref(&()));
-        advance(&mut sandbox, save.sequence)?;
+        advance_sequence(&mut sandbox, save.sequence)?;
         Ok(sandbox)
     }
 
-    /// As [`Self::try_save`]. A vault that is deleted leaves an empty Secret, for its sequence.
+    /// Returns `None` on a write conflict. Deleting a vault leaves an empty Secret, which keeps the
+    /// sequence number.
     async fn try_save_vault(
         &self,
         sandbox: &Sandbox,
-        of: &Name,
+        of: &ObjectName,
         sealed: &str,
         sequence: i64,
-    ) -> Answer<Option<Secret>> {
-        let (api, name) = (self.api::<Secret>(&of.namespace, &of.name)?, vault_name(&of.name));
+    ) -> ApiResult<Option<Secret>> {
+        let api = self.api::<Secret>(&of.namespace, &of.name)?;
+        let name = pod::vault_name(&of.name);
         let mut secret = api.get_opt(&name).await.map_err(from_kubernetes)?.unwrap_or_default();
-        if !advance(&mut secret, sequence)? {
+        if !advance_sequence(&mut secret, sequence)? {
             return Ok(Some(secret));
         }
         secret.metadata.name = Some(name.clone());
@@ -159,33 +176,37 @@ impl Hub {
         secret.data = (!sealed.is_empty())
             .then(|| [(VAULT_FIELD.to_owned(), ByteString(sealed.into()))].into());
         match secret.metadata.resource_version {
-            Some(_) => unless_in_conflict(api.replace(&name, &<_>::default(), &secret).await),
-            None => unless_it_exists(api.create(&<_>::default(), &secret).await)
+            Some(_) => ignore_conflict(api.replace(&name, &<_>::default(), &secret).await),
+            None => ignore_already_exists(api.create(&<_>::default(), &secret).await)
                 .map_err(from_kubernetes),
         }
     }
 }
 
-async fn enrol(State(hub): Shared, Node(node): Node) -> Reply<Enrolment> {
-    let directory = &hub.replica.directory;
-    let service_ranges = service_range::probe_services(&directory.client).await?;
-    Ok(Json(Enrolment { service_ranges, ..directory.keys.enrol(&node).map_err(unavailable)? }))
+async fn enrol(State(agent_api): Shared, CallingNode(node): CallingNode) -> Reply<Enrolment> {
+    let cache = &agent_api.replica.cache;
+    let service_ranges = service_range::probe_services(&cache.client).await?;
+    Ok(Json(Enrolment { service_ranges, ..cache.keys.enrol(&node).map_err(unavailable)? }))
 }
 
-async fn vaults(State(hub): Shared, Node(node): Node) -> Reply<Vaults> {
-    let (directory, mut vaults) = (hub.replica.directory.clone(), Vaults::new());
+async fn vaults(State(agent_api): Shared, CallingNode(node): CallingNode) -> Reply<Vaults> {
+    let cache = agent_api.replica.cache.clone();
+    let mut vaults = Vaults::new();
     let placed_there = ListParams::default().fields(&format!("spec.node={node}"));
-    for namespace in directory.settings.namespaces() {
-        let theirs = directory.api::<Sandbox>(&namespace).list_metadata(&placed_there).await;
+    for namespace in cache.settings.namespaces() {
+        let theirs = cache.api::<Sandbox>(&namespace).list_metadata(&placed_there).await;
         let ids: Vec<_> =
             theirs.map_err(from_kubernetes)?.iter().map(ResourceExt::name_any).collect();
-        let secrets = directory.api::<Secret>(&namespace);
+        let secrets = cache.api::<Secret>(&namespace);
         let fetches = stream::iter(ids).map(move |id| {
             let secrets = secrets.clone();
-            async move { secrets.get_opt(&vault_name(&id)).await.map(|secret| (id, secret)) }
+            async move { secrets.get_opt(&pod::vault_name(&id)).await.map(|secret| (id, secret)) }
         });
-        let found: Vec<_> =
-            fetches.buffer_unordered(READS_AT_ONCE).try_collect().await.map_err(from_kubernetes)?;
+        let found: Vec<_> = fetches
+            .buffer_unordered(MAX_CONCURRENT_READS)
+            .try_collect()
+            .await
+            .map_err(from_kubernetes)?;
         vaults.extend(found.into_iter().filter_map(|(id, secret)| {
             Some((id, String::from_utf8_lossy(&secret?.data?.remove(VAULT_FIELD)?.0).into_owned()))
         }));
@@ -194,13 +215,15 @@ async fn vaults(State(hub): Shared, Node(node): Node) -> Reply<Vaults> {
 }
 
 /// Answers with the version of the resource.
-async fn save(State(hub): Shared, node: Node, Json(save): Json<Save>) -> Reply<u64> {
-    let of =
-        Name { namespace: save.after.namespace().unwrap_or_default(), name: save.after.name_any() };
-    for _ in 0..ATTEMPTS {
-        let Some(sandbox) = hub.try_save(&node, &of, &save).await? else { continue };
+async fn save(State(agent_api): Shared, node: CallingNode, Json(save): Json<Save>) -> Reply<u64> {
+    let of = ObjectName {
+        namespace: save.after.namespace().unwrap_or_default(),
+        name: save.after.name_any(),
+    };
+    for _ in 0..MAX_SAVE_ATTEMPTS {
+        let Some(sandbox) = agent_api.try_save(&node, &of, &save).await? else { continue };
         if let Some(sealed) = &save.vault
-            && hub.try_save_vault(&sandbox, &of, sealed, save.sequence).await?.is_none()
+            && agent_api.try_save_vault(&sandbox, &of, sealed, save.sequence).await?.is_none()
         {
             continue;
         }
@@ -209,91 +232,95 @@ async fn save(State(hub): Shared, node: Node, Json(save): Json<Save>) -> Reply<u
     Err(unavailable("something else keeps changing the sandbox's resource").into())
 }
 
-async fn remove(State(hub): Shared, node: Node, Json(of): Json<Name>) -> Reply {
-    if hub.sandbox(&node, &of).await?.is_some() || hub.hosts(&node, &of).await? {
-        hub.replica.remove(&of.namespace, &of.name).await?;
+async fn remove(State(agent_api): Shared, node: CallingNode, Json(of): Json<ObjectName>) -> Reply {
+    if agent_api.sandbox(&node, &of).await?.is_some() || agent_api.hosts(&node, &of).await? {
+        agent_api.replica.remove(&of.namespace, &of.name).await?;
     }
     Ok(Json(()))
 }
 
 async fn applied(
-    State(hub): Shared,
-    node: Node,
-    Json(Finding { of, problem }): Json<Finding>,
+    State(agent_api): Shared,
+    node: CallingNode,
+    Json(ConditionReport { of, problem }): Json<ConditionReport>,
 ) -> Reply {
-    if hub.sandbox(&node, &of).await?.is_none() {
+    if agent_api.sandbox(&node, &of).await?.is_none() {
         return Ok(Json(()));
     }
     let patch = Patch::Merge(
         json!({"status": {"conditions": [condition("Applied", "NotInForce", problem)]}}),
     );
-    let api = hub.api::<Sandbox>(&of.namespace, &of.name)?;
-    Ok(Json(gone_is_fine(api.patch(&of.name, &<_>::default(), &patch).await)?))
+    let api = agent_api.api::<Sandbox>(&of.namespace, &of.name)?;
+    Ok(Json(ignore_not_found(api.patch(&of.name, &<_>::default(), &patch).await)?))
 }
 
 async fn enforced(
-    State(hub): Shared,
-    node: Node,
-    Json(Finding { of, problem }): Json<Finding>,
+    State(agent_api): Shared,
+    node: CallingNode,
+    Json(ConditionReport { of, problem }): Json<ConditionReport>,
 ) -> Reply {
-    if !hub.hosts(&node, &of).await? {
+    if !agent_api.hosts(&node, &of).await? {
         return Ok(Json(()));
     }
     let patch = Patch::Strategic(
         json!({"status": {"conditions": [condition(labels::ENFORCED, "Unenforceable", problem)]}}),
     );
-    let api = hub.api::<Pod>(&of.namespace, &of.name)?;
-    Ok(Json(gone_is_fine(api.patch_status(&of.name, &<_>::default(), &patch).await)?))
+    let api = agent_api.api::<Pod>(&of.namespace, &of.name)?;
+    Ok(Json(ignore_not_found(api.patch_status(&of.name, &<_>::default(), &patch).await)?))
 }
 
 async fn report(
-    State(hub): Shared,
-    Node(node): Node,
+    State(agent_api): Shared,
+    CallingNode(node): CallingNode,
     Json(Report { batch, report }): Json<Report>,
 ) -> Reply {
-    // A merge would keep the ended members that the report no longer has, so they are named.
-    let (mut entry, cached) =
-        (json!(report), hub.replica.directory.batches.get(&batch.namespace, &batch.name));
-    let before =
-        cached.iter().filter_map(|batch| batch.report(&node)).flat_map(|old| old.ended.keys());
-    before
-        .filter(|name| !report.ended.contains_key(*name))
-        .for_each(|name| entry["ended"][name] = json!(null));
+    // A merge patch keeps absent keys, so set to null the ended members that the report has
+    // dropped.
+    let mut entry = json!(report);
+    let cached = agent_api.replica.cache.batches.get(&batch.namespace, &batch.name);
+    if let Some(old) = cached.as_ref().and_then(|batch| batch.report(&node)) {
+        for name in old.ended.keys().filter(|name| !report.ended.contains_key(*name)) {
+            entry["ended"][name] = json!(null);
+        }
+    }
     let patch = Patch::Merge(json!({"status": {"nodes": {node: entry}}}));
-    let api = hub.api::<BatchSandbox>(&batch.namespace, &batch.name)?;
-    Ok(Json(gone_is_fine(api.patch_status(&batch.name, &<_>::default(), &patch).await)?))
+    let api = agent_api.api::<BatchSandbox>(&batch.namespace, &batch.name)?;
+    Ok(Json(ignore_not_found(api.patch_status(&batch.name, &<_>::default(), &patch).await)?))
 }
 
-impl FromRequestParts<Arc<Hub>> for Node {
+impl FromRequestParts<Arc<AgentApi>> for CallingNode {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, hub: &Arc<Hub>) -> Result<Self, ApiError> {
+    async fn from_request_parts(
+        parts: &mut Parts,
+        agent_api: &Arc<AgentApi>,
+    ) -> Result<Self, ApiError> {
         let token = parts.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
         let node = match token
             .and_then(|value| value.strip_prefix("Bearer "))
             .filter(|token| !token.is_empty())
         {
-            Some(token) => hub.reviewer.node_of(token).await?,
+            Some(token) => agent_api.reviewer.node_of(token).await?,
             None => None,
         };
         let message =
             "this needs the token of an agent's pod; see [kubernetes] agent_service_account";
-        Ok(Self(node.ok_or_else(|| refusal(StatusCode::UNAUTHORIZED, "NOT_AN_AGENT", message))?))
+        Ok(Self(node.ok_or_else(|| api_error(StatusCode::UNAUTHORIZED, "NOT_AN_AGENT", message))?))
     }
 }
 
-/// Notes `sequence` on the object. False if it has that write already.
-fn advance(object: &mut impl ResourceExt, sequence: i64) -> Answer<bool> {
+/// Records `sequence` on the object. Returns false if that write is already stored.
+fn advance_sequence(object: &mut impl ResourceExt, sequence: i64) -> ApiResult<bool> {
     let last = object.annotations().get(labels::SEQUENCE).and_then(|text| text.parse::<i64>().ok());
     if last > Some(sequence) {
         let message = "a later write is stored; if this lasts, the node's clock was set back";
-        return Err(refusal(StatusCode::CONFLICT, "SUPERSEDED", message));
+        return Err(api_error(StatusCode::CONFLICT, "SUPERSEDED", message));
     }
     object.annotations_mut().insert(labels::SEQUENCE.into(), sequence.to_string());
     Ok(last != Some(sequence))
 }
 
-fn unless_in_conflict<T>(written: kube::Result<T>) -> Answer<Option<T>> {
+fn ignore_conflict<T>(written: kube::Result<T>) -> ApiResult<Option<T>> {
     match written {
         Err(kube::Error::Api(status)) if status.is_conflict() => Ok(None),
         written => written.map(Some).map_err(from_kubernetes),
@@ -306,7 +333,9 @@ fn merge(
     before: &SandboxSpec,
     after: &SandboxSpec,
 ) -> serde_json::Result<SandboxSpec> {
-    let (mut merged, before, after) = (json!(current), json!(before), json!(after));
+    let mut merged = json!(current);
+    let before = json!(before);
+    let after = json!(after);
     for (field, value) in after.as_object().into_iter().flatten() {
         if before[field] != *value {
             merged[field] = value.clone();
@@ -326,8 +355,8 @@ fn condition(kind: &str, reason_if_false: &str, problem: Option<String>) -> Cond
     }
 }
 
-fn not_yours() -> Error {
-    refusal(StatusCode::FORBIDDEN, "FORBIDDEN", "that is not on the caller's node")
+fn wrong_node() -> Error {
+    api_error(StatusCode::FORBIDDEN, "FORBIDDEN", "that is not on the caller's node")
 }
 
 #[cfg(test)]
@@ -337,7 +366,7 @@ mod tests {
     #[test]
     fn a_write_that_comes_twice_or_late_changes_nothing() {
         let mut secret = Secret::default();
-        let outcomes = [7, 7, 6, 8].map(|sequence| advance(&mut secret, sequence).ok());
+        let outcomes = [7, 7, 6, 8].map(|sequence| advance_sequence(&mut secret, sequence).ok());
         assert_eq!(outcomes, [Some(true), Some(false), None, Some(true)]);
     }
 

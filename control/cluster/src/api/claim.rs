@@ -1,5 +1,5 @@
-//! Taking one pod from a pool. Writing a resource of its name keeps other replicas off it, and its
-//! agent decides between us and a batch.
+//! Claims one pod from a pool. Creating a `Sandbox` with the pod's name excludes other replicas,
+//! and the pod's agent decides a race with a batch.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -15,7 +15,7 @@ use sandgate_server::{Error, Placement, Record};
 use super::Replica;
 use crate::{
     crds::Pool,
-    error::{Answer, refusal},
+    error::{ApiResult, api_error},
     labels, pod, records,
 };
 
@@ -25,10 +25,10 @@ impl Replica {
         name: &str,
         wanted: Option<&str>,
         tenant: Option<&str>,
-    ) -> Answer<Arc<Pool>> {
+    ) -> ApiResult<Arc<Pool>> {
         let listed = tenant.and_then(|tenant| self.ingress.rulebook.settings.tenant(tenant));
         let may_use = listed.is_none_or(|tenant| tenant.pools.iter().any(|pool| pool == name));
-        let pool = self.pools.get(self.directory.settings.namespace_of(tenant), name);
+        let pool = self.pools.get(self.cache.settings.namespace_of(tenant), name);
         let pool = pool.filter(|_| may_use).ok_or_else(|| Error::UnknownPool(name.into()))?;
         match wanted.is_some_and(|wanted| wanted != image(&pool)) {
             true => Err(Error::OtherImage { pool: name.into(), image: image(&pool).into() }),
@@ -36,8 +36,13 @@ impl Replica {
         }
     }
 
-    /// `None` if no pod that waits will do. The caller then makes one of the same kind.
-    pub(super) async fn claim(&self, pool: &Pool, placement: &Placement) -> Answer<Option<Record>> {
+    /// Returns `None` if no idle pod fits. The caller then makes one from the pool's template.
+    #[tracing::instrument(name = "claim", level = "debug", skip_all, fields(pool = pool.name_any()))]
+    pub(super) async fn claim(
+        &self,
+        pool: &Pool,
+        placement: &Placement,
+    ) -> ApiResult<Option<Record>> {
         // A container cannot be given more than its pod has.
         let fits = |pod: &Pod| {
             let within = |wanted: Option<u64>, most: Option<u64>| {
@@ -47,16 +52,16 @@ impl Replica {
             within(placement.record.cpu_millis, most.cpu_millis)
                 && within(placement.record.memory_bytes, most.memory_bytes)
         };
-        for pod in self.waiting(pool) {
+        for pod in self.idle_pods(pool) {
             let node =
                 pod::node(&pod).filter(|node| fits(&pod) && self.ingress.agents.serves(node));
             let Some(node) = node else { continue };
-            if !self.asked.lock().insert(pod.name_any()) {
+            if !self.claimed.lock().insert(pod.name_any()) {
                 continue;
             }
             let mut record = Record { id: pod.name_any(), ..placement.record.clone() };
             let registered = self.register(&mut record, &pod).await;
-            let registered = registered.inspect_err(|_| _ = self.asked.lock().remove(&record.id));
+            let registered = registered.inspect_err(|_| _ = self.claimed.lock().remove(&record.id));
             let Some(sandbox) = registered? else { continue };
             match self.launch(node, &sandbox, &placement.start).await {
                 Ok(record) => return Ok(Some(record)),
@@ -78,10 +83,11 @@ impl Replica {
         Ok(None)
     }
 
-    /// In no particular order, so that replicas seldom try the same one.
-    pub(super) fn waiting(&self, pool: &Pool) -> Vec<Arc<Pod>> {
-        let (namespace, name) = (pool.namespace().unwrap_or_default(), pool.name_any());
-        let batches = self.directory.batches.all();
+    /// The pool's idle pods. They are unordered, so that replicas seldom try the same one.
+    pub(super) fn idle_pods(&self, pool: &Pool) -> Vec<Arc<Pod>> {
+        let namespace = pool.namespace().unwrap_or_default();
+        let name = pool.name_any();
+        let batches = self.cache.batches.all();
         let members: HashSet<_> =
             batches.iter().flat_map(|batch| batch.members()).map(|member| &member.name).collect();
         let mut pods = self.pods.all();
@@ -89,23 +95,24 @@ impl Replica {
             pod.labels().get(labels::POOL) == Some(&name)
                 && pod.metadata.namespace.as_ref() == Some(&namespace)
         });
-        let (namespaces, mut asked) = (self.directory.settings.namespaces(), self.asked.lock());
-        asked
+        let namespaces = self.cache.settings.namespaces();
+        let mut claimed = self.claimed.lock();
+        claimed
             .retain(|id| namespaces.iter().any(|namespace| self.pods.get(namespace, id).is_some()));
         pods.retain(|pod| {
             let id = pod.name_any();
-            let is_taken = asked.contains(&id)
+            let is_taken = claimed.contains(&id)
                 || members.contains(&id)
-                || self.directory.sandboxes.get(&namespace, &id).is_some();
+                || self.cache.sandboxes.get(&namespace, &id).is_some();
             !is_taken && pod::is_available(pod) && records::image(pod) == Some(image(pool))
         });
         pods
     }
 
-    pub(super) fn pool_template(&self, pool: &Pool, limits: Limits) -> Answer<PodTemplateSpec> {
+    pub(super) fn pool_template(&self, pool: &Pool, limits: Limits) -> ApiResult<PodTemplateSpec> {
         let invalid = |cause| {
             let message = format!("the pool {:?} is invalid: {cause}", pool.name_any());
-            refusal(StatusCode::BAD_REQUEST, "POOL_NOT_FOUND", message)
+            api_error(StatusCode::BAD_REQUEST, "POOL_NOT_FOUND", message)
         };
         let mut template =
             pod::read(&pool.spec.template.clone().unwrap_or_default()).map_err(invalid)?;

@@ -16,9 +16,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Replica;
 use crate::{
-    apiserver::{from_kubernetes, gone_is_fine, unless_it_exists},
+    apiserver::{from_kubernetes, ignore_already_exists, ignore_not_found},
     crds::Sandbox,
-    error::{Answer, refusal, unavailable},
+    error::{ApiResult, api_error, unavailable},
     pod, records,
     rpc::{
         protocol::{self, Launch},
@@ -27,12 +27,13 @@ use crate::{
 };
 
 /// How long an agent that is restarting is waited for.
-const AGENT_GRACE: Duration = Duration::from_secs(15);
-/// The agent words a pod's failure better, if it is there to do so.
+const AGENT_RESTART_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long to wait for the agent's own, more precise error after a pod has failed.
 const AGENT_HEAD_START: Duration = Duration::from_secs(2);
 
 impl Replica {
-    pub(super) async fn create_now(&self, mut placement: Placement) -> Answer<Record> {
+    #[tracing::instrument(name = "create", level = "debug", skip_all, fields(sandbox = placement.record.id))]
+    pub(super) async fn create_now(&self, mut placement: Placement) -> ApiResult<Record> {
         let limits = Limits {
             cpu_millis: placement.record.cpu_millis,
             memory_bytes: placement.record.memory_bytes,
@@ -50,32 +51,38 @@ impl Replica {
             _ => {
                 let image = &placement.record.image;
                 self.registries.check(image, self.ingress.agents.addresses()).await?;
-                pod::template(&self.directory.settings, image, limits)
+                pod::template(&self.cache.settings, image, limits)
             }
         };
         self.create_cold(placement, &template).await
     }
 
     /// Writes the resource. `None` if one of that name exists.
-    pub(super) async fn register(&self, record: &mut Record, pod: &Pod) -> Answer<Option<Sandbox>> {
+    pub(super) async fn register(
+        &self,
+        record: &mut Record,
+        pod: &Pod,
+    ) -> ApiResult<Option<Sandbox>> {
         let limits = records::limits(pod);
         record.default_limits(limits.cpu_millis, limits.memory_bytes);
         record.image = records::image(pod).unwrap_or_default().to_owned();
         let tenant = record.tenant.as_deref().filter(|name| self.ingress.rulebook.has_quota(name));
         let _counting = match tenant {
-            Some(_) => Some(self.counting.lock().await),
+            Some(_) => Some(self.quota_lock.lock().await),
             None => None,
         };
-        let sandbox = records::resource(record, &self.directory.settings);
+        let sandbox = records::resource(record, &self.cache.settings);
         let made = self
-            .directory
+            .cache
             .api(&sandbox.namespace().unwrap_or_default())
             .create(&<_>::default(), &sandbox)
             .await;
-        let Some(sandbox) = unless_it_exists(made).map_err(from_kubernetes)? else {
+        let Some(sandbox) = ignore_already_exists(made).map_err(from_kubernetes)? else {
             return Ok(None);
         };
-        // Counted after it is written, so of two that race, at least one sees the other.
+        tracing::debug!(sandbox = record.id, "wrote the Sandbox resource");
+        // Check the quota after the write, so that of two racing creates at least one sees the
+        // other.
         if tenant.is_some() {
             let room = self
                 .list(tenant)
@@ -89,9 +96,9 @@ impl Replica {
         Ok(Some(sandbox))
     }
 
-    pub(super) async fn unregister(&self, sandbox: &Sandbox) -> Answer<()> {
-        let api = self.directory.api::<Sandbox>(&sandbox.namespace().unwrap_or_default());
-        gone_is_fine(api.delete(&sandbox.name_any(), &<_>::default()).await)
+    pub(super) async fn unregister(&self, sandbox: &Sandbox) -> ApiResult<()> {
+        let api = self.cache.api::<Sandbox>(&sandbox.namespace().unwrap_or_default());
+        ignore_not_found(api.delete(&sandbox.name_any(), &<_>::default()).await)
     }
 
     /// Returns the record as the agent stored it.
@@ -100,17 +107,18 @@ impl Replica {
         node: &str,
         sandbox: &Sandbox,
         start: &Start,
-    ) -> Answer<Record> {
+    ) -> ApiResult<Record> {
         let request = post(
             protocol::agent::START,
             &Launch { sandbox: sandbox.clone(), start: start.clone() },
         )?;
-        let give_up = Instant::now() + AGENT_GRACE;
+        tracing::debug!(node, "asking the agent to start the sandbox");
+        let deadline = Instant::now() + AGENT_RESTART_TIMEOUT;
         loop {
             // An agent starts a pod only once, so asking again is safe.
             match self.ingress.agents.send(node, request.clone()).await {
                 Ok(reply) => return read(reply).await,
-                Err(error) if Instant::now() >= give_up => return Err(error),
+                Err(error) if Instant::now() >= deadline => return Err(error),
                 Err(_) => sleep(Duration::from_millis(250)).await,
             }
         }
@@ -127,18 +135,18 @@ impl Replica {
         &self,
         placement: Placement,
         template: &PodTemplateSpec,
-    ) -> Answer<Record> {
+    ) -> ApiResult<Record> {
         let Placement { mut record, basis, start, mounts, claims } = placement;
-        let settings = &self.directory.settings;
+        let settings = &self.cache.settings;
         let namespace = settings.namespace_of(record.tenant.as_deref());
         let mut pod = pod::build(template, &record.id, namespace, settings)
-            .map_err(|cause| refusal(StatusCode::BAD_REQUEST, "INVALID_PARAMETER", cause))?;
+            .map_err(|cause| api_error(StatusCode::BAD_REQUEST, "INVALID_PARAMETER", cause))?;
         let mut ranges = self.limit_ranges.all();
         ranges.retain(|range| range.metadata.namespace.as_deref() == Some(namespace));
         pod::DefaultMemory::new(settings, &ranges).apply(&mut pod);
-        // A template may name no path of the node, but these the operator has allowed.
+        // A template may have no hostPath volume, but the operator has allowed these mounts.
         pod::mount(&mut pod, &mounts);
-        pod::conceal(&mut pod);
+        pod::hide_execd(&mut pod);
         if let Some(arch) = record.architecture() {
             let selector = pod.spec.get_or_insert_default().node_selector.get_or_insert_default();
             selector.entry("kubernetes.io/arch".into()).or_insert_with(|| arch.into());
@@ -148,20 +156,21 @@ impl Replica {
 
         let mut fresh_volumes = Vec::new();
         let started = async {
-            self.join_volumes(&sandbox, &claims, &mut fresh_volumes).await?;
+            self.attach_volumes(&sandbox, &claims, &mut fresh_volumes).await?;
             if let Basis::Image(image, Some(credentials)) = &basis {
                 let secret = pull_secret(&mut pod, image, credentials);
-                self.directory
+                self.cache
                     .api(namespace)
                     .create(&<_>::default(), &secret)
                     .await
                     .map_err(from_kubernetes)?;
             }
-            self.directory
+            self.cache
                 .api(namespace)
                 .create(&<_>::default(), &pod)
                 .await
                 .map_err(from_kubernetes)?;
+            tracing::debug!("created the pod");
             self.run(namespace, &sandbox, &start).await
         };
         let started = started.await;
@@ -172,8 +181,9 @@ impl Replica {
         started
     }
 
-    async fn run(&self, namespace: &str, sandbox: &Sandbox, start: &Start) -> Answer<Record> {
-        let (id, patience) = (sandbox.name_any(), self.directory.settings.start_timeout);
+    async fn run(&self, namespace: &str, sandbox: &Sandbox, start: &Start) -> ApiResult<Record> {
+        let id = sandbox.name_any();
+        let start_timeout = self.cache.settings.start_timeout;
         let launched = async {
             let node =
                 self.await_pod(namespace, &id, |pod| pod::node(pod).map(str::to_owned)).await;
@@ -184,7 +194,7 @@ impl Replica {
             sleep(AGENT_HEAD_START).await;
             failure.log(&id);
             let pod::Failure { reason, message, .. } = failure;
-            refusal(StatusCode::SERVICE_UNAVAILABLE, "POD_FAILED", format!("{reason}: {message}"))
+            api_error(StatusCode::SERVICE_UNAVAILABLE, "POD_FAILED", format!("{reason}: {message}"))
         };
         let settled = async {
             tokio::select! {
@@ -192,7 +202,7 @@ impl Replica {
                 error = failed => Err(error),
             }
         };
-        timeout(patience, settled).await.unwrap_or_else(|_| {
+        timeout(start_timeout, settled).await.unwrap_or_else(|_| {
             let conditions =
                 self.pods.get(namespace, &id).and_then(|pod| pod.status.clone()?.conditions);
             let causes: Vec<_> = conditions
@@ -201,7 +211,7 @@ impl Replica {
                 .filter_map(|condition| condition.message)
                 .collect();
             Err(unavailable(format!(
-                "the pod did not start in {patience:?}: {}",
+                "the pod did not start in {start_timeout:?}: {}",
                 causes.join("; ")
             )))
         })

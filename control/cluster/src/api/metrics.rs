@@ -1,4 +1,4 @@
-//! What only an API replica can count. Each agent counts its own sandboxes and their flows.
+//! The metrics of pools. Each agent counts its own sandboxes and their flows.
 
 use std::{fmt, sync::Arc};
 
@@ -17,7 +17,7 @@ impl Collector for PoolLevels {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let help = "Warm sandboxes that wait to be claimed.";
         let mut ready = encoder.encode_descriptor("pool_ready", help, None, MetricType::Gauge)?;
-        let settings = &self.0.directory.settings;
+        let settings = &self.0.cache.settings;
         for tenant in
             [None].into_iter().chain(settings.tenants.keys().map(|name| Some(name.as_str())))
         {

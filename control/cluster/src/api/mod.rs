@@ -1,4 +1,4 @@
-//! An API replica. It keeps nothing: what it reads and writes is in Kubernetes.
+//! The API role. A replica is stateless: all that it reads and writes is in Kubernetes.
 
 mod agent_api;
 mod claim;
@@ -22,80 +22,89 @@ use parking_lot::Mutex;
 use sandgate_server::{Error, Fleet, Placed, Placement, PoolLevel, Record, TENANT_HEADER};
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
 pub use registry::RegistryRules;
 pub use run::{ApiParts, run_api};
 
 use crate::{
-    apiserver::gone_is_fine,
-    cache::{Directory, Listing, Watched},
+    apiserver::ignore_not_found,
+    cache::{SandboxCache, SandboxEntry, WatchCache},
     crds::{Pool, Sandbox},
-    error::{Answer, unavailable},
+    error::{ApiResult, unavailable},
     gateway::{Gateways, Ingress},
     labels,
+    pod::vault_name,
 };
 
-/// For an agent to stop a sandbox, and then for a batch to let go of it.
-const DELETE_TIME: Duration = Duration::from_secs(15);
+/// The timeout for an agent to stop a sandbox, and again for a batch to drop the member.
+const DELETE_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(crate) struct Replica {
     ingress: Arc<Ingress>,
-    directory: Arc<Directory>,
+    cache: Arc<SandboxCache>,
     gateways: Gateways,
-    pods: Watched<Pod>,
-    pools: Watched<Pool>,
-    limit_ranges: Watched<LimitRange>,
+    pods: WatchCache<Pod>,
+    pools: WatchCache<Pool>,
+    limit_ranges: WatchCache<LimitRange>,
     registries: RegistryRules,
     /// The pooled pods that this replica has asked for, until they are gone.
-    asked: Mutex<HashSet<String>>,
-    /// Held while a quota is counted, so that only other replicas can race for it.
-    counting: tokio::sync::Mutex<()>,
-    /// Creates and deletes, which a caller who hangs up does not stop halfway.
+    claimed: Mutex<HashSet<String>>,
+    /// Held while a tenant's quota is checked, so that only other replicas can race for it.
+    quota_lock: tokio::sync::Mutex<()>,
+    /// Creates and deletes run as tasks, so that a caller who disconnects does not stop one
+    /// halfway.
     pub tasks: TaskTracker,
 }
 
 impl Replica {
     pub(crate) async fn start(ingress: Arc<Ingress>, registries: RegistryRules) -> Arc<Self> {
-        let directory = ingress.directory.clone();
-        let (client, namespaces) = (&directory.client, directory.settings.namespaces());
+        let cache = ingress.cache.clone();
+        let client = &cache.client;
+        let namespaces = cache.settings.namespaces();
         let ours = watcher::Config::default().labels(&labels::having_role(labels::SANDBOX));
         let (gateways, pods, pools, limit_ranges) = tokio::join!(
-            Gateways::start(client, ingress.caller.clone()),
-            Watched::start(client, &namespaces, ours),
-            Watched::start(client, &namespaces, <_>::default()),
-            Watched::start(client, &namespaces, <_>::default()),
+            Gateways::start(client, ingress.rpc.clone()),
+            WatchCache::start(client, &namespaces, ours),
+            WatchCache::start(client, &namespaces, <_>::default()),
+            WatchCache::start(client, &namespaces, <_>::default()),
         );
-        let (asked, counting, tasks) = Default::default();
+        let claimed = Default::default();
+        let quota_lock = Default::default();
+        let tasks = Default::default();
         Arc::new(Self {
             ingress,
-            directory,
+            cache,
             gateways,
             pods,
             pools,
             limit_ranges,
             registries,
-            asked,
-            counting,
+            claimed,
+            quota_lock,
             tasks,
         })
     }
 
-    fn read(&self, id: &str, listing: &Listing) -> Placed {
-        self.directory.read(listing, self.pods.get(listing.namespace(), id).as_deref())
+    fn read(&self, id: &str, entry: &SandboxEntry) -> Placed {
+        self.cache.read(entry, self.pods.get(entry.namespace(), id).as_deref())
     }
 
-    /// The resource goes last, so that a failure leaves something to delete again.
-    async fn remove(&self, namespace: &str, id: &str) -> Answer<()> {
-        let (pods, secrets) =
-            (self.directory.api::<Pod>(namespace), self.directory.api::<Secret>(namespace));
-        let (params, vault) = (DeleteParams::background(), vault_name(id));
+    /// Deletes the pod, the vault and then the `Sandbox`, so that a failed delete can be retried.
+    async fn remove(&self, namespace: &str, id: &str) -> ApiResult<()> {
+        let pods = self.cache.api::<Pod>(namespace);
+        let secrets = self.cache.api::<Secret>(namespace);
+        let params = DeleteParams::background();
+        let vault = vault_name(id);
         let (pod, vault) = tokio::join!(pods.delete(id, &params), secrets.delete(&vault, &params));
-        gone_is_fine(pod).and(gone_is_fine(vault))?;
-        gone_is_fine(self.directory.api::<Sandbox>(namespace).delete(id, &params).await)
+        ignore_not_found(pod).and(ignore_not_found(vault))?;
+        ignore_not_found(self.cache.api::<Sandbox>(namespace).delete(id, &params).await)
     }
 
-    /// With its agent down, the kubelet ends its processes, and it stays filtered until then.
-    async fn delete_now(&self, Placed { record, node }: Placed) -> Answer<()> {
+    /// If the agent is down, this deletes the pod. The kubelet then ends its processes, and it
+    /// stays filtered until then.
+    #[tracing::instrument(name = "delete", level = "debug", skip_all, fields(sandbox = record.id))]
+    async fn delete_now(&self, Placed { record, node }: Placed) -> ApiResult<()> {
         let id = &record.id;
         let mut is_done = false;
         if let Some(node) = node {
@@ -104,15 +113,16 @@ impl Replica {
                 request = request.header(TENANT_HEADER, tenant);
             }
             let request = request.body(Bytes::new()).map_err(unavailable)?;
-            let reply = timeout(DELETE_TIME, self.ingress.agents.send(&node, request)).await;
+            let reply = timeout(DELETE_TIMEOUT, self.ingress.agents.send(&node, request)).await;
             is_done = matches!(reply, Ok(Ok(reply)) if reply.status().is_success());
         }
         if !is_done {
-            self.remove(self.directory.settings.namespace_of(record.tenant.as_deref()), id).await?;
+            tracing::debug!("no agent confirmed the delete, so deleting the objects directly");
+            self.remove(self.cache.settings.namespace_of(record.tenant.as_deref()), id).await?;
         }
-        let mut batches = self.directory.batches.changes();
+        let mut batches = self.cache.batches.changes();
         let _ =
-            timeout(DELETE_TIME, batches.wait_for(|()| self.directory.batches_with(id).is_empty()))
+            timeout(DELETE_TIMEOUT, batches.wait_for(|()| self.cache.batches_with(id).is_empty()))
                 .await;
         Ok(())
     }
@@ -120,38 +130,38 @@ impl Replica {
 
 #[async_trait]
 impl Fleet for Replica {
-    async fn get(&self, id: &str) -> Answer<Placed> {
+    async fn get(&self, id: &str) -> ApiResult<Placed> {
         Ok(self.read(id, &self.ingress.look_up(id).await?))
     }
 
-    async fn recall(&self, id: &str) -> Answer<Placed> {
+    async fn recall(&self, id: &str) -> ApiResult<Placed> {
         match self.ingress.recall(id).filter(|placed| placed.node.is_some()) {
             Some(placed) => Ok(placed),
             None => self.get(id).await,
         }
     }
 
-    async fn list(&self, tenant: Option<&str>) -> Answer<Vec<Arc<Record>>> {
-        let all = self.directory.list(tenant).await?;
-        Ok(all.iter().map(|(id, listing)| self.read(id, listing).record).collect())
+    async fn list(&self, tenant: Option<&str>) -> ApiResult<Vec<Arc<Record>>> {
+        let all = self.cache.list(tenant).await?;
+        Ok(all.iter().map(|(id, entry)| self.read(id, entry).record).collect())
     }
 
     fn cached(&self) -> Vec<Arc<Record>> {
         self.ingress.records()
     }
 
-    async fn create(self: Arc<Self>, placement: Placement) -> Answer<Record> {
+    async fn create(self: Arc<Self>, placement: Placement) -> ApiResult<Record> {
         let tasks = self.tasks.clone();
         tasks
-            .spawn(async move { self.create_now(placement).await })
+            .spawn(async move { self.create_now(placement).await }.in_current_span())
             .await
             .unwrap_or(Err(Error::Interrupted))
     }
 
-    async fn delete(self: Arc<Self>, placed: Placed) -> Answer<()> {
+    async fn delete(self: Arc<Self>, placed: Placed) -> ApiResult<()> {
         let tasks = self.tasks.clone();
         tasks
-            .spawn(async move { self.delete_now(placed).await })
+            .spawn(async move { self.delete_now(placed).await }.in_current_span())
             .await
             .unwrap_or(Err(Error::Interrupted))
     }
@@ -160,20 +170,20 @@ impl Fleet for Replica {
         self.ingress.agents.nodes()
     }
 
-    async fn ask(&self, node: &str, request: Request<Bytes>) -> Answer<Response<Body>> {
+    async fn ask(&self, node: &str, request: Request<Bytes>) -> ApiResult<Response<Body>> {
         self.ingress.agents.send(node, request).await
     }
 
-    async fn sync_gateways(&self, id: &str) -> Answer<()> {
+    async fn sync_gateways(&self, id: &str) -> ApiResult<()> {
         match self.ingress.look_up(id).await? {
-            Listing::Own(sandbox) => self.gateways.publish(&sandbox).await,
-            // Any change of its own would have given it a resource.
-            Listing::Member(..) => Ok(()),
+            SandboxEntry::Own(sandbox) => self.gateways.publish(&sandbox).await,
+            // A member that had been changed would have a `Sandbox` of its own.
+            SandboxEntry::Member(..) => Ok(()),
         }
     }
 
     fn pools(&self, tenant: Option<&str>) -> Vec<PoolLevel> {
-        let namespace = self.directory.settings.namespace_of(tenant);
+        let namespace = self.cache.settings.namespace_of(tenant);
         let mut pools = self.pools.all();
         pools.retain(|pool| pool.namespace().as_deref() == Some(namespace));
         pools.sort_by_key(|pool| pool.name_any());
@@ -181,12 +191,8 @@ impl Fleet for Replica {
             name: pool.name_any(),
             image: claim::image(pool).to_owned(),
             size: pool.spec.capacity_spec.buffer_min,
-            ready: self.waiting(pool).len(),
+            ready: self.idle_pods(pool).len(),
         };
         pools.iter().map(level).collect()
     }
-}
-
-fn vault_name(id: &str) -> String {
-    format!("{}{id}", crate::pod::VAULT_PREFIX)
 }

@@ -6,14 +6,14 @@ use sandgate_gateway::Tls;
 use sandgate_server::FleetApi;
 use tokio_util::sync::CancellationToken;
 
-use super::{RegistryRules, Replica, agent_api::Hub, metrics::PoolLevels};
+use super::{RegistryRules, Replica, agent_api::AgentApi, metrics::PoolLevels};
 use crate::{
     apiserver, controller,
     error::Error,
     gateway::{ReplicaParts, start_ingress},
     rpc::{
         keys::Keys,
-        protocol::{HUB_PORT, bind},
+        protocol::{AGENT_API_PORT, bind},
         transport,
     },
     settings::Settings,
@@ -54,13 +54,13 @@ pub async fn run_api(
     let (keys, replica, ingress) = started?;
     metrics.register_collector(Box::new(PoolLevels(replica.clone())));
 
-    // It stops last, since the creates that are being finished need it.
-    let hub_shutdown = CancellationToken::new();
-    let hub = transport::serve(
-        bind(HUB_PORT).await?,
+    // The agent API stops last, since the creates that are still in flight need it.
+    let agent_api_shutdown = CancellationToken::new();
+    let agent_api = transport::serve(
+        bind(AGENT_API_PORT).await?,
         keys.replica()?.acceptor(None)?,
-        Hub::routes(replica.clone(), &agent_service_account),
-        hub_shutdown.clone(),
+        AgentApi::routes(replica.clone(), &agent_service_account),
+        agent_api_shutdown.clone(),
     );
     let api = FleetApi {
         fleet: replica.clone(),
@@ -72,10 +72,10 @@ pub async fn run_api(
         api.serve((listener, tls), key, metrics, shutdown.clone()).await;
         replica.tasks.close();
         replica.tasks.wait().await;
-        hub_shutdown.cancel();
+        agent_api_shutdown.cancel();
     };
     tracing::info!("the API is ready");
-    let reconciler = tokio::spawn(controller::run(client, settings, pools, shutdown.clone()));
-    let (_, _, reconciled) = tokio::join!(api, hub, reconciler);
+    let controller_task = tokio::spawn(controller::run(client, settings, pools, shutdown.clone()));
+    let (_, _, reconciled) = tokio::join!(api, agent_api, controller_task);
     reconciled.map_err(Error::during("reconcile"))
 }

@@ -8,7 +8,7 @@ use kube::{
     api::{ObjectMeta, PostParams},
 };
 
-use crate::{apiserver::from_kubernetes, error::Answer};
+use crate::{apiserver::from_kubernetes, error::ApiResult};
 
 /// Reserved for protocol assignments and for discarding, so they are in no cluster's range.
 const OUTSIDE: [(&str, &str); 2] = [("IPv4", "192.0.0.1"), ("IPv6", "100::1")];
@@ -16,7 +16,7 @@ const BEFORE_RANGE: &str = "The range of valid IPs is ";
 const INVALID: u16 = 422;
 
 /// Empty if the apiserver does not say. Nothing is stored.
-pub(crate) async fn probe_services(client: &Client) -> Answer<Vec<IpNet>> {
+pub(crate) async fn probe_services(client: &Client) -> ApiResult<Vec<IpNet>> {
     let api = Api::default_namespaced(client.clone());
     let dry_run = PostParams { dry_run: true, ..PostParams::default() };
     let mut ranges = Vec::new();

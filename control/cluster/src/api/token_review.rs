@@ -1,4 +1,5 @@
-//! Which node is calling. Kubernetes binds a pod's token to the pod's node, and vouches for it.
+//! Authenticates an agent. Kubernetes binds a pod's token to the pod's node, and a TokenReview
+//! names that node.
 
 use std::{
     collections::HashMap,
@@ -10,38 +11,38 @@ use kube::{Api, Client};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use crate::{apiserver::from_kubernetes, error::Answer, rpc::protocol::AUDIENCE};
+use crate::{apiserver::from_kubernetes, error::ApiResult, rpc::protocol::AUDIENCE};
 
 const NODE_CLAIM: &str = "authentication.kubernetes.io/node-name";
-const REMEMBERED: Duration = Duration::from_secs(60);
-/// Anyone on the pod network can ask for one.
-const REVIEWS_AT_ONCE: usize = 8;
+const CACHE_TTL: Duration = Duration::from_secs(60);
+/// Anyone on the pod network can cause a review, so they are limited.
+const MAX_CONCURRENT_REVIEWS: usize = 8;
 
-pub(super) struct Reviewer {
+pub(super) struct TokenReviewer {
     api: Api<TokenReview>,
     user: String,
     known: Mutex<HashMap<String, (String, Instant)>>,
-    turns: Semaphore,
+    permits: Semaphore,
 }
 
-impl Reviewer {
+impl TokenReviewer {
     pub(super) fn new(client: &Client, service_account: &str) -> Self {
         Self {
             api: Api::all(client.clone()),
             user: format!("system:serviceaccount:{}:{service_account}", client.default_namespace()),
             known: Mutex::default(),
-            turns: Semaphore::new(REVIEWS_AT_ONCE),
+            permits: Semaphore::new(MAX_CONCURRENT_REVIEWS),
         }
     }
 
-    /// `None` unless it is an agent's.
-    pub(super) async fn node_of(&self, token: &str) -> Answer<Option<String>> {
+    /// Returns `None` unless the token is an agent's.
+    pub(super) async fn node_of(&self, token: &str) -> ApiResult<Option<String>> {
         if let Some((node, _)) =
-            self.known.lock().get(token).filter(|(_, since)| since.elapsed() < REMEMBERED)
+            self.known.lock().get(token).filter(|(_, since)| since.elapsed() < CACHE_TTL)
         {
             return Ok(Some(node.clone()));
         }
-        let _turn = self.turns.acquire().await;
+        let _permit = self.permits.acquire().await;
         let spec =
             TokenReviewSpec { audiences: Some(vec![AUDIENCE.into()]), token: Some(token.into()) };
         let review =
@@ -49,8 +50,10 @@ impl Reviewer {
         let node =
             review.map_err(from_kubernetes)?.status.and_then(|status| node(status, &self.user));
         let mut known = self.known.lock();
-        known.retain(|_, (_, since)| since.elapsed() < REMEMBERED);
-        known.extend(node.clone().map(|node| (token.to_owned(), (node, Instant::now()))));
+        known.retain(|_, (_, since)| since.elapsed() < CACHE_TTL);
+        if let Some(node) = &node {
+            known.insert(token.to_owned(), (node.clone(), Instant::now()));
+        }
         Ok(node)
     }
 }

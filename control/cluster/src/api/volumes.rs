@@ -1,5 +1,5 @@
-//! A request's volumes, as those of a pod. A named volume is a PersistentVolumeClaim. One that is
-//! to go with its last sandbox is owned by each of them, so Kubernetes collects it.
+//! Named volumes, as PersistentVolumeClaims. One that is to be deleted with its last sandbox is
+//! owned by each of them, so that Kubernetes's garbage collector deletes it.
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::{Resource, ResourceExt, api::Patch};
@@ -8,31 +8,30 @@ use serde_json::json;
 
 use super::Replica;
 use crate::{
-    apiserver::{from_kubernetes, gone_is_fine, unless_it_exists},
+    apiserver::{from_kubernetes, ignore_already_exists, ignore_not_found},
     crds::Sandbox,
-    error::{Answer, unavailable},
+    error::{ApiResult, unavailable},
     pod::claim_name,
 };
 
 const DEFAULT_SIZE: &str = "1Gi";
 
 impl Replica {
-    /// `fresh` gets the names of those that had to be made.
-    pub(super) async fn join_volumes(
+    /// Finds or creates each claim, and adds the names of those that it created to `fresh`.
+    pub(super) async fn attach_volumes(
         &self,
         sandbox: &Sandbox,
         claims: &[Claim],
         fresh: &mut Vec<String>,
-    ) -> Answer<()> {
-        let api =
-            self.directory.api::<PersistentVolumeClaim>(&sandbox.namespace().unwrap_or_default());
+    ) -> ApiResult<()> {
+        let api = self.cache.api::<PersistentVolumeClaim>(&sandbox.namespace().unwrap_or_default());
         let owner = sandbox.owner_ref(&());
         for claim in claims {
             let name = claim_name(&claim.name);
             if claim.may_create {
                 let mut new = describe(claim)?;
                 new.owner_references_mut().extend(owner.clone().filter(|_| claim.is_temporary));
-                if unless_it_exists(api.create(&<_>::default(), &new).await)
+                if ignore_already_exists(api.create(&<_>::default(), &new).await)
                     .map_err(from_kubernetes)?
                     .is_some()
                 {
@@ -53,9 +52,10 @@ impl Replica {
         Ok(())
     }
 
-    /// One that another pod has begun to use stays, since it may hold that caller's data.
+    /// Deletes the claims that a failed create made. One that another pod has begun to use stays,
+    /// since it may hold that caller's data.
     pub(super) async fn remove_volumes(&self, namespace: &str, failed: &str, names: &[String]) {
-        let api = self.directory.api::<PersistentVolumeClaim>(namespace);
+        let api = self.cache.api::<PersistentVolumeClaim>(namespace);
         for name in names {
             let is_used = self.pods.all().into_iter().any(|pod| {
                 let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
@@ -65,14 +65,16 @@ impl Replica {
                     && pod.name_any() != failed
                     && claims.any(|claim| claim.claim_name == *name)
             });
-            if !is_used && let Err(error) = gone_is_fine(api.delete(name, &<_>::default()).await) {
+            if !is_used
+                && let Err(error) = ignore_not_found(api.delete(name, &<_>::default()).await)
+            {
                 tracing::warn!(namespace, "the volume {name} stays: {error}");
             }
         }
     }
 }
 
-fn describe(claim: &Claim) -> Answer<PersistentVolumeClaim> {
+fn describe(claim: &Claim) -> ApiResult<PersistentVolumeClaim> {
     let modes = claim.access_modes.clone().unwrap_or_else(|| vec!["ReadWriteOnce".into()]);
     let described = serde_json::from_value(json!({
         "metadata": {"name": claim_name(&claim.name)},

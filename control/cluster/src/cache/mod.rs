@@ -3,5 +3,5 @@
 mod sandboxes;
 mod watch;
 
-pub(crate) use sandboxes::{Directory, Listing};
-pub(crate) use watch::{Backoff, Watched, watch_role};
+pub(crate) use sandboxes::{SandboxCache, SandboxEntry};
+pub(crate) use watch::{Backoff, WatchCache, watch_role};

@@ -1,4 +1,5 @@
-//! Every sandbox of the cluster, as a replica sees it: from its own resource, or else its batch.
+//! A replica's view of every sandbox. Each comes from its own `Sandbox` resource, or else from the
+//! `BatchSandbox` that lists it.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -9,33 +10,33 @@ use sandgate_server::{Placed, is_label};
 
 use crate::{
     apiserver::{Namespaced, from_kubernetes},
-    cache::Watched,
+    cache::WatchCache,
     crds::{BatchSandbox, Sandbox},
-    error::Answer,
+    error::ApiResult,
     records,
     rpc::keys::Keys,
     settings::Settings,
 };
 
-const PAGE: u32 = 500;
+const PAGE_SIZE: u32 = 500;
 
-pub(crate) struct Directory {
+pub(crate) struct SandboxCache {
     pub client: Client,
     pub settings: Arc<Settings>,
     pub keys: Arc<Keys>,
-    pub sandboxes: Watched<Sandbox>,
-    pub batches: Watched<BatchSandbox>,
+    pub sandboxes: WatchCache<Sandbox>,
+    pub batches: WatchCache<BatchSandbox>,
     default_policy: Option<String>,
 }
 
 #[derive(Clone)]
-pub(crate) enum Listing {
+pub(crate) enum SandboxEntry {
     Own(Arc<Sandbox>),
-    /// With its place among the members.
+    /// The batch, and the sandbox's index among its members.
     Member(Arc<BatchSandbox>, usize),
 }
 
-impl Directory {
+impl SandboxCache {
     pub(crate) async fn start(
         client: Client,
         settings: Arc<Settings>,
@@ -44,8 +45,8 @@ impl Directory {
     ) -> Arc<Self> {
         let namespaces = settings.namespaces();
         let (sandboxes, batches) = tokio::join!(
-            Watched::start(&client, &namespaces, <_>::default()),
-            Watched::start(&client, &namespaces, <_>::default()),
+            WatchCache::start(&client, &namespaces, <_>::default()),
+            WatchCache::start(&client, &namespaces, <_>::default()),
         );
         Arc::new(Self { client, settings, keys, sandboxes, batches, default_policy })
     }
@@ -54,13 +55,13 @@ impl Directory {
         Api::namespaced(self.client.clone(), namespace)
     }
 
-    /// As the watches have it, by id.
-    pub(crate) fn cached(&self) -> HashMap<String, Listing> {
+    /// Every sandbox by id, from the caches.
+    pub(crate) fn cached(&self) -> HashMap<String, SandboxEntry> {
         combine(self.sandboxes.all(), self.batches.all())
     }
 
-    /// As Kubernetes has it now.
-    pub(crate) async fn find(&self, id: &str) -> Answer<Option<Listing>> {
+    /// Reads one sandbox from the apiserver, bypassing the caches.
+    pub(crate) async fn find(&self, id: &str) -> ApiResult<Option<SandboxEntry>> {
         if !is_label(id, 63) {
             return Ok(None);
         }
@@ -81,8 +82,12 @@ impl Directory {
         Ok(combine(own.into_iter().flatten().collect(), batches).remove(id))
     }
 
-    /// As Kubernetes has them now. `None` is the operator, who sees every namespace.
-    pub(crate) async fn list(&self, tenant: Option<&str>) -> Answer<HashMap<String, Listing>> {
+    /// Lists a tenant's sandboxes from the apiserver. `None` is the operator, who sees every
+    /// namespace.
+    pub(crate) async fn list(
+        &self,
+        tenant: Option<&str>,
+    ) -> ApiResult<HashMap<String, SandboxEntry>> {
         let namespaces = match tenant {
             Some(_) => vec![self.settings.namespace_of(tenant).to_owned()],
             None => self.settings.namespaces(),
@@ -99,30 +104,34 @@ impl Directory {
     }
 
     /// A member's image and entrypoint are known only from its pod.
-    pub(crate) fn read(&self, listing: &Listing, pod: Option<&Pod>) -> Placed {
-        let (mut record, node) = match listing {
-            Listing::Own(own) => (records::read(own, &self.settings).record, &own.spec.node),
-            Listing::Member(batch, at) => {
-                let (member, rules) =
-                    (&batch.members()[*at], (&*self.settings, self.default_policy.as_deref()));
-                (records::read_member(batch, member, pod, rules).record, &member.node)
+    pub(crate) fn read(&self, entry: &SandboxEntry, pod: Option<&Pod>) -> Placed {
+        let (mut record, node) = match entry {
+            SandboxEntry::Own(own) => (records::read(own, &self.settings).record, &own.spec.node),
+            SandboxEntry::Member(batch, at) => {
+                let member = &batch.members()[*at];
+                let default_policy = self.default_policy.as_deref();
+                (
+                    records::read_member(batch, member, pod, &self.settings, default_policy).record,
+                    &member.node,
+                )
             }
         };
-        // With the namespace, since whoever may write resources in one can choose any name there.
-        let subject = format!("{}/{}", listing.namespace(), record.id);
+        // Tokens derive from the namespace too, since whoever may write resources in one namespace
+        // can choose any name there.
+        let subject = format!("{}/{}", entry.namespace(), record.id);
         record.tokens = self.keys.tokens(&subject, record.tokens.link_generation);
         Placed { record: Arc::new(record), node: node.clone() }
     }
 
-    async fn fetch<K: Namespaced>(&self, namespace: &str, name: &str) -> Answer<Option<Arc<K>>> {
+    async fn fetch<K: Namespaced>(&self, namespace: &str, name: &str) -> ApiResult<Option<Arc<K>>> {
         Ok(self.api(namespace).get_opt(name).await.map_err(from_kubernetes)?.map(Arc::new))
     }
 
-    async fn fetch_all<K: Namespaced>(&self, namespaces: &[String]) -> Answer<Vec<Arc<K>>> {
+    async fn fetch_all<K: Namespaced>(&self, namespaces: &[String]) -> ApiResult<Vec<Arc<K>>> {
         let one = async |namespace: &String| {
             let api = Api::<DeserializeGuard<K>>::namespaced(self.client.clone(), namespace);
             let mut all = Vec::new();
-            let mut params = ListParams::default().limit(PAGE);
+            let mut params = ListParams::default().limit(PAGE_SIZE);
             loop {
                 let page = api.list(&params).await?;
                 all.extend(page.items.into_iter().filter_map(|item| item.0.ok()).map(Arc::new));
@@ -137,7 +146,7 @@ impl Directory {
     }
 }
 
-impl Listing {
+impl SandboxEntry {
     pub(crate) fn namespace(&self) -> &str {
         let meta = match self {
             Self::Own(own) => own.meta(),
@@ -153,8 +162,9 @@ impl Listing {
         }
     }
 
-    /// Which counts, of two that have one id. Across namespaces the later is an imitation. Within
-    /// one, a resource that is not placed may be a claim that is about to lose.
+    /// Decides between two entries with one id. Across namespaces the older wins, since the newer
+    /// may be an impersonation. Within one, an unscheduled `Sandbox` loses to a batch, since it may
+    /// be a claim that is about to fail.
     fn outranks(&self, other: &Self) -> bool {
         let ((kind, created), (its_kind, its_created)) = (self.rank(), other.rank());
         match self.namespace() == other.namespace() && kind != its_kind {
@@ -165,27 +175,30 @@ impl Listing {
 
     fn rank(&self) -> (u8, Option<Time>) {
         match self {
-            Self::Own(own) if records::is_unplaced(own) => (0, own.creation_timestamp()),
+            Self::Own(own) if records::is_unscheduled(own) => (0, own.creation_timestamp()),
             Self::Own(own) => (2, own.creation_timestamp()),
             Self::Member(batch, _) => (1, batch.creation_timestamp()),
         }
     }
 }
 
-fn combine(own: Vec<Arc<Sandbox>>, batches: Vec<Arc<BatchSandbox>>) -> HashMap<String, Listing> {
+fn combine(
+    own: Vec<Arc<Sandbox>>,
+    batches: Vec<Arc<BatchSandbox>>,
+) -> HashMap<String, SandboxEntry> {
     let members = batches.iter().flat_map(|batch| {
         let kept = batch.members().iter().enumerate().filter(|(_, member)| {
             let report = member.node.as_ref().and_then(|node| batch.report(node));
             report.is_none_or(|report| !report.refused.contains(&member.name))
         });
-        kept.map(|(at, member)| (member.name.clone(), Listing::Member(batch.clone(), at)))
+        kept.map(|(at, member)| (member.name.clone(), SandboxEntry::Member(batch.clone(), at)))
     });
-    let mut all = HashMap::<String, Listing>::new();
-    for (id, listing) in
-        own.into_iter().map(|own| (own.name_any(), Listing::Own(own))).chain(members)
+    let mut all = HashMap::<String, SandboxEntry>::new();
+    for (id, entry) in
+        own.into_iter().map(|own| (own.name_any(), SandboxEntry::Own(own))).chain(members)
     {
-        if all.get(&id).is_none_or(|other| listing.outranks(other)) {
-            all.insert(id, listing);
+        if all.get(&id).is_none_or(|other| entry.outranks(other)) {
+            all.insert(id, entry);
         }
     }
     all

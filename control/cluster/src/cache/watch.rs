@@ -27,7 +27,7 @@ use crate::{
 const MIN_RETRY_DELAY: Duration = Duration::from_millis(200);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(3);
 
-pub(crate) struct Watched<K: Namespaced> {
+pub(crate) struct WatchCache<K: Namespaced> {
     /// By namespace.
     stores: HashMap<String, Store<K>>,
     changed: watch::Sender<()>,
@@ -38,7 +38,7 @@ pub(crate) struct Watched<K: Namespaced> {
 /// its `StreamBackoff` resets at the `Init` event that precedes each failed listing.
 pub(crate) struct Backoff(Duration);
 
-impl<K: Namespaced> Watched<K> {
+impl<K: Namespaced> WatchCache<K> {
     /// Returns once every namespace has been listed. Until then, it logs each failure and retries.
     pub(crate) async fn start(
         client: &Client,
@@ -88,9 +88,9 @@ impl Backoff {
 }
 
 /// Watches Sandgate's own pods of one role, in the namespace of the installation.
-pub(crate) async fn watch_role(client: &Client, role: &str) -> Watched<Pod> {
+pub(crate) async fn watch_role(client: &Client, role: &str) -> WatchCache<Pod> {
     let config = watcher::Config::default().labels(&labels::having_role(role));
-    Watched::start(client, &[client.default_namespace().to_owned()], config).await
+    WatchCache::start(client, &[client.default_namespace().to_owned()], config).await
 }
 
 async fn reflect<K: Namespaced>(

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{batch::Roll, condition::Finding, snapshot::World, validate::Source};
+use super::{batch::Membership, condition::ConditionValue, observed::Observed, validate::Source};
 use crate::{
     crds::{BatchSandbox, BatchStatus, Member, Phase},
     pod,
@@ -12,7 +12,7 @@ use crate::{
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum State {
-    /// Or its agent has yet to say how it ended.
+    /// Not started, or ended in a way that its agent has not reported yet.
     Starting,
     Running,
     Paused,
@@ -24,7 +24,7 @@ pub(super) enum State {
 }
 
 impl State {
-    pub(super) fn of(member: &Member, batch: &BatchSandbox, world: &World) -> Self {
+    pub(super) fn of(member: &Member, batch: &BatchSandbox, observed: &Observed) -> Self {
         let name = &member.name;
         let report = member.node.as_ref().and_then(|node| batch.report(node));
         match report.and_then(|report| report.ended.get(name)).cloned() {
@@ -32,7 +32,7 @@ impl State {
             Some(end) => return Self::Failed { reason: end.reason, message: end.message },
             None => {}
         }
-        let Some(pod) = world.pods.get(name) else { return Self::Starting };
+        let Some(pod) = observed.pods.get(name) else { return Self::Starting };
         if let Some(pod::Failure { reason, message, .. }) = pod::failure(pod) {
             return Self::Failed { reason, message };
         }
@@ -48,71 +48,72 @@ impl State {
     }
 }
 
-/// The merge patch that brings the status up to date, if it is not. `setback` is why the last pod
-/// was not created.
+/// The merge patch that brings the status up to date, if it is not. `create_failure` is why the
+/// last pod was not created.
 pub(super) fn patch(
     batch: &BatchSandbox,
-    roll: &Roll,
-    world: &World,
-    setback: Option<&str>,
+    membership: &Membership,
+    observed: &Observed,
+    create_failure: Option<&str>,
 ) -> Option<Value> {
-    let survey = Survey::new(batch, roll, world);
+    let summary = Summary::new(batch, membership, observed);
     let old = batch.status.clone().unwrap_or_default();
-    let (phase, ready) = survey.verdict(setback);
+    let (phase, ready) = summary.verdict(create_failure);
     let paused = match phase {
-        Phase::Paused => Finding::yes("Paused", "Every member is frozen."),
-        _ => Finding::no("NotPaused", ""),
+        Phase::Paused => ConditionValue::yes("Paused", "Every member is frozen."),
+        _ => ConditionValue::no("NotPaused", ""),
     };
-    let failed = match survey.failure() {
-        Some((reason, message)) => Finding::yes(reason, message),
-        None => Finding::no("NoneFailed", ""),
+    let failed = match summary.failure() {
+        Some((reason, message)) => ConditionValue::yes(reason, message),
+        None => ConditionValue::no("NoneFailed", ""),
     };
     let conditions =
         [("Ready", ready), ("Paused", paused), ("PodFailed", failed)].map(|(kind, found)| {
-            found.into_condition(kind, survey.generation, &old.conditions, world.now)
+            found.into_condition(kind, summary.generation, &old.conditions, observed.now)
         });
     let new = BatchStatus {
-        observed_generation: survey.generation,
+        observed_generation: summary.generation,
         phase,
-        replicas: roll.members.len(),
-        allocated: roll.members.iter().filter(|member| member.node.is_some()).count(),
-        ready: survey.count(&State::Running),
+        replicas: membership.members.len(),
+        allocated: membership.members.iter().filter(|member| member.node.is_some()).count(),
+        ready: summary.count(&State::Running),
         conditions: conditions.into(),
-        members: roll.members.clone(),
+        members: membership.members.clone(),
         nodes: Default::default(),
     };
-    let deserted = old.nodes.keys().filter(|node| !survey.nodes.contains(node.as_str()));
-    let deserted: Vec<String> = deserted.cloned().collect();
-    if deserted.is_empty() && new == (BatchStatus { nodes: Default::default(), ..old }) {
+    let stale_nodes = old.nodes.keys().filter(|node| !summary.nodes.contains(node.as_str()));
+    let stale_nodes: Vec<String> = stale_nodes.cloned().collect();
+    if stale_nodes.is_empty() && new == (BatchStatus { nodes: Default::default(), ..old }) {
         return None;
     }
     let mut patch = json!(new);
-    patch["nodes"] = deserted.into_iter().map(|node| (node, Value::Null)).collect();
+    patch["nodes"] = stale_nodes.into_iter().map(|node| (node, Value::Null)).collect();
     Some(patch)
 }
 
-struct Survey<'a> {
+struct Summary<'a> {
     batch: &'a BatchSandbox,
-    roll: &'a Roll,
-    world: &'a World,
+    membership: &'a Membership,
+    observed: &'a Observed,
     generation: i64,
     /// One for each member.
     states: Vec<State>,
     nodes: BTreeSet<&'a str>,
 }
 
-impl<'a> Survey<'a> {
-    fn new(batch: &'a BatchSandbox, roll: &'a Roll, world: &'a World) -> Self {
+impl<'a> Summary<'a> {
+    fn new(batch: &'a BatchSandbox, membership: &'a Membership, observed: &'a Observed) -> Self {
         let generation = batch.metadata.generation.unwrap_or_default();
-        let states = roll.members.iter().map(|member| State::of(member, batch, world)).collect();
-        let nodes = roll.members.iter().filter_map(|member| member.node.as_deref()).collect();
-        Self { batch, roll, world, generation, states, nodes }
+        let states =
+            membership.members.iter().map(|member| State::of(member, batch, observed)).collect();
+        let nodes = membership.members.iter().filter_map(|member| member.node.as_deref()).collect();
+        Self { batch, membership, observed, generation, states, nodes }
     }
 
     /// The phase, and whether the batch is ready.
-    fn verdict(&self, setback: Option<&str>) -> (Phase, Finding) {
-        if let Err(refusal) = &self.roll.source {
-            return (Phase::Failed, Finding::no("Invalid", refusal));
+    fn verdict(&self, create_failure: Option<&str>) -> (Phase, ConditionValue) {
+        if let Err(error) = &self.membership.source {
+            return (Phase::Failed, ConditionValue::no("Invalid", error));
         }
         let reports = || self.nodes.iter().map(|node| (node, self.batch.report(node)));
         let is_applied = reports()
@@ -122,18 +123,22 @@ impl<'a> Survey<'a> {
             Some(format!("On {node}: {}", report.problem))
         });
         if let Some(problem) = problem {
-            return (Phase::Failed, Finding::no("NotApplied", problem));
+            return (Phase::Failed, ConditionValue::no("NotApplied", problem));
         }
         if let Some((_, message)) = self.failure() {
-            return (Phase::Failed, Finding::no("PodFailed", message));
+            return (Phase::Failed, ConditionValue::no("PodFailed", message));
         }
 
-        let wait = self.wait(setback);
-        let applying = || Finding::no("Applying", "An agent has yet to apply the last edit.");
+        let wait = self.wait(create_failure);
+        let applying =
+            || ConditionValue::no("Applying", "An agent has yet to apply the last edit.");
         if self.batch.spec.pause == Some(true) {
             let is_frozen = is_applied && wait.is_none() && self.count(&State::Running) == 0;
             let phase = if is_frozen { Phase::Paused } else { Phase::Pausing };
-            return (phase, wait.unwrap_or_else(|| Finding::no("Paused", "spec.pause is set.")));
+            return (
+                phase,
+                wait.unwrap_or_else(|| ConditionValue::no("Paused", "spec.pause is set.")),
+            );
         }
         match wait {
             _ if !is_applied && self.count(&State::Paused) > 0 => (Phase::Resuming, applying()),
@@ -144,45 +149,53 @@ impl<'a> Survey<'a> {
     }
 
     /// Why some members have not started, if any has not.
-    fn wait(&self, setback: Option<&str>) -> Option<Finding> {
-        let members = &self.roll.members;
-        if let Ok(Source::Pool(pool)) = &self.roll.source
+    fn wait(&self, create_failure: Option<&str>) -> Option<ConditionValue> {
+        let members = &self.membership.members;
+        if let Ok(Source::Pool(pool)) = &self.membership.source
             && members.len() < self.batch.spec.replicas as usize
         {
-            return Some(match self.world.pools.contains_key(pool) {
-                true => Finding::no("WaitingForPool", format!("The pool {pool} has too few pods.")),
-                false => Finding::no("PoolNotFound", format!("This namespace has no pool {pool}.")),
+            return Some(match self.observed.pools.contains_key(pool) {
+                true => ConditionValue::no(
+                    "WaitingForPool",
+                    format!("The pool {pool} has too few pods."),
+                ),
+                false => ConditionValue::no(
+                    "PoolNotFound",
+                    format!("This namespace has no pool {pool}."),
+                ),
             });
         }
         if self.count(&State::Starting) == 0 {
             return None;
         }
-        let mut pods = members.iter().filter_map(|member| self.world.pods.get(&member.name));
-        Some(match (setback, pods.find_map(|pod| pod::unschedulable(pod))) {
-            (Some(message), _) => Finding::no("PodNotCreated", message),
-            (None, Some(message)) => Finding::no("Unschedulable", message),
-            (None, None) => Finding::no("Starting", "Some members have not started yet."),
+        let mut pods = members.iter().filter_map(|member| self.observed.pods.get(&member.name));
+        Some(match (create_failure, pods.find_map(|pod| pod::unschedulable(pod))) {
+            (Some(message), _) => ConditionValue::no("PodNotCreated", message),
+            (None, Some(message)) => ConditionValue::no("Unschedulable", message),
+            (None, None) => ConditionValue::no("Starting", "Some members have not started yet."),
         })
     }
 
-    fn started(&self) -> Finding {
-        let first = self.roll.members.first().and_then(|member| self.world.pods.get(&member.name));
+    fn started(&self) -> ConditionValue {
+        let first =
+            self.membership.members.first().and_then(|member| self.observed.pods.get(&member.name));
         if first.is_some_and(|pod| pod::entrypoint(pod).is_empty()) {
             let message = "The template has no command, so nothing runs but execd.";
-            return Finding::yes("StartedWithoutCommand", message);
+            return ConditionValue::yes("StartedWithoutCommand", message);
         }
-        Finding::yes("Started", "Every member has started under its policy.")
+        ConditionValue::yes("Started", "Every member has started under its policy.")
     }
 
     /// The reason of the first member that failed, and a message.
     fn failure(&self) -> Option<(&str, String)> {
         let mut failed =
-            self.roll.members.iter().zip(&self.states).filter_map(|(member, state)| {
+            self.membership.members.iter().zip(&self.states).filter_map(|(member, state)| {
                 let State::Failed { reason, message } = state else { return None };
                 Some((&member.name, reason, message))
             });
         let (name, reason, message) = failed.next()?;
-        let (count, all) = (failed.count() + 1, self.states.len());
+        let count = failed.count() + 1;
+        let all = self.states.len();
         Some((reason, format!("{count} of {all} failed. {name}: {message}")))
     }
 

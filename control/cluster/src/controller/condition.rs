@@ -6,13 +6,13 @@ use k8s_openapi::{
 };
 
 /// Whether something holds, with a reason of one word and a message.
-pub(super) struct Finding {
+pub(super) struct ConditionValue {
     holds: bool,
     reason: String,
     message: String,
 }
 
-impl Finding {
+impl ConditionValue {
     pub(super) fn yes(reason: &str, message: impl ToString) -> Self {
         Self { holds: true, reason: reason.to_owned(), message: message.to_string() }
     }

@@ -1,5 +1,5 @@
-//! What an agent or an API replica would have done, had it been alive. Each step leaves them time
-//! to do it first.
+//! Cleans up what a dead agent or API replica left behind. Each step has a grace period, so that a
+//! live one acts first.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -18,7 +18,7 @@ const WITHOUT_POD: Duration = Duration::from_secs(5);
 /// Long enough for an agent to restart.
 const WITHOUT_AGENT: Duration = Duration::from_secs(15);
 
-/// Since when each has been that way, by name.
+/// When each sandbox was first seen without a pod, and each pod without an agent, by name.
 #[derive(Default)]
 pub(super) struct Housekeeper {
     podless: HashMap<String, Timestamp>,
@@ -32,20 +32,21 @@ impl Housekeeper {
     }
 
     fn sweep_sandboxes(&mut self, pass: &mut Pass) {
-        let (world, before) = (pass.world, std::mem::take(&mut self.podless));
-        for (name, sandbox) in &world.sandboxes {
+        let observed = pass.observed;
+        let before = std::mem::take(&mut self.podless);
+        for (name, sandbox) in &observed.sandboxes {
             if is_over(sandbox, pass) {
-                // A member loses its pod first, and with it its membership. Any other loses its
-                // resource first, which leaves the pod with no owner.
+                // Delete a member's pod, which ends its membership. For any other sandbox delete
+                // the resource, and the pod is then deleted as unowned.
                 let is_member = sandbox.labels().contains_key(labels::BATCH);
-                pass.writes.push(match world.pods.get(name) {
+                pass.writes.push(match observed.pods.get(name) {
                     Some(pod) if is_member => Write::to(&**pod, Change::DeletePod),
                     _ => Write::to(&**sandbox, Change::DeleteSandbox),
                 });
-            } else if needs_pod(sandbox) && !world.pods.contains_key(name) {
-                let since = before.get(name).copied().unwrap_or(world.now);
+            } else if needs_pod(sandbox) && !observed.pods.contains_key(name) {
+                let since = before.get(name).copied().unwrap_or(observed.now);
                 self.podless.insert(name.clone(), since);
-                if world.is_past(since, WITHOUT_POD) {
+                if observed.is_past(since, WITHOUT_POD) {
                     pass.writes.push(Write::to(&**sandbox, Change::MarkRemoved));
                 }
             }
@@ -54,17 +55,18 @@ impl Housekeeper {
 
     /// A pod that was enforced stays so without its agent: the filter is in the kernel.
     fn sweep_pods(&mut self, pass: &mut Pass) {
-        let (world, before) = (pass.world, std::mem::take(&mut self.unserved));
-        for (name, pod) in &world.pods {
-            let Some(node) = pod::node(pod).filter(|node| !world.served.contains(*node)) else {
+        let observed = pass.observed;
+        let before = std::mem::take(&mut self.unserved);
+        for (name, pod) in &observed.pods {
+            let Some(node) = pod::node(pod).filter(|node| !observed.served.contains(*node)) else {
                 continue;
             };
             if pod::condition(pod, labels::ENFORCED).is_some() || pod::has_ended(pod) {
                 continue;
             }
-            let since = before.get(name).copied().unwrap_or(world.now);
+            let since = before.get(name).copied().unwrap_or(observed.now);
             self.unserved.insert(name.clone(), since);
-            if world.is_past(since, WITHOUT_AGENT) {
+            if observed.is_past(since, WITHOUT_AGENT) {
                 pass.writes.push(Write::to(&**pod, Change::FailUnserved { node: node.to_owned() }));
             }
         }
@@ -72,11 +74,11 @@ impl Housekeeper {
 }
 
 fn is_over(sandbox: &Sandbox, pass: &Pass) -> bool {
-    let world = pass.world;
+    let observed = pass.observed;
     let expiry = sandbox.spec.expires_at.as_ref().and_then(|time| time.parse().ok());
     let longest_start = pass.settings.start_timeout.saturating_add(AFTER_START_TIMEOUT);
-    expiry.is_some_and(|expiry| world.is_past(expiry, AFTER_EXPIRY))
-        || (is_starting(sandbox) && world.is_older(sandbox, longest_start))
+    expiry.is_some_and(|expiry| observed.is_past(expiry, AFTER_EXPIRY))
+        || (is_starting(sandbox) && observed.is_older(sandbox, longest_start))
         || !pass.is_taken(&sandbox.name_any())
 }
 

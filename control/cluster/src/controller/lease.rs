@@ -1,4 +1,4 @@
-//! Who reconciles. No two machines' clocks are compared: a lease has run out once a candidate has
+//! Leader election. No two machines' clocks are compared: a lease has expired once a candidate has
 //! itself seen it unchanged for its whole duration.
 
 use std::time::Duration;
@@ -16,13 +16,13 @@ const NAME: &str = "sandgate-reconciler";
 const DURATION: Duration = Duration::from_secs(10);
 /// How long a leader acts after it sent its last good renewal. The rest of the duration is for its
 /// last requests to land.
-const TERM: Duration = Duration::from_secs(7);
-const RENEW: Duration = Duration::from_secs(2);
-const RETRY: Duration = Duration::from_secs(1);
+const RENEW_DEADLINE: Duration = Duration::from_secs(7);
+const RENEW_INTERVAL: Duration = Duration::from_secs(2);
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 /// A connection that hangs must leave time to try another.
-const PATIENCE: Duration = Duration::from_secs(4);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
 
-pub(super) struct Candidate {
+pub(super) struct LeaderElector {
     leases: Api<Lease>,
     identity: String,
     /// The version of another holder's lease, and when it was first seen.
@@ -36,7 +36,7 @@ enum Attempt {
     Failed,
 }
 
-impl Candidate {
+impl LeaderElector {
     pub(super) fn new(client: &Client) -> Self {
         let host = std::env::var("HOSTNAME").unwrap_or_default();
         let identity = format!("{host}_{}", sandgate_server::new_id());
@@ -44,18 +44,18 @@ impl Candidate {
     }
 
     /// Resolves once the lease is ours, with the time from which it counts.
-    pub(super) async fn win(&mut self) -> Instant {
+    pub(super) async fn acquire(&mut self) -> Instant {
         loop {
             if let Attempt::Held(since) = self.attempt().await {
                 return since;
             }
-            sleep(RETRY).await;
+            sleep(RETRY_DELAY).await;
         }
     }
 
     /// Renews the lease, and resolves with the reason as soon as it may no longer be ours.
     pub(super) async fn keep(&mut self, mut since: Instant) -> &'static str {
-        let mut pause = RENEW;
+        let mut pause = RENEW_INTERVAL;
         loop {
             let renewal = async {
                 sleep(pause).await;
@@ -63,18 +63,18 @@ impl Candidate {
             };
             select! {
                 biased;
-                () = sleep_until(since + TERM) => return "the lease could not be renewed in time",
+                () = sleep_until(since + RENEW_DEADLINE) => return "the lease could not be renewed in time",
                 attempt = renewal => match attempt {
-                    Attempt::Held(renewed) => (since, pause) = (renewed, RENEW),
+                    Attempt::Held(renewed) => (since, pause) = (renewed, RENEW_INTERVAL),
                     Attempt::Taken => return "another replica holds the lease",
-                    Attempt::Failed => pause = RETRY,
+                    Attempt::Failed => pause = RETRY_DELAY,
                 },
             }
         }
     }
 
-    /// Spares the next leader the wait, if the lease is ours.
-    pub(super) async fn resign(self) {
+    /// Releases the lease if it is ours, so that the next leader need not wait for it to expire.
+    pub(super) async fn release(self) {
         let release = async {
             while let Some(mut lease) = self.leases.get_opt(NAME).await?
                 && holder(&lease) == Some(&self.identity)
@@ -88,14 +88,14 @@ impl Candidate {
             }
             Ok(())
         };
-        if !matches!(timeout(PATIENCE, release).await, Ok(Ok(()))) {
+        if !matches!(timeout(REQUEST_TIMEOUT, release).await, Ok(Ok(()))) {
             tracing::warn!("cannot give up the lease {NAME}, which will run out by itself");
         }
     }
 
     async fn attempt(&mut self) -> Attempt {
         let began = Instant::now();
-        let cause = match timeout(PATIENCE, self.take()).await {
+        let cause = match timeout(REQUEST_TIMEOUT, self.take()).await {
             Ok(Ok(true)) => return Attempt::Held(began),
             Ok(Ok(false)) => return Attempt::Taken,
             // Another candidate was quicker, which the next attempt will see.
@@ -114,7 +114,7 @@ impl Candidate {
         let is_ours = holder(&lease) == Some(&self.identity);
         // Whoever held a lease that was deleted may not know yet.
         let is_guarded = if exists { holder(&lease).is_some() } else { self.seen.is_some() };
-        if !is_ours && is_guarded && !self.has_run_out(&lease) {
+        if !is_ours && is_guarded && !self.has_expired(&lease) {
             return Ok(false);
         }
 
@@ -137,7 +137,7 @@ impl Candidate {
         Ok(true)
     }
 
-    fn has_run_out(&mut self, lease: &Lease) -> bool {
+    fn has_expired(&mut self, lease: &Lease) -> bool {
         let version = &lease.metadata.resource_version;
         self.seen.take_if(|(seen, _)| seen != version);
         let (_, since) = self.seen.get_or_insert_with(|| (version.clone(), Instant::now()));

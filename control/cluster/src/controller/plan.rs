@@ -1,5 +1,5 @@
-//! Decides what to write, with no I/O. What it remembers is what the caches cannot say: what it has
-//! decided and they do not show yet, and what they showed once and no longer do.
+//! Decides what to write, with no I/O. The planner remembers only what the caches cannot tell it:
+//! its decisions that they do not show yet, and what they showed once and no longer do.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -14,9 +14,9 @@ use sandgate_server::PoolSettings;
 use super::{
     batch::Batches,
     housekeeping::Housekeeper,
+    observed::Observed,
     pool::Pools,
     queue::Outcome,
-    snapshot::World,
     write::{Change, Write},
 };
 use crate::{
@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// The most pods that one pool or batch has asked for and not yet seen.
-pub(super) const BURST: usize = 32;
+pub(super) const MAX_PENDING_PODS: usize = 32;
 /// After the API server refuses a pod, its owner asks for no other for this long.
 const BACKOFF: Duration = Duration::from_secs(3);
 /// The cache may show a new pod before the resource that owns it.
@@ -38,39 +38,39 @@ pub(super) struct Planner<'a> {
     pools: Pools,
     housekeeper: Housekeeper,
     /// Pods that have had an owner or were given up. None of them is ever handed out.
-    spent: HashSet<String>,
-    setbacks: HashMap<String, Setback>,
+    used: HashSet<String>,
+    create_failures: HashMap<String, CreateFailure>,
     now: Timestamp,
 }
 
 /// Why the last pod of a pool or batch was not created.
-struct Setback {
+struct CreateFailure {
     message: String,
     at: Timestamp,
 }
 
 /// What the steps of one pass share.
 pub(super) struct Pass<'a> {
-    pub world: &'a World,
+    pub observed: &'a Observed,
     pub settings: &'a Settings,
     pub memory: DefaultMemory,
-    pub spent: &'a mut HashSet<String>,
+    pub used: &'a mut HashSet<String>,
     /// The members of all batches.
     pub members: HashSet<String>,
     /// By the name of the pool.
-    pub stock: HashMap<&'a str, Stock<'a>>,
+    pub inventory: HashMap<&'a str, PoolInventory<'a>>,
     pub writes: Vec<Write>,
-    setbacks: &'a HashMap<String, Setback>,
+    create_failures: &'a HashMap<String, CreateFailure>,
 }
 
 #[derive(Default)]
-pub(super) struct Stock<'a> {
+pub(super) struct PoolInventory<'a> {
     /// Pods that have never had an owner. The best to claim is last.
     pub idle: Vec<&'a Pod>,
     /// How many more the batches want.
     pub demand: usize,
     /// Whether agents are starting the members of a claim.
-    pub is_claim_underway: bool,
+    pub is_claim_in_flight: bool,
 }
 
 impl<'a> Planner<'a> {
@@ -84,31 +84,32 @@ impl<'a> Planner<'a> {
             batches: Batches::default(),
             pools: Pools::new(settings, namespace, configured),
             housekeeper: Housekeeper::default(),
-            spent: HashSet::new(),
-            setbacks: HashMap::new(),
+            used: HashSet::new(),
+            create_failures: HashMap::new(),
             now: Timestamp::default(),
         }
     }
 
-    pub(super) fn plan(&mut self, world: &World) -> Vec<Write> {
-        self.now = world.now;
-        self.spent.retain(|name| world.pods.contains_key(name));
-        self.setbacks.retain(|_, setback| !world.is_past(setback.at, BACKOFF * 10));
+    pub(super) fn plan(&mut self, observed: &Observed) -> Vec<Write> {
+        self.now = observed.now;
+        self.used.retain(|name| observed.pods.contains_key(name));
+        self.create_failures
+            .retain(|_, create_failure| !observed.is_past(create_failure.at, BACKOFF * 10));
         let mut pass = Pass {
-            world,
+            observed,
             settings: self.settings,
-            memory: DefaultMemory::new(self.settings, &world.limit_ranges),
-            spent: &mut self.spent,
+            memory: DefaultMemory::new(self.settings, &observed.limit_ranges),
+            used: &mut self.used,
             members: HashSet::new(),
-            stock: HashMap::new(),
+            inventory: HashMap::new(),
             writes: Vec::new(),
-            setbacks: &self.setbacks,
+            create_failures: &self.create_failures,
         };
-        world.sandboxes.keys().for_each(|name| pass.spend(name));
+        observed.sandboxes.keys().for_each(|name| pass.mark_used(name));
         self.batches.review(&mut pass);
-        pass.take_stock();
+        pass.take_inventory();
         self.batches.fill(&mut pass);
-        self.pools.tend(&mut pass);
+        self.pools.reconcile(&mut pass);
         self.housekeeper.sweep(&mut pass);
         pass.delete_unowned();
         pass.writes
@@ -118,36 +119,39 @@ impl<'a> Planner<'a> {
         let Change::CreatePod { owner, .. } = write.change else { return };
         self.pools.answered(&write.name, error.is_none(), self.now);
         match error {
-            Some(message) => {
-                // Each try has another name, which would make each status another.
-                let message = message.replace(&format!(" \"{}\"", write.name), "");
-                self.setbacks.insert(owner, Setback { message, at: self.now })
+            Some(error) => {
+                // Remove the pod's name, which differs on each try and would rewrite the status
+                // each time.
+                let message = error.to_string().replace(&format!(" \"{}\"", write.name), "");
+                self.create_failures.insert(owner, CreateFailure { message, at: self.now })
             }
-            None => self.setbacks.remove(&owner),
+            None => self.create_failures.remove(&owner),
         };
     }
 }
 
 impl Pass<'_> {
-    pub(super) fn spend(&mut self, name: &str) {
-        if !self.spent.contains(name) {
-            self.spent.insert(name.to_owned());
+    pub(super) fn mark_used(&mut self, name: &str) {
+        if !self.used.contains(name) {
+            self.used.insert(name.to_owned());
         }
     }
 
     /// A member's `Sandbox` does not count: it lasts only as long as the membership.
     pub(super) fn is_taken(&self, name: &str) -> bool {
-        let sandbox = self.world.sandboxes.get(name);
+        let sandbox = self.observed.sandboxes.get(name);
         self.members.contains(name)
             || sandbox.is_some_and(|sandbox| !sandbox.labels().contains_key(labels::BATCH))
     }
 
-    pub(super) fn setback(&self, owner: &str) -> Option<&str> {
-        self.setbacks.get(owner).map(|setback| setback.message.as_str())
+    pub(super) fn create_failure(&self, owner: &str) -> Option<&str> {
+        self.create_failures.get(owner).map(|create_failure| create_failure.message.as_str())
     }
 
     pub(super) fn may_create(&self, owner: &str) -> bool {
-        self.setbacks.get(owner).is_none_or(|setback| self.world.is_past(setback.at, BACKOFF))
+        self.create_failures
+            .get(owner)
+            .is_none_or(|create_failure| self.observed.is_past(create_failure.at, BACKOFF))
     }
 
     pub(super) fn create(&mut self, name: &str, model: &Arc<Pod>, owner: &str) {
@@ -155,29 +159,29 @@ impl Pass<'_> {
         self.writes.push(Write::new(name, change));
     }
 
-    fn take_stock(&mut self) {
-        for (name, pod) in &self.world.pods {
+    fn take_inventory(&mut self) {
+        for (name, pod) in &self.observed.pods {
             let Some(pool) = pod.labels().get(labels::POOL) else { continue };
-            if self.world.pools.contains_key(pool) && !self.spent.contains(name) {
-                self.stock.entry(pool).or_default().idle.push(pod);
+            if self.observed.pools.contains_key(pool) && !self.used.contains(name) {
+                self.inventory.entry(pool).or_default().idle.push(pod);
             }
         }
-        for stock in self.stock.values_mut() {
+        for inventory in self.inventory.values_mut() {
             // The newest are of the newest revision.
-            stock.idle.sort_by_key(|pod| (pod::is_available(pod), pod.creation_timestamp()));
+            inventory.idle.sort_by_key(|pod| (pod::is_available(pod), pod.creation_timestamp()));
         }
     }
 
     fn delete_unowned(&mut self) {
-        let world = self.world;
-        for (name, pod) in &world.pods {
+        let observed = self.observed;
+        for (name, pod) in &observed.pods {
             let pool = pod.labels().get(labels::POOL);
             let is_orphan = || match pool {
-                Some(pool) => !world.pools.contains_key(pool),
-                None => world.is_older(&**pod, ORPHAN_AGE),
+                Some(pool) => !observed.pools.contains_key(pool),
+                None => observed.is_older(&**pod, ORPHAN_AGE),
             };
-            if !self.is_taken(name) && (self.spent.contains(name) || is_orphan()) {
-                self.spend(name);
+            if !self.is_taken(name) && (self.used.contains(name) || is_orphan()) {
+                self.mark_used(name);
                 self.writes.push(Write::to(&**pod, Change::DeletePod));
             }
         }

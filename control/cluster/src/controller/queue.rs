@@ -12,20 +12,32 @@ use tokio::{
 
 use super::write::{Change, Write, Writer};
 
-const AT_ONCE: usize = 8;
-const PATIENCE: Duration = Duration::from_secs(15);
-/// How long the same write to the same version of an object is taken for a repeat.
-const REPEAT: Duration = Duration::from_secs(2);
+const MAX_CONCURRENT_WRITES: usize = 8;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long a second identical write to the same version of an object is dropped as a repeat.
+const REPEAT_WINDOW: Duration = Duration::from_secs(2);
 
 pub(super) struct Outcome {
     pub write: Write,
-    pub error: Option<String>,
+    pub error: Option<WriteError>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum WriteError {
+    /// With the apiserver's message.
+    #[error("{0}")]
+    Rejected(String),
+    #[error(transparent)]
+    Transport(Box<kube::Error>),
+    #[error("the API server does not answer")]
+    TimedOut,
 }
 
 pub(super) struct Queue<'a> {
     client: &'a Client,
     namespace: &'a str,
-    /// A claim is a batch's status, and does not wait behind the pods of a refill.
+    /// A claim is a write of a batch's status. It has its own limit, so as not to wait behind a
+    /// refill.
     claims: Arc<Semaphore>,
     others: Arc<Semaphore>,
     sending: FuturesUnordered<BoxFuture<'a, Outcome>>,
@@ -39,15 +51,16 @@ enum Sent {
 
 impl<'a> Queue<'a> {
     pub(super) fn new(client: &'a Client, namespace: &'a str) -> Self {
-        let [claims, others] = [(); 2].map(|()| Arc::new(Semaphore::new(AT_ONCE)));
-        let (sending, recent) = Default::default();
+        let [claims, others] = [(); 2].map(|()| Arc::new(Semaphore::new(MAX_CONCURRENT_WRITES)));
+        let sending = Default::default();
+        let recent = Default::default();
         Self { client, namespace, claims, others, sending, recent }
     }
 
     pub(super) fn submit(&mut self, writes: Vec<Write>) {
         self.recent.retain(|_, sent| match sent {
             Sent::Unanswered => true,
-            Sent::Answered { at, .. } => at.elapsed() < REPEAT,
+            Sent::Answered { at, .. } => at.elapsed() < REPEAT_WINDOW,
         });
         for write in writes {
             let key = (write.doing(), write.name.clone());
@@ -57,10 +70,10 @@ impl<'a> Queue<'a> {
                 _ => self.recent.insert(key, Sent::Unanswered),
             };
             let is_claim = matches!(write.change, Change::BatchStatus(_));
-            let lane = if is_claim { self.claims.clone() } else { self.others.clone() };
+            let permits = if is_claim { self.claims.clone() } else { self.others.clone() };
             let writer = Writer { client: self.client, namespace: self.namespace };
             self.sending.push(Box::pin(async move {
-                let _turn = lane.acquire().await;
+                let _permit = permits.acquire().await;
                 Outcome { error: send(&writer, &write).await.err(), write }
             }));
         }
@@ -71,7 +84,9 @@ impl<'a> Queue<'a> {
         let Some(outcome) = self.sending.next().await else { return pending().await };
         let Outcome { write, error } = &outcome;
         if let Some(error) = error {
-            let (namespace, doing, name) = (self.namespace, write.doing(), &write.name);
+            let namespace = self.namespace;
+            let doing = write.doing();
+            let name = &write.name;
             tracing::warn!(namespace, "cannot {doing} {name}: {error}");
         }
         let answered = Sent::Answered { version: write.version.clone(), at: Instant::now() };
@@ -80,16 +95,18 @@ impl<'a> Queue<'a> {
     }
 }
 
-/// It is no failure that the object has changed or gone: a later pass will see that.
-async fn send(writer: &Writer<'_>, write: &Write) -> Result<(), String> {
+/// An object that has changed or gone is not a failure: a later pass will see that.
+#[tracing::instrument(name = "write", level = "debug", skip_all, fields(action = write.doing(), object = write.name))]
+async fn send(writer: &Writer<'_>, write: &Write) -> Result<(), WriteError> {
+    tracing::debug!(namespace = writer.namespace, "sending");
     let creates = write.version.is_none();
-    match timeout(PATIENCE, writer.send(write)).await {
+    match timeout(REQUEST_TIMEOUT, writer.send(write)).await {
         Ok(Ok(())) => Ok(()),
         Ok(Err(kube::Error::Api(status))) => match status.code {
             404 | 409 if !creates || status.is_already_exists() => Ok(()),
-            _ => Err(status.message),
+            _ => Err(WriteError::Rejected(status.message)),
         },
-        Ok(Err(error)) => Err(error.to_string()),
-        Err(_) => Err("the API server does not answer".into()),
+        Ok(Err(error)) => Err(WriteError::Transport(Box::new(error))),
+        Err(_) => Err(WriteError::TimedOut),
     }
 }

@@ -3,13 +3,13 @@
 use crate::crds::Capacity;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Share {
+pub(super) enum MaxUnavailable {
     Pods(usize),
     Percent(usize),
 }
 
-impl Share {
-    /// Rounded up, so that a small pool still moves.
+impl MaxUnavailable {
+    /// Rounds up, so that a small pool still makes progress.
     pub(super) fn of(self, total: usize) -> usize {
         match self {
             Self::Pods(pods) => pods,
@@ -18,7 +18,7 @@ impl Share {
     }
 }
 
-/// How many unclaimed pods there should be. `demand` is how many batches are waiting for.
+/// How many unclaimed pods there should be. `demand` is the number of pods that batches wait for.
 pub(super) fn buffer(capacity: Capacity, taken: usize, idle: usize, demand: usize) -> usize {
     let spare = idle.saturating_sub(demand).max(capacity.buffer_min).min(capacity.buffer_max);
     let total = spare.saturating_add(demand).saturating_add(taken);
@@ -49,6 +49,9 @@ mod tests {
 
     #[test]
     fn a_share_is_never_nothing() {
-        assert_eq!([0, 1, 4, 5, 100].map(|total| Share::Percent(25).of(total)), [1, 1, 1, 2, 25]);
+        assert_eq!(
+            [0, 1, 4, 5, 100].map(|total| MaxUnavailable::Percent(25).of(total)),
+            [1, 1, 1, 2, 25]
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! What a batch or a pool asks for, once it is known to be valid.
+//! Validates the spec of a batch or a pool, and builds the pod that it asks for.
 
 use std::sync::Arc;
 
@@ -9,9 +9,9 @@ use ring::digest::{SHA256, digest};
 use sandgate_policies::NetworkPolicy;
 use serde_json::{Value, json};
 
-use super::sizing::Share;
+use super::sizing::MaxUnavailable;
 use crate::{
-    crds::{BatchSandbox, Pace, Pool, check_known},
+    crds::{BatchSandbox, Pool, RateLimit, check_known},
     error::FieldError,
     labels,
     pod::{self, DefaultMemory},
@@ -31,11 +31,11 @@ pub(super) enum Source {
     Template(Arc<Pod>),
 }
 
-pub(super) struct PoolOrder {
+pub(super) struct ValidPool {
     pub model: Arc<Pod>,
     pub revision: String,
-    pub starting: Share,
-    pub updating: Share,
+    pub starting: MaxUnavailable,
+    pub updating: MaxUnavailable,
 }
 
 pub(super) fn batch(
@@ -52,7 +52,9 @@ pub(super) fn batch(
     if let Some(Err(error)) = spec.expire_time.as_deref().map(str::parse::<jiff::Timestamp>) {
         return Err(FieldError::new("spec.expireTime", error));
     }
-    spec.network_policy.iter().try_for_each(check_policy)?;
+    if let Some(policy) = &spec.network_policy {
+        check_policy(policy)?;
+    }
     match (spec.pool_ref.as_deref().filter(|name| !name.is_empty()), &spec.template) {
         (Some("*"), _) => {
             Err(FieldError::new("spec.poolRef", "name a pool: none is chosen for you"))
@@ -72,8 +74,9 @@ pub(super) fn pool(
     pool: &Pool,
     settings: &Settings,
     memory: DefaultMemory,
-) -> Result<PoolOrder, FieldError> {
-    let (spec, capacity) = (&pool.spec, pool.spec.capacity_spec);
+) -> Result<ValidPool, FieldError> {
+    let spec = &pool.spec;
+    let capacity = pool.spec.capacity_spec;
     check_name(pool)?;
     check_known(&spec.unknown)?;
     if capacity.buffer_min > capacity.buffer_max {
@@ -94,7 +97,7 @@ pub(super) fn pool(
     let revision = HEXLOWER.encode(&revision.as_ref()[..8]);
     model.labels_mut().insert(labels::POOL.into(), pool.name_any());
     model.labels_mut().insert(REVISION.into(), revision.clone());
-    Ok(PoolOrder {
+    Ok(ValidPool {
         model: Arc::new(model),
         revision,
         starting: share(spec.scale_strategy.as_ref(), "scaleStrategy")?,
@@ -102,7 +105,7 @@ pub(super) fn pool(
     })
 }
 
-/// The pod, but for its name.
+/// The pod that a template gives, without a name.
 fn model(
     owner: &impl Resource,
     template: &Value,
@@ -112,7 +115,7 @@ fn model(
     let namespace = owner.namespace().unwrap_or_default();
     let mut model = pod::read(template)
         .and_then(|template| pod::build(&template, "", &namespace, settings))
-        .map_err(|refusal| refusal.within("spec.template"))?;
+        .map_err(|error| error.within("spec.template"))?;
     memory.apply(&mut model);
     pod::mount(&mut model, &settings.mounts);
     Ok(model)
@@ -125,7 +128,7 @@ fn check_name(object: &impl Resource) -> Result<(), FieldError> {
     Ok(())
 }
 
-/// The agents would refuse it too, but only after a pool's pods had been spent on it.
+/// The agents would refuse an invalid policy too, but only after it had used up a pool's pods.
 fn check_policy(given: &Value) -> Result<(), FieldError> {
     let field = "spec.networkPolicy";
     let policy: NetworkPolicy = serde_path_to_error::deserialize(given)
@@ -133,18 +136,21 @@ fn check_policy(given: &Value) -> Result<(), FieldError> {
     policy.compile().map(drop).map_err(|error| FieldError::new(field, error))
 }
 
-fn share(pace: Option<&Pace>, strategy: &str) -> Result<Share, FieldError> {
+fn share(pace: Option<&RateLimit>, strategy: &str) -> Result<MaxUnavailable, FieldError> {
     let share = match pace.and_then(|pace| pace.max_unavailable.as_ref()) {
-        None => Some(Share::Percent(25)),
-        Some(IntOrString::Int(pods)) => usize::try_from(*pods).ok().map(Share::Pods),
-        Some(IntOrString::String(text)) => {
-            text.strip_suffix('%').and_then(|number| number.parse().ok()).map(Share::Percent)
-        }
+        None => Some(MaxUnavailable::Percent(25)),
+        Some(IntOrString::Int(pods)) => usize::try_from(*pods).ok().map(MaxUnavailable::Pods),
+        Some(IntOrString::String(text)) => text
+            .strip_suffix('%')
+            .and_then(|number| number.parse().ok())
+            .map(MaxUnavailable::Percent),
     };
-    share.filter(|share| matches!(share, Share::Pods(1..) | Share::Percent(1..=100))).ok_or_else(
-        || {
+    share
+        .filter(|share| {
+            matches!(share, MaxUnavailable::Pods(1..) | MaxUnavailable::Percent(1..=100))
+        })
+        .ok_or_else(|| {
             let why = "give a number of pods above 0, or a percentage from \"1%\" to \"100%\"";
             FieldError::new(format!("spec.{strategy}.maxUnavailable"), why)
-        },
-    )
+        })
 }

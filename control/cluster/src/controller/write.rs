@@ -25,7 +25,7 @@ pub(super) const CONFIGURED: &str = "sandgate.internal/configured";
 #[derive(Debug, Clone)]
 pub(super) struct Write {
     pub name: String,
-    /// Those of the object that the decision rests on, if it exists.
+    /// The uid and version of the object that the decision rests on, if it exists.
     pub uid: Option<String>,
     pub version: Option<String>,
     pub change: Change,
@@ -38,7 +38,7 @@ pub(super) enum Change {
         model: Arc<Pod>,
         owner: String,
     },
-    /// Unless an API caller turns out to have it.
+    /// Skipped if the pod turns out to belong to an API caller.
     DeletePod,
     FailUnserved {
         node: String,
@@ -50,13 +50,14 @@ pub(super) enum Change {
     ConfigurePool(Box<PoolSpec>),
     DeletePool,
     DeleteSandbox,
-    /// Unless its pod turns out to exist.
+    /// Skipped if the sandbox's pod turns out to exist.
     MarkRemoved,
 }
 
 impl Write {
     pub(super) fn to(object: &impl Resource, change: Change) -> Self {
-        let (uid, version) = (object.uid(), object.resource_version());
+        let uid = object.uid();
+        let version = object.resource_version();
         Self { name: object.name_any(), uid, version, change }
     }
 
@@ -91,7 +92,7 @@ impl Writer<'_> {
         match &write.change {
             Change::CreatePod { model, .. } => {
                 let mut pod = Pod::clone(model);
-                crate::pod::conceal(&mut pod);
+                crate::pod::hide_execd(&mut pod);
                 pod.metadata.name = Some(write.name.clone());
                 self.api().create(&PostParams::default(), &pod).await.map(drop)
             }
@@ -105,7 +106,7 @@ impl Writer<'_> {
             Change::DeleteSandbox => {
                 // The precondition comes first: a sandbox that was just renewed keeps its vault.
                 self.delete::<Sandbox>(write).await?;
-                let vault = format!("{}{}", pod::VAULT_PREFIX, write.name);
+                let vault = pod::vault_name(&write.name);
                 self.api::<Secret>().delete(&vault, &DeleteParams::default()).await.map(drop)
             }
             Change::MarkRemoved => self.mark_removed(write).await,
@@ -117,7 +118,7 @@ impl Writer<'_> {
         if sandbox.is_some_and(|sandbox| !sandbox.labels().contains_key(labels::BATCH)) {
             return Ok(());
         }
-        // A change of the pod's status is no reason to spare it.
+        // Require only the uid: a change of the pod's status is no reason to keep it.
         self.delete::<Pod>(&Write { version: None, ..write.clone() }).await
     }
 
@@ -134,7 +135,8 @@ impl Writer<'_> {
     }
 
     async fn configure_pool(&self, write: &Write, spec: &PoolSpec) -> kube::Result<()> {
-        let (pools, params) = (self.api::<Pool>(), PostParams::default());
+        let pools = self.api::<Pool>();
+        let params = PostParams::default();
         if write.version.is_none() {
             let mut pool = Pool::new(&write.name, spec.clone());
             pool.labels_mut().insert(CONFIGURED.into(), "true".into());

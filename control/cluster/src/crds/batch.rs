@@ -98,18 +98,18 @@ pub(crate) struct NodeReport {
     pub observed_generation: i64,
     pub running: BTreeSet<String>,
     pub paused: BTreeSet<String>,
-    pub ended: BTreeMap<String, Ending>,
+    pub ended: BTreeMap<String, Termination>,
     /// Pods that another owner got first.
     pub refused: BTreeSet<String>,
     /// Why that generation is not in force, if it is not.
     pub problem: String,
     /// The terms that were last put in force.
-    pub given: Given,
+    pub given: AppliedSpec,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub(crate) struct Given {
+pub(crate) struct AppliedSpec {
     /// A digest of policy, networkPolicy and secureAccess.
     pub rules: String,
     pub paused: bool,
@@ -117,7 +117,7 @@ pub(crate) struct Given {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub(crate) struct Ending {
+pub(crate) struct Termination {
     /// Terminated or Failed.
     pub state: String,
     pub reason: String,

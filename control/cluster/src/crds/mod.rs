@@ -5,9 +5,11 @@ mod pool;
 mod sandbox;
 mod unknown;
 
-pub(crate) use batch::{BatchSandbox, BatchStatus, Ending, Given, Member, NodeReport, Phase};
+pub(crate) use batch::{
+    AppliedSpec, BatchSandbox, BatchStatus, Member, NodeReport, Phase, Termination,
+};
 use kube::CustomResourceExt;
-pub(crate) use pool::{Capacity, Pace, Pool, PoolSpec, PoolStatus};
+pub(crate) use pool::{Capacity, Pool, PoolSpec, PoolStatus, RateLimit};
 pub(crate) use sandbox::{Sandbox, SandboxSpec, SandboxStatus};
 use schemars::{Schema, SchemaGenerator, json_schema};
 pub(crate) use unknown::check_known;

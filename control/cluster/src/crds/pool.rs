@@ -33,9 +33,9 @@ pub(crate) struct PoolSpec {
     pub template: Option<Value>,
     pub capacity_spec: Capacity,
     /// Limits how many pods start at once.
-    pub scale_strategy: Option<Pace>,
+    pub scale_strategy: Option<RateLimit>,
     /// Limits how much of the buffer a new template takes out at once.
-    pub update_strategy: Option<Pace>,
+    pub update_strategy: Option<RateLimit>,
     pub recycle_strategy: Option<Recycling>,
     // Kept so that they can be refused.
     #[serde(flatten)]
@@ -57,7 +57,7 @@ pub(crate) struct Capacity {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Pace {
+pub(crate) struct RateLimit {
     /// A number of pods, or a percentage of the size that the pool should have. 25% if absent.
     pub max_unavailable: Option<IntOrString>,
 }

@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use crate::error::FieldError;
 
-/// An agent asks this too: an edit that misspells `networkPolicy` must not lift the policy.
+/// Both the controller and the agents check this: an edit that misspells `networkPolicy` must not
+/// lift the policy.
 pub(crate) fn check_known(unknown: &BTreeMap<String, Value>) -> Result<(), FieldError> {
     for (name, value) in unknown {
         let why = match name.as_str() {

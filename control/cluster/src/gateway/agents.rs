@@ -15,24 +15,24 @@ use sandgate_server::chain;
 use tokio::net::TcpStream;
 
 use crate::{
-    cache::{Watched, watch_role},
-    error::{Answer, Error, unavailable},
+    cache::{WatchCache, watch_role},
+    error::{ApiResult, Error, unavailable},
     labels,
     pod::{self, address},
-    rpc::{keys::agent_name, protocol::CONTROL_PORT, transport::Caller, tunnel::Tunnels},
+    rpc::{keys::agent_name, protocol::CONTROL_PORT, transport::RpcClient, tunnel::Tunnels},
 };
 
 pub(crate) struct Agents {
-    pods: Watched<Pod>,
-    caller: Arc<Caller>,
+    pods: WatchCache<Pod>,
+    rpc: Arc<RpcClient>,
     tunnels: Tunnels,
 }
 
 impl Agents {
-    pub(super) async fn start(client: &Client, caller: Arc<Caller>) -> Result<Arc<Self>, Error> {
+    pub(super) async fn start(client: &Client, rpc: Arc<RpcClient>) -> Result<Arc<Self>, Error> {
         let tunnels =
-            Tunnels::new(caller.clone()).await.map_err(Error::during("listen on loopback"))?;
-        Ok(Arc::new(Self { pods: watch_role(client, labels::AGENT).await, caller, tunnels }))
+            Tunnels::new(rpc.clone()).await.map_err(Error::during("listen on loopback"))?;
+        Ok(Arc::new(Self { pods: watch_role(client, labels::AGENT).await, rpc, tunnels }))
     }
 
     pub(crate) fn nodes(&self) -> Vec<String> {
@@ -57,9 +57,13 @@ impl Agents {
         self.pods.all().iter().any(|agent| pod::node(agent) == Some(node) && pod::is_ready(agent))
     }
 
-    pub(crate) async fn send(&self, node: &str, request: Request<Bytes>) -> Answer<Response<Body>> {
+    pub(crate) async fn send(
+        &self,
+        node: &str,
+        request: Request<Bytes>,
+    ) -> ApiResult<Response<Body>> {
         let address = self.address(node).map_err(unavailable)?;
-        self.caller.send(address, &agent_name(node), request).await.map_err(|error| {
+        self.rpc.send(address, &agent_name(node), request).await.map_err(|error| {
             unavailable(format!("the agent of the node {node} does not answer: {}", chain(&error)))
         })
     }

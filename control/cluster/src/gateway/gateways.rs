@@ -1,5 +1,5 @@
-//! Tells every gateway of a change at once. Their watches would too, but only after the API had
-//! acknowledged it.
+//! Pushes a change to every gateway before the API acknowledges it. Their watches would deliver it
+//! too, but later.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,34 +12,34 @@ use tokio::time::timeout;
 
 use super::Ingress;
 use crate::{
-    cache::{Listing, Watched, watch_role},
+    cache::{SandboxEntry, WatchCache, watch_role},
     crds::Sandbox,
-    error::{Answer, unavailable},
+    error::{ApiResult, unavailable},
     labels,
     pod::{self, address},
     rpc::{
         protocol::{API_NAME, CONTROL_PORT, gateway},
-        transport::{Caller, post, read},
+        transport::{RpcClient, post, read},
     },
 };
 
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Gateways {
-    pods: Watched<Pod>,
-    caller: Arc<Caller>,
+    pods: WatchCache<Pod>,
+    rpc: Arc<RpcClient>,
 }
 
 impl Gateways {
-    pub(crate) async fn start(client: &Client, caller: Arc<Caller>) -> Self {
-        Self { pods: watch_role(client, labels::GATEWAY).await, caller }
+    pub(crate) async fn start(client: &Client, rpc: Arc<RpcClient>) -> Self {
+        Self { pods: watch_role(client, labels::GATEWAY).await, rpc }
     }
 
-    /// Fails unless each gateway that is ready confirms. One that is not, as on a lost node, is out
-    /// of its Service, and may never answer again.
-    pub(crate) async fn publish(&self, sandbox: &Sandbox) -> Answer<()> {
+    /// Fails unless every ready gateway confirms. One that is not ready, as on a lost node, gets no
+    /// traffic from its Service, and may never answer again.
+    pub(crate) async fn publish(&self, sandbox: &Sandbox) -> ApiResult<()> {
         let pods = self.pods.all();
-        let outcomes = join_all(pods.iter().map(|pod| self.tell(pod, sandbox))).await;
+        let outcomes = join_all(pods.iter().map(|pod| self.publish_to(pod, sandbox))).await;
         for (pod, outcome) in pods.iter().zip(outcomes) {
             if let Err(error) = outcome
                 && pod::is_ready(pod)
@@ -54,10 +54,10 @@ impl Gateways {
         Ok(())
     }
 
-    async fn tell(&self, pod: &Pod, sandbox: &Sandbox) -> Answer<()> {
+    async fn publish_to(&self, pod: &Pod, sandbox: &Sandbox) -> ApiResult<()> {
         let Some(address) = address(pod).filter(|_| !pod::has_ended(pod)) else { return Ok(()) };
         let request = post(gateway::PUBLISH, sandbox)?;
-        let sent = self.caller.send((address, CONTROL_PORT).into(), API_NAME, request);
+        let sent = self.rpc.send((address, CONTROL_PORT).into(), API_NAME, request);
         match timeout(CONFIRM_TIMEOUT, sent).await.map_err(unavailable)? {
             Ok(reply) => read(reply).await,
             Err(error) => Err(unavailable(chain(&error))),
@@ -73,5 +73,5 @@ impl Ingress {
 }
 
 async fn publish(State(ingress): State<Arc<Ingress>>, Json(sandbox): Json<Sandbox>) {
-    ingress.advance(&sandbox.name_any(), &Listing::Own(Arc::new(sandbox)));
+    ingress.publish_ahead(&sandbox.name_any(), &SandboxEntry::Own(Arc::new(sandbox)));
 }

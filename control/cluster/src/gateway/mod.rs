@@ -1,4 +1,5 @@
-//! The gateway's routes on a cluster. They follow the watches, and lead through the agents.
+//! The gateway role: keeps the ingress routes in step with the caches, and reaches each sandbox
+//! through its node's agent. An API replica uses this too, for its proxy route.
 
 mod agents;
 mod gateways;
@@ -27,36 +28,36 @@ use tokio::{net::TcpStream, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    cache::{Directory, Listing},
-    error::{Answer, unavailable},
+    cache::{SandboxCache, SandboxEntry},
+    error::{ApiResult, unavailable},
     rpc::{
         protocol::{self, Usage},
-        transport::{Caller, MAX_MESSAGE, post, read},
+        transport::{MAX_MESSAGE_BYTES, RpcClient, post, read},
     },
 };
 
-/// How long a route that was looked up stands without the watch having shown it.
-const LONGEST_LAG: Duration = Duration::from_secs(10);
+/// How long a route from a direct lookup is kept while the cache does not show its sandbox.
+const MAX_CACHE_LAG: Duration = Duration::from_secs(10);
 
 pub(crate) struct Ingress {
-    pub directory: Arc<Directory>,
-    pub caller: Arc<Caller>,
+    pub cache: Arc<SandboxCache>,
+    pub rpc: Arc<RpcClient>,
     pub agents: Arc<Agents>,
     pub rulebook: Arc<Rulebook>,
     pub gateway: Arc<Gateway>,
-    published: Mutex<HashMap<String, Published>>,
+    published: Mutex<HashMap<String, CachedRoute>>,
     tasks: Mutex<Vec<AbortOnDropHandle<()>>>,
 }
 
-struct Published {
+struct CachedRoute {
     placed: Placed,
     version: u64,
-    /// When it was looked up, unless the watch has shown it since.
+    /// When the route was looked up directly. `None` once the cache has caught up with it.
     ahead_since: Option<Instant>,
 }
 
 /// One sandbox, as the gateway reaches it.
-struct Remote {
+struct RemoteSandbox {
     ingress: Weak<Ingress>,
     id: String,
     target: String,
@@ -65,18 +66,18 @@ struct Remote {
 
 impl Ingress {
     pub(crate) async fn start(
-        directory: Arc<Directory>,
+        cache: Arc<SandboxCache>,
         rulebook: Arc<Rulebook>,
         gateway: Arc<Gateway>,
     ) -> Result<Arc<Self>, crate::error::Error> {
-        let keys = &directory.keys;
-        let caller = Arc::new(Caller::new(&keys.authority, Some(keys.replica()?))?);
-        let agents = Agents::start(&directory.client, caller.clone()).await?;
-        let (published, tasks) = Default::default();
-        let this =
-            Arc::new(Self { directory, caller, agents, rulebook, gateway, published, tasks });
+        let keys = &cache.keys;
+        let rpc = Arc::new(RpcClient::new(&keys.ca_certificate, Some(keys.replica()?))?);
+        let agents = Agents::start(&cache.client, rpc.clone()).await?;
+        let published = Default::default();
+        let tasks = Default::default();
+        let this = Arc::new(Self { cache, rpc, agents, rulebook, gateway, published, tasks });
         let changes = this.clone().follow();
-        this.catch_up();
+        this.sync_routes();
         let rulebook = this.rulebook.clone();
         *this.tasks.lock() = [
             tokio::spawn(changes),
@@ -97,35 +98,36 @@ impl Ingress {
         self.published.lock().values().map(|route| route.placed.record.clone()).collect()
     }
 
-    /// Asks Kubernetes, and brings the route up to date without waiting for the watch.
-    pub(crate) async fn look_up(self: &Arc<Self>, id: &str) -> Answer<Listing> {
-        let listing = self.directory.find(id).await?.ok_or_else(|| Error::NotFound(id.into()))?;
-        self.advance(id, &listing);
-        Ok(listing)
+    /// Reads a sandbox from the apiserver, and updates its route without waiting for the watch.
+    pub(crate) async fn look_up(self: &Arc<Self>, id: &str) -> ApiResult<SandboxEntry> {
+        let entry = self.cache.find(id).await?.ok_or_else(|| Error::NotFound(id.into()))?;
+        self.publish_ahead(id, &entry);
+        Ok(entry)
     }
 
-    /// Publishes a listing that the watch may not have shown yet, unless the route is newer.
-    fn advance(self: &Arc<Self>, id: &str, listing: &Listing) {
-        self.offer(&mut self.published.lock(), id, listing, Some(Instant::now()));
+    /// Publishes an entry that the cache may not have yet, unless the present route is newer.
+    fn publish_ahead(self: &Arc<Self>, id: &str, entry: &SandboxEntry) {
+        self.update_route(&mut self.published.lock(), id, entry, Some(Instant::now()));
     }
 
     fn follow(self: Arc<Self>) -> impl Future<Output = ()> {
-        let (mut own, mut batches) =
-            (self.directory.sandboxes.changes(), self.directory.batches.changes());
+        let mut own = self.cache.sandboxes.changes();
+        let mut batches = self.cache.batches.changes();
         let mut files = self.rulebook.changes();
         async move {
             loop {
                 tokio::select! {
                     _ = own.changed() => {}
                     _ = batches.changed() => {}
-                    () = sleep(LONGEST_LAG) => {}
+                    () = sleep(MAX_CACHE_LAG) => {}
                     _ = files.changed() => {
                         self.published.lock().values().for_each(|route| self.publish(&route.placed));
                     }
                 }
                 let began = Instant::now();
-                self.catch_up();
-                // A pass takes time in proportion to the cluster, and may have a tenth of a core.
+                self.sync_routes();
+                // A pass takes time in proportion to the number of sandboxes. Limit it to a tenth
+                // of a core.
                 let rest = began.elapsed() * 9;
                 if rest > Duration::from_millis(5) {
                     sleep(rest).await;
@@ -134,13 +136,13 @@ impl Ingress {
         }
     }
 
-    fn catch_up(self: &Arc<Self>) {
-        let cached = self.directory.cached();
+    fn sync_routes(self: &Arc<Self>) {
+        let cached = self.cache.cached();
         let mut published = self.published.lock();
-        cached.iter().for_each(|(id, listing)| self.offer(&mut published, id, listing, None));
+        cached.iter().for_each(|(id, entry)| self.update_route(&mut published, id, entry, None));
         published.retain(|id, route| {
             let stays = cached.contains_key(id)
-                || route.ahead_since.is_some_and(|since| since.elapsed() < LONGEST_LAG);
+                || route.ahead_since.is_some_and(|since| since.elapsed() < MAX_CACHE_LAG);
             if !stays {
                 self.gateway.withdraw(id);
             }
@@ -148,16 +150,17 @@ impl Ingress {
         });
     }
 
-    fn offer(
+    fn update_route(
         self: &Arc<Self>,
-        published: &mut HashMap<String, Published>,
+        published: &mut HashMap<String, CachedRoute>,
         id: &str,
-        listing: &Listing,
+        entry: &SandboxEntry,
         looked_up: Option<Instant>,
     ) {
-        let version = listing.version();
+        let version = entry.version();
         match published.get_mut(id) {
-            // Of two listings of one id, the one that the watches prefer counts in the end.
+            // Keep a newer route only against a direct lookup, or while it is ahead of the cache.
+            // Otherwise the cache decides between two entries with one id.
             Some(route)
                 if route.version == version
                     || route.version > version
@@ -168,17 +171,17 @@ impl Ingress {
                 }
             }
             _ => {
-                let placed = self.directory.read(listing, None);
+                let placed = self.cache.read(entry, None);
                 self.publish(&placed);
                 published
-                    .insert(id.to_owned(), Published { placed, version, ahead_since: looked_up });
+                    .insert(id.to_owned(), CachedRoute { placed, version, ahead_since: looked_up });
             }
         }
     }
 
     fn publish(self: &Arc<Self>, Placed { record, node }: &Placed) {
         let remote = |node: &String| {
-            Arc::new(Remote {
+            Arc::new(RemoteSandbox {
                 ingress: Arc::downgrade(self),
                 id: record.id.clone(),
                 target: self.target(record),
@@ -197,9 +200,9 @@ impl Ingress {
         self.gateway.publish(&record.id, self.rulebook.route(record, backend));
     }
 
-    /// How an agent is told which sandbox is meant.
+    /// The name by which an agent knows the sandbox: `namespace.id`.
     fn target(&self, record: &Record) -> String {
-        let namespace = self.directory.settings.namespace_of(record.tenant.as_deref());
+        let namespace = self.cache.settings.namespace_of(record.tenant.as_deref());
         format!("{namespace}.{}", record.id)
     }
 
@@ -207,7 +210,7 @@ impl Ingress {
         &self,
         id: &str,
         request: Request<Bytes>,
-    ) -> Answer<axum::response::Response> {
+    ) -> ApiResult<axum::response::Response> {
         let Placed { node, record } = self.recall(id).ok_or_else(|| Error::NotFound(id.into()))?;
         let (head, body) = request.into_parts();
         let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
@@ -223,12 +226,12 @@ impl PolicyApi for Ingress {
     async fn answer(&self, sandbox: &str, request: Request<Bytes>) -> Response<Bytes> {
         let reply = self.ask_policy_port(sandbox, request).await;
         let (head, body) = reply.map_err(ApiError::from).into_response().into_parts();
-        Response::from_parts(head, to_bytes(body, MAX_MESSAGE).await.unwrap_or_default())
+        Response::from_parts(head, to_bytes(body, MAX_MESSAGE_BYTES).await.unwrap_or_default())
     }
 }
 
 #[async_trait]
-impl Dial for Remote {
+impl Dial for RemoteSandbox {
     async fn dial(&self, port: u16) -> io::Result<TcpStream> {
         let ingress = self.ingress.upgrade().ok_or(io::ErrorKind::NotConnected)?;
         ingress.agents.tunnel(&self.node, &self.target, port).await
@@ -236,7 +239,7 @@ impl Dial for Remote {
 }
 
 #[async_trait]
-impl Wake for Remote {
+impl Wake for RemoteSandbox {
     async fn wake(&self) {
         let Some(ingress) = self.ingress.upgrade() else { return };
         let woken = async {

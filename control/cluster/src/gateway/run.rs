@@ -11,7 +11,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use super::Ingress;
 use crate::{
     apiserver,
-    cache::Directory,
+    cache::SandboxCache,
     error::Error,
     rpc::{
         keys::Keys,
@@ -39,7 +39,8 @@ pub async fn run_gateway(
 ) -> Result<(), Error> {
     let ReplicaParts { cluster, sandboxes, catalog, gateway, metrics, listener } = parts;
     let client = apiserver::connect().await?;
-    // Before the first listing, so that a revocation which that misses waits here for us.
+    // Bind before the first listing, so that a revocation which the listing misses waits in the
+    // accept queue.
     let control = bind(CONTROL_PORT).await?;
     let start = async {
         let keys = Keys::fetch(&client).await?;
@@ -47,9 +48,9 @@ pub async fn run_gateway(
     };
     let Some(ingress) = shutdown.run_until_cancelled(start).await else { return Ok(()) };
     let ingress = ingress?;
-    let keys = &ingress.directory.keys;
-    let acceptor = keys.replica()?.acceptor(Some(&keys.authority))?;
-    // It stops last, since links can be revoked while the gateway drains.
+    let keys = &ingress.cache.keys;
+    let acceptor = keys.replica()?.acceptor(Some(&keys.ca_certificate))?;
+    // The control listener stops last, since signed URLs can be revoked while the gateway drains.
     let control = transport::serve(control, acceptor, ingress.routes(), CancellationToken::new());
     let _control = AbortOnDropHandle::new(tokio::spawn(control));
     tracing::info!("the gateway is ready");
@@ -68,6 +69,6 @@ pub(crate) async fn start_ingress(
     gateway: Arc<Gateway>,
 ) -> Result<Arc<Ingress>, Error> {
     let default_policy = catalog.default_name().map(str::to_owned);
-    let directory = Directory::start(client.clone(), settings, keys, default_policy).await;
-    Ingress::start(directory, Rulebook::new(sandboxes, catalog), gateway).await
+    let cache = SandboxCache::start(client.clone(), settings, keys, default_policy).await;
+    Ingress::start(cache, Rulebook::new(sandboxes, catalog), gateway).await
 }

@@ -1,5 +1,5 @@
-//! Tells each agent what this replica has seen of its sandboxes: the verdicts, for the flow log,
-//! and which are in use, for those that pause when idle or are renewed by use.
+//! Reports ingress traffic to each agent: the verdicts, for its flow log, and which sandboxes are
+//! in use, for those that pause when idle or are renewed by use.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -11,44 +11,48 @@ use tokio::{
 
 use super::Ingress;
 use crate::rpc::{
-    protocol::{self, Usage, Visit},
+    protocol::{self, AccessReport, Usage},
     transport::post,
 };
 
-const PERIOD: Duration = Duration::from_millis(250);
-const PATIENCE: Duration = Duration::from_secs(5);
-const QUEUE: usize = 16_384;
+const REPORT_INTERVAL: Duration = Duration::from_millis(250);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_QUEUED: usize = 16_384;
 /// The flow log keeps no more than this of a path, and marks one that was longer.
 const MAX_TEXT: usize = 1025;
 
-struct Queue(mpsc::Sender<Visit>);
+struct Queue(mpsc::Sender<AccessReport>);
 
 pub(super) async fn report(ingress: Arc<Ingress>) {
-    let (queue, mut visits) = mpsc::channel(QUEUE);
+    let (queue, mut visits) = mpsc::channel(MAX_QUEUED);
     ingress.gateway.report_to(Box::new(Queue(queue)));
     let (mut counts, mut since, mut ticks) =
-        (HashMap::<Visit, u32>::new(), Instant::now(), interval(PERIOD));
+        (HashMap::<AccessReport, u32>::new(), Instant::now(), interval(REPORT_INTERVAL));
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         tokio::select! {
-            Some(visit) = visits.recv(), if counts.len() < QUEUE => {
+            Some(visit) = visits.recv(), if counts.len() < MAX_QUEUED => {
                 *counts.entry(visit).or_default() += 1;
                 continue;
             }
             _ = ticks.tick() => {}
         }
         let before = std::mem::replace(&mut since, Instant::now());
-        for (node, usage) in sort(&ingress, std::mem::take(&mut counts), before) {
+        for (node, usage) in group_by_node(&ingress, std::mem::take(&mut counts), before) {
             let agents = ingress.agents.clone();
-            // What an agent misses while it is down is not kept for it.
-            tokio::spawn(timeout(PATIENCE, async move {
+            // Reports to an agent that is down are dropped.
+            tokio::spawn(timeout(REPORT_TIMEOUT, async move {
                 agents.send(&node, post(protocol::agent::USAGE, &usage)?).await
             }));
         }
     }
 }
 
-fn sort(ingress: &Ingress, counts: HashMap<Visit, u32>, since: Instant) -> HashMap<String, Usage> {
+fn group_by_node(
+    ingress: &Ingress,
+    counts: HashMap<AccessReport, u32>,
+    since: Instant,
+) -> HashMap<String, Usage> {
     let (published, mut by_node) = (ingress.published.lock(), HashMap::<String, Usage>::new());
     for (visit, count) in counts {
         if let Some(node) =
@@ -71,10 +75,10 @@ fn sort(ingress: &Ingress, counts: HashMap<Visit, u32>, since: Instant) -> HashM
 
 impl Observer for Queue {
     fn observe(&self, Sighting { sandbox, port, method, path, verdict }: Sighting) {
-        let Ok(place) = self.0.try_reserve() else { return };
+        let Ok(permit) = self.0.try_reserve() else { return };
         let cut = |text: &str| text[..text.ceil_char_boundary(MAX_TEXT)].to_owned();
         let verdict = verdict.map(str::to_owned).map_err(str::to_owned);
-        place.send(Visit {
+        permit.send(AccessReport {
             sandbox: sandbox.into(),
             port,
             method: cut(method),

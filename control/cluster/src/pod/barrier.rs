@@ -16,8 +16,9 @@ use super::EXECD_VOLUME;
 
 const BARRIER: &str = "sandgate-barrier";
 
-/// Call it on each pod that is created, after its last volume was added.
-pub(crate) fn conceal(pod: &mut Pod) {
+/// Moves execd to a random path, and adds a barrier if a volume may be shared. Call it on each pod
+/// that is created, after its last volume was added.
+pub(crate) fn hide_execd(pod: &mut Pod) {
     let dir = format!("{}{}", guest::SECRET_DIR, new_id());
     let spec = pod.spec.get_or_insert_default();
     let Some(container) = spec.containers.first_mut() else { return };
@@ -58,7 +59,7 @@ fn may_be_shared(volume: &Volume) -> bool {
             || volume.ephemeral.is_some())
 }
 
-/// With the same resources, the pod's own stay as they were.
+/// The barrier has the container's resources, so that the pod's effective requests do not change.
 fn barrier_for(container: &Container, dir: &str) -> Container {
     let mount = |(number, given): (usize, &VolumeMount)| {
         if given.name == EXECD_VOLUME {

@@ -1,5 +1,5 @@
-//! A sandbox's pod: one container that runs a held execd, so that no code of the image runs before
-//! the node's agent filters the pod.
+//! Builds a sandbox's pod, and reads its status. The pod's one container runs only execd, which
+//! holds back the entrypoint, so no code of the image runs before the node's agent filters the pod.
 
 mod barrier;
 mod memory;
@@ -12,7 +12,7 @@ pub(crate) mod tests;
 mod validate;
 mod volumes;
 
-pub(crate) use barrier::{barrier_file, conceal, mount_targets};
+pub(crate) use barrier::{barrier_file, hide_execd, mount_targets};
 use k8s_openapi::{
     api::core::v1::{
         Capabilities, Container, HostPathVolumeSource, Pod, PodDNSConfigOption, PodReadinessGate,
@@ -40,28 +40,29 @@ pub(crate) use volumes::{claim_name, mount};
 use crate::{error::FieldError, labels, settings::Settings};
 
 /// With a sandbox's id, the name of the Secret that holds its vault.
-pub(crate) const VAULT_PREFIX: &str = "sandgate-vault-";
+const VAULT_PREFIX: &str = "sandgate-vault-";
 
 const CONTAINER: &str = "sandbox";
 const EXECD_VOLUME: &str = "sandgate-execd";
-/// As on the other runtimes. Kubernetes counts both as safe.
+/// The sysctls that the other runtimes set. Kubernetes counts both as safe.
 const SYSCTLS: [(&str, &str); 2] =
     [("net.ipv4.ip_unprivileged_port_start", "0"), ("net.ipv4.ping_group_range", "0 2147483647")];
-/// With none, the pod's object would go before its processes do.
+/// With no grace period, the Pod object would be deleted before its processes had ended.
 const GRACE_SECONDS: i64 = 1;
 
 impl Settings {
     /// Refuses a template from which no pod could be made.
-    pub fn with_template(self, template: &serde_json::Value) -> Result<Self, String> {
-        let template = read(template).map_err(|cause| cause.to_string())?;
+    pub fn with_template(self, template: &serde_json::Value) -> Result<Self, FieldError> {
+        let template = read(template)?;
         let settings = Self { template, ..self };
         let trial = self::template(&settings, "image", <_>::default());
-        build(&trial, "name", &settings.namespace, &settings).map_err(|cause| cause.to_string())?;
+        build(&trial, "name", &settings.namespace, &settings)?;
         Ok(settings)
     }
 }
 
-/// The caller adds the owner, and any other label of ours: a template may have none.
+/// Validates a template and builds a pod from it. The caller adds the owner, the default memory
+/// limit and any other label of Sandgate's.
 pub(crate) fn build(
     template: &PodTemplateSpec,
     name: &str,
@@ -108,6 +109,11 @@ pub(crate) fn template(settings: &Settings, image: &str, limits: Limits) -> PodT
         limit(resources, "memory", bytes.to_string(), memory_bytes);
     }
     template
+}
+
+/// The name of the Secret that holds a sandbox's vault.
+pub(crate) fn vault_name(id: &str) -> String {
+    format!("{VAULT_PREFIX}{id}")
 }
 
 /// The template's request stays, unless it is above the limit, which Kubernetes would refuse.
@@ -159,7 +165,7 @@ fn gate(spec: &mut PodSpec, settings: &Settings) {
     if spec.runtime_class_name.is_none() {
         spec.runtime_class_name.clone_from(&settings.runtime_class);
     }
-    // The type keeps the pod waiting on a node where no agent has ever run.
+    // `Directory` must already exist, so the pod waits on a node where no agent has ever run.
     let path = settings.share.to_string_lossy().into_owned();
     spec.volumes.get_or_insert_default().push(Volume {
         name: EXECD_VOLUME.into(),
@@ -172,8 +178,9 @@ fn gate(spec: &mut PodSpec, settings: &Settings) {
         Some(SeccompProfile { type_: "RuntimeDefault".into(), localhost_profile: None });
     security.sysctls =
         Some(SYSCTLS.map(|(name, value)| Sysctl { name: name.into(), value: value.into() }).into());
-    // With the usual five, most public names would first be tried in each search domain, and each
-    // try would be logged as a denial. A Service is still found as `name` and `name.namespace`.
+    // With the default `ndots:5`, most public names would first be tried in each search domain, and
+    // each try would be logged as a denial. A Service is still found as `name` and
+    // `name.namespace`.
     let options = spec.dns_config.get_or_insert_default().options.get_or_insert_default();
     if options.iter().all(|option| option.name.as_deref() != Some("ndots")) {
         options.push(PodDNSConfigOption { name: Some("ndots".into()), value: Some("2".into()) });

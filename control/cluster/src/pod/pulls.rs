@@ -1,5 +1,5 @@
-//! When the kubelet asks a registry. By default it hands an image that the node has to any pod that
-//! names it, whoever's credentials pulled it.
+//! A pod's `imagePullPolicy`. By default the kubelet hands a cached image to any pod that names it,
+//! whoever's credentials pulled it.
 
 use k8s_openapi::api::core::v1::PodSpec;
 
@@ -21,7 +21,7 @@ pub(super) fn set_policy(spec: &mut PodSpec, namespace: &str, settings: &Setting
     }
 }
 
-/// Has the registry asked for each of the pod's images, even if the node has it.
+/// Makes the kubelet ask the registry for each of the pod's images, even if the node has it.
 pub(crate) fn always(spec: &mut PodSpec) {
     let containers = spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten());
     let volumes = spec.volumes.iter_mut().flatten().filter_map(|volume| volume.image.as_mut());

@@ -8,8 +8,8 @@ use kube::ResourceExt;
 use super::pull_error::{self, PullError};
 use crate::labels;
 
-/// The kubelet's reasons for a container that waits on something wrong. It keeps trying.
-const STUCK: [&str; 8] = [
+/// The waiting reasons that mean a container cannot start, although the kubelet keeps trying.
+const STUCK_REASONS: [&str; 8] = [
     "ErrImagePull",
     "ImagePullBackOff",
     "ErrImageNeverPull",
@@ -43,7 +43,7 @@ impl Failure {
     }
 }
 
-/// Whether it is enforced, alive and not being deleted. It may be taken all the same.
+/// Whether the pod is enforced, alive and not being deleted. It may already have an owner.
 ///
 /// The agent has heard from execd, so this does not wait for the kubelet, which can take a second
 /// longer to report that the container runs.
@@ -53,7 +53,7 @@ pub(crate) fn is_available(pod: &Pod) -> bool {
         && !has_ended(pod)
 }
 
-/// Whether it will never run again, or never at all.
+/// Whether the pod has stopped, or can never start.
 pub(crate) fn has_ended(pod: &Pod) -> bool {
     matches!(phase(pod), Some("Succeeded" | "Failed"))
         || container(pod).is_some_and(|state| state.terminated.is_some())
@@ -79,9 +79,10 @@ fn reported_failure(pod: &Pod) -> Option<(String, String)> {
         Some((reason.clone()?, message.clone().unwrap_or_default()))
     };
     if let Some(enforced) = unenforceable(pod) {
-        // The agent also gives up on a pod that the kubelet cannot start, and words that better.
+        // The agent also fails the gate of a pod that the kubelet cannot start. Use the kubelet's
+        // reason with the agent's message.
         let waiting = current(pod).and_then(|state| state.waiting.as_ref()?.reason.clone());
-        let reason = waiting.filter(|reason| STUCK.contains(&reason.as_str()));
+        let reason = waiting.filter(|reason| STUCK_REASONS.contains(&reason.as_str()));
         let reason = reason.or(enforced.reason.clone()).or(Some("NotEnforced".into()));
         return told(&reason, &enforced.message);
     }
@@ -94,7 +95,7 @@ fn reported_failure(pod: &Pod) -> Option<(String, String)> {
         (Some(waiting), _) if waiting.message.as_ref().is_some_and(|it| it.contains(THROTTLED)) => {
             None
         }
-        (Some(waiting), _) if STUCK.contains(&waiting.reason.as_deref()?) => {
+        (Some(waiting), _) if STUCK_REASONS.contains(&waiting.reason.as_deref()?) => {
             told(&waiting.reason, &waiting.message)
         }
         (_, Some(ended)) if ended.reason.as_deref() == Some("StartError") => {
@@ -135,7 +136,7 @@ pub(crate) fn container(pod: &Pod) -> Option<&ContainerState> {
     pod.status.as_ref()?.container_statuses.as_ref()?.first()?.state.as_ref()
 }
 
-/// The state of its init container.
+/// The state of the barrier, the pod's only init container.
 pub(crate) fn barrier(pod: &Pod) -> Option<&ContainerState> {
     pod.status.as_ref()?.init_container_statuses.as_ref()?.first()?.state.as_ref()
 }

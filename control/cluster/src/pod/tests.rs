@@ -56,7 +56,8 @@ fn the_command_is_held_back_and_execd_runs_in_its_place() {
 
 #[test]
 fn what_could_defeat_the_gate_is_refused_by_name() {
-    let (other, vault) = (json!([{"name": "x", "image": "x"}]), "sandgate-vault-abc");
+    let other = json!([{"name": "x", "image": "x"}]);
+    let vault = "sandgate-vault-abc";
     let projected = |source| json!([{"name": "v", "projected": {"sources": [source]}}]);
     let pod = json!([
         ["initContainers", other, ""],

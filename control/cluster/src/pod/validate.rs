@@ -1,5 +1,5 @@
-//! What a template may not ask for: code that could run before the gate, a way around the pod's one
-//! filtered link, or power over the node, the cluster or the vault.
+//! Refuses a template that could run code before the pod is filtered, send traffic around the pod's
+//! one filtered interface, or gain power over the node, the cluster or a vault.
 
 use std::path::{Component, Path};
 
@@ -64,7 +64,8 @@ const CONFINEMENT: &[Rule] = &[
     ("securityContext.windowsOptions", &[], "sandboxes run on Linux"),
 ];
 
-/// The others reach into the node, or have it connect to an address of the template's choosing.
+/// The allowed volume types. The others reach into the node, or make it connect to an address of
+/// the template's choosing.
 const VOLUME_KINDS: [&str; 8] = [
     "configMap",
     "downwardAPI",
@@ -83,7 +84,7 @@ const SECRET_NAMES: [&str; 5] = [
     "containers.*.envFrom.*.secretRef.name",
 ];
 
-/// How labels and annotations begin that have other software change the pod.
+/// Prefixes of the labels and annotations that make other software change the pod.
 const KEYS: [(&str, &str); 11] = [
     ("sandgate.internal/", OURS),
     ("k8s.v1.cni.cncf.io/", AROUND),
@@ -113,8 +114,8 @@ pub(super) fn template(template: &PodTemplateSpec) -> Result<(), FieldError> {
     if container.get("command").is_unset() && !container.get("args").is_unset() {
         return container.get("args").refuse("give a command too: the image's own is not run");
     }
-    POD.iter().chain(CONFINEMENT).try_for_each(|rule| spec.obey(rule))?;
-    CONTAINER.iter().chain(CONFINEMENT).try_for_each(|rule| container.obey(rule))?;
+    POD.iter().chain(CONFINEMENT).try_for_each(|rule| spec.check(rule))?;
+    CONTAINER.iter().chain(CONFINEMENT).try_for_each(|rule| container.check(rule))?;
     volumes(&spec)?;
 
     let mut secrets = SECRET_NAMES.iter().flat_map(|path| spec.find(path));
@@ -169,7 +170,7 @@ fn is_reserved(path: &Path) -> bool {
     [EXECD_DIR, "/proc", "/sys", "/dev"].iter().any(overlaps) && !path.starts_with("/dev/shm")
 }
 
-/// A part of the template that knows its own name. One that is absent is null.
+/// A value in the template, with its path. An absent value is null.
 #[derive(Clone)]
 struct Field<'a> {
     path: String,
@@ -210,7 +211,7 @@ impl<'a> Field<'a> {
         [Value::Null, json!(false), json!(0), json!(""), json!([]), json!({})].contains(self.value)
     }
 
-    fn obey(&self, (path, harmless, why): &Rule) -> Result<(), FieldError> {
+    fn check(&self, (path, harmless, why): &Rule) -> Result<(), FieldError> {
         let offends = |field: &&Self| !field.is_unset() && !harmless.contains(&field.text());
         self.find(path).iter().find(offends).map_or(Ok(()), |field| field.refuse(why))
     }

@@ -5,7 +5,8 @@ use k8s_openapi::api::core::v1::{
 };
 use sandgate_runtime::{Mount, Origin};
 
-/// What lies beneath an origin is a `subPath`, which the kubelet resolves without leaving it.
+/// Adds the mounts to the pod. A path inside a volume becomes a `subPath`, which the kubelet
+/// resolves without leaving the volume.
 pub(crate) fn mount(pod: &mut Pod, mounts: &[Mount]) {
     let spec = pod.spec.get_or_insert_default();
     let volumes = spec.volumes.get_or_insert_default();

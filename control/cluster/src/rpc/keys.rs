@@ -1,5 +1,5 @@
-//! One random key, kept in a Secret, from which every replica derives the same tokens, node keys
-//! and certificates. So replicas share nothing else, and no token is written anywhere.
+//! The root key, kept in a Secret. Every replica derives the same tokens, vault keys and
+//! certificates from it, so replicas share nothing else, and no token is stored.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,7 +18,7 @@ use sandgate_server::{StoredTokens, new_token};
 use tokio::time::sleep;
 
 use crate::{
-    apiserver::{Namespaced, unless_it_exists},
+    apiserver::{Namespaced, ignore_already_exists},
     error::Error,
     rpc::{
         protocol::{API_NAME, Enrolment},
@@ -28,49 +28,49 @@ use crate::{
 
 const SECRET: &str = "sandgate-keys";
 const SECRET_FIELD: &str = "key";
-const AUTHORITY: &str = "sandgate-authority";
-const AUTHORITY_FIELD: &str = "certificate";
-const LEAST_KEY_BYTES: usize = 32;
+const CA_CONFIG_MAP: &str = "sandgate-authority";
+const CA_FIELD: &str = "certificate";
+const MIN_KEY_BYTES: usize = 32;
 /// What PKCS #8 puts before an Ed25519 seed (RFC 8410).
 const SEED_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
-const RETRY: Duration = Duration::from_millis(500);
+const RETRY_DELAY: Duration = Duration::from_millis(500);
 
 pub(crate) struct Keys {
     root: hmac::Key,
     issuer: Issuer<'static, KeyPair>,
-    /// In DER.
-    pub authority: Vec<u8>,
+    /// The certificate of the cluster's CA, in DER.
+    pub ca_certificate: Vec<u8>,
 }
 
 impl Keys {
-    /// Makes the key if this is the first start, and publishes the authority for the agents.
+    /// Creates the root key at the first start, and publishes the CA's certificate for the agents.
     pub(crate) async fn establish(client: &Client) -> Result<Arc<Self>, Error> {
         let named = |name: &str| ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() };
         let key = ByteString([new_token(), new_token()].concat().into());
         let data = Some([(SECRET_FIELD.to_owned(), key)].into());
         let secret = Secret { metadata: named(SECRET), data, ..Secret::default() };
         let made = Api::default_namespaced(client.clone()).create(&<_>::default(), &secret).await;
-        unless_it_exists(made).map_err(Error::during("create the Secret sandgate-keys"))?;
+        ignore_already_exists(made).map_err(Error::during("create the Secret sandgate-keys"))?;
         let keys = Self::fetch(client).await?;
 
         let maps = Api::default_namespaced(client.clone());
-        let data = Some([(AUTHORITY_FIELD.to_owned(), BASE64.encode(&keys.authority))].into());
-        let map = ConfigMap { metadata: named(AUTHORITY), data, ..ConfigMap::default() };
+        let data = Some([(CA_FIELD.to_owned(), BASE64.encode(&keys.ca_certificate))].into());
+        let map = ConfigMap { metadata: named(CA_CONFIG_MAP), data, ..ConfigMap::default() };
         let publish = async {
-            match unless_it_exists(maps.create(&<_>::default(), &map).await)? {
+            match ignore_already_exists(maps.create(&<_>::default(), &map).await)? {
                 Some(_) => Ok(()),
-                None => maps.replace(AUTHORITY, &<_>::default(), &map).await.map(drop),
+                None => maps.replace(CA_CONFIG_MAP, &<_>::default(), &map).await.map(drop),
             }
         };
         publish.await.map_err(Error::during("write the ConfigMap sandgate-authority"))?;
         Ok(keys)
     }
 
-    /// Waits for an API replica to have made it.
+    /// Reads the root key, waiting until an API replica has created it.
     pub(crate) async fn fetch(client: &Client) -> Result<Arc<Self>, Error> {
         let secret: Secret = await_object(client, SECRET).await;
         let key = secret.data.and_then(|mut data| data.remove(SECRET_FIELD));
-        let key = key.filter(|key| key.0.len() >= LEAST_KEY_BYTES).ok_or(Error::BadKey)?;
+        let key = key.filter(|key| key.0.len() >= MIN_KEY_BYTES).ok_or(Error::BadKey)?;
         Ok(Arc::new(Self::new(&key.0)?))
     }
 
@@ -86,13 +86,14 @@ impl Keys {
         }
     }
 
-    /// That of every API and gateway replica. No other is accepted from a client.
+    /// The identity of every API and gateway replica. It is the only one that is valid as a TLS
+    /// client.
     pub(crate) fn replica(&self) -> Result<Identity, Error> {
         use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
         self.certify(API_NAME, vec![ServerAuth, ClientAuth])
     }
 
-    /// All that an agent is given. None of it is of use for another node.
+    /// The credentials of one node's agent. They are useless for any other node.
     pub(crate) fn enrol(&self, node: &str) -> Result<Enrolment, Error> {
         Ok(Enrolment {
             identity: self.certify(&agent_name(node), vec![ExtendedKeyUsagePurpose::ServerAuth])?,
@@ -107,8 +108,8 @@ impl Keys {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, "Sandgate cluster");
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        let authority = params.self_signed(&pair)?.der().to_vec();
-        Ok(Self { root, issuer: Issuer::new(params, pair), authority })
+        let ca_certificate = params.self_signed(&pair)?.der().to_vec();
+        Ok(Self { root, issuer: Issuer::new(params, pair), ca_certificate })
     }
 
     fn certify(&self, name: &str, uses: Vec<ExtendedKeyUsagePurpose>) -> Result<Identity, Error> {
@@ -120,16 +121,16 @@ impl Keys {
     }
 }
 
-/// The name in its certificate. A node's own may be too long for one.
+/// The DNS name in an agent's certificate. It is a digest, since a node's name may be too long.
 pub(crate) fn agent_name(node: &str) -> String {
     let digest = digest::digest(&digest::SHA256, node.as_bytes());
     format!("{}.agents.sandgate.internal", HEXLOWER.encode(&digest.as_ref()[..20]))
 }
 
-/// The authority's certificate, for an agent, which may read no Secret.
-pub(crate) async fn fetch_authority(client: &Client) -> Result<Vec<u8>, Error> {
-    let map: ConfigMap = await_object(client, AUTHORITY).await;
-    let text = map.data.and_then(|mut data| data.remove(AUTHORITY_FIELD)).unwrap_or_default();
+/// Reads the CA's certificate from a ConfigMap, since an agent may read no Secret.
+pub(crate) async fn fetch_ca_certificate(client: &Client) -> Result<Vec<u8>, Error> {
+    let map: ConfigMap = await_object(client, CA_CONFIG_MAP).await;
+    let text = map.data.and_then(|mut data| data.remove(CA_FIELD)).unwrap_or_default();
     BASE64.decode(text.as_bytes()).map_err(Error::during("read the ConfigMap sandgate-authority"))
 }
 
@@ -144,7 +145,7 @@ async fn await_object<K: Namespaced>(client: &Client, name: &str) -> K {
             }
             Err(_) => {}
         }
-        sleep(RETRY).await;
+        sleep(RETRY_DELAY).await;
     }
 }
 

@@ -1,5 +1,5 @@
-//! What replicas and agents say to each other. Two releases meet here during an upgrade, so a
-//! message may only gain optional fields.
+//! The ports, routes and messages between replicas and agents. Two releases talk to each other
+//! during an upgrade, so a message may only gain optional fields.
 
 use std::{collections::BTreeMap, net::Ipv6Addr};
 
@@ -14,19 +14,19 @@ use crate::{
     rpc::transport::Identity,
 };
 
-/// On an API replica, for agents.
-pub(crate) const HUB_PORT: u16 = 28890;
-/// On an agent and on a gateway, for replicas.
+/// Where an API replica listens for agents.
+pub(crate) const AGENT_API_PORT: u16 = 28890;
+/// Where an agent or a gateway listens for replicas.
 pub(crate) const CONTROL_PORT: u16 = 28891;
-/// On an agent.
+/// Where an agent serves its health and metrics.
 pub(crate) const HEALTH_PORT: u16 = 28893;
 
 pub(crate) const API_NAME: &str = "api.sandgate.internal";
-/// Of the token with which an agent proves its node.
+/// The audience of the service account token with which an agent proves which node it is on.
 pub(crate) const AUDIENCE: &str = "sandgate";
 
-/// The routes of an API replica's hub. Each may be repeated.
-pub(crate) mod hub {
+/// The routes that an API replica serves to agents. Each is idempotent.
+pub(crate) mod api {
     pub(crate) const ENROL: &str = "/enrol";
     pub(crate) const VAULTS: &str = "/vaults";
     pub(crate) const SAVE: &str = "/save";
@@ -61,38 +61,38 @@ pub(crate) struct Enrolment {
     pub service_ranges: Vec<IpNet>,
 }
 
-/// Sealed, by the id of their sandbox.
+/// Encrypted vaults, by sandbox id.
 pub(crate) type Vaults = BTreeMap<String, String>;
 
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Name {
+pub(crate) struct ObjectName {
     pub namespace: String,
     pub name: String,
 }
 
-/// Only the fields in which the spec differs from `before` are written, so that an edit which the
-/// agent has not seen yet is not lost.
+/// An agent's write of a `Sandbox`. Only the fields that differ from `before` are written, so that
+/// an edit which the agent has not seen yet is not lost.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Save {
     pub before: SandboxSpec,
     pub after: Sandbox,
     pub batch: Option<String>,
-    /// Absent: unchanged. Empty: there is none now.
+    /// The encrypted vault. `None` leaves it unchanged, and an empty string deletes it.
     pub vault: Option<String>,
-    /// Rises with each save. One that a replica held up must not undo a later one.
+    /// Increases with each save, so that a delayed save cannot undo a later one.
     pub sequence: i64,
 }
 
 /// Whether an edit of a sandbox is in force, or a pod is enforced.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Finding {
-    pub of: Name,
+pub(crate) struct ConditionReport {
+    pub of: ObjectName,
     pub problem: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Report {
-    pub batch: Name,
+    pub batch: ObjectName,
     pub report: NodeReport,
 }
 
@@ -102,16 +102,16 @@ pub(crate) struct Launch {
     pub start: Start,
 }
 
-/// What a gateway replica has seen of a node's sandboxes since it last said.
+/// The ingress traffic to one node's sandboxes since a gateway's last report.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Usage {
     pub used: Vec<String>,
     /// Each with the number of requests that it stands for.
-    pub visits: Vec<(Visit, u32)>,
+    pub visits: Vec<(AccessReport, u32)>,
 }
 
 #[derive(PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Visit {
+pub(crate) struct AccessReport {
     pub sandbox: String,
     pub port: u16,
     pub method: String,
@@ -119,7 +119,7 @@ pub(crate) struct Visit {
     pub verdict: Result<String, String>,
 }
 
-/// On every address, of both families where there are two.
+/// Listens on every address, dual-stack if the host has IPv6.
 pub(crate) async fn bind(port: u16) -> Result<TcpListener, Error> {
     let bound = match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).await {
         Ok(listener) => Ok(listener),

@@ -1,4 +1,4 @@
-//! HTTP over TLS between replicas and agents, under the cluster's own authority.
+//! HTTP over TLS between replicas and agents, with certificates from the cluster's own CA.
 //!
 //! Calls share one HTTP/2 connection to each peer. A tunnel upgrades an HTTP/1.1 connection of its
 //! own, so that a sandbox's traffic can neither delay a call nor use up its streams.
@@ -8,6 +8,7 @@ use std::{collections::HashMap, io, net::SocketAddr, sync::Arc, time::Duration};
 use axum::{
     Router,
     body::{Body, to_bytes},
+    middleware::{self, Next},
     serve::Listener,
 };
 use bytes::Bytes;
@@ -36,28 +37,29 @@ use tokio::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::{Instrument, debug, debug_span};
 
 use crate::{
     apiserver::provider,
-    error::{Answer, Error, refusal, unavailable},
+    error::{ApiResult, Error, api_error, unavailable},
 };
 
-const CONNECT_TIME: Duration = Duration::from_secs(5);
-/// How long a silent peer is trusted, and then how long its answer to a ping may take.
-const PING: Duration = Duration::from_secs(10);
-const DRAIN_TIME: Duration = Duration::from_secs(5);
-/// A peer's node can vanish, and would leave its tunnels open for good.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The idle time before an HTTP/2 ping, and the timeout for its answer.
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+/// Without TCP keepalive, the tunnels to a node that vanished would stay open for ever.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
-/// In ALPN. A connection that names no protocol speaks HTTP/2.
+/// The ALPN name of HTTP/1.1. A connection that names no protocol speaks HTTP/2.
 const HTTP1: &[u8] = b"http/1.1";
 const MAX_STREAMS: u32 = 10_000;
 /// Room for any head that the API or the gateway accepts and passes on.
 const MAX_HEADER_LIST: u32 = 128 << 10;
-pub(crate) const MAX_MESSAGE: usize = 64 << 20;
+pub(crate) const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
 type Sender = SendRequest<Full<Bytes>>;
 
-/// In DER.
+/// A certificate and its private key, in DER.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub certificate: Vec<u8>,
@@ -65,23 +67,23 @@ pub(crate) struct Identity {
 }
 
 /// Keeps one connection to each peer.
-pub(crate) struct Caller {
+pub(crate) struct RpcClient {
     http2: TlsConnector,
     http1: TlsConnector,
     open: Mutex<HashMap<(SocketAddr, String), Sender>>,
 }
 
 #[derive(Deserialize)]
-struct Refusal {
+struct ErrorBody {
     code: String,
     message: String,
 }
 
-impl Caller {
-    pub(crate) fn new(authority: &[u8], identity: Option<Identity>) -> Result<Self, Error> {
+impl RpcClient {
+    pub(crate) fn new(ca_certificate: &[u8], identity: Option<Identity>) -> Result<Self, Error> {
         let config = ClientConfig::builder_with_provider(provider().into())
             .with_protocol_versions(&[&TLS13])?
-            .with_root_certificates(roots(authority)?);
+            .with_root_certificates(roots(ca_certificate)?);
         let config = match identity.map(Identity::split) {
             Some((chain, key)) => config.with_client_auth_cert(chain, key)?,
             None => config.with_no_client_auth(),
@@ -108,20 +110,20 @@ impl Caller {
         let mut sender = match open {
             Some(sender) => sender,
             None => {
-                let sender = timeout(CONNECT_TIME, self.connect(address, name)).await??;
+                let sender = timeout(CONNECT_TIMEOUT, self.connect(address, name)).await??;
                 let mut open = self.open.lock();
                 open.retain(|_, sender| !sender.is_closed());
                 open.entry(peer).or_insert(sender).clone()
             }
         };
         let mut reply = sender.send_request(request).await.map_err(io::Error::other)?;
-        // It may be passed on to a client that speaks another.
+        // The reply may be forwarded to a client that does not speak HTTP/2.
         *reply.version_mut() = http::Version::default();
         Ok(reply.map(Body::new))
     }
 
     /// Sends `request` on a new HTTP/1.1 connection, which its reply may upgrade.
-    pub(crate) async fn send_alone(
+    pub(crate) async fn send_upgradable(
         &self,
         address: SocketAddr,
         name: &str,
@@ -137,7 +139,10 @@ impl Caller {
     async fn connect(&self, address: SocketAddr, name: &str) -> io::Result<Sender> {
         let stream = TokioIo::new(dial(&self.http2, address, name).await?);
         let mut builder = hyper::client::conn::http2::Builder::new(TokioExecutor::new());
-        builder.timer(TokioTimer::new()).keep_alive_interval(PING).keep_alive_timeout(PING);
+        builder
+            .timer(TokioTimer::new())
+            .keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PING_INTERVAL);
         // A stream of flows that nobody reads must not use up the window of all the others.
         builder.initial_stream_window_size(1 << 18).initial_connection_window_size(1 << 30);
         let (sender, connection) = builder.handshake(stream).await.map_err(io::Error::other)?;
@@ -151,11 +156,11 @@ impl Identity {
         (vec![self.certificate.into()], PrivateKeyDer::Pkcs8(self.key.into()))
     }
 
-    /// With `clients`, it admits only those whom that authority has certified as clients.
+    /// With `clients`, a CA's certificate, the acceptor requires a client certificate from that CA.
     pub(crate) fn acceptor(self, clients: Option<&[u8]>) -> Result<TlsAcceptor, Error> {
         let verifier = match clients {
-            Some(authority) => (WebPkiClientVerifier::builder_with_provider(
-                roots(authority)?.into(),
+            Some(ca_certificate) => (WebPkiClientVerifier::builder_with_provider(
+                roots(ca_certificate)?.into(),
                 provider().into(),
             )
             .build())
@@ -178,15 +183,20 @@ pub(crate) async fn serve(
     router: Router,
     shutdown: CancellationToken,
 ) {
+    let router = router.layer(middleware::from_fn(trace_request));
     let connections = TaskTracker::new();
-    while let Some((stream, _)) =
+    while let Some((stream, peer)) =
         shutdown.run_until_cancelled(Listener::accept(&mut listener)).await
     {
-        let _ = tune(&stream);
-        let (handshake, shutdown) = (acceptor.accept(stream), shutdown.clone());
+        let _ = set_socket_options(&stream);
+        let handshake = acceptor.accept(stream);
+        let shutdown = shutdown.clone();
         let service = TowerToHyperService::new(router.clone());
-        connections.spawn(async move {
-            let Ok(Ok(stream)) = timeout(CONNECT_TIME, handshake).await else { return };
+        let connection = async move {
+            let Ok(Ok(stream)) = timeout(CONNECT_TIMEOUT, handshake).await else {
+                debug!("the TLS handshake failed");
+                return;
+            };
             if stream.get_ref().1.alpn_protocol() == Some(HTTP1) {
                 let mut builder = http1::Builder::new();
                 builder.timer(TokioTimer::new());
@@ -197,36 +207,44 @@ pub(crate) async fn serve(
             let mut builder = http2::Builder::new(TokioExecutor::new());
             builder.timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS);
             builder.max_header_list_size(MAX_HEADER_LIST);
-            builder.keep_alive_interval(3 * PING).keep_alive_timeout(PING);
+            builder.keep_alive_interval(3 * PING_INTERVAL).keep_alive_timeout(PING_INTERVAL);
             let mut connection =
                 std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
             if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
                 connection.as_mut().graceful_shutdown();
                 let _ = connection.await;
             }
-        });
+        };
+        connections.spawn(connection.instrument(debug_span!("rpc_connection", %peer)));
     }
     drop(listener);
     connections.close();
-    let _ = timeout(DRAIN_TIME, connections.wait()).await;
+    let _ = timeout(DRAIN_TIMEOUT, connections.wait()).await;
 }
 
-pub(crate) fn post(path: &str, message: &impl Serialize) -> Answer<Request<Bytes>> {
+async fn trace_request(request: Request<Body>, next: Next) -> Response<Body> {
+    let span = debug_span!("rpc", method = %request.method(), path = request.uri().path());
+    let response = next.run(request).instrument(span.clone()).await;
+    debug!(parent: &span, status = %response.status(), "answered");
+    response
+}
+
+pub(crate) fn post(path: &str, message: &impl Serialize) -> ApiResult<Request<Bytes>> {
     let body = serde_json::to_vec(message).map_err(unavailable)?;
     let request = Request::post(path).header(header::CONTENT_TYPE, "application/json");
     request.body(body.into()).map_err(unavailable)
 }
 
-/// The message in a reply, or else the peer's refusal as it was worded.
-pub(crate) async fn read<T: DeserializeOwned>(reply: Response<Body>) -> Answer<T> {
+/// Decodes a reply. A peer's error keeps its status, code and message.
+pub(crate) async fn read<T: DeserializeOwned>(reply: Response<Body>) -> ApiResult<T> {
     let (head, body) = reply.into_parts();
-    let bytes = to_bytes(body, MAX_MESSAGE).await.map_err(unavailable)?;
+    let bytes = to_bytes(body, MAX_MESSAGE_BYTES).await.map_err(unavailable)?;
     if head.status.is_success() {
         return serde_json::from_slice(if bytes.is_empty() { b"null" } else { &bytes })
             .map_err(unavailable);
     }
     Err(match serde_json::from_slice(&bytes) {
-        Ok(Refusal { code, message }) => refusal(head.status, &code, message),
+        Ok(ErrorBody { code, message }) => api_error(head.status, &code, message),
         Err(_) => unavailable(format!("{}: {}", head.status, String::from_utf8_lossy(&bytes))),
     })
 }
@@ -237,19 +255,19 @@ async fn dial(
     name: &str,
 ) -> io::Result<TlsStream<TcpStream>> {
     let stream = TcpStream::connect(address).await?;
-    tune(&stream)?;
+    set_socket_options(&stream)?;
     let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
     connector.connect(name, stream).await
 }
 
-fn tune(stream: &TcpStream) -> io::Result<()> {
+fn set_socket_options(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)
 }
 
-fn roots(authority: &[u8]) -> Result<RootCertStore, Error> {
+fn roots(ca_certificate: &[u8]) -> Result<RootCertStore, Error> {
     let mut roots = RootCertStore::empty();
-    roots.add(authority.into())?;
+    roots.add(ca_certificate.into())?;
     Ok(roots)
 }
 
@@ -263,12 +281,13 @@ mod tests {
         let [ours, theirs] = [[1; 32], [2; 32]].map(|key| Keys::new(&key).unwrap());
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        let acceptor = ours.enrol("a").unwrap().identity.acceptor(Some(&ours.authority)).unwrap();
+        let acceptor =
+            ours.enrol("a").unwrap().identity.acceptor(Some(&ours.ca_certificate)).unwrap();
         let router = Router::new().fallback(async || "7");
         tokio::spawn(serve(listener, acceptor, router, CancellationToken::new()));
         let call = async |identity, node| {
-            let caller = Caller::new(&ours.authority, identity).unwrap();
-            let reply = caller.send(address, &agent_name(node), post("/", &()).unwrap()).await;
+            let rpc = RpcClient::new(&ours.ca_certificate, identity).unwrap();
+            let reply = rpc.send(address, &agent_name(node), post("/", &()).unwrap()).await;
             read::<u8>(reply.ok()?).await.ok()
         };
 

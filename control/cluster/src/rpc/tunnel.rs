@@ -1,5 +1,6 @@
-//! The only way into a pod: an upgraded connection of the channel to its node's agent, which dials
-//! the sandbox by its id. So a route that is out of date cannot reach the next owner of an address.
+//! Tunnels, the only way into a pod. A gateway upgrades a connection to the node's agent, which
+//! dials the sandbox by its id. So a stale route cannot reach another pod that has reused the
+//! address.
 
 use std::{
     io,
@@ -22,29 +23,30 @@ use tokio::{
     time::timeout,
 };
 
-use crate::rpc::{protocol::agent, transport::Caller};
+use crate::rpc::{protocol::agent, transport::RpcClient};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The payload of one TLS record.
-const BUFFER: usize = 16 << 10;
+const BUFFER_BYTES: usize = 16 << 10;
 const PROTOCOL: &str = "tcp";
-/// Nothing listens on that port of the sandbox.
+/// The agent's answer when nothing listens on the sandbox's port.
 const REFUSED: StatusCode = StatusCode::BAD_GATEWAY;
 
 /// A gateway's side. pingora pools only streams that are TCP sockets, so each tunnel is handed over
 /// as one end of a loopback connection.
 pub(crate) struct Tunnels {
-    caller: Arc<Caller>,
+    rpc: Arc<RpcClient>,
     /// Locked from a connect to its accept.
     loopback: Mutex<TcpListener>,
 }
 
 impl Tunnels {
-    pub(crate) async fn new(caller: Arc<Caller>) -> io::Result<Self> {
-        Ok(Self { caller, loopback: TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?.into() })
+    pub(crate) async fn new(rpc: Arc<RpcClient>) -> io::Result<Self> {
+        Ok(Self { rpc, loopback: TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?.into() })
     }
 
     /// `name` is what the agent's certificate must say, and `sandbox` is `namespace.id`.
+    #[tracing::instrument(name = "tunnel", level = "debug", skip_all, fields(sandbox = sandbox, port = port))]
     pub(crate) async fn open(
         &self,
         agent: SocketAddr,
@@ -57,8 +59,11 @@ impl Tunnels {
             .header(header::CONNECTION, "upgrade")
             .header(header::UPGRADE, PROTOCOL);
         let request = request.body(Body::empty()).map_err(io::Error::other)?;
-        // The agent's own refusal must not read as the sandbox's.
-        let reply = self.caller.send_alone(agent, name, request).await.map_err(io::Error::other)?;
+        // Wrap the error: a connection that the agent refused must not read as refused by the
+        // sandbox.
+        let reply =
+            self.rpc.send_upgradable(agent, name, request).await.map_err(io::Error::other)?;
+        tracing::debug!(%agent, status = %reply.status(), "the agent answered");
         match reply.status() {
             StatusCode::SWITCHING_PROTOCOLS => {}
             REFUSED => return Err(io::ErrorKind::ConnectionRefused.into()),
@@ -74,7 +79,7 @@ impl Tunnels {
         let listener = self.loopback.lock().await;
         let near = TcpStream::connect(listener.local_addr()?).await?;
         loop {
-            // Any other is a stranger's, or was left by a dial that gave up.
+            // Skip connections from other processes, and those left by a dial that was cancelled.
             let (far, peer) = listener.accept().await?;
             if peer == near.local_addr()? {
                 far.set_nodelay(true)?;
@@ -109,7 +114,10 @@ pub(crate) async fn accept(
 /// the tunnel as an end without TLS's `close_notify`, which the other side reads as an error.
 async fn relay(tunnel: Upgraded, mut socket: TcpStream) {
     let mut tunnel = TokioIo::new(tunnel);
-    if copy_bidirectional_with_sizes(&mut tunnel, &mut socket, BUFFER, BUFFER).await.is_err() {
+    if copy_bidirectional_with_sizes(&mut tunnel, &mut socket, BUFFER_BYTES, BUFFER_BYTES)
+        .await
+        .is_err()
+    {
         let _ = socket.set_zero_linger();
     }
 }
@@ -141,7 +149,7 @@ mod tests {
         });
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        let acceptor = keys.enrol("node").unwrap().identity.acceptor(Some(&keys.authority));
+        let acceptor = keys.enrol("node").unwrap().identity.acceptor(Some(&keys.ca_certificate));
         tokio::spawn(transport::serve(
             listener,
             acceptor.unwrap(),
@@ -157,8 +165,8 @@ mod tests {
         let service = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let agent = agent(&keys, service.local_addr().unwrap()).await;
         let open = async |identity, sandbox, port| {
-            let caller = Arc::new(Caller::new(&keys.authority, identity).unwrap());
-            let tunnels = Tunnels::new(caller).await.unwrap();
+            let rpc = Arc::new(RpcClient::new(&keys.ca_certificate, identity).unwrap());
+            let tunnels = Tunnels::new(rpc).await.unwrap();
             let opened = tunnels.open(agent, &agent_name("node"), sandbox, port).await;
             opened.map_err(|error| error.kind())
         };

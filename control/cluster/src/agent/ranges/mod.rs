@@ -21,34 +21,36 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{apiserver::WATCH_SECONDS, cache::Backoff};
 
 /// How often to ask again for a kind of object that the cluster does not serve.
-const UNSERVED_RETRY: Duration = Duration::from_secs(60);
+const UNSERVED_RETRY_DELAY: Duration = Duration::from_secs(60);
 
 /// The public ranges of each object that has any, by its uid.
 type Objects = HashMap<String, Vec<IpNet>>;
 
-pub(crate) struct Ranges {
+pub(crate) struct ClusterRanges {
     shared: Arc<Shared>,
     _watches: Vec<AbortOnDropHandle<()>>,
 }
 
 struct Shared {
     fixed: Vec<IpNet>,
-    /// By the place in [`SOURCES`]. A source appears once it has been listed.
+    /// By the index in [`SOURCES`]. A source appears once it has been listed.
     listed: Mutex<HashMap<usize, Objects>>,
     merged: watch::Sender<Vec<IpNet>>,
-    /// It knows which ranges are private everywhere. Leaving those out means that on most clusters
-    /// no pod's arrival makes any sandbox's table change.
+    /// Tells which ranges are private everywhere. Those are left out, so on most clusters a new pod
+    /// changes no sandbox's table.
     plain_node: Node,
 }
 
-impl Ranges {
+impl ClusterRanges {
     /// Returns once every source has been listed. Until then, it logs what is in the way.
     pub(crate) async fn start(client: &Client, fixed: &[IpNet]) -> Self {
-        let (listed, merged, plain_node) = Default::default();
+        let listed = Default::default();
+        let merged = Default::default();
+        let plain_node = Default::default();
         let shared = Arc::new(Shared { fixed: fixed.to_vec(), listed, merged, plain_node });
         let mut changes = shared.merged.subscribe();
-        let watches = (0..SOURCES.len()).map(|place| {
-            AbortOnDropHandle::new(tokio::spawn(shared.clone().follow(client.clone(), place)))
+        let watches = (0..SOURCES.len()).map(|index| {
+            AbortOnDropHandle::new(tokio::spawn(shared.clone().follow(client.clone(), index)))
         });
         let this = Self { _watches: watches.collect(), shared };
         while this.shared.listed.lock().len() < SOURCES.len() {
@@ -64,9 +66,10 @@ impl Ranges {
 }
 
 impl Shared {
-    /// While a watch fails, what it has shown stays closed.
-    async fn follow(self: Arc<Self>, client: Client, place: usize) {
-        let source = &SOURCES[place];
+    /// Watches one source. While the watch fails, the addresses that it has shown stay closed. It
+    /// is not a reflector, which would keep every pod and Service of the cluster in memory.
+    async fn follow(self: Arc<Self>, client: Client, index: usize) {
+        let source = &SOURCES[index];
         let (api, config) = source.watch(client);
         let mut events = pin!(watcher::watcher(api, config.timeout(WATCH_SECONDS)));
         let mut listing = Objects::new();
@@ -78,21 +81,21 @@ impl Shared {
             match event {
                 Ok(Event::Init) => listing.clear(),
                 Ok(Event::InitApply(object)) => _ = self.put(&mut listing, source, &object),
-                Ok(Event::InitDone) => self.edit(place, |objects| {
+                Ok(Event::InitDone) => self.edit(index, |objects| {
                     *objects = mem::take(&mut listing);
                     true
                 }),
                 Ok(Event::Apply(object)) => {
-                    self.edit(place, |objects| self.put(objects, source, &object));
+                    self.edit(index, |objects| self.put(objects, source, &object));
                 }
                 Ok(Event::Delete(object)) => {
-                    self.edit(place, |objects| objects.remove(&key(&object)).is_some());
+                    self.edit(index, |objects| objects.remove(&key(&object)).is_some());
                 }
                 Err(error) if is_unserved(&error) => {
-                    if !self.listed.lock().contains_key(&place) {
-                        self.edit(place, |_| true);
+                    if !self.listed.lock().contains_key(&index) {
+                        self.edit(index, |_| true);
                     }
-                    sleep(UNSERVED_RETRY).await;
+                    sleep(UNSERVED_RETRY_DELAY).await;
                 }
                 Err(error) => {
                     tracing::warn!("cannot learn the addresses of {}: {error}", source.plural);
@@ -113,9 +116,9 @@ impl Shared {
     }
 
     /// `edit` returns whether it changed anything.
-    fn edit(&self, place: usize, edit: impl FnOnce(&mut Objects) -> bool) {
+    fn edit(&self, index: usize, edit: impl FnOnce(&mut Objects) -> bool) {
         let mut listed = self.listed.lock();
-        if edit(listed.entry(place).or_default()) {
+        if edit(listed.entry(index).or_default()) {
             let learned = listed.values().flat_map(HashMap::values).flatten();
             let all = learned.chain(&self.fixed).copied().collect();
             self.merged.send_replace(IpNet::aggregate(&all));

@@ -21,7 +21,8 @@ pub(super) struct Source {
     version: &'static str,
     pub plural: &'static str,
     scope: Scope,
-    /// To strings that are addresses or ranges. A list on the way stands for each of its items.
+    /// Dotted paths to strings that are addresses or ranges. A list on the way stands for each of
+    /// its items.
     paths: &'static [&'static str],
 }
 

@@ -15,7 +15,8 @@ const MAX_READ: u64 = 16 << 20;
 
 pub(super) fn tail(pod: &Pod, most: u64) -> Vec<u8> {
     let container = pod.spec.as_ref().and_then(|spec| spec.containers.first());
-    let (namespace, uid) = (pod.namespace().unwrap_or_default(), pod.uid().unwrap_or_default());
+    let namespace = pod.namespace().unwrap_or_default();
+    let uid = pod.uid().unwrap_or_default();
     let name = container.map_or("", |container| &container.name);
     let read = || {
         let mut file =

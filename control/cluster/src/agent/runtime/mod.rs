@@ -1,5 +1,5 @@
-//! The runtime of an agent: the sandbox pods of its node. The kubelet starts and removes them, and
-//! this writes nothing to Kubernetes.
+//! An agent's runtime: the sandbox pods of its node. The kubelet starts and removes them, and this
+//! module writes nothing to Kubernetes.
 
 mod logs;
 mod startup;
@@ -24,31 +24,32 @@ use sandgate_runtime::{
 use serde_json::json;
 use tokio::{sync::watch, task::spawn_blocking, time::timeout};
 
-use crate::{cache::Watched, labels, pod};
+use crate::{cache::WatchCache, labels, pod};
 
-/// For the kubelet to say how a container ended.
-const STATUS_TIME: Duration = Duration::from_secs(10);
-const KILL_TIME: Duration = Duration::from_secs(30);
+/// The timeout for the kubelet to report how a container ended.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 const KILLED: i32 = 128 + 9;
 
 pub(crate) struct PodsSettings {
     pub node: String,
     pub namespaces: Vec<String>,
-    /// For its own use.
+    /// The runtime's state directory.
     pub dir: PathBuf,
-    /// What pods mount to get execd.
+    /// The directory that pods mount to get execd.
     pub share: PathBuf,
     pub roots: String,
     pub pids: u32,
 }
 
 pub(crate) struct Pods {
-    watched: Watched<Pod>,
+    watched: WatchCache<Pod>,
     node: String,
     namespaces: Vec<String>,
-    /// Has a file for each pod that was prepared, with the place of its container.
+    /// A directory with a file for each prepared pod, which locates its container.
     marks: PathBuf,
-    /// And one for each of those that was never asked to start, with its variables.
+    /// A directory with a file for each prepared pod that was never asked to start, which holds its
+    /// variables.
     held: PathBuf,
     finder: Arc<Finder>,
     fitter: Arc<Fitter>,
@@ -65,16 +66,17 @@ struct Prepared {
 impl Pods {
     pub(crate) async fn start(client: Client, settings: PodsSettings) -> Result<Arc<Self>, Error> {
         let PodsSettings { node, namespaces, dir, share, roots, pids } = settings;
-        let (fitter, marks) =
-            (Arc::new(Fitter::new(&dir, &share, &roots, pids)?), dir.join("prepared"));
+        let fitter = Arc::new(Fitter::new(&dir, &share, &roots, pids)?);
+        let marks = dir.join("prepared");
         let barriers = Barriers::new(&share).map_err(state_error)?;
         let held = dir.join("held");
         [&marks, &held].into_iter().try_for_each(fs::create_dir_all).map_err(state_error)?;
         let ours = watcher::Config::default().labels(&labels::having_role(labels::SANDBOX));
         let watched =
-            Watched::start(&client, &namespaces, ours.fields(&format!("spec.nodeName={node}")))
+            WatchCache::start(&client, &namespaces, ours.fields(&format!("spec.nodeName={node}")))
                 .await;
-        let (finder, prepared) = Default::default();
+        let finder = Default::default();
+        let prepared = Default::default();
         Ok(Arc::new(Self {
             watched,
             node,
@@ -92,7 +94,8 @@ impl Pods {
         self.watched.all()
     }
 
-    /// If another namespace imitates its name, the older counts.
+    /// If pods of two namespaces have this name, the older one wins: the newer may be an
+    /// impersonation.
     pub(crate) fn get(&self, id: &str) -> Option<Arc<Pod>> {
         let named = self.namespaces.iter().filter_map(|namespace| self.watched.get(namespace, id));
         named.min_by_key(|pod| pod.creation_timestamp())
@@ -107,7 +110,8 @@ impl Pods {
         self.prepared.lock().get(id).map(|pod| pod.environment.clone()).unwrap_or_default()
     }
 
-    /// From now on a restart ends the pod, unless it has a record.
+    /// Marks the pod as started. From now on, an agent that restarts ends the pod unless it has a
+    /// record.
     pub(crate) fn note_start(&self, id: &str) -> Result<(), Error> {
         remove(&self.held.join(id))
     }
@@ -121,7 +125,7 @@ impl Pods {
         pod::barrier_file(&*self.get(id)?).map(Path::to_owned)
     }
 
-    /// Takes note of the sandbox's container, and sets up its files.
+    /// Records the sandbox's container, and sets up its files.
     async fn adopt(&self, id: &str, container: Container) -> Result<(), Error> {
         let container = Arc::new(container);
         let place =
@@ -129,12 +133,14 @@ impl Pods {
         fs::write(self.marks.join(id), place).map_err(state_error)?;
         let mut prepared = Prepared { container: container.clone(), environment: BTreeMap::new() };
         self.prepared.lock().insert(id.to_owned(), prepared.clone());
-        // Behind a barrier the image's code may be running, and must not move files under us.
+        // In a pod with a barrier the image's code may be running, so freeze it while its files are
+        // set up.
         let freezes = container.place.is_execd && self.barrier_file(id).is_some();
         if freezes {
             container.set_frozen(true).await?;
         }
-        let (fitter, subject) = (self.fitter.clone(), container.clone());
+        let fitter = self.fitter.clone();
+        let subject = container.clone();
         let fitted = spawn_blocking(move || fitter.fit(&subject)).await;
         prepared.environment = fitted.map_err(|error| state_error(error.into()))??;
         if freezes {
@@ -163,9 +169,10 @@ impl Pods {
                 pod.filter(|pod| pod.status.as_ref().is_none_or(|status| status.reason.is_none()));
             let Some(pod) = pod else { return Exit { code: None, cause: Cause::Removed } };
             if let Some(ContainerStateTerminated { exit_code, reason, .. }) = terminated(&pod) {
-                // It also says so if the victim was only a command.
-                let is_starved = *exit_code == KILLED && reason.as_deref() == Some("OOMKilled");
-                let cause = if is_starved { Cause::OutOfMemory } else { Cause::Ended };
+                // The kubelet also reports OOMKilled when the kernel killed only a child process.
+                let is_out_of_memory =
+                    *exit_code == KILLED && reason.as_deref() == Some("OOMKilled");
+                let cause = if is_out_of_memory { Cause::OutOfMemory } else { Cause::Ended };
                 return Exit { code: u8::try_from(*exit_code).ok(), cause };
             }
             let _ = changes.changed().await;
@@ -210,7 +217,7 @@ impl Runtime for Pods {
             if let Some(container) = &container {
                 container.ended().await;
             }
-            tokio::time::sleep(STATUS_TIME).await;
+            tokio::time::sleep(STATUS_TIMEOUT).await;
         };
         tokio::select! {
             exit = self.reported_exit(id) => exit,
@@ -241,7 +248,7 @@ impl Runtime for Pods {
     /// A pod is never restarted, so one whose container was killed cannot be claimed again.
     async fn destroy(&self, id: &str) -> Result<(), Error> {
         if let Ok(container) = self.container(id) {
-            let killed = timeout(KILL_TIME, container.kill()).await;
+            let killed = timeout(KILL_TIMEOUT, container.kill()).await;
             killed.map_err(|_| Error::Unavailable("the sandbox's processes do not end".into()))?;
         }
         self.prepared.lock().remove(id);
@@ -257,7 +264,7 @@ impl Runtime for Pods {
             let container = place.ok().and_then(Container::open).map(Arc::new);
             let held = fs::read(self.held.join(&id)).ok().filter(|_| container.is_some());
             let environment = held.and_then(|json| serde_json::from_slice(&json).ok());
-            // One that only waits, as in a pool, is prepared again.
+            // A pod that was never started, as in a pool, is not reported, and is prepared again.
             if environment.is_none() {
                 found.push(Found { id: id.clone(), running: container.is_some() });
             }

@@ -13,11 +13,11 @@ use tokio::{task::spawn_blocking, time::sleep};
 use super::Pods;
 use crate::pod::{self, Failure, PullError};
 
-/// For the watch to show a pod that an API replica has seen.
-const LONGEST_LAG: Duration = Duration::from_secs(30);
-/// The pause between looks, at first and when the pod is slow, as when its image is being pulled.
-const PAUSE: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(200));
-const SLOW: Duration = Duration::from_secs(5);
+/// How long the cache may take to show a pod that an API replica has seen.
+const MAX_CACHE_LAG: Duration = Duration::from_secs(30);
+/// The polling interval at first, and once the pod is slow, as when its image is being pulled.
+const POLL_INTERVAL: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(200));
+const SLOW_AFTER: Duration = Duration::from_secs(5);
 
 impl Pods {
     /// Returns the first of `stages` that runs.
@@ -26,10 +26,12 @@ impl Pods {
         id: &str,
         stages: &'static [Stage],
     ) -> Result<(Stage, Container), Error> {
-        let (began, mut is_seen, mut looks) = (Instant::now(), false, 0_u32);
+        let began = Instant::now();
+        let mut is_seen = false;
+        let mut looks = 0_u32;
         loop {
             match self.get(id).filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
-                None if !is_seen && began.elapsed() < LONGEST_LAG => {}
+                None if !is_seen && began.elapsed() < MAX_CACHE_LAG => {}
                 None => return Err(Error::Unavailable("the sandbox's pod was deleted".into())),
                 Some(pod) => {
                     is_seen = true;
@@ -45,7 +47,7 @@ impl Pods {
                         let cause = "a pod on the node's network has no link of its own to filter";
                         return Err(Error::Unavailable(cause.into()));
                     }
-                    // An admission webhook may have added one.
+                    // An admission webhook may have added a container.
                     let ours = 1 + usize::from(pod::barrier_file(&pod).is_some());
                     if spec.is_some_and(|spec| {
                         spec.containers.len() + spec.init_containers.iter().flatten().count() > ours
@@ -56,10 +58,12 @@ impl Pods {
                     let running = stages.iter().copied().find(|stage| is_running(&pod, *stage));
                     let hidden = running
                         .filter(|_| spec.is_some_and(|spec| spec.runtime_class_name.is_some()));
-                    let (finder, uid) = (self.finder.clone(), pod.uid().unwrap_or_default());
+                    let finder = self.finder.clone();
+                    let uid = pod.uid().unwrap_or_default();
                     looks += 1;
                     let look = move || {
-                        let cgroup = finder.find(&uid, running.is_some() || looks % 16 == 0)?;
+                        let cgroup =
+                            finder.find(&uid, running.is_some() || looks.is_multiple_of(16))?;
                         let seen =
                             stages.iter().find_map(|stage| Some((*stage, cgroup.execd(*stage)?)));
                         seen.or_else(|| Some((hidden?, cgroup.networked()?)))
@@ -71,7 +75,8 @@ impl Pods {
                     }
                 }
             }
-            sleep(if began.elapsed() < SLOW { PAUSE.0 } else { PAUSE.1 }).await;
+            sleep(if began.elapsed() < SLOW_AFTER { POLL_INTERVAL.0 } else { POLL_INTERVAL.1 })
+                .await;
         }
     }
 }

@@ -56,7 +56,7 @@ fn a_new_leader_hands_out_no_pod_that_has_an_owner() {
     scene.step();
     let mut free = scene.pods();
     free.retain(|pod| !scene.members("b").contains(pod));
-    put(&mut scene.world.sandboxes, &free[0], json!({"spec": {}}));
+    put(&mut scene.observed.sandboxes, &free[0], json!({"spec": {}}));
     scene.planner = planner(&[]);
     scene.batch("a", claim(3));
     scene.step();
@@ -69,7 +69,7 @@ fn a_member_that_an_api_caller_got_first_is_replaced_and_keeps_its_pod() {
     scene.batch("job", claim(1));
     scene.step();
     let lost = scene.members("job");
-    put(&mut scene.world.sandboxes, &lost[0], json!({"spec": {}}));
+    put(&mut scene.observed.sandboxes, &lost[0], json!({"spec": {}}));
     scene.report("job", json!({"refused": lost}));
     assert_eq!(deleted(&scene.step()), [""; 0]);
     assert!(scene.members("job").len() == 1 && scene.members("job") != lost);
@@ -83,7 +83,7 @@ fn a_member_that_ended_stays_and_one_that_vanished_is_replaced() {
     let before = scene.members("job");
     let ending = json!({"state": "Failed", "reason": "EXITED", "message": "Code 3."});
     scene.report("job", json!({"ended": {&before[0]: ending}}));
-    scene.world.pods.remove(&before[1]);
+    scene.observed.pods.remove(&before[1]);
     scene.settle();
     let after = scene.members("job");
     assert!(after[0] == before[0] && after[1] != before[1]);
@@ -123,7 +123,7 @@ fn an_edit_is_acknowledged_only_once_the_agent_has_applied_it() {
     scene.step();
     let (all, none) = (scene.members("job"), [""; 0]);
     let mut after = |patch: Value| {
-        put(&mut scene.world.batches, "job", patch);
+        put(&mut scene.observed.batches, "job", patch);
         scene.step();
         (scene.status("job").phase, scene.status("job").conditions[0].status == "True")
     };

@@ -14,9 +14,9 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::{
+    observed::{Named, Observed},
     plan::Planner,
     queue::Outcome,
-    snapshot::{Named, World},
     write::{Change, Write},
 };
 use crate::{
@@ -28,14 +28,14 @@ use crate::{
 const NODE: &str = "node-1";
 
 struct Scene {
-    world: World,
+    observed: Observed,
     planner: Planner<'static>,
 }
 
 impl Scene {
     fn new() -> Self {
-        let world = World { served: [NODE.to_owned()].into(), ..World::default() };
-        Self { world, planner: planner(&[]) }
+        let observed = Observed { served: [NODE.to_owned()].into(), ..Observed::default() };
+        Self { observed, planner: planner(&[]) }
     }
 
     /// With the pool `warm`, whose buffer is full.
@@ -44,40 +44,41 @@ impl Scene {
         let capacity = json!({"bufferMin": size, "bufferMax": size, "poolMin": 0, "poolMax": 999});
         let pace = json!({"maxUnavailable": "100%"});
         let spec = json!({"template": template(), "capacitySpec": capacity, "scaleStrategy": pace});
-        put(&mut scene.world.pools, "warm", json!({"spec": spec}));
+        put(&mut scene.observed.pools, "warm", json!({"spec": spec}));
         scene.settle();
         scene
     }
 
     fn batch(&mut self, name: &str, spec: Value) {
-        put(&mut self.world.batches, name, json!({"spec": spec}));
+        put(&mut self.observed.batches, name, json!({"spec": spec}));
     }
 
     /// The agent of the node reports on the batch.
     fn report(&mut self, batch: &str, report: Value) {
-        put(&mut self.world.batches, batch, json!({"status": {"nodes": {NODE: report}}}));
+        put(&mut self.observed.batches, batch, json!({"status": {"nodes": {NODE: report}}}));
     }
 
     fn wait(&mut self, seconds: u64) {
-        self.world.now += Duration::from_secs(seconds);
+        self.observed.now += Duration::from_secs(seconds);
     }
 
     /// A pass whose writes the caches do not see.
     fn plan(&mut self) -> Vec<Write> {
-        self.planner.plan(&self.world)
+        self.planner.plan(&self.observed)
     }
 
     /// A pass whose writes they do see.
     fn step(&mut self) -> Vec<Write> {
         let writes = self.plan();
         for write in writes.clone() {
-            let (world, name) = (&mut self.world, &write.name);
+            let observed = &mut self.observed;
+            let name = &write.name;
             match &write.change {
-                Change::CreatePod { model, .. } => put(&mut world.pods, name, json!(model)),
-                Change::DeletePod => drop(world.pods.remove(name)),
-                Change::DeleteSandbox => drop(world.sandboxes.remove(name)),
-                Change::BatchStatus(it) => put(&mut world.batches, name, json!({"status": it})),
-                Change::PoolStatus(it) => put(&mut world.pools, name, json!({"status": it})),
+                Change::CreatePod { model, .. } => put(&mut observed.pods, name, json!(model)),
+                Change::DeletePod => drop(observed.pods.remove(name)),
+                Change::DeleteSandbox => drop(observed.sandboxes.remove(name)),
+                Change::BatchStatus(it) => put(&mut observed.batches, name, json!({"status": it})),
+                Change::PoolStatus(it) => put(&mut observed.pools, name, json!({"status": it})),
                 other => panic!("unexpected: {other:?}"),
             }
             self.planner.learn(Outcome { write, error: None });
@@ -88,11 +89,11 @@ impl Scene {
     /// Steps, and enforces every new pod, until there is nothing to write.
     fn settle(&mut self) {
         for _ in 0..50 {
-            let new = self.world.pods.values().filter(|pod| pod.status.is_none());
+            let new = self.observed.pods.values().filter(|pod| pod.status.is_none());
             for name in new.map(|pod| pod.name_any()).collect::<Vec<_>>() {
                 let status = json!({"conditions": [{"type": labels::ENFORCED, "status": "True"}]});
                 let placed = json!({"spec": {"nodeName": NODE}, "status": status});
-                put(&mut self.world.pods, &name, placed);
+                put(&mut self.observed.pods, &name, placed);
             }
             if self.step().is_empty() {
                 return;
@@ -102,7 +103,7 @@ impl Scene {
     }
 
     fn pods(&self) -> Vec<String> {
-        self.world.pods.keys().cloned().collect()
+        self.observed.pods.keys().cloned().collect()
     }
 
     fn members(&self, batch: &str) -> Vec<String> {
@@ -110,11 +111,11 @@ impl Scene {
     }
 
     fn status(&self, batch: &str) -> BatchStatus {
-        self.world.batches[batch].status.clone().unwrap_or_default()
+        self.observed.batches[batch].status.clone().unwrap_or_default()
     }
 
     fn pool(&self) -> PoolStatus {
-        self.world.pools["warm"].status.clone().unwrap_or_default()
+        self.observed.pools["warm"].status.clone().unwrap_or_default()
     }
 }
 

@@ -3,7 +3,7 @@ use sandgate_runtime::Limits;
 use super::{super::write::CONFIGURED, *};
 
 fn edit(scene: &mut Scene, spec: Value) {
-    put(&mut scene.world.pools, "warm", json!({"spec": spec}));
+    put(&mut scene.observed.pools, "warm", json!({"spec": spec}));
 }
 
 #[test]
@@ -25,9 +25,9 @@ fn a_quarter_of_the_pool_starts_at_once_by_default() {
 fn a_pod_that_was_used_is_deleted_and_never_handed_out() {
     let mut scene = Scene::with_pool(1);
     let used = scene.pods();
-    put(&mut scene.world.sandboxes, &used[0], json!({"spec": {}}));
+    put(&mut scene.observed.sandboxes, &used[0], json!({"spec": {}}));
     scene.plan();
-    scene.world.sandboxes.clear();
+    scene.observed.sandboxes.clear();
     scene.batch("job", json!({"poolRef": "warm"}));
     assert_eq!(deleted(&scene.step()), used);
     assert_eq!(scene.members("job"), [""; 0]);
@@ -45,7 +45,7 @@ fn a_new_template_replaces_the_buffer_by_steps_and_spares_what_is_claimed() {
     assert_eq!([scene.step(), scene.step()].map(|writes| deleted(&writes).len()), [1, 0]);
     scene.settle();
     assert_eq!((scene.pool().total, scene.pool().available, scene.pool().updated), (5, 4, 4));
-    assert_eq!(image(&scene.world.pods[&scene.members("job")[0]]), "busybox");
+    assert_eq!(image(&scene.observed.pods[&scene.members("job")[0]]), "busybox");
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn deleting_a_pool_spares_what_is_claimed() {
     let mut scene = Scene::with_pool(3);
     scene.batch("job", json!({"poolRef": "warm"}));
     scene.step();
-    scene.world.pools.clear();
+    scene.observed.pools.clear();
     scene.settle();
     assert_eq!(scene.pods(), scene.members("job"));
 }
@@ -63,7 +63,7 @@ fn a_pod_that_failed_is_reported_and_replaced_after_a_while() {
     let mut scene = Scene::with_pool(1);
     let failed = scene.pods();
     let status = json!({"status": {"phase": "Failed", "reason": "Evicted"}});
-    put(&mut scene.world.pods, &failed[0], status);
+    put(&mut scene.observed.pods, &failed[0], status);
     scene.settle();
     assert_eq!(scene.pool().conditions[0].reason, "Evicted");
     scene.wait(10);
@@ -74,9 +74,10 @@ fn a_pod_that_failed_is_reported_and_replaced_after_a_while() {
 #[test]
 fn a_pod_that_the_api_server_refuses_is_reported_and_tried_again_later() {
     let mut scene = Scene::with_pool(1);
-    scene.world.pods.clear();
+    scene.observed.pods.clear();
     for write in scene.plan() {
-        let error = Some(format!("pods \"{}\" is forbidden: exceeded quota", write.name));
+        let message = format!("pods \"{}\" is forbidden: exceeded quota", write.name);
+        let error = Some(crate::controller::queue::WriteError::Rejected(message));
         scene.planner.learn(Outcome { write, error });
     }
     assert_eq!(created(&scene.step()), 0);
@@ -109,10 +110,10 @@ fn an_invalid_edit_is_named_and_costs_no_pod() {
 #[test]
 fn the_configuration_file_rules_its_own_pools_and_no_other() {
     let mut scene = Scene::with_pool(0);
-    let spec = json!(scene.world.pools["warm"].spec);
+    let spec = json!(scene.observed.pools["warm"].spec);
     for name in ["edited", "removed"] {
         let labels = json!({"labels": {CONFIGURED: "true"}});
-        put(&mut scene.world.pools, name, json!({"metadata": labels, "spec": spec}));
+        put(&mut scene.observed.pools, name, json!({"metadata": labels, "spec": spec}));
     }
     let limits = Limits { cpu_millis: None, memory_bytes: None, pids: 64 };
     let pool = |name: &str| PoolSettings { name: name.into(), image: "x".into(), size: 1, limits };

@@ -1,4 +1,5 @@
-//! One namespace as the caches have it. Each cache lags on its own, behind our writes too.
+//! The observed state of one namespace. Each cache lags independently, also behind the controller's
+//! own writes.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -15,16 +16,16 @@ use kube::{Client, Resource, ResourceExt, runtime::watcher::Config};
 use tokio::sync::watch;
 
 use crate::{
-    cache::Watched,
+    cache::WatchCache,
     crds::{BatchSandbox, Pool, Sandbox},
     labels, pod,
 };
 
 pub(super) type Named<K> = BTreeMap<String, Arc<K>>;
 
-/// What is being deleted counts as gone.
+/// Objects that are being deleted are left out.
 #[derive(Default)]
-pub(super) struct World {
+pub(super) struct Observed {
     pub now: Timestamp,
     pub pods: Named<Pod>,
     pub sandboxes: Named<Sandbox>,
@@ -35,7 +36,7 @@ pub(super) struct World {
     pub served: HashSet<String>,
 }
 
-impl World {
+impl Observed {
     pub(super) fn is_past(&self, moment: Timestamp, by: Duration) -> bool {
         Duration::try_from(self.now.duration_since(moment)).is_ok_and(|since| since >= by)
     }
@@ -46,11 +47,11 @@ impl World {
 }
 
 pub(super) struct Caches {
-    pods: Watched<Pod>,
-    sandboxes: Watched<Sandbox>,
-    batches: Watched<BatchSandbox>,
-    pools: Watched<Pool>,
-    limit_ranges: Watched<LimitRange>,
+    pods: WatchCache<Pod>,
+    sandboxes: WatchCache<Sandbox>,
+    batches: WatchCache<BatchSandbox>,
+    pools: WatchCache<Pool>,
+    limit_ranges: WatchCache<LimitRange>,
     changes: [watch::Receiver<()>; 4],
 }
 
@@ -59,26 +60,26 @@ impl Caches {
         let namespaces = [namespace.to_owned()];
         let ours = Config::default().labels(&labels::having_role(labels::SANDBOX));
         let (pods, sandboxes, batches, pools, limit_ranges) = tokio::join!(
-            Watched::start(client, &namespaces, ours),
-            Watched::start(client, &namespaces, Config::default()),
-            Watched::start(client, &namespaces, Config::default()),
-            Watched::start(client, &namespaces, Config::default()),
-            Watched::start(client, &namespaces, Config::default()),
+            WatchCache::start(client, &namespaces, ours),
+            WatchCache::start(client, &namespaces, Config::default()),
+            WatchCache::start(client, &namespaces, Config::default()),
+            WatchCache::start(client, &namespaces, Config::default()),
+            WatchCache::start(client, &namespaces, Config::default()),
         );
         let changes = [pods.changes(), sandboxes.changes(), batches.changes(), pools.changes()];
         Self { pods, sandboxes, batches, pools, limit_ranges, changes }
     }
 
-    /// Resolves when something is newer than the last world.
+    /// Resolves when a cache has changed since the last [`Self::observe`].
     pub(super) async fn changed(&mut self) {
         let _ = select_all(self.changes.iter_mut().map(|cache| Box::pin(cache.changed()))).await;
     }
 
-    pub(super) fn world(&mut self, agents: &Watched<Pod>) -> World {
+    pub(super) fn observe(&mut self, agents: &WatchCache<Pod>) -> Observed {
         self.changes.iter_mut().for_each(watch::Receiver::mark_unchanged);
         let agents = agents.all();
         let ready = agents.iter().filter(|agent| pod::is_ready(agent));
-        World {
+        Observed {
             now: Timestamp::now(),
             pods: named(self.pods.all()),
             sandboxes: named(self.sandboxes.all()),
