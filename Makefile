@@ -73,8 +73,7 @@ debug: toolchain python
 
 lint: toolchain python
 	cargo fmt --all --check
-	cargo fmt --all --check --manifest-path tests/fuzz/Cargo.toml
-	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	cargo clippy --locked --workspace --all-targets --features sandgate-fuzz/targets -- --deny warnings
 	"$(VENV)/bin/ruff" check
 	"$(VENV)/bin/ruff" format --check tests bench docs/examples
 	"$(VENV)/bin/mypy" --strict --python-version 3.11 tests/harness/lab bench/benchmarks

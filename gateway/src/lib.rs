@@ -68,6 +68,15 @@ use crate::routing::{HostNames, Table};
 use crate::server::Listener;
 use crate::upstream::{MAX_IDLE_CONNECTIONS, Pool};
 
+/// The parsers that the fuzz targets call.
+#[doc(hidden)]
+pub mod fuzzing {
+    pub use crate::auth::signing::{derive_keys, verify};
+    pub use crate::protocol::Rejection;
+    pub use crate::routing::signed_url::{SignedUrl, appears_in};
+    pub use crate::routing::{Form, Host, HostNames, Target};
+}
+
 /// The routes of a node's sandboxes, and the proxy that serves them.
 #[derive(Debug)]
 pub struct Gateway {

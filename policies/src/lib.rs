@@ -43,6 +43,7 @@ pub use model::{
     address::{Cidr, Node},
     flow::{Flow, Protocol, Request, Transport, Verdict},
     host::{Host, HostPattern},
+    path::{PathPattern, Readings},
     ports::PortSet,
     rule::Action,
     target::Target,

@@ -40,11 +40,7 @@ impl fmt::Debug for SigningKey {
 
 /// One sandbox's keys. All three tokens go in, so that the holder of one cannot sign for the ports
 /// of another.
-pub(crate) fn derive_keys(
-    signing_keys: &[SigningKey],
-    sandbox: &str,
-    tokens: &Tokens,
-) -> Vec<hmac::Key> {
+pub fn derive_keys(signing_keys: &[SigningKey], sandbox: &str, tokens: &Tokens) -> Vec<hmac::Key> {
     let Tokens { execd, policy, access, link_generation } = tokens;
     if access.is_empty() {
         return Vec::new();
@@ -70,11 +66,7 @@ pub(crate) fn sign(keys: &[hmac::Key], port: u16, expires: u64) -> Option<(Strin
     Some(signed_url::encode(expires, &tag.as_ref()[..TAG_BYTES]))
 }
 
-pub(crate) fn verify(
-    keys: &[hmac::Key],
-    port: u16,
-    signed: SignedUrl<'_>,
-) -> Result<(), Rejection> {
+pub fn verify(keys: &[hmac::Key], port: u16, signed: SignedUrl<'_>) -> Result<(), Rejection> {
     let (expires, given) = signed.expiry().zip(signed.tag()).ok_or(Rejection::InvalidLink)?;
     let signed_by = |key| tag(key, port, expires).as_ref()[..TAG_BYTES].ct_eq(&given).into();
     if !keys.iter().any(signed_by) {

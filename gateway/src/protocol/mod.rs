@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 
 pub(crate) use self::h2_sender::H2Sender;
-pub(crate) use self::rejection::Rejection;
+pub use self::rejection::Rejection;
 
 /// A piece of a body.
 pub(crate) enum Chunk {

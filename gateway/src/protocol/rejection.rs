@@ -3,7 +3,7 @@
 use http::StatusCode;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Rejection {
+pub enum Rejection {
     #[error("The request is not well-formed HTTP.")]
     InvalidRequest,
     #[error("The route is malformed. It needs one sandbox id and a port from 1 to 65535.")]

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 /// The host of a `host[:port]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Host<'a> {
+pub enum Host<'a> {
     /// In the client's case, without a trailing dot.
     Name(&'a str),
     V4(Ipv4Addr),
@@ -14,7 +14,7 @@ pub(crate) enum Host<'a> {
 
 impl<'a> Host<'a> {
     /// Splits `host[:port]`, or returns `None` if `authority` is anything else.
-    pub(crate) fn parse(authority: &'a str) -> Option<(Self, Option<u16>)> {
+    pub fn parse(authority: &'a str) -> Option<(Self, Option<u16>)> {
         let (host, port) = match authority.rsplit_once(':') {
             Some((host, port)) if !authority.ends_with(']') => (host, Some(port.parse().ok()?)),
             _ => (authority, None),
@@ -43,13 +43,13 @@ impl fmt::Display for Host<'_> {
 
 /// The names that the operator gave to the gateway.
 #[derive(Debug)]
-pub(crate) struct HostNames {
+pub struct HostNames {
     domain: String,
     public: Option<String>,
 }
 
 impl HostNames {
-    pub(crate) fn new(domain: &str, public_address: Option<&str>) -> Self {
+    pub fn new(domain: &str, public_address: Option<&str>) -> Self {
         let public = match public_address.and_then(Host::parse) {
             Some((Host::Name(name), _)) => Some(name.to_owned()),
             _ => None,

@@ -19,13 +19,13 @@ pub(crate) const MAX_EXPIRY: u64 = 36_u64.pow(EXPIRY_DIGITS) - 1;
 
 /// The two parts that sign a route, as a request presents them, unverified.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct SignedUrl<'a> {
-    pub(crate) expires: &'a str,
-    pub(crate) signature: &'a str,
+pub struct SignedUrl<'a> {
+    pub expires: &'a str,
+    pub signature: &'a str,
 }
 
 impl SignedUrl<'_> {
-    pub(crate) fn is_well_formed(self) -> bool {
+    pub fn is_well_formed(self) -> bool {
         self.expiry().is_some() && is_signature(self.signature.as_bytes())
     }
 
@@ -49,7 +49,7 @@ pub(crate) fn encode(expires: u64, tag: &[u8]) -> (String, String) {
 }
 
 /// Whether `url` has a signature in it, whichever sandbox that is for.
-pub(crate) fn appears_in(url: &[u8]) -> bool {
+pub fn appears_in(url: &[u8]) -> bool {
     url.split(|byte| !byte.is_ascii_alphanumeric()).any(is_signature)
 }
 

@@ -13,15 +13,15 @@ use crate::protocol::fields::INGRESS_TO;
 pub(crate) const LOGIN_PATH: &str = "/.sandgate/link/";
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Target<'a> {
-    pub(crate) sandbox: Cow<'a, str>,
-    pub(crate) port: u16,
-    pub(crate) form: Form,
-    pub(crate) signed: Option<SignedUrl<'a>>,
+pub struct Target<'a> {
+    pub sandbox: Cow<'a, str>,
+    pub port: u16,
+    pub form: Form,
+    pub signed: Option<SignedUrl<'a>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Form {
+pub enum Form {
     Host,
     Header,
     /// The first `prefix` bytes of the path are `/{id}/{port}`, and the signature if there is one.
@@ -39,7 +39,7 @@ impl<'a> Target<'a> {
     ///
     /// The host comes first because it is a page's origin: a script may set any header and any
     /// path, and must not reach another sandbox with them.
-    pub(crate) fn parse(
+    pub fn parse(
         names: &HostNames,
         host: Option<Host<'a>>,
         headers: &'a HeaderMap,
@@ -106,7 +106,7 @@ impl<'a> Target<'a> {
 
 impl Form {
     /// How much of the request's path belongs to the route. The rest may lack its slash.
-    pub(crate) fn prefix_length(self) -> usize {
+    pub fn prefix_length(self) -> usize {
         match self {
             Self::Path { prefix } | Self::Login { prefix } => prefix,
             Self::Host | Self::Header => 0,

@@ -18,10 +18,10 @@ const STAR: u8 = 0xff;
 const ANY: &[u8] = &[STAR; 2];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct PathPattern(Readings);
+pub struct PathPattern(Readings);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Readings {
+pub struct Readings {
     whole: Vec<Vec<u8>>,
     split: Vec<Vec<u8>>,
 }
@@ -29,7 +29,7 @@ pub(crate) struct Readings {
 impl Readings {
     /// `None` if any server might take a segment for `..` or a host, or if there are more than
     /// two ways to read the path.
-    pub(crate) fn of(path: &str) -> Option<Self> {
+    pub fn of(path: &str) -> Option<Self> {
         Self::of_bytes(path.as_bytes())
     }
 
@@ -81,19 +81,19 @@ impl PathPattern {
         Self(Readings { whole: vec![ANY.to_vec()], split: vec![ANY.to_vec()] })
     }
 
-    pub(crate) fn surely_matches(&self, path: &Readings) -> bool {
+    pub fn surely_matches(&self, path: &Readings) -> bool {
         match self.matches(path) {
             [true, true] => true,
             [whole, split] => (whole || split) && path.differ_only_in_a_package_name(),
         }
     }
 
-    pub(crate) fn may_match(&self, path: &Readings) -> bool {
+    pub fn may_match(&self, path: &Readings) -> bool {
         self.matches(path) != [false, false]
     }
 
     /// True only if every path that matches `other` matches this too.
-    pub(crate) fn covers(&self, other: &Self) -> bool {
+    pub fn covers(&self, other: &Self) -> bool {
         [(&self.0.whole, &other.0.whole), (&self.0.split, &other.0.split)].into_iter().all(
             |(ours, theirs)| {
                 wildcard_match(

@@ -2,12 +2,7 @@
 
 #![no_main]
 
-#[path = "../../../egress/src/checked/hello.rs"]
-mod hello;
-
-use std::net::IpAddr;
-
-use hello::{HelloReader, Malformed, Progress};
+use sandgate_egress::client_hello::{HelloReader, Malformed, Progress};
 use sandgate_policies::Host;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
@@ -36,10 +31,4 @@ fn in_segments(stream: &[u8], step: usize) -> Result<Progress, Malformed> {
     let ends = (0..stream.len()).step_by(step).chain([stream.len()]);
     let mut outcomes = ends.map(|end| reader.advance(&stream[..end]));
     outcomes.find(|it| *it != Ok(Progress::Incomplete)).unwrap_or(Ok(Progress::Incomplete))
-}
-
-/// What the module expects of its parent.
-fn name_or_address(text: &[u8]) -> Option<Option<Host>> {
-    let address = || str::from_utf8(text).ok()?.trim_matches(['[', ']']).parse::<IpAddr>().ok();
-    Host::from_wire(text).map(Some).or_else(|| address().map(|_| None))
 }

@@ -3,13 +3,7 @@
 
 #![no_main]
 
-#[path = "../../../policies/src/path.rs"]
-mod path;
-
-use path::{PathPattern, Readings};
-
-#[derive(Debug, PartialEq)]
-struct Invalid(String);
+use sandgate_policies::{PathPattern, Readings};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let [one, other, path] = text.split('\n').collect::<Vec<_>>()[..] else { return };

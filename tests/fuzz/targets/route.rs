@@ -3,27 +3,19 @@
 
 #![no_main]
 
-#[path = "../../../gateway/src/routing/host.rs"]
-mod host;
-#[path = "../../../gateway/src/routing/signed_url.rs"]
-mod signed_url;
-#[path = "../../../gateway/src/auth/signing.rs"]
-mod signing;
-#[path = "../../../gateway/src/routing/target.rs"]
-mod target;
-
-use host::{Host, HostNames};
 use http::HeaderMap;
-use target::{Form, Target};
+use sandgate_gateway::Tokens;
+use sandgate_gateway::fuzzing::{Form, Host, HostNames, Target, appears_in, derive_keys, verify};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let [authority, header, path] = text.split('\n').collect::<Vec<_>>()[..] else { return };
     let Some(value) = header.parse().ok().filter(|_| path.starts_with('/')) else { return };
-    let (names, none) =
-        (HostNames::new("sandbox.test", Some("gate-1.sandbox.test")), HeaderMap::new());
-    let headers =
-        (!header.is_empty()).then(|| (protocol::fields::INGRESS_TO.name.parse().unwrap(), value));
-    let headers = HeaderMap::from_iter(headers);
+    let names = HostNames::new("sandbox.test", Some("gate-1.sandbox.test"));
+    let none = HeaderMap::new();
+    let mut headers = HeaderMap::new();
+    if !header.is_empty() {
+        headers.insert("opensandbox-ingress-to", value);
+    }
     let host = Host::parse(authority).map(|(host, _)| host);
     let Ok(Some(target)) = Target::parse(&names, host, &headers, path.as_bytes()) else { return };
     let Target { sandbox, port, form, signed: link } = &target;
@@ -47,37 +39,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
 
     let Some(link) = *link else { return };
     let secret = || "a key that the fuzzer has no link of".to_owned();
-    let tokens =
-        routing::Tokens { execd: secret(), policy: secret(), access: secret(), link_generation: 0 };
-    assert!(signing::verify(&signing::derive_keys(&[], sandbox, &tokens), *port, link).is_err());
+    let tokens = Tokens::new(secret(), secret(), secret());
+    assert!(verify(&derive_keys(&[], sandbox, &tokens), *port, link).is_err());
     // What could verify is also kept from sandboxes, when it comes back in a `Referer`.
-    assert!(!link.is_well_formed() || signed_url::appears_in(signed("/").as_bytes()));
+    assert!(!link.is_well_formed() || appears_in(signed("/").as_bytes()));
 });
-
-// What the modules expect of the rest of their crate, which would bring in pingora.
-
-mod protocol {
-    pub mod fields {
-        pub struct Field {
-            pub name: &'static str,
-        }
-        pub const INGRESS_TO: Field = Field { name: "opensandbox-ingress-to" };
-    }
-
-    pub enum Rejection {
-        InvalidRoute,
-        InvalidLink,
-        ExpiredLink,
-    }
-}
-
-mod routing {
-    pub(crate) use crate::signed_url;
-
-    pub struct Tokens {
-        pub execd: String,
-        pub policy: String,
-        pub access: String,
-        pub link_generation: u64,
-    }
-}

@@ -3,14 +3,11 @@
 
 #![no_main]
 
-#[path = "../../../egress/src/scrub/mod.rs"]
-mod scrub;
-
 use std::{io::Write, sync::Arc};
 
 use bytes::Bytes;
 use flate2::{Compression, write::GzEncoder};
-use scrub::{Filter, Framing, Replacer, Unreadable};
+use sandgate_egress::scrub::{Filter, Framing, Replacer, Unreadable};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((&size, data)) = data.split_first() else { return };
