@@ -43,14 +43,13 @@ mod upstream;
 pub use dns::Lookup;
 pub use edge::{POD_EDGE_ADDRESS, SubnetChoice, dismantle};
 pub use error::{Error, Unenforceable};
-pub use flowlog as log;
 pub use flowlog::{FlowRecord, FlowSink, Kind, Stage, Traffic};
 pub use quota::{Quota, RateLimit};
 pub use sandbox::{Grants, Rules, Sandbox, is_beyond_policy};
 pub use secret::Secret;
 pub use secrets::{
-    AuthorityError, Binding, CertificateAuthority as Authority, Credential, Form, HeaderRule,
-    KEY_VARIABLE, Substitution,
+    AuthorityError, Binding, CertificateAuthority, Credential, Form, HeaderRule, KEY_VARIABLE,
+    Substitution,
 };
 pub use service::{Adopted, Egress};
 pub use settings::{Settings, Wiring};

@@ -11,7 +11,7 @@ use anyhow::Context;
 use clap::Subcommand;
 use prometheus_client::registry::Registry;
 use sandgate_cluster::{AgentParts, ApiParts, RegistryRules, ReplicaParts};
-use sandgate_egress::log::{self, FlowLog};
+use sandgate_egress::flowlog::{self, FlowLog};
 use sandgate_gateway::Gateway;
 use sandgate_server::{Catalog, Store, open_authority};
 use tokio::signal::unix::{SignalKind, signal};
@@ -85,7 +85,7 @@ async fn agent((config, kubernetes): (Config, Kubernetes)) -> anyhow::Result<()>
     let key = keys::vault_key(&dir.join("authority.key"), store.authority().await?.is_some())?;
     let authority = open_authority(&store, &key).await?;
     let (flows, timed) =
-        (state.join("flows.db"), log::Settings { timed_ids: true, ..config.flows.clone() });
+        (state.join("flows.db"), flowlog::Settings { timed_ids: true, ..config.flows.clone() });
     let flows = FlowLog::open(&flows, &timed, &config.egress)
         .with_context(|| flows.display().to_string())?;
 

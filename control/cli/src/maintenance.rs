@@ -11,8 +11,8 @@ use anyhow::{Context, bail, ensure};
 use clap::{Args, Subcommand};
 use sandgate_egress::KEY_VARIABLE;
 use sandgate_server::{
-    Ledger, Store, VaultKey, is_sealed_with, open_authority, renew_authority, replace_authority,
-    reseal,
+    RecordStore, Store, VaultKey, is_sealed_with, open_authority, renew_authority,
+    replace_authority, reseal,
 };
 
 use crate::{
@@ -137,10 +137,10 @@ impl Stopped {
     async fn prepare(&self, database: &Path) -> anyhow::Result<()> {
         let store = Store::open(database)?;
         // Such a name may since have been given to a volume that is meant to last.
-        for mut record in Ledger::all(&store).await? {
+        for mut record in RecordStore::all(&store).await? {
             if record.volumes.values().any(|&is_temporary| is_temporary) {
                 record.volumes.values_mut().for_each(|is_temporary| *is_temporary = false);
-                Ledger::put(&store, &record).await?;
+                RecordStore::put(&store, &record).await?;
             }
         }
         if store.authority().await?.is_some() {
@@ -187,7 +187,7 @@ impl Stopped {
         };
         if new_key {
             store.purge().await.context("cannot remove the old key; run this again")?;
-            let records = Ledger::all(&store).await?;
+            let records = RecordStore::all(&store).await?;
             for record in records.iter().filter(|record| !record.status.state.has_ended()) {
                 eprintln!("{} trusts only the old CA: replace it.", record.id);
             }

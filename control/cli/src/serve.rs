@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Context;
 use prometheus_client::registry::Registry;
-use sandgate_egress::log::FlowLog;
+use sandgate_egress::flowlog::FlowLog;
 use sandgate_gateway::Gateway;
 use sandgate_runtime::{Docker, Local};
 use sandgate_server::{Api, Catalog, Lifecycle, Parts, SandboxApi, Store, open_authority};

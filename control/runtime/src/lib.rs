@@ -31,6 +31,5 @@ pub use model::{
     Cause, Command, Console, Credentials, Error, Exit, Found, HOST_IMAGE, Init, Limits, Mount,
     Origin, Runtime, SnapshotStore, Source, Spec, Stdio, VolumeStore,
 };
-pub use pod as guest;
 pub use profile::Privileges;
 pub use sandgate_images::Caller;

@@ -10,17 +10,17 @@ use http::{Request, Response};
 
 use crate::{
     error::Error,
-    model::{create_spec::Placement, record::Record},
+    model::{create_spec::CreateSpec, record::Record},
     pools::PoolLevel,
 };
 
 #[async_trait]
 pub trait Fleet: Send + Sync + 'static {
     /// The sandbox as any replica last acknowledged it. This replica's gateway then has its route.
-    async fn get(&self, id: &str) -> Result<Placed, Error>;
+    async fn get(&self, id: &str) -> Result<ScheduledSandbox, Error>;
 
     /// As [`Self::get`], but from this replica's cache, which may be a moment old.
-    async fn recall(&self, id: &str) -> Result<Placed, Error>;
+    async fn recall(&self, id: &str) -> Result<ScheduledSandbox, Error>;
 
     async fn list(&self, tenant: Option<&str>) -> Result<Vec<Arc<Record>>, Error>;
 
@@ -28,9 +28,9 @@ pub trait Fleet: Send + Sync + 'static {
     fn cached(&self) -> Vec<Arc<Record>>;
 
     /// Returns once a node has the policy in force and has started the entrypoint.
-    async fn create(self: Arc<Self>, placement: Placement) -> Result<Record, Error>;
+    async fn create(self: Arc<Self>, placement: CreateSpec) -> Result<Record, Error>;
 
-    async fn delete(self: Arc<Self>, placed: Placed) -> Result<(), Error>;
+    async fn delete(self: Arc<Self>, placed: ScheduledSandbox) -> Result<(), Error>;
 
     /// The names of the nodes that have an agent.
     fn nodes(&self) -> Vec<String>;
@@ -45,7 +45,7 @@ pub trait Fleet: Send + Sync + 'static {
 }
 
 #[derive(Clone)]
-pub struct Placed {
+pub struct ScheduledSandbox {
     pub record: Arc<Record>,
     /// `None` until the sandbox is scheduled.
     pub node: Option<String>,

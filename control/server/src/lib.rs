@@ -38,25 +38,25 @@ pub use api::{
     Api, ApiError, FleetApi, SandboxApi, TENANT_HEADER, is_label, node_routes, serve_health,
 };
 pub use error::{Error, chain};
-pub use fleet::{Fleet, Placed};
+pub use fleet::{Fleet, ScheduledSandbox};
 pub use keys::{
     authority::{open_authority, renew_authority, replace_authority},
     reseal::{is_sealed_with, reseal},
 };
 pub use metrics::{FlowMetrics, verdict_name};
 pub use model::{
-    create_spec::{Basis, Claim, Placement, Start},
+    create_spec::{CreateSpec, SandboxSource, Start, VolumeClaim},
     hook::Periodic,
     idle::{IdlePolicy, RenewalPolicy},
     quantity::{cpu_millis, memory_bytes},
     random::{new_id, new_token},
     record::{Platform, Record, State, Status, StoredTokens},
-    settings::{Allowance, PoolSettings, Settings, Tenant},
+    settings::{PoolSettings, Settings, Tenant, TenantQuota},
 };
-pub use operator::Rulebook;
+pub use operator::OperatorConfig;
 pub use policy_files::{Catalog, PolicyPaths};
 pub use pools::PoolLevel;
-pub use record_store::Ledger;
-pub use sandbox::{Lifecycle, Parts, Terms};
+pub use record_store::RecordStore;
+pub use sandbox::{Lifecycle, MutableSpec, Parts};
 pub use store::Store;
 pub use vault::VaultKey;

@@ -6,7 +6,7 @@ use crate::{error::Error, model::record::Record, store::Store};
 
 /// A write is durable when it returns.
 #[async_trait]
-pub trait Ledger: Send + Sync + 'static {
+pub trait RecordStore: Send + Sync + 'static {
     async fn all(&self) -> Result<Vec<Record>, Error>;
 
     async fn put(&self, record: &Record) -> Result<(), Error>;
@@ -16,7 +16,7 @@ pub trait Ledger: Send + Sync + 'static {
 }
 
 #[async_trait]
-impl Ledger for Store {
+impl RecordStore for Store {
     async fn all(&self) -> Result<Vec<Record>, Error> {
         Ok(Store::all(self).await?)
     }

@@ -7,7 +7,7 @@ use sandgate_runtime::Runtime;
 
 use crate::{
     error::{Error, chain},
-    model::{create_spec::Claim, record::Record},
+    model::{create_spec::VolumeClaim, record::Record},
 };
 
 pub(crate) struct Volumes {
@@ -44,7 +44,7 @@ impl Volumes {
     pub(crate) async fn acquire<F: Future<Output = Result<(), Error>>>(
         &self,
         sandbox: &str,
-        claim: &Claim,
+        claim: &VolumeClaim,
         note: impl FnOnce(bool) -> F,
     ) -> Result<(), Error> {
         let name = &claim.name;

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::bail;
 use clap::Args;
 use http::Method;
-use sandgate_egress::log::Entry;
+use sandgate_egress::flowlog::Entry;
 
 use super::{printable, server::Address};
 

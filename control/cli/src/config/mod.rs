@@ -22,7 +22,7 @@ use std::{
 use anyhow::Context;
 use check::Checker;
 pub(crate) use kubernetes::Kubernetes;
-use sandgate_egress::{Authority, Quota};
+use sandgate_egress::{CertificateAuthority, Quota};
 use sandgate_gateway::Tls;
 use sandgate_policies::{Source, SourceError};
 use sandgate_runtime::{DockerSettings, LocalSettings};
@@ -50,7 +50,7 @@ pub(crate) struct Config {
     vault_key_file: Option<PathBuf>,
     /// Its `dir` is the whole state directory, until a command takes its own part of it.
     pub egress: sandgate_egress::Settings,
-    pub flows: sandgate_egress::log::Settings,
+    pub flows: sandgate_egress::flowlog::Settings,
     /// `sandgate run` and `sandgate image` use these whatever the server's runtime is.
     pub local: LocalSettings,
     /// Present if the server's runtime is Docker.
@@ -77,7 +77,7 @@ struct File {
     egress: egress::Egress,
     network: egress::Network,
     quota: Quota,
-    flows: sandgate_egress::log::Settings,
+    flows: sandgate_egress::flowlog::Settings,
     storage: Storage,
     vault: Vault,
     pool: Vec<pools::Pool>,
@@ -190,7 +190,7 @@ impl Config {
             sandboxes,
             policies: egress::policy_paths(&check, &file)?,
             vault_key_file: file.vault.key_file.as_ref().map(|path| source.resolve(path)),
-            flows: sandgate_egress::log::Settings {
+            flows: sandgate_egress::flowlog::Settings {
                 file: file.flows.file.as_ref().map(|path| source.resolve(path)),
                 ..file.flows.clone()
             },
@@ -230,7 +230,7 @@ impl Config {
     }
 
     /// The PEM certificates that sandboxes trust besides the node's.
-    pub(crate) fn sandbox_roots(&self, authority: &Authority) -> String {
+    pub(crate) fn sandbox_roots(&self, authority: &CertificateAuthority) -> String {
         [&self.egress.extra_roots, authority.certificate()].concat()
     }
 

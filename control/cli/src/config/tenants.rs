@@ -3,7 +3,7 @@
 use std::{cell::RefCell, collections::HashSet, sync::Arc};
 
 use sandgate_policies::SourceError;
-use sandgate_server::{Allowance, PoolSettings, cpu_millis, memory_bytes};
+use sandgate_server::{PoolSettings, TenantQuota, cpu_millis, memory_bytes};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -69,7 +69,7 @@ pub(super) fn settings(
                 }
             })?,
             host_paths: check.all(&tenant.host_paths, |path| check::absolute(path))?,
-            allowance: Allowance {
+            quota: TenantQuota {
                 sandboxes: quota.sandboxes,
                 snapshots: quota.snapshots,
                 cpu_millis: check.one(&quota.cpu, |amount| cpu_millis(&amount.0))?,

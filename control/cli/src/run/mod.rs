@@ -23,7 +23,7 @@ use nix::sys::signal::Signal;
 pub(crate) use options::Options;
 use policy::RunPolicy;
 use report::Report;
-use sandgate_egress::{Authority, Egress, Sandbox, Settings, SubnetChoice};
+use sandgate_egress::{CertificateAuthority, Egress, Sandbox, Settings, SubnetChoice};
 use sandgate_runtime::{Caller, Cause, Command, Init, Limits, Local, Runtime, Source, Spec, Stdio};
 use sandgate_server::new_id;
 use scratch::Scratch;
@@ -82,8 +82,8 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<u8> {
         Source::Image { reference: options.image.clone(), credentials, caller: Caller::Operator };
     let job = Job { id: new_id(), options, source, policy, published, signals: catch_signals()? };
 
-    let (certificate, key) = Authority::generate()?;
-    let authority = Authority::new(certificate, &key)?;
+    let (certificate, key) = CertificateAuthority::generate()?;
+    let authority = CertificateAuthority::new(certificate, &key)?;
     let roots = config.sandbox_roots(&authority);
 
     let scratch = Scratch::create(&config.private_dir("runs")?, &job.id).await?;

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use sandgate_egress::{FlowRecord, FlowSink, log::Entry};
+use sandgate_egress::{FlowRecord, FlowSink, flowlog::Entry};
 
 const MAX_LISTED: usize = 100;
 

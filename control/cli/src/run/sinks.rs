@@ -9,7 +9,7 @@ use std::{
 
 use sandgate_egress::{
     FlowSink,
-    log::{FlowLog, Loss},
+    flowlog::{FlowLog, Loss},
 };
 use tokio::time::timeout;
 

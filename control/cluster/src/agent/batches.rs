@@ -11,7 +11,7 @@ use data_encoding::HEXLOWER;
 use futures_util::future::join_all;
 use kube::ResourceExt;
 use ring::digest::{SHA256, digest};
-use sandgate_server::{Error, Record, Start, State, Status, Terms, chain};
+use sandgate_server::{Error, MutableSpec, Record, Start, State, Status, chain};
 use serde_json::json;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
@@ -197,7 +197,7 @@ impl Agent {
     ) -> ApiResult<()> {
         let this = self.clone();
         let id = record.id.clone();
-        let wanted = move |present: Terms| {
+        let wanted = move |present: MutableSpec| {
             let paused = pause.unwrap_or(present.paused);
             let described = records::resource(&record, &this.view.settings).spec;
             this.ledger.edit(&record.id, |stored| {
@@ -210,8 +210,10 @@ impl Agent {
             });
             let Record { network_policy, policy_file, secure_access, .. } = record;
             Ok(match has_new_rules {
-                true => Terms { network_policy, policy_file, secure_access, paused, ..present },
-                false => Terms { paused, ..present },
+                true => {
+                    MutableSpec { network_policy, policy_file, secure_access, paused, ..present }
+                }
+                false => MutableSpec { paused, ..present },
             })
         };
         self.lifecycle.conform(&id, wanted).await

@@ -7,7 +7,7 @@ use std::{
 };
 
 use kube::{Api, ResourceExt};
-use sandgate_server::{Error, Terms, chain};
+use sandgate_server::{Error, MutableSpec, chain};
 use tokio::{task::JoinSet, time::sleep};
 
 use super::{Agent, store::StoredSandbox};
@@ -170,8 +170,8 @@ impl Agent {
     fn wanted(
         &self,
         ObjectName { namespace, name }: &ObjectName,
-        present: Terms,
-    ) -> ApiResult<Terms> {
+        present: MutableSpec,
+    ) -> ApiResult<MutableSpec> {
         let written = self.ledger.get(name).and_then(|stored| stored.version).unwrap_or(u64::MAX);
         let own = self
             .view
@@ -186,9 +186,9 @@ impl Agent {
             ParsedRecord { problem: Some(problem), .. } => {
                 Err(api_error(http::StatusCode::BAD_REQUEST, "INVALID_PARAMETER", problem))
             }
-            ParsedRecord { record, .. } => Ok(Terms {
+            ParsedRecord { record, .. } => Ok(MutableSpec {
                 paused: own.spec.paused && record.status.state.is_alive(),
-                ..Terms::of(&record)
+                ..MutableSpec::of(&record)
             }),
         }
     }

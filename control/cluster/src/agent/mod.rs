@@ -16,7 +16,7 @@ use std::{path::PathBuf, sync::Arc};
 use api_client::ApiClient;
 use kube::Client;
 use prometheus_client::registry::Registry;
-use sandgate_egress::{Authority, Wiring, log::FlowLog};
+use sandgate_egress::{CertificateAuthority, Wiring, flowlog::FlowLog};
 use sandgate_gateway::Gateway;
 use sandgate_runtime::Limits;
 use sandgate_server::{Catalog, Lifecycle, Parts, Record, Start, Store, VaultKey, serve_health};
@@ -55,7 +55,7 @@ pub struct AgentParts {
     /// The node's own store, with its own CA, so that no node can forge certificates for another's
     /// sandboxes.
     pub store: Store,
-    pub authority: Arc<Authority>,
+    pub authority: Arc<CertificateAuthority>,
     /// The PEM certificates that sandboxes trust besides their image's.
     pub roots: String,
     /// For the runtime's own files.
@@ -170,7 +170,7 @@ impl Agent {
         let ledger = self.ledger.clone();
         let noted = record.clone();
         self.lifecycle
-            .start_placed(record, start, limits, move || ledger.open(&noted, batch, None))
+            .start_scheduled(record, start, limits, move || ledger.open(&noted, batch, None))
             .await
     }
 }
@@ -179,7 +179,7 @@ impl Agent {
 fn sandbox_settings(mut settings: sandgate_server::Settings) -> sandgate_server::Settings {
     settings.pools.clear();
     for tenant in settings.tenants.iter_mut().filter_map(Arc::get_mut) {
-        tenant.allowance = <_>::default();
+        tenant.quota = <_>::default();
     }
     settings
 }

@@ -7,7 +7,7 @@ use std::{collections::HashMap, sync::Arc};
 use async_trait::async_trait;
 use kube::ResourceExt;
 use parking_lot::Mutex;
-use sandgate_server::{Ledger, Record};
+use sandgate_server::{Record, RecordStore};
 use serde_json::json;
 
 use super::api_client::ApiClient;
@@ -80,7 +80,7 @@ impl ResourceStore {
 }
 
 #[async_trait]
-impl Ledger for ResourceStore {
+impl RecordStore for ResourceStore {
     async fn all(&self) -> ApiResult<Vec<Record>> {
         Ok(std::mem::take(&mut self.found.lock()))
     }

@@ -10,7 +10,7 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 use sandgate_runtime::Limits;
-use sandgate_server::{Error, Placement, Record};
+use sandgate_server::{CreateSpec, Error, Record};
 
 use super::Replica;
 use crate::{
@@ -26,7 +26,7 @@ impl Replica {
         wanted: Option<&str>,
         tenant: Option<&str>,
     ) -> ApiResult<Arc<Pool>> {
-        let listed = tenant.and_then(|tenant| self.ingress.rulebook.settings.tenant(tenant));
+        let listed = tenant.and_then(|tenant| self.ingress.operator_config.settings.tenant(tenant));
         let may_use = listed.is_none_or(|tenant| tenant.pools.iter().any(|pool| pool == name));
         let pool = self.pools.get(self.cache.settings.namespace_of(tenant), name);
         let pool = pool.filter(|_| may_use).ok_or_else(|| Error::UnknownPool(name.into()))?;
@@ -41,7 +41,7 @@ impl Replica {
     pub(super) async fn claim(
         &self,
         pool: &Pool,
-        placement: &Placement,
+        placement: &CreateSpec,
     ) -> ApiResult<Option<Record>> {
         // A container cannot be given more than its pod has.
         let fits = |pod: &Pod| {

@@ -10,7 +10,7 @@ use http::StatusCode;
 use k8s_openapi::api::core::v1::{LocalObjectReference, Pod, PodTemplateSpec, Secret};
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use sandgate_runtime::{Credentials, Limits};
-use sandgate_server::{Basis, Error, Fleet, Placement, Record, Start, chain};
+use sandgate_server::{CreateSpec, Error, Fleet, Record, SandboxSource, Start, chain};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -33,14 +33,14 @@ const AGENT_HEAD_START: Duration = Duration::from_secs(2);
 
 impl Replica {
     #[tracing::instrument(name = "create", level = "debug", skip_all, fields(sandbox = placement.record.id))]
-    pub(super) async fn create_now(&self, mut placement: Placement) -> ApiResult<Record> {
+    pub(super) async fn create_now(&self, mut placement: CreateSpec) -> ApiResult<Record> {
         let limits = Limits {
             cpu_millis: placement.record.cpu_millis,
             memory_bytes: placement.record.memory_bytes,
             ..Limits::default()
         };
         let template = match &placement.basis {
-            Basis::Pool { name, image } => {
+            SandboxSource::Pool { name, image } => {
                 let pool = self.pool(name, image.as_deref(), placement.record.tenant.as_deref())?;
                 placement.record.pool = Some(name.clone());
                 if let Some(record) = self.claim(&pool, &placement).await? {
@@ -66,7 +66,8 @@ impl Replica {
         let limits = records::limits(pod);
         record.default_limits(limits.cpu_millis, limits.memory_bytes);
         record.image = records::image(pod).unwrap_or_default().to_owned();
-        let tenant = record.tenant.as_deref().filter(|name| self.ingress.rulebook.has_quota(name));
+        let tenant =
+            record.tenant.as_deref().filter(|name| self.ingress.operator_config.has_quota(name));
         let _counting = match tenant {
             Some(_) => Some(self.quota_lock.lock().await),
             None => None,
@@ -87,7 +88,7 @@ impl Replica {
             let room = self
                 .list(tenant)
                 .await
-                .and_then(|all| self.ingress.rulebook.check_room(all, record));
+                .and_then(|all| self.ingress.operator_config.check_quota(all, record));
             if let Err(error) = room {
                 self.unregister(&sandbox).await?;
                 return Err(error);
@@ -133,10 +134,10 @@ impl Replica {
 
     async fn create_cold(
         &self,
-        placement: Placement,
+        placement: CreateSpec,
         template: &PodTemplateSpec,
     ) -> ApiResult<Record> {
-        let Placement { mut record, basis, start, mounts, claims } = placement;
+        let CreateSpec { mut record, basis, start, mounts, claims } = placement;
         let settings = &self.cache.settings;
         let namespace = settings.namespace_of(record.tenant.as_deref());
         let mut pod = pod::build(template, &record.id, namespace, settings)
@@ -157,7 +158,7 @@ impl Replica {
         let mut fresh_volumes = Vec::new();
         let started = async {
             self.attach_volumes(&sandbox, &claims, &mut fresh_volumes).await?;
-            if let Basis::Image(image, Some(credentials)) = &basis {
+            if let SandboxSource::Image(image, Some(credentials)) = &basis {
                 let secret = pull_secret(&mut pod, image, credentials);
                 self.cache
                     .api(namespace)

@@ -19,7 +19,9 @@ use http::{Request, Response};
 use k8s_openapi::api::core::v1::{LimitRange, Pod, Secret};
 use kube::{ResourceExt, api::DeleteParams, runtime::watcher};
 use parking_lot::Mutex;
-use sandgate_server::{Error, Fleet, Placed, Placement, PoolLevel, Record, TENANT_HEADER};
+use sandgate_server::{
+    CreateSpec, Error, Fleet, PoolLevel, Record, ScheduledSandbox, TENANT_HEADER,
+};
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
@@ -86,7 +88,7 @@ impl Replica {
         })
     }
 
-    fn read(&self, id: &str, entry: &SandboxEntry) -> Placed {
+    fn read(&self, id: &str, entry: &SandboxEntry) -> ScheduledSandbox {
         self.cache.read(entry, self.pods.get(entry.namespace(), id).as_deref())
     }
 
@@ -104,7 +106,10 @@ impl Replica {
     /// If the agent is down, this deletes the pod. The kubelet then ends its processes, and it
     /// stays filtered until then.
     #[tracing::instrument(name = "delete", level = "debug", skip_all, fields(sandbox = record.id))]
-    async fn delete_now(&self, Placed { record, node }: Placed) -> ApiResult<()> {
+    async fn delete_now(
+        &self,
+        ScheduledSandbox { record, node }: ScheduledSandbox,
+    ) -> ApiResult<()> {
         let id = &record.id;
         let mut is_done = false;
         if let Some(node) = node {
@@ -130,11 +135,11 @@ impl Replica {
 
 #[async_trait]
 impl Fleet for Replica {
-    async fn get(&self, id: &str) -> ApiResult<Placed> {
+    async fn get(&self, id: &str) -> ApiResult<ScheduledSandbox> {
         Ok(self.read(id, &self.ingress.look_up(id).await?))
     }
 
-    async fn recall(&self, id: &str) -> ApiResult<Placed> {
+    async fn recall(&self, id: &str) -> ApiResult<ScheduledSandbox> {
         match self.ingress.recall(id).filter(|placed| placed.node.is_some()) {
             Some(placed) => Ok(placed),
             None => self.get(id).await,
@@ -150,7 +155,7 @@ impl Fleet for Replica {
         self.ingress.records()
     }
 
-    async fn create(self: Arc<Self>, placement: Placement) -> ApiResult<Record> {
+    async fn create(self: Arc<Self>, placement: CreateSpec) -> ApiResult<Record> {
         let tasks = self.tasks.clone();
         tasks
             .spawn(async move { self.create_now(placement).await }.in_current_span())
@@ -158,7 +163,7 @@ impl Fleet for Replica {
             .unwrap_or(Err(Error::Interrupted))
     }
 
-    async fn delete(self: Arc<Self>, placed: Placed) -> ApiResult<()> {
+    async fn delete(self: Arc<Self>, placed: ScheduledSandbox) -> ApiResult<()> {
         let tasks = self.tasks.clone();
         tasks
             .spawn(async move { self.delete_now(placed).await }.in_current_span())

@@ -64,7 +64,7 @@ pub async fn run_api(
     );
     let api = FleetApi {
         fleet: replica.clone(),
-        rulebook: ingress.rulebook.clone(),
+        operator_config: ingress.operator_config.clone(),
         gateway: ingress.gateway.clone(),
         policy: ingress,
     };

@@ -3,7 +3,7 @@
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::{Resource, ResourceExt, api::Patch};
-use sandgate_server::{Claim, Error};
+use sandgate_server::{Error, VolumeClaim};
 use serde_json::json;
 
 use super::Replica;
@@ -21,7 +21,7 @@ impl Replica {
     pub(super) async fn attach_volumes(
         &self,
         sandbox: &Sandbox,
-        claims: &[Claim],
+        claims: &[VolumeClaim],
         fresh: &mut Vec<String>,
     ) -> ApiResult<()> {
         let api = self.cache.api::<PersistentVolumeClaim>(&sandbox.namespace().unwrap_or_default());
@@ -74,7 +74,7 @@ impl Replica {
     }
 }
 
-fn describe(claim: &Claim) -> ApiResult<PersistentVolumeClaim> {
+fn describe(claim: &VolumeClaim) -> ApiResult<PersistentVolumeClaim> {
     let modes = claim.access_modes.clone().unwrap_or_else(|| vec!["ReadWriteOnce".into()]);
     let described = serde_json::from_value(json!({
         "metadata": {"name": claim_name(&claim.name)},

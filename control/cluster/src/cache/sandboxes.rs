@@ -6,7 +6,7 @@ use std::{collections::HashMap, sync::Arc};
 use futures_util::future::try_join_all;
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Time};
 use kube::{Api, Client, Resource, ResourceExt, api::ListParams, core::DeserializeGuard};
-use sandgate_server::{Placed, is_label};
+use sandgate_server::{ScheduledSandbox, is_label};
 
 use crate::{
     apiserver::{Namespaced, from_kubernetes},
@@ -104,7 +104,7 @@ impl SandboxCache {
     }
 
     /// A member's image and entrypoint are known only from its pod.
-    pub(crate) fn read(&self, entry: &SandboxEntry, pod: Option<&Pod>) -> Placed {
+    pub(crate) fn read(&self, entry: &SandboxEntry, pod: Option<&Pod>) -> ScheduledSandbox {
         let (mut record, node) = match entry {
             SandboxEntry::Own(own) => (records::read(own, &self.settings).record, &own.spec.node),
             SandboxEntry::Member(batch, at) => {
@@ -120,7 +120,7 @@ impl SandboxCache {
         // can choose any name there.
         let subject = format!("{}/{}", entry.namespace(), record.id);
         record.tokens = self.keys.tokens(&subject, record.tokens.link_generation);
-        Placed { record: Arc::new(record), node: node.clone() }
+        ScheduledSandbox { record: Arc::new(record), node: node.clone() }
     }
 
     async fn fetch<K: Namespaced>(&self, namespace: &str, name: &str) -> ApiResult<Option<Arc<K>>> {

@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 pub(crate) use run::start_ingress;
 pub use run::{ReplicaParts, run_gateway};
 use sandgate_gateway::{Backend, Dial, Gateway, PolicyApi, Wake};
-use sandgate_server::{ApiError, Error, Placed, Record, Rulebook, State, chain};
+use sandgate_server::{ApiError, Error, OperatorConfig, Record, ScheduledSandbox, State, chain};
 use tokio::{net::TcpStream, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -43,14 +43,14 @@ pub(crate) struct Ingress {
     pub cache: Arc<SandboxCache>,
     pub rpc: Arc<RpcClient>,
     pub agents: Arc<Agents>,
-    pub rulebook: Arc<Rulebook>,
+    pub operator_config: Arc<OperatorConfig>,
     pub gateway: Arc<Gateway>,
     published: Mutex<HashMap<String, CachedRoute>>,
     tasks: Mutex<Vec<AbortOnDropHandle<()>>>,
 }
 
 struct CachedRoute {
-    placed: Placed,
+    placed: ScheduledSandbox,
     version: u64,
     /// When the route was looked up directly. `None` once the cache has caught up with it.
     ahead_since: Option<Instant>,
@@ -67,7 +67,7 @@ struct RemoteSandbox {
 impl Ingress {
     pub(crate) async fn start(
         cache: Arc<SandboxCache>,
-        rulebook: Arc<Rulebook>,
+        operator_config: Arc<OperatorConfig>,
         gateway: Arc<Gateway>,
     ) -> Result<Arc<Self>, crate::error::Error> {
         let keys = &cache.keys;
@@ -75,21 +75,22 @@ impl Ingress {
         let agents = Agents::start(&cache.client, rpc.clone()).await?;
         let published = Default::default();
         let tasks = Default::default();
-        let this = Arc::new(Self { cache, rpc, agents, rulebook, gateway, published, tasks });
+        let this =
+            Arc::new(Self { cache, rpc, agents, operator_config, gateway, published, tasks });
         let changes = this.clone().follow();
         this.sync_routes();
-        let rulebook = this.rulebook.clone();
+        let operator_config = this.operator_config.clone();
         *this.tasks.lock() = [
             tokio::spawn(changes),
             tokio::spawn(usage::report(this.clone())),
-            tokio::spawn(async move { rulebook.follow_policy_files().await }),
+            tokio::spawn(async move { operator_config.follow_policy_files().await }),
         ]
         .map(AbortOnDropHandle::new)
         .into();
         Ok(this)
     }
 
-    pub(crate) fn recall(&self, id: &str) -> Option<Placed> {
+    pub(crate) fn recall(&self, id: &str) -> Option<ScheduledSandbox> {
         self.published.lock().get(id).map(|published| published.placed.clone())
     }
 
@@ -113,7 +114,7 @@ impl Ingress {
     fn follow(self: Arc<Self>) -> impl Future<Output = ()> {
         let mut own = self.cache.sandboxes.changes();
         let mut batches = self.cache.batches.changes();
-        let mut files = self.rulebook.changes();
+        let mut files = self.operator_config.changes();
         async move {
             loop {
                 tokio::select! {
@@ -179,7 +180,7 @@ impl Ingress {
         }
     }
 
-    fn publish(self: &Arc<Self>, Placed { record, node }: &Placed) {
+    fn publish(self: &Arc<Self>, ScheduledSandbox { record, node }: &ScheduledSandbox) {
         let remote = |node: &String| {
             Arc::new(RemoteSandbox {
                 ingress: Arc::downgrade(self),
@@ -197,7 +198,7 @@ impl Ingress {
             (State::Pending | State::Running, _) => Backend::Starting,
             (State::Terminated | State::Failed, _) => Backend::Stopped,
         };
-        self.gateway.publish(&record.id, self.rulebook.route(record, backend));
+        self.gateway.publish(&record.id, self.operator_config.route(record, backend));
     }
 
     /// The name by which an agent knows the sandbox: `namespace.id`.
@@ -211,7 +212,8 @@ impl Ingress {
         id: &str,
         request: Request<Bytes>,
     ) -> ApiResult<axum::response::Response> {
-        let Placed { node, record } = self.recall(id).ok_or_else(|| Error::NotFound(id.into()))?;
+        let ScheduledSandbox { node, record } =
+            self.recall(id).ok_or_else(|| Error::NotFound(id.into()))?;
         let (head, body) = request.into_parts();
         let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
         let uri = format!("{}/{}{path}", protocol::agent::POLICY, self.target(&record));

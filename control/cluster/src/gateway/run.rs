@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use prometheus_client::registry::Registry;
 use sandgate_gateway::Gateway;
-use sandgate_server::{Catalog, Rulebook, serve_health};
+use sandgate_server::{Catalog, OperatorConfig, serve_health};
 use tokio::{net::TcpListener, runtime::Handle};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
@@ -70,5 +70,5 @@ pub(crate) async fn start_ingress(
 ) -> Result<Arc<Ingress>, Error> {
     let default_policy = catalog.default_name().map(str::to_owned);
     let cache = SandboxCache::start(client.clone(), settings, keys, default_policy).await;
-    Ingress::start(cache, Rulebook::new(sandboxes, catalog), gateway).await
+    Ingress::start(cache, OperatorConfig::new(sandboxes, catalog), gateway).await
 }

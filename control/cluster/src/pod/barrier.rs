@@ -9,7 +9,7 @@
 use std::path::{Path, PathBuf};
 
 use k8s_openapi::api::core::v1::{Container, Pod, Volume, VolumeMount};
-use sandgate_runtime::guest;
+use sandgate_runtime::pod as pod_runtime;
 use sandgate_server::new_id;
 
 use super::EXECD_VOLUME;
@@ -19,7 +19,7 @@ const BARRIER: &str = "sandgate-barrier";
 /// Moves execd to a random path, and adds a barrier if a volume may be shared. Call it on each pod
 /// that is created, after its last volume was added.
 pub(crate) fn hide_execd(pod: &mut Pod) {
-    let dir = format!("{}{}", guest::SECRET_DIR, new_id());
+    let dir = format!("{}{}", pod_runtime::SECRET_DIR, new_id());
     let spec = pod.spec.get_or_insert_default();
     let Some(container) = spec.containers.first_mut() else { return };
     if let Some(program) = container.command.iter_mut().flatten().next() {
@@ -77,7 +77,7 @@ fn barrier_for(container: &Container, dir: &str) -> Container {
     let mounts = container.volume_mounts.iter().flatten().enumerate().filter_map(mount);
     Container {
         name: BARRIER.into(),
-        command: Some(guest::barrier_command(dir, &new_id())),
+        command: Some(pod_runtime::barrier_command(dir, &new_id())),
         image: container.image.clone(),
         image_pull_policy: container.image_pull_policy.clone(),
         resources: container.resources.clone(),

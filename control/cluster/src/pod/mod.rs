@@ -27,7 +27,7 @@ pub(crate) use pull_error::{PullError, prose};
 use sandgate_egress::POD_EDGE_ADDRESS;
 use sandgate_gateway::EXECD_PORT;
 use sandgate_runtime::Limits;
-use sandgate_runtime::guest;
+use sandgate_runtime::pod as pod_runtime;
 use sandgate_server::{cpu_millis, memory_bytes};
 use serde_json::json;
 pub(crate) use state::{
@@ -135,10 +135,10 @@ fn hold(container: &mut Container) {
     if container.name.is_empty() {
         container.name = CONTAINER.into();
     }
-    container.command = Some(guest::held_command(EXECD_PORT, POD_EDGE_ADDRESS));
+    container.command = Some(pod_runtime::held_command(EXECD_PORT, POD_EDGE_ADDRESS));
     container.volume_mounts.get_or_insert_default().push(VolumeMount {
         name: EXECD_VOLUME.into(),
-        mount_path: guest::EXECD_DIR.into(),
+        mount_path: pod_runtime::EXECD_DIR.into(),
         read_only: Some(true),
         ..VolumeMount::default()
     });
@@ -149,7 +149,7 @@ fn hold(container: &mut Container) {
         let mut dropped = dropped.iter().map(|word| word.to_ascii_uppercase());
         dropped.any(|word| word == "ALL" || word.trim_start_matches("CAP_") == name)
     };
-    let ours = guest::CAPABILITIES.iter().map(|name| name.trim_start_matches("CAP_"));
+    let ours = pod_runtime::CAPABILITIES.iter().map(|name| name.trim_start_matches("CAP_"));
     let kept = ours.filter(|name| !is_dropped(name)).map(String::from).collect();
     security.capabilities = Some(Capabilities { add: Some(kept), drop: Some(vec!["ALL".into()]) });
     security.allow_privilege_escalation = Some(false);

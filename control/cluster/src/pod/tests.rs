@@ -45,7 +45,10 @@ fn the_command_is_held_back_and_execd_runs_in_its_place() {
     assert_eq!(entrypoint(&pod), ["sh", "-c", "sleep 9"]);
     let spec = json!(pod.spec);
     let container = &spec["containers"][0];
-    assert_eq!(container["command"], json!(guest::held_command(EXECD_PORT, POD_EDGE_ADDRESS)));
+    assert_eq!(
+        container["command"],
+        json!(pod_runtime::held_command(EXECD_PORT, POD_EDGE_ADDRESS))
+    );
     assert_eq!(container["args"], Value::Null);
     assert_eq!(container["volumeMounts"][0]["readOnly"], true);
     assert_eq!(container["securityContext"]["capabilities"]["drop"], json!(["ALL"]));

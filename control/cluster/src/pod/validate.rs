@@ -4,7 +4,7 @@
 use std::path::{Component, Path};
 
 use k8s_openapi::api::core::v1::PodTemplateSpec;
-use sandgate_runtime::guest::EXECD_DIR;
+use sandgate_runtime::pod::EXECD_DIR;
 use serde_json::{Value, json};
 
 use super::{EXECD_VOLUME, VAULT_PREFIX};

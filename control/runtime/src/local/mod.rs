@@ -242,7 +242,7 @@ impl Runtime for Local {
         "local"
     }
 
-    fn needs_link_first(&self) -> bool {
+    fn needs_veth_first(&self) -> bool {
         !self.runc.is_runc()
     }
 

@@ -18,7 +18,7 @@ pub trait Runtime: Send + Sync + 'static {
 
     /// Whether the veth must exist before [`Self::start`]. gVisor and Kata read the namespace's
     /// interfaces only as they start.
-    fn needs_link_first(&self) -> bool {
+    fn needs_veth_first(&self) -> bool {
         true
     }
 

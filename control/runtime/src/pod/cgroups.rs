@@ -18,7 +18,7 @@ use crate::kernel::cgroup::Cgroup;
 const MAX_DEPTH: usize = 8;
 
 #[derive(Default)]
-pub struct Finder {
+pub struct CgroupFinder {
     /// The cgroups in which pods have been found. There is one for each QoS class.
     parents: Mutex<BTreeSet<PathBuf>>,
 }
@@ -32,7 +32,7 @@ pub enum Stage {
     Sandbox,
 }
 
-impl Finder {
+impl CgroupFinder {
     /// With `everywhere`, it also looks beyond the places where other pods are, which takes longer.
     pub fn find(&self, uid: &str, everywhere: bool) -> Option<PodCgroup> {
         let names = [format!("pod{uid}"), format!("pod{}.slice", uid.replace('-', "_"))];

@@ -13,8 +13,8 @@ use std::{
 };
 
 pub use barrier::{Barriers, barrier_command};
-pub use cgroups::{Finder, PodCgroup, Stage};
-pub use rootfs_setup::Fitter;
+pub use cgroups::{CgroupFinder, PodCgroup, Stage};
+pub use rootfs_setup::RootfsSetup;
 use rustix::process::{Signal, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 use tokio::{io::unix::AsyncFd, time::sleep};

@@ -25,7 +25,7 @@ const NODE_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 type Variables = BTreeMap<String, String>;
 
-pub struct Fitter {
+pub struct RootfsSetup {
     roots: String,
     execd: PathBuf,
     /// Locked while a layer is staged in it.
@@ -33,7 +33,7 @@ pub struct Fitter {
     pids: u32,
 }
 
-impl Fitter {
+impl RootfsSetup {
     /// Puts execd in `share`, which pods mount. `dir` is for its own use.
     pub fn new(dir: &Path, share: &Path, roots: &str, pids: u32) -> Result<Self, Error> {
         let install = || {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sandgate_egress::{Authority, Secret};
+use sandgate_egress::{CertificateAuthority, Secret};
 
 use crate::{
     error::Error,
@@ -14,12 +14,15 @@ pub(crate) const LABEL: &str = "authority";
 
 /// Opens the stored certificate authority, or generates the first. This fails under a wrong vault
 /// key, so it also checks that key.
-pub async fn open_authority(store: &Store, key: &VaultKey) -> Result<Arc<Authority>, Error> {
+pub async fn open_authority(
+    store: &Store,
+    key: &VaultKey,
+) -> Result<Arc<CertificateAuthority>, Error> {
     let (certificate, private_key) = match store.authority().await? {
         Some((certificate, sealed)) => (certificate, unseal(key, &sealed)?),
         None => generate(store, key).await?,
     };
-    Ok(Authority::new(certificate, &private_key)?)
+    Ok(CertificateAuthority::new(certificate, &private_key)?)
 }
 
 /// Gives the authority a new certificate for the same key, and returns it.
@@ -27,7 +30,7 @@ pub async fn renew_authority(store: &Store, key: &VaultKey) -> Result<String, Er
     let Some((_, sealed)) = store.authority().await? else {
         return replace_authority(store, key).await;
     };
-    let certificate = Authority::renew(&unseal(key, &sealed)?)?;
+    let certificate = CertificateAuthority::renew(&unseal(key, &sealed)?)?;
     store.put_authority(certificate.clone(), sealed).await?;
     Ok(certificate)
 }
@@ -42,7 +45,7 @@ pub async fn replace_authority(store: &Store, key: &VaultKey) -> Result<String, 
 }
 
 async fn generate(store: &Store, key: &VaultKey) -> Result<(String, Secret), Error> {
-    let (certificate, private_key) = Authority::generate()?;
+    let (certificate, private_key) = CertificateAuthority::generate()?;
     let sealed = key.seal(LABEL, private_key.expose().as_bytes())?;
     store.put_authority(certificate.clone(), sealed).await?;
     Ok((certificate, private_key))

@@ -10,16 +10,16 @@ use super::{hook::Hook, record::Record};
 /// A sandbox that is to be created: its record, and the inputs that are never stored.
 ///
 /// If it comes from a pool, the record's id and image are set once a warm sandbox is claimed.
-pub struct Placement {
+pub struct CreateSpec {
     pub record: Record,
-    pub basis: Basis,
+    pub basis: SandboxSource,
     pub start: Start,
     pub mounts: Vec<Mount>,
-    pub claims: Vec<Claim>,
+    pub claims: Vec<VolumeClaim>,
 }
 
 /// What a sandbox is created from.
-pub enum Basis {
+pub enum SandboxSource {
     Image(String, Option<Credentials>),
     /// `has_limits` says whether the request had `resourceLimits`, even an empty one.
     Snapshot {
@@ -43,7 +43,7 @@ pub struct Start {
 }
 
 /// A request to mount a named volume.
-pub struct Claim {
+pub struct VolumeClaim {
     /// The runtime's name for the volume, which includes the tenant's.
     pub name: String,
     pub may_create: bool,

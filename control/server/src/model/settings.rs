@@ -38,12 +38,12 @@ pub struct Tenant {
     pub policies: Vec<String>,
     pub pools: Vec<String>,
     pub host_paths: Vec<PathBuf>,
-    pub allowance: Allowance,
+    pub quota: TenantQuota,
 }
 
 /// A tenant's quota: the most that it may hold at once.
 #[derive(Default)]
-pub struct Allowance {
+pub struct TenantQuota {
     pub sandboxes: Option<u64>,
     pub snapshots: Option<u64>,
     pub cpu_millis: Option<u64>,

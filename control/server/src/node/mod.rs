@@ -14,7 +14,7 @@ use tokio::net::TcpStream;
 
 use crate::{
     error::{Error, chain},
-    operator::Rulebook,
+    operator::OperatorConfig,
 };
 
 pub(crate) const MAX_CONCURRENT_REMOVALS: usize = 8;
@@ -25,7 +25,7 @@ pub(crate) type Attachment = Arc<sandgate_egress::Sandbox>;
 pub(crate) struct Node {
     pub runtime: Arc<dyn Runtime>,
     pub egress: Arc<Egress>,
-    pub config: Arc<Rulebook>,
+    pub config: Arc<OperatorConfig>,
 }
 
 /// A sandbox in which only execd runs, under a policy that denies everything.
@@ -76,7 +76,7 @@ impl Node {
             Ok::<_, Error>(attachment.insert(attached).clone())
         };
         // A waiting execd runs nothing of the image, so it may start while its veth is being made.
-        let (attached, started) = match self.runtime.needs_link_first() {
+        let (attached, started) = match self.runtime.needs_veth_first() {
             true => (Ok(attach.await?), self.runtime.start(spec).await),
             false => tokio::join!(attach, self.runtime.start(spec)),
         };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Rulebook;
+use super::OperatorConfig;
 use crate::{
     error::Error,
     model::record::{Record, SnapshotSource},
@@ -11,7 +11,7 @@ use crate::{
 
 const MAX_METADATA_KEYS: usize = 1024;
 
-impl Rulebook {
+impl OperatorConfig {
     /// Checks a new record, and gives it a policy if its request named none: that of the
     /// `snapshot`'s source, or else the default file.
     pub(crate) fn resolve_policy(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sandgate_egress::Grants;
 use sandgate_policies::{Layer, NetworkPolicy};
 
-use super::Rulebook;
+use super::OperatorConfig;
 use crate::{
     error::Error,
     model::record::Record,
@@ -13,7 +13,7 @@ use crate::{
     vault::{Vault, VaultKey},
 };
 
-impl Rulebook {
+impl OperatorConfig {
     /// `key` unseals the record's vault.
     pub(crate) fn grants(&self, record: &Record, key: &VaultKey) -> Result<Grants, Error> {
         let mut own = record.network_policy.as_ref().map(NetworkPolicy::compile).transpose()?;

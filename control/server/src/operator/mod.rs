@@ -20,12 +20,12 @@ use crate::{
 };
 
 /// The operator's settings, and the current policy files.
-pub struct Rulebook {
+pub struct OperatorConfig {
     pub settings: Settings,
     catalog: watch::Sender<Arc<Catalog>>,
 }
 
-impl Rulebook {
+impl OperatorConfig {
     pub fn new(settings: Settings, catalog: Catalog) -> Arc<Self> {
         Arc::new(Self { settings, catalog: watch::Sender::new(Arc::new(catalog)) })
     }

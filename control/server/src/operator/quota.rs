@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use super::Rulebook;
+use super::OperatorConfig;
 use crate::{error::Error, model::record::Record};
 
-impl Rulebook {
+impl OperatorConfig {
     pub fn has_quota(&self, tenant: &str) -> bool {
         self.settings.tenant(tenant).is_some_and(|tenant| {
-            let quota = &tenant.allowance;
+            let quota = &tenant.quota;
             quota.sandboxes.or(quota.cpu_millis).or(quota.memory_bytes).is_some()
         })
     }
 
     /// Checks that `new` fits in its tenant's quota beside the other sandboxes in `all`.
-    pub fn check_room(
+    pub fn check_quota(
         &self,
         all: impl IntoIterator<Item = Arc<Record>>,
         new: &Record,
@@ -34,7 +34,7 @@ impl Rulebook {
             };
             Err(Error::Quota(format!("is {max} {unit}, and {used} are in use; {advice}")))
         };
-        let quota = &tenant.allowance;
+        let quota = &tenant.quota;
         check(quota.sandboxes, "sandboxes", |_| Some(1))?;
         check(quota.cpu_millis, "millicores of CPU", |record| record.cpu_millis)?;
         check(quota.memory_bytes, "bytes of memory", |record| record.memory_bytes)

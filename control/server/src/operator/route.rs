@@ -3,10 +3,10 @@
 use sandgate_gateway::{Access, Backend, Route, Tokens};
 use sandgate_policies::{Ingress, IngressAccess, PortSet};
 
-use super::Rulebook;
+use super::OperatorConfig;
 use crate::model::record::{Record, StoredTokens};
 
-impl Rulebook {
+impl OperatorConfig {
     /// The strictest of the server's settings, the policy files and the create request applies. A
     /// missing policy file closes every port.
     pub fn route(&self, record: &Record, backend: Backend) -> Route {

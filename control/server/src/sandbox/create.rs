@@ -22,7 +22,7 @@ use super::{
 use crate::{
     error::{Error, chain},
     model::{
-        create_spec::{Basis, Claim, Placement, Start},
+        create_spec::{CreateSpec, SandboxSource, Start, VolumeClaim},
         record::{Record, State, Status},
     },
     node::start_entrypoint,
@@ -37,9 +37,12 @@ const PROVISIONAL: &str = "MAKING_VOLUMES";
 
 impl Lifecycle {
     /// Returns once the policy is in force and the entrypoint, or a slow `preStart` hook, runs.
-    pub(crate) async fn create(self: &Arc<Self>, request: Placement) -> Result<Arc<Record>, Error> {
+    pub(crate) async fn create(
+        self: &Arc<Self>,
+        request: CreateSpec,
+    ) -> Result<Arc<Record>, Error> {
         let started = Instant::now();
-        let Placement { mut record, basis, start, mounts, claims } = request;
+        let CreateSpec { mut record, basis, start, mounts, claims } = request;
         let (source, pool) = self.resolve(&mut record, basis).await?;
         // The quota is checked again at admission. This keeps a refusal from using up a warm sandbox.
         self.sandboxes.check_quota(&record, &self.config)?;
@@ -75,7 +78,7 @@ impl Lifecycle {
         spec: &Spec,
         warm_limits: Option<Limits>,
         start: Start,
-        claims: &[Claim],
+        claims: &[VolumeClaim],
         started: Instant,
     ) -> Result<Arc<Record>, Error> {
         if let Err(error) = self.launch(&mut locked, spec, warm_limits, start, claims).await {
@@ -105,17 +108,17 @@ impl Lifecycle {
     async fn resolve(
         &self,
         record: &mut Record,
-        basis: Basis,
+        basis: SandboxSource,
     ) -> Result<(Source, Option<Arc<Pool>>), Error> {
         record.runtime = Some(self.node.runtime.name().into());
         let resolved = match basis {
-            Basis::Image(reference, credentials) => {
+            SandboxSource::Image(reference, credentials) => {
                 self.config.resolve_policy(record, None)?;
                 let is_tenant = record.tenant.is_some();
                 let caller = Caller::Api { node: self.node.egress.node(), is_tenant };
                 (Source::Image { reference, credentials, caller }, None)
             }
-            Basis::Snapshot { id, has_limits } => {
+            SandboxSource::Snapshot { id, has_limits } => {
                 let snapshot = self.snapshots.get_ready(&id, record.tenant.as_deref()).await?;
                 match &snapshot.source {
                     Some(source) => record.default_limits(source.cpu_millis, source.memory_bytes),
@@ -127,7 +130,7 @@ impl Lifecycle {
                 record.snapshot = Some(id.clone());
                 (Source::Snapshot(id), None)
             }
-            Basis::Pool { name, image } => {
+            SandboxSource::Pool { name, image } => {
                 self.config.resolve_policy(record, None)?;
                 let pool =
                     self.pools.get(&name, image.as_deref(), self.config.tenant_of(record))?;
@@ -148,7 +151,7 @@ impl Lifecycle {
         spec: &Spec,
         warm_limits: Option<Limits>,
         mut start: Start,
-        claims: &[Claim],
+        claims: &[VolumeClaim],
     ) -> Result<(), Error> {
         // Register the sandbox before the policy files are read, so that a reload cannot miss it.
         self.sandboxes.admit(&locked.entry, &self.config)?;
@@ -183,7 +186,7 @@ impl Lifecycle {
         Ok(())
     }
 
-    async fn acquire_volume(&self, locked: &Locked, claim: &Claim) -> Result<(), Error> {
+    async fn acquire_volume(&self, locked: &Locked, claim: &VolumeClaim) -> Result<(), Error> {
         let note = |is_temporary| async move {
             locked.entry.record.send_modify(|record| {
                 Arc::make_mut(record).volumes.insert(claim.name.clone(), is_temporary);

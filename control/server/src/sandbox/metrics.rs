@@ -13,7 +13,7 @@ use prometheus_client::{
     },
     registry::Registry,
 };
-use sandgate_egress::log::Loss;
+use sandgate_egress::flowlog::Loss;
 
 use super::Lifecycle;
 use crate::model::record::State;

@@ -28,10 +28,10 @@ use metrics::LifecycleMetrics;
 pub use recover::Parts;
 use registry::{Locked, Sandboxes};
 use route::IngressFlows;
-use sandgate_egress::log::FlowLog;
+use sandgate_egress::flowlog::FlowLog;
 use sandgate_gateway::Gateway;
+pub use scheduled::MutableSpec;
 use scheduled::PreparedSlots;
-pub use scheduled::Terms;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{Instrument, Span};
 
@@ -39,22 +39,22 @@ use crate::{
     error::Error,
     model::record::{Record, Status},
     node::Node,
-    operator::{Rulebook, check_metadata_size},
+    operator::{OperatorConfig, check_metadata_size},
     pools::Pools,
-    record_store::Ledger,
+    record_store::RecordStore,
     snapshots::Snapshots,
     vault::VaultKey,
     volumes::Volumes,
 };
 
 pub struct Lifecycle {
-    pub(crate) config: Arc<Rulebook>,
+    pub(crate) config: Arc<OperatorConfig>,
     pub(crate) node: Arc<Node>,
     pub gateway: Arc<Gateway>,
     pub(crate) flows: Arc<FlowLog>,
     ingress_flows: IngressFlows,
 
-    records: Arc<dyn Ledger>,
+    records: Arc<dyn RecordStore>,
     vault_key: VaultKey,
     sandboxes: Sandboxes,
     slots: PreparedSlots,

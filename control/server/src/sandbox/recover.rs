@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use futures_util::{StreamExt, stream};
 use prometheus_client::registry::Registry;
-use sandgate_egress::{Authority, Egress, Grants, log::FlowLog};
+use sandgate_egress::{CertificateAuthority, Egress, Grants, flowlog::FlowLog};
 use sandgate_gateway::Gateway;
 use sandgate_runtime::Runtime;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -28,10 +28,10 @@ use crate::{
         settings::Settings,
     },
     node::{MAX_CONCURRENT_REMOVALS, Node},
-    operator::Rulebook,
+    operator::OperatorConfig,
     policy_files::Catalog,
     pools::Pools,
-    record_store::Ledger,
+    record_store::RecordStore,
     snapshots::Snapshots,
     store::Store,
     vault::VaultKey,
@@ -43,14 +43,14 @@ pub struct Parts {
     pub settings: Settings,
     pub store: Store,
     /// Where sandboxes' records are kept. On a single node, this is `store`.
-    pub ledger: Arc<dyn Ledger>,
+    pub ledger: Arc<dyn RecordStore>,
     pub runtime: Arc<dyn Runtime>,
     pub gateway: Arc<Gateway>,
     pub egress: sandgate_egress::Settings,
     pub flows: Arc<FlowLog>,
     pub catalog: Catalog,
     pub key: VaultKey,
-    pub authority: Arc<Authority>,
+    pub authority: Arc<CertificateAuthority>,
 }
 
 impl Lifecycle {
@@ -68,7 +68,7 @@ impl Lifecycle {
             key,
             authority,
         } = parts;
-        let config = Rulebook::new(settings, catalog);
+        let config = OperatorConfig::new(settings, catalog);
         let records = ledger.all().await?;
         refuse_another_runtime(&records, runtime.name())?;
         let mut found: HashMap<_, _> =
@@ -181,7 +181,7 @@ fn refuse_another_runtime(records: &[Record], ours: &str) -> Result<(), Error> {
 }
 
 /// A sandbox whose rules cannot be read is denied everything, so that the others can start.
-fn surviving_grants(config: &Rulebook, key: &VaultKey, record: &Record) -> Grants {
+fn surviving_grants(config: &OperatorConfig, key: &VaultKey, record: &Record) -> Grants {
     let sandbox = &record.id;
     if let Some(name) = record.policy_file.as_ref().filter(|name| !config.catalog().has(name)) {
         tracing::warn!(sandbox, "denying everything, because {name}.toml is missing");

@@ -10,7 +10,7 @@ use tokio::sync::{OwnedMutexGuard, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::events::Events;
-use crate::{error::Error, model::record::Record, node::Attachment, operator::Rulebook};
+use crate::{error::Error, model::record::Record, node::Attachment, operator::OperatorConfig};
 
 #[derive(Default)]
 pub(super) struct Sandboxes(RwLock<HashMap<String, Arc<Entry>>>);
@@ -51,15 +51,19 @@ impl Sandboxes {
         self.0.read().values().map(|entry| entry.record()).collect()
     }
 
-    pub(super) fn check_quota(&self, record: &Record, config: &Rulebook) -> Result<(), Error> {
-        config.check_room(self.0.read().values().map(|entry| entry.record()), record)
+    pub(super) fn check_quota(
+        &self,
+        record: &Record,
+        config: &OperatorConfig,
+    ) -> Result<(), Error> {
+        config.check_quota(self.0.read().values().map(|entry| entry.record()), record)
     }
 
     /// Checks the tenant's quota and inserts under one lock, so racing creates cannot exceed it.
-    pub(super) fn admit(&self, entry: &Arc<Entry>, config: &Rulebook) -> Result<(), Error> {
+    pub(super) fn admit(&self, entry: &Arc<Entry>, config: &OperatorConfig) -> Result<(), Error> {
         let record = entry.record();
         let mut entries = self.0.write();
-        config.check_room(entries.values().map(|entry| entry.record()), &record)?;
+        config.check_quota(entries.values().map(|entry| entry.record()), &record)?;
         entries.insert(record.id.clone(), entry.clone());
         Ok(())
     }

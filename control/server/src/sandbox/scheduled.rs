@@ -42,7 +42,7 @@ pub(super) enum PreparedSlot {
 
 /// The parts of a sandbox that can be changed by editing its Kubernetes resource.
 #[derive(Clone, PartialEq)]
-pub struct Terms {
+pub struct MutableSpec {
     pub expires_at: Option<Timestamp>,
     pub metadata: BTreeMap<String, String>,
     pub network_policy: Option<NetworkPolicy>,
@@ -52,7 +52,7 @@ pub struct Terms {
     pub paused: bool,
 }
 
-impl Terms {
+impl MutableSpec {
     pub fn of(record: &Record) -> Self {
         Self {
             expires_at: record.expires_at,
@@ -87,7 +87,7 @@ impl Lifecycle {
 
     /// Starts a prepared sandbox. `limits` are those that it was scheduled with. `on_claimed` is
     /// called if this caller is the one that gets it.
-    pub async fn start_placed(
+    pub async fn start_scheduled(
         self: &Arc<Self>,
         record: Record,
         start: Start,
@@ -125,10 +125,10 @@ impl Lifecycle {
     pub async fn conform(
         self: &Arc<Self>,
         id: &str,
-        wanted: impl FnOnce(Terms) -> Result<Terms, Error> + Send + 'static,
+        wanted: impl FnOnce(MutableSpec) -> Result<MutableSpec, Error> + Send + 'static,
     ) -> Result<(), Error> {
         self.change("conform", id, async move |this, locked| {
-            let current = Terms::of(&locked.record());
+            let current = MutableSpec::of(&locked.record());
             let wanted = wanted(current.clone())?;
             if wanted == current {
                 return Ok(());
@@ -143,8 +143,8 @@ impl Lifecycle {
     async fn apply_changes(
         &self,
         locked: &Locked,
-        current: Terms,
-        wanted: Terms,
+        current: MutableSpec,
+        wanted: MutableSpec,
     ) -> Result<(), Error> {
         check_metadata_size(&wanted.metadata, current.metadata.len())?;
         let is_paused = current.paused;

@@ -24,7 +24,7 @@ impl Lifecycle {
         let (reply, replied) = oneshot::channel();
         let work = async move {
             let record = locked.record();
-            let quota = this.config.tenant_of(&record).and_then(|it| it.allowance.snapshots);
+            let quota = this.config.tenant_of(&record).and_then(|it| it.quota.snapshots);
             let begun = this.snapshots.begin(&record, name, mode, quota).await;
             let snapshot = begun.as_ref().ok().cloned();
             let _ = reply.send(begun);

@@ -19,7 +19,7 @@ use kube::{Client, ResourceExt, runtime::watcher};
 use parking_lot::Mutex;
 use sandgate_runtime::{
     Cause, Console, Error, Exit, Found, Limits, Runtime, Spec,
-    guest::{Barriers, Container, Finder, Fitter, Stage},
+    pod::{Barriers, CgroupFinder, Container, RootfsSetup, Stage},
 };
 use serde_json::json;
 use tokio::{sync::watch, task::spawn_blocking, time::timeout};
@@ -51,8 +51,8 @@ pub(crate) struct Pods {
     /// A directory with a file for each prepared pod that was never asked to start, which holds its
     /// variables.
     held: PathBuf,
-    finder: Arc<Finder>,
-    fitter: Arc<Fitter>,
+    finder: Arc<CgroupFinder>,
+    fitter: Arc<RootfsSetup>,
     barriers: Barriers,
     prepared: Mutex<HashMap<String, Prepared>>,
 }
@@ -66,7 +66,7 @@ struct Prepared {
 impl Pods {
     pub(crate) async fn start(client: Client, settings: PodsSettings) -> Result<Arc<Self>, Error> {
         let PodsSettings { node, namespaces, dir, share, roots, pids } = settings;
-        let fitter = Arc::new(Fitter::new(&dir, &share, &roots, pids)?);
+        let fitter = Arc::new(RootfsSetup::new(&dir, &share, &roots, pids)?);
         let marks = dir.join("prepared");
         let barriers = Barriers::new(&share).map_err(state_error)?;
         let held = dir.join("held");

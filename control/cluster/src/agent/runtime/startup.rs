@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use sandgate_runtime::{
     Error,
-    guest::{Container, Stage},
+    pod::{Container, Stage},
 };
 use tokio::{task::spawn_blocking, time::sleep};
 

@@ -12,7 +12,7 @@ use axum::{
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, future::join_all, stream};
 use http::{StatusCode, header, request::Parts};
-use sandgate_egress::log::{MAX_PAGE, Order};
+use sandgate_egress::flowlog::{MAX_PAGE, Order};
 use serde::Deserialize;
 use serde_json::{Value, json};
 

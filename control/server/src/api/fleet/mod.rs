@@ -37,9 +37,9 @@ use super::{
 };
 use crate::{
     error::Error,
-    fleet::{Fleet, Placed},
-    model::create_spec::Basis,
-    operator::Rulebook,
+    fleet::{Fleet, ScheduledSandbox},
+    model::create_spec::SandboxSource,
+    operator::OperatorConfig,
 };
 
 const RUNTIME: &str = "kubernetes";
@@ -47,7 +47,7 @@ const SNAPSHOTS: &str = "snapshots on Kubernetes";
 
 pub struct FleetApi {
     pub fleet: Arc<dyn Fleet>,
-    pub rulebook: Arc<Rulebook>,
+    pub operator_config: Arc<OperatorConfig>,
     /// Holds the fleet's routes for the endpoint and proxy handlers. It has no listener.
     pub gateway: Arc<Gateway>,
     pub policy: Arc<dyn PolicyApi>,
@@ -56,7 +56,7 @@ pub struct FleetApi {
 type ReplicaState = State<Arc<FleetApi>>;
 
 /// The sandbox in the path, if the caller may know of it.
-pub(super) struct TargetSandbox(Placed);
+pub(super) struct TargetSandbox(ScheduledSandbox);
 
 impl FleetApi {
     /// `key` is the operator's API key.
@@ -67,7 +67,7 @@ impl FleetApi {
         metrics: Registry,
         shutdown: CancellationToken,
     ) {
-        let keys = ApiKeys::new(key, &self.rulebook.settings);
+        let keys = ApiKeys::new(key, &self.operator_config.settings);
         let proxy = proxy::mount(any(proxy_to_sandbox));
         let router =
             with_common_routes(routes::for_replica(), proxy, keys, metrics, shutdown.clone());
@@ -81,17 +81,17 @@ pub(super) async fn create(
     SecretBody(request): SecretBody<CreateRequest>,
 ) -> Result<Response, ApiError> {
     request.refuse_unimplemented(true)?;
-    let mut spec = request.into_spec(&api.rulebook.settings, &caller)?;
-    if let Basis::Snapshot { .. } = spec.basis {
+    let mut spec = request.into_spec(&api.operator_config.settings, &caller)?;
+    if let SandboxSource::Snapshot { .. } = spec.basis {
         return Err(ApiError::unimplemented(&format!("snapshotId, or any {SNAPSHOTS}")));
     }
     spec.record.runtime = Some(RUNTIME.into());
-    api.rulebook.resolve_policy(&mut spec.record, None)?;
+    api.operator_config.resolve_policy(&mut spec.record, None)?;
     // Refuse an invalid policy here, before a pod is created for it.
     if let Some(own) = &spec.record.network_policy {
         own.compile().map_err(Error::Policy)?;
     }
-    spec.mounts = api.rulebook.settings.mounts_with(spec.mounts);
+    spec.mounts = api.operator_config.settings.mounts_with(spec.mounts);
     Ok(accepted(&api.fleet.clone().create(spec).await?))
 }
 
@@ -170,7 +170,7 @@ pub(super) async fn no_snapshots() -> ApiError {
 }
 
 pub(super) async fn overview(State(api): ReplicaState, caller: Caller) -> Json<Overview> {
-    let catalog = api.rulebook.catalog();
+    let catalog = api.operator_config.catalog();
     // The console polls this route, so it must make no request to the apiserver.
     let problems = catalog.problems_for(api.fleet.cached()).into_iter().filter(|(record, _)| {
         caller.sees(record.as_ref().and_then(|record| record.tenant.as_deref()))
@@ -196,7 +196,7 @@ fn request_for_node(head: &Parts, body: Bytes) -> Result<http::Request<Bytes>, A
     request.body(body).map_err(ApiError::internal)
 }
 
-fn visible(caller: &Caller, placed: Placed) -> Result<Placed, Error> {
+fn visible(caller: &Caller, placed: ScheduledSandbox) -> Result<ScheduledSandbox, Error> {
     match caller.sees(placed.record.tenant.as_deref()) {
         true => Ok(placed),
         false => Err(Error::NotFound(placed.record.id.clone())),

@@ -119,7 +119,7 @@ fn ports_of(
 
 #[cfg(test)]
 mod tests {
-    use sandgate_egress::log::{Entry, Outcome};
+    use sandgate_egress::flowlog::{Entry, Outcome};
 
     use super::*;
 

@@ -26,7 +26,7 @@ use super::{
 use crate::{
     api::{auth::Caller, error::ApiError, extract::SecretBody},
     model::{
-        create_spec::{Basis, Placement, Start},
+        create_spec::{CreateSpec, SandboxSource, Start},
         quantity::{cpu_millis, memory_bytes},
         random::new_id,
         record,
@@ -165,7 +165,7 @@ impl CreateRequest {
         self,
         settings: &Settings,
         caller: &Caller,
-    ) -> Result<Placement, ApiError> {
+    ) -> Result<CreateSpec, ApiError> {
         let required = |field| ApiError::malformed(format!("{field} is required"));
         let mut extensions = self.extensions.unwrap_or_default();
         let policy_file = extensions.remove(POLICY_EXTENSION);
@@ -174,12 +174,12 @@ impl CreateRequest {
         let basis = basis(self.image, self.snapshot_id, pool, has_limits)?;
         let entrypoint = match (self.entrypoint.filter(|words| !words.is_empty()), &basis) {
             (Some(words), _) => words,
-            (None, Basis::Image(..)) => return Err(required("entrypoint")),
+            (None, SandboxSource::Image(..)) => return Err(required("entrypoint")),
             (None, _) => IDLE_ENTRYPOINT.map(String::from).into(),
         };
         entrypoint.iter().try_for_each(|word| check_argument("entrypoint", word))?;
 
-        if !has_limits && matches!(basis, Basis::Image(..)) {
+        if !has_limits && matches!(basis, SandboxSource::Image(..)) {
             return Err(required("resourceLimits"));
         }
         let resources = self.resource_limits.unwrap_or_default();
@@ -188,7 +188,7 @@ impl CreateRequest {
             parsed.map_err(|cause| ApiError::invalid(format!("resourceLimits.{key}: {cause}")))
         };
         let volumes = self.volumes.unwrap_or_default();
-        if matches!(basis, Basis::Pool { .. }) && !volumes.is_empty() {
+        if matches!(basis, SandboxSource::Pool { .. }) && !volumes.is_empty() {
             return Err(ApiError::invalid("volumes cannot be added to a sandbox from a pool"));
         }
         let allowed = caller.0.as_ref().map_or(&settings.host_paths, |tenant| &tenant.host_paths);
@@ -202,8 +202,8 @@ impl CreateRequest {
 
         let record = Record {
             image: match &basis {
-                Basis::Image(reference, _) => reference.clone(),
-                Basis::Snapshot { .. } | Basis::Pool { .. } => String::new(),
+                SandboxSource::Image(reference, _) => reference.clone(),
+                SandboxSource::Snapshot { .. } | SandboxSource::Pool { .. } => String::new(),
             },
             entrypoint: entrypoint.clone(),
             metadata,
@@ -223,7 +223,7 @@ impl CreateRequest {
             ..Record::new(new_id())
         };
         let start = Start { entrypoint, env, pre_start: hooks.pre_start };
-        Ok(Placement { record, basis, start, mounts, claims })
+        Ok(CreateSpec { record, basis, start, mounts, claims })
     }
 }
 
@@ -232,7 +232,7 @@ fn basis(
     snapshot: Option<String>,
     pool: Option<String>,
     has_limits: bool,
-) -> Result<Basis, ApiError> {
+) -> Result<SandboxSource, ApiError> {
     match (image, snapshot, pool) {
         (Some(Image { uri, auth: Some(_) }), None, None) if uri == HOST_IMAGE => {
             Err(ApiError::invalid("image.auth has no use with the built-in image"))
@@ -240,13 +240,15 @@ fn basis(
         (Some(Image { uri, auth }), None, None) => {
             let credentials =
                 |RegistryAuth { username, password }| Credentials { username, password };
-            Ok(Basis::Image(uri, auth.map(credentials)))
+            Ok(SandboxSource::Image(uri, auth.map(credentials)))
         }
-        (None, Some(id), None) => Ok(Basis::Snapshot { id, has_limits }),
+        (None, Some(id), None) => Ok(SandboxSource::Snapshot { id, has_limits }),
         (Some(Image { auth: Some(_), .. }), None, Some(_)) => Err(ApiError::invalid(
             "image.auth has no use with a pool, whose image is already pulled",
         )),
-        (image, None, Some(name)) => Ok(Basis::Pool { name, image: image.map(|image| image.uri) }),
+        (image, None, Some(name)) => {
+            Ok(SandboxSource::Pool { name, image: image.map(|image| image.uri) })
+        }
         (None, None, None) => {
             Err(ApiError::malformed("image is required, or else snapshotId or extensions.poolRef"))
         }

@@ -13,7 +13,7 @@ use axum::{
 use futures_util::{StreamExt, stream};
 use http::HeaderMap;
 use jiff::Timestamp;
-use sandgate_egress::log::{Bucket, Entry, Filter, Follower, MAX_PAGE};
+use sandgate_egress::flowlog::{Bucket, Entry, Filter, Follower, MAX_PAGE};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 use utoipa::{IntoParams, ToSchema};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::{Json, extract::State};
-use sandgate_egress::log::Search;
+use sandgate_egress::flowlog::Search;
 use serde::Serialize;
 use utoipa::ToSchema;
 

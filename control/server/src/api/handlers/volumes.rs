@@ -11,7 +11,7 @@ use sandgate_runtime::{Mount, Origin};
 use serde::{Deserialize, de::IgnoredAny};
 use utoipa::ToSchema;
 
-use crate::{api::error::ApiError, model::create_spec::Claim};
+use crate::{api::error::ApiError, model::create_spec::VolumeClaim};
 
 const MAX_VOLUMES: usize = 64;
 const MAX_PATH: usize = 1024;
@@ -84,7 +84,7 @@ impl Volume {
         self,
         allowed: &[PathBuf],
         tenant: Option<&str>,
-    ) -> Result<(Mount, Option<Claim>), VolumeError> {
+    ) -> Result<(Mount, Option<VolumeClaim>), VolumeError> {
         if !is_label(&self.name, 63) {
             return Err(VolumeError::Name);
         }
@@ -119,11 +119,11 @@ impl Volume {
 }
 
 impl NamedVolume {
-    fn claim(self, tenant: Option<&str>) -> Result<Claim, VolumeError> {
+    fn claim(self, tenant: Option<&str>) -> Result<VolumeClaim, VolumeError> {
         if !is_label(&self.claim_name, 190) {
             return Err(VolumeError::ClaimName);
         }
-        Ok(Claim {
+        Ok(VolumeClaim {
             // No claim has a dot, so no tenant can name another's volume.
             name: tenant.map_or(String::new(), |tenant| format!("{tenant}.")) + &self.claim_name,
             may_create: self.create_if_not_exists.unwrap_or(true),
@@ -139,7 +139,7 @@ pub(crate) fn resolve(
     volumes: Vec<Volume>,
     allowed: &[PathBuf],
     tenant: Option<&str>,
-) -> Result<(Vec<Mount>, Vec<Claim>), ApiError> {
+) -> Result<(Vec<Mount>, Vec<VolumeClaim>), ApiError> {
     let refuse = |cause| ApiError::new(StatusCode::BAD_REQUEST, "INVALID_VOLUME", cause);
     if volumes.len() > MAX_VOLUMES {
         return Err(refuse(format!("volumes: a sandbox may have {MAX_VOLUMES}")));
