@@ -3,7 +3,6 @@
 use std::{cmp::Reverse, collections::BTreeSet, num::NonZeroU16};
 
 use foldhash::HashSet;
-use ipnet::IpNet;
 
 use crate::{
     Action, Flow, Host, Layer, NetworkPolicy, NetworkRule, Policy, PortSet, Protocol, Target,
@@ -18,7 +17,7 @@ use crate::{
 /// A stack of layers, written as one `networkPolicy`.
 #[derive(Debug)]
 pub struct Effective {
-    /// What this denies is closed. What it allows is open, within `conditions`.
+    /// For TCP, what this denies is closed. What it allows is open, within `conditions`.
     pub policy: NetworkPolicy,
     /// The rules that a `networkPolicy` cannot express: methods, paths, protocols and wide ranges.
     pub conditions: Vec<String>,
@@ -120,7 +119,12 @@ impl Policy {
         let own_denials: HashSet<Target> = own_denials.into_iter().collect();
         let mut egress = Vec::new();
         for target in targets {
-            let open = self.open_ports(Some(&target), &PortSet::all());
+            // The ports of a `networkPolicy` are TCP ports.
+            let open = self.open_ports_by(Some(&target), &PortSet::all(), |it| it != Protocol::Udp);
+            let udp_only = self.open_ports(Some(&target), &PortSet::usable().without(&open));
+            if !udp_only.ranges().is_empty() {
+                conditions.push(format!("allow {target} on UDP ports {udp_only}"));
+            }
             let rule = |action, ports| NetworkRule { action, target: Some(target.clone()), ports };
             let closed = PortSet::usable().without(&open);
             if listed(&open).is_none() && !closed.ranges().is_empty() {
@@ -142,6 +146,16 @@ impl Policy {
 
     /// Those of `wanted` on which some protocol reaches `target`.
     fn open_ports(&self, target: Option<&Target>, wanted: &PortSet) -> PortSet {
+        self.open_ports_by(target, wanted, |_| true)
+    }
+
+    /// Those of `wanted` on which a protocol for which `counts` holds reaches `target`.
+    fn open_ports_by(
+        &self,
+        target: Option<&Target>,
+        wanted: &PortSet,
+        counts: fn(Protocol) -> bool,
+    ) -> PortSet {
         let (host, net) = target.map(Target::example).unwrap_or_default();
         if host.as_ref().is_some_and(|host| !self.resolve(host).allowed) {
             return PortSet::default();
@@ -161,14 +175,11 @@ impl Policy {
         let starts: BTreeSet<u16> = edges.into_iter().chain(candidates.edges()).collect();
         let ends = starts.iter().skip(1).map(|next| next - 1).chain([u16::MAX]);
         let spans = starts.iter().zip(ends).map(|(start, end)| *start..=end);
-        spans
-            .filter(|span| candidates.contains(*span.start()))
-            .filter(|span| self.is_open(host.as_ref(), net, *span.start()))
-            .collect()
-    }
-
-    fn is_open(&self, host: Option<&Host>, net: Option<IpNet>, port: u16) -> bool {
-        self.flows(host, port).any(|flow| self.decide_range(&flow, net).allowed)
+        let is_open = |port| {
+            let mut flows = self.flows(host.as_ref(), port).filter(|flow| counts(flow.protocol));
+            candidates.contains(port) && flows.any(|flow| self.decide_range(&flow, net).allowed)
+        };
+        spans.filter(|span| is_open(*span.start())).collect()
     }
 
     /// One flow for each protocol that can be told apart on `port`.
