@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::Settings;
 use crate::auth::access::{self, Credential};
 use crate::auth::signing;
 use crate::protocol::fields::INGRESS_TO;
 use crate::routing::{Entry, Host, HostNames, signed_url};
+use crate::settings::{EndpointStyle, Settings};
 
 /// How to reach one port of one sandbox.
 #[derive(Clone, PartialEq, Eq, Serialize)]
@@ -31,19 +31,6 @@ impl fmt::Debug for Endpoint {
             .field("headers", &self.headers.keys())
             .finish()
     }
-}
-
-/// The routing form that endpoints use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum EndpointStyle {
-    /// `gateway/{id}/{port}`.
-    #[default]
-    Path,
-    /// `{id}-{port}.{domain}`.
-    Host,
-    /// `gateway`, with `OpenSandbox-Ingress-To: {id}-{port}`.
-    Header,
 }
 
 /// What a caller may choose about an endpoint.

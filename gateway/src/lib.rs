@@ -54,13 +54,15 @@ use tokio_util::sync::CancellationToken;
 pub use crate::auth::{ShortKey, SigningKey};
 pub use crate::browser::bridge::{TCP_PATH, TCP_PROTOCOL, bridge};
 pub use crate::browser::vnc::VNC_PATH;
-pub use crate::endpoint::{Endpoint, EndpointError, EndpointOptions, EndpointStyle};
-pub use crate::proxy::{Observer, PolicyApi, Sighting};
+pub use crate::endpoint::{Endpoint, EndpointError, EndpointOptions};
+pub use crate::proxy::{AccessEvent, Observer, PolicyApi};
 pub use crate::routing::{
     Access, Activity, Backend, Dial, EXECD_PORT, POLICY_PORT, Route, Scheme, Tokens, Visit, Wake,
 };
-pub use crate::server::{Body, Busy, Crowd, Forward, Seat, Tls, TlsError, probe_silent_clients};
-pub use crate::settings::Settings;
+pub use crate::server::{
+    Body, Busy, ConnectionLimit, ConnectionSlot, Forward, Tls, TlsError, probe_silent_clients,
+};
+pub use crate::settings::{EndpointStyle, Settings};
 pub use crate::upstream::connect;
 
 use crate::proxy::{Metrics, Proxy};

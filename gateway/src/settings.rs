@@ -4,11 +4,24 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use crate::auth::SigningKey;
-use crate::endpoint::EndpointStyle;
 use crate::routing::Scheme;
 use crate::server::Tls;
+
+/// The routing form that endpoints use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EndpointStyle {
+    /// `gateway/{id}/{port}`.
+    #[default]
+    Path,
+    /// `{id}-{port}.{domain}`.
+    Host,
+    /// `gateway`, with `OpenSandbox-Ingress-To: {id}-{port}`.
+    Header,
+}
 
 /// How the gateway is reached.
 #[derive(Clone, Debug)]

@@ -39,7 +39,7 @@ use tracing::{Span, debug, debug_span};
 pub(crate) use self::admission::Decision;
 pub(crate) use self::downstream::{Downstream, Failure};
 pub(crate) use self::metrics::Metrics;
-pub use self::observer::{Observer, Sighting};
+pub use self::observer::{AccessEvent, Observer};
 pub use self::policy_port::PolicyApi;
 use self::responder::Responder;
 pub(crate) use self::upgrade::Upgrade;

@@ -11,12 +11,12 @@ use crate::protocol::Rejection;
 /// It is called on the request path, so it must not block.
 pub trait Observer: Send + Sync + 'static {
     /// Called once for each request, before it is passed on.
-    fn observe(&self, sighting: Sighting<'_>);
+    fn observe(&self, event: AccessEvent<'_>);
 }
 
 /// One request, and the verdict on it.
 #[derive(Clone, Copy, Debug)]
-pub struct Sighting<'a> {
+pub struct AccessEvent<'a> {
     /// The sandbox's id.
     pub sandbox: &'a str,
     /// The sandbox's port.
@@ -47,7 +47,7 @@ impl Proxy {
                 AuthMethod::Open => "open port",
             });
         let path = request.uri.path().get(prefix..).filter(|rest| !rest.is_empty()).unwrap_or("/");
-        observer.observe(Sighting {
+        observer.observe(AccessEvent {
             sandbox,
             port,
             method: request.method.as_str(),

@@ -15,15 +15,15 @@ use tracing::warn;
 
 /// The tasks that serve a listener's connections. Dropping it ends them.
 #[derive(Debug)]
-pub struct Crowd {
+pub struct ConnectionLimit {
     tasks: JoinSet<()>,
-    slots: HashMap<Id, (AbortHandle, Seat)>,
+    slots: HashMap<Id, (AbortHandle, ConnectionSlot)>,
     max: usize,
 }
 
 /// Says whether a connection carries a request, or else since when it has waited for one.
 #[derive(Clone, Debug)]
-pub struct Seat(Arc<Mutex<Usage>>);
+pub struct ConnectionSlot(Arc<Mutex<Usage>>);
 
 #[derive(Debug)]
 struct Usage {
@@ -34,9 +34,9 @@ struct Usage {
 /// Keeps its connection's slot until it is dropped.
 #[derive(Debug)]
 #[must_use]
-pub struct Busy(Seat);
+pub struct Busy(ConnectionSlot);
 
-impl Crowd {
+impl ConnectionLimit {
     /// It holds `max` connections, or one for every `share` descriptors that the process may open
     /// if that is fewer. Clients then cannot take those that the rest of the process needs.
     pub fn new(max: usize, share: u64) -> Self {
@@ -44,7 +44,7 @@ impl Crowd {
     }
 
     /// Runs `serve` on `runtime`. If every slot is busy, it is dropped instead, with its socket.
-    pub fn admit<F>(&mut self, runtime: &Handle, serve: impl FnOnce(Seat) -> F)
+    pub fn admit<F>(&mut self, runtime: &Handle, serve: impl FnOnce(ConnectionSlot) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -52,7 +52,8 @@ impl Crowd {
             self.evict_idle();
         }
         if self.slots.len() < self.max {
-            let slot = Seat(Arc::new(Mutex::new(Usage { open: 0, idle_since: Instant::now() })));
+            let slot =
+                ConnectionSlot(Arc::new(Mutex::new(Usage { open: 0, idle_since: Instant::now() })));
             let task = self.tasks.spawn_on(serve(slot.clone()), runtime);
             self.slots.insert(task.id(), (task, slot));
         }
@@ -66,7 +67,7 @@ impl Crowd {
     }
 
     /// Ends every connection, and returns once they are closed.
-    pub async fn disperse(mut self) {
+    pub async fn shutdown(mut self) {
         self.tasks.shutdown().await;
     }
 
@@ -86,7 +87,7 @@ impl Crowd {
     }
 }
 
-impl Seat {
+impl ConnectionSlot {
     /// Marks the start of a request.
     pub fn occupy(&self) -> Busy {
         self.0.lock().open += 1;

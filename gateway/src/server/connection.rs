@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio_rustls::TlsAcceptor;
 
-use super::conn_limit::Seat;
+use super::conn_limit::ConnectionSlot;
 use crate::auth::Peer;
 use crate::proxy::{
     Decision, Downstream, Failure, PolicyApi, Proxy, Upgrade, admission, policy_port,
@@ -27,7 +27,7 @@ pub(super) struct Worker {
 pub(super) struct Connection {
     pub(super) worker: Arc<Worker>,
     pub(super) peer: Peer,
-    pub(super) slot: Seat,
+    pub(super) slot: ConnectionSlot,
 }
 
 impl Connection {

@@ -13,7 +13,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, debug_span, info, warn};
 
-use super::conn_limit::{Crowd, Seat, max_connections, probe_silent_clients};
+use super::conn_limit::{ConnectionLimit, ConnectionSlot, max_connections, probe_silent_clients};
 use super::connection::{Connection, HEAD_TIMEOUT, Worker};
 use super::tls::Tls;
 use super::{http1, http2};
@@ -66,7 +66,7 @@ impl Listener {
         let workers: Vec<_> = runtimes.iter().map(|runtime| (runtime, new_worker())).collect();
         let mut turns = workers.iter().cycle();
         let (stop, stopping) = watch::channel(false);
-        let mut connections = Crowd::new(MAX_CONNECTIONS, DESCRIPTORS_EACH);
+        let mut connections = ConnectionLimit::new(MAX_CONNECTIONS, DESCRIPTORS_EACH);
         let mut failing = false;
 
         loop {
@@ -110,7 +110,7 @@ impl Listener {
         stop.send_replace(true);
         let finished = async { while connections.next_departure().await.is_some() {} };
         if timeout(SHUTDOWN_GRACE, finished).await.is_err() {
-            connections.disperse().await;
+            connections.shutdown().await;
         }
     }
 }
@@ -120,7 +120,7 @@ async fn serve_connection(
     worker: Arc<Worker>,
     socket: std::net::TcpStream,
     address: IpAddr,
-    slot: Seat,
+    slot: ConnectionSlot,
     mut stopping: watch::Receiver<bool>,
 ) {
     let deadline = Instant::now() + HEAD_TIMEOUT;

@@ -9,7 +9,7 @@ mod http2;
 mod listener;
 mod tls;
 
-pub use self::conn_limit::{Busy, Crowd, Seat, probe_silent_clients};
+pub use self::conn_limit::{Busy, ConnectionLimit, ConnectionSlot, probe_silent_clients};
 pub(crate) use self::forward::forward;
 pub use self::forward::{Body, Forward};
 pub(crate) use self::listener::{Listener, max_in_flight_per_sandbox};

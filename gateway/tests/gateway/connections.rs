@@ -3,7 +3,7 @@
 use std::future::pending;
 use std::sync::Arc;
 
-use sandgate_gateway::Crowd;
+use sandgate_gateway::ConnectionLimit;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -179,21 +179,21 @@ async fn one_sandboxs_visitors_leave_room_for_its_owner_and_for_other_sandboxes(
 
 #[tokio::test]
 async fn a_full_listener_turns_a_newcomer_away_only_while_every_seat_is_busy() {
-    let mut crowd = Crowd::new(1, 1);
+    let mut limit = ConnectionLimit::new(1, 1);
     // Each connection is a sender, which is dropped when its task is ended or never started.
     let mut connect = || {
-        let (mut seat, (open, closed)) = (None, oneshot::channel::<()>());
-        crowd.admit(&Handle::current(), |given| {
-            seat = Some(given);
+        let (mut slot, (open, closed)) = (None, oneshot::channel::<()>());
+        limit.admit(&Handle::current(), |given| {
+            slot = Some(given);
             async move {
                 let _open = open;
                 pending().await
             }
         });
-        (seat, closed)
+        (slot, closed)
     };
-    let (seat, first_closed) = connect();
-    let busy = seat.unwrap().occupy();
+    let (slot, first_closed) = connect();
+    let busy = slot.unwrap().occupy();
     assert!(connect().0.is_none());
     drop(busy);
     assert!(connect().0.is_some());

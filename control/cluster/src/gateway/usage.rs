@@ -3,7 +3,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use sandgate_gateway::{Observer, Sighting};
+use sandgate_gateway::{AccessEvent, Observer};
 use tokio::{
     sync::mpsc,
     time::{Instant, interval, timeout},
@@ -74,7 +74,7 @@ fn group_by_node(
 }
 
 impl Observer for Queue {
-    fn observe(&self, Sighting { sandbox, port, method, path, verdict }: Sighting) {
+    fn observe(&self, AccessEvent { sandbox, port, method, path, verdict }: AccessEvent) {
         let Ok(permit) = self.0.try_reserve() else { return };
         let cut = |text: &str| text[..text.ceil_char_boundary(MAX_TEXT)].to_owned();
         let verdict = verdict.map(str::to_owned).map_err(str::to_owned);

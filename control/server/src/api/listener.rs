@@ -18,7 +18,7 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use sandgate_gateway::{Busy, Crowd, Seat, Tls, probe_silent_clients};
+use sandgate_gateway::{Busy, ConnectionLimit, ConnectionSlot, Tls, probe_silent_clients};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpListener,
@@ -55,7 +55,7 @@ pub(crate) async fn serve(
 ) {
     probe_silent_clients(&listener);
     let acceptor = tls.map(|tls| tls.acceptor(&["http/1.1"]));
-    let mut connections = Crowd::new(MAX_CONNECTIONS, DESCRIPTORS_PER_CONNECTION);
+    let mut connections = ConnectionLimit::new(MAX_CONNECTIONS, DESCRIPTORS_PER_CONNECTION);
     loop {
         let (stream, from) = tokio::select! {
             biased;
@@ -90,7 +90,7 @@ pub(crate) async fn serve(
 async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     peer: Peer,
-    slot: Seat,
+    slot: ConnectionSlot,
     router: Router,
     shutdown: CancellationToken,
 ) {

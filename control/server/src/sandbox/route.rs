@@ -3,7 +3,7 @@
 use std::{io, sync::Arc};
 
 use sandgate_egress::{FlowRecord, FlowSink, Kind};
-use sandgate_gateway::{Backend, Observer, Sighting};
+use sandgate_gateway::{AccessEvent, Backend, Observer};
 use sandgate_policies::Verdict;
 use tokio::net::TcpStream;
 
@@ -80,7 +80,7 @@ impl Lifecycle {
 }
 
 impl Observer for IngressFlows {
-    fn observe(&self, Sighting { sandbox, port, method, path, verdict }: Sighting) {
+    fn observe(&self, AccessEvent { sandbox, port, method, path, verdict }: AccessEvent) {
         self.record(sandbox, port, sandgate_policies::Request { method, path }, verdict);
     }
 }
