@@ -14,9 +14,10 @@ fn main() {
     }
     let variable = |name| env::var(name).expect("cargo sets this variable");
     let (target, out) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")));
-    let profile = if variable("PROFILE") == "release" { "execd" } else { "execd-quick" };
-    // One directory beside cargo's own, so that debug, quick and lint builds share the work.
-    // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out.
+    // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. The tests get the execd that is shipped.
+    let is_quick = out.ancestors().nth(3).is_some_and(|dir| dir.ends_with("quick"));
+    let profile = if is_quick { "execd-quick" } else { "execd" };
+    // One directory beside cargo's own, so that debug, release and lint builds share the work.
     let target_dir = out.ancestors().nth(4).unwrap_or(&out).join("static-execd");
 
     let status = Command::new(variable("CARGO"))
