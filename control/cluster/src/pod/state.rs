@@ -68,8 +68,9 @@ pub(crate) fn failure(pod: &Pod) -> Option<Failure> {
     }
     let private_message = current(pod).and_then(|state| state.waiting.as_ref()?.message.clone());
     let error = PullError::classify(private_message.as_deref().unwrap_or_default());
-    let message =
-        format!("cannot pull the image: {error}; Sandgate's log has the kubelet's message");
+    let image = pod.spec.as_ref().and_then(|spec| spec.containers.first()?.image.as_deref());
+    let image = image.unwrap_or("the image");
+    let message = format!("cannot pull {image}: {error}; Sandgate's log has the kubelet's message");
     Some(Failure { reason, message, pull: Some(error), private_message })
 }
 
