@@ -83,7 +83,7 @@ def serve_inside(rig: Rig, inside: Namespace) -> None:
 
 
 def echo_inside(rig: Rig, inside: Namespace) -> None:
-    rig.daemon(inside, 8001, sys.executable, "-m", "harness.websocket", "0.0.0.0", "8001")
+    rig.daemon(inside, 8001, sys.executable, "-m", "benchmarks.websocket", "0.0.0.0", "8001")
 
 
 def posting(rig: Rig, size: int) -> str:
