@@ -24,7 +24,6 @@ DESKTOP_PACKAGES := tigervnc-standalone-server websockify xterm
 IMAGE_PACKAGES := bubblewrap busybox-static docker.io:/usr/sbin/dockerd docker-compose \
 	docker-registry musl-tools runsc sudo zstd
 BENCH_PACKAGES := dnsmasq-base dnsperf haproxy iperf3 mitmproxy nghttp2-client nginx pgbouncer wrk
-MACHINE_PACKAGES := mmdebstrap qemu-system-x86
 # The Debian releases that `make test-machines` boots.
 RELEASES := bookworm trixie
 # What `make test-apps` runs behind the gateway.
@@ -43,7 +42,7 @@ lab = $(SUDO) env PATH="$(PATH)" PYTHONDONTWRITEBYTECODE=1 PYTHONPATH="$(CURDIR)
 pytest = $(call lab,debug) "$(VENV)/bin/pytest" -q tests
 USUAL := 'not slow and not kubernetes and not apps and not machines'
 
-.PHONY: run install quick build package test test-apps test-kubernetes test-machines e2e debug lint bench fuzz \
+.PHONY: run install quick build package test test-apps test-kubernetes test-machines test-one-machine e2e debug lint bench fuzz \
 	toolchain python kubernetes
 
 run: quick
@@ -87,14 +86,21 @@ test-apps: debug
 	$(pytest) -m apps $(ARGS)
 
 test-kubernetes: toolchain python kubernetes
-	cargo build --locked --workspace --bin sandgate
+	cargo build --locked --workspace --all-targets
 	$(pytest) -m kubernetes $(ARGS)
 
-test-machines: debug $(RELEASES:%=$(MACHINES)/%/disk)
+test-machines: debug kubernetes $(MACHINES)/qemu $(RELEASES:%=$(MACHINES)/%/disk)
 	$(pytest) -m machines $(ARGS)
 
+# The part of those that CI runs.
+test-one-machine: debug $(MACHINES)/qemu $(MACHINES)/bookworm/disk
+	$(pytest) -m 'machines and short' -k bookworm $(ARGS)
+
+$(MACHINES)/qemu:
+	.ci/qemu "$@.new" && mv "$@.new" "$@"
+
 $(MACHINES)/%/disk: .ci/machine
-	@.ci/install $(MACHINE_PACKAGES) $(TEST_PACKAGES)
+	@.ci/install mmdebstrap $(TEST_PACKAGES)
 	@mkdir -p "$(MACHINES)"
 	$(SUDO) env PATH="$(PATH)" .ci/machine $* "$(@D)"
 

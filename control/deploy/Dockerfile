@@ -19,5 +19,7 @@ FROM ${BASE}
 COPY .ci/install /tmp/install
 RUN /tmp/install ca-certificates e2fsprogs iptables nftables runc && rm -rf /tmp/install /var/lib/apt/lists/*
 COPY --from=binary /sandgate /usr/local/bin/sandgate
+# With this, SIGHUP is refused: the new process would end with the container.
+ENV SANDGATE_CONTAINER=1
 ENTRYPOINT ["/usr/local/bin/sandgate"]
 CMD ["serve"]

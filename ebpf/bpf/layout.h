@@ -34,7 +34,8 @@ struct pod {
 	/* The id of the edge's namespace. */
 	__u32 edge;
 	__u8 hardware[6];
-	__u8 padding[2];
+	/* That of the veth's end on the node. */
+	__u8 node_hardware[6];
 };
 
 struct prefix_key {
@@ -126,6 +127,7 @@ enum outcome {
 	UNANSWERED,
 	MEMBER_IS_FULL,
 	DENIED_BY_NEIGHBOUR,
+	FROM_LANE_PORT,
 };
 
 struct event {

@@ -7,8 +7,14 @@
  *
  * So neither a bridge nor the node's firewall and routes ever see a packet that was not allowed.
  *
+ * The proxy and the resolver connect from the pod's address, and their packets enter the CNI's veth
+ * as the pod's own do. So the cluster's policies and egress addresses apply to them. Their replies
+ * are known by their port, and never reach the pod.
+ *
  * Inbound packets are judged on the pod's own end of the veth. Cilium and Calico deliver with
- * bpf_redirect_peer, which skips every hook of the node's end.
+ * bpf_redirect_peer, which skips every hook of the node's end. But gVisor reads the link through a
+ * packet socket, which precedes any hook there. So a pod with its own stack is judged on the node's
+ * end too.
  */
 #pragma once
 
@@ -21,12 +27,21 @@
 #define EDGE_ADDRESS 0xa9fe0001
 /* The mark of a packet from the edge. A veth clears marks, so only the node itself can forge it. */
 #define FROM_EDGE 0x5a9d6a7e
+/* In the tc_index of a packet that the node's end has admitted. Unlike a mark, that crosses a veth. */
+#define ADMITTED 0x5a00
+/* The ports that the proxy and the resolver connect from. */
+#define FIRST_LANE_PORT 2048
+#define LAST_LANE_PORT 15999
+#define BY_SANDBOX (1u << 31)
 
-/* Each pod is here twice: under its veth, and under its shadow's end on the node. */
+/* Set at random. It is the hardware source of a reply that the pod's end has sent back out. */
+const volatile __u64 turned_back = 0;
+
+/* Each pod is here under its veth, under its shadow's end on the node, and BY_SANDBOX. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(map_flags, BPF_F_NO_PREALLOC);
-	__uint(max_entries, 1 << 15);
+	__uint(max_entries, 1 << 16);
 	__type(key, __u32);
 	__type(value, struct pod);
 } pods SEC(".maps");
@@ -91,6 +106,26 @@ static __always_inline int to_edge(struct __sk_buff *skb, const struct pod *pod)
 	return bpf_redirect_peer(pod->shadow, 0);
 }
 
+static __always_inline bool is_lane_port(__be16 port)
+{
+	return bpf_ntohs(port) >= FIRST_LANE_PORT && bpf_ntohs(port) <= LAST_LANE_PORT;
+}
+
+static __always_inline bool is_address_of(const struct sandbox *sandbox, const struct address *address)
+{
+	return same_address(address, &sandbox->v4) || same_address(address, &sandbox->v6);
+}
+
+/* Whether an inbound packet answers the proxy or the resolver. A pod's own UDP keeps its replies. */
+static __always_inline bool is_for_lanes(struct __sk_buff *skb, __u32 ifindex, const struct packet *p)
+{
+	struct flow_key key = inbound_key(ifindex, p);
+
+	if (p->fragment != WHOLE || (is_icmp(p) && !(is_icmp_error(p) && quoted_key(skb, p, &key))))
+		return false;
+	return is_lane_port(key.source_port) && (key.protocol == IPPROTO_TCP || !bpf_map_lookup_elem(&flows, &key));
+}
+
 SEC("classifier")
 int from_pod(struct __sk_buff *skb)
 {
@@ -99,14 +134,22 @@ int from_pod(struct __sk_buff *skb)
 	struct sandbox *sandbox;
 	struct packet p = {};
 	struct ethhdr frame;
+	__u64 cookie = turned_back;
 	int fault, action;
 
 	if (!pod)
 		return DROP;
 	ifindex = pod->sandbox;
 	sandbox = bpf_map_lookup_elem(&sandboxes, &ifindex);
-	if (!sandbox || bpf_skb_load_bytes(skb, 0, &frame, sizeof(frame)) ||
-	    !same_hardware(frame.h_source, pod->hardware))
+	if (!sandbox || bpf_skb_load_bytes(skb, 0, &frame, sizeof(frame)))
+		return DROP;
+	if (skb->mark == FROM_EDGE) {
+		skb->mark = 0;
+		return NEXT;
+	}
+	if (same_hardware(frame.h_source, (__u8 *)&cookie))
+		return to_edge(skb, pod);
+	if (!same_hardware(frame.h_source, pod->hardware))
 		return DROP;
 	if (!skb->vlan_present && skb->protocol == bpf_htons(ETH_P_ARP))
 		return vet_arp(skb, sandbox, pod);
@@ -121,18 +164,23 @@ int from_pod(struct __sk_buff *skb)
 
 	p.edge = pod->edge + 1;
 	action = leave(skb, ifindex, sandbox, &p, fault);
+	/* It could otherwise write into a connection of the proxy's. The edge refuses it. */
+	if (action == TC_ACT_REDIRECT && p.protocol == IPPROTO_TCP && p.fragment != LATER_FRAGMENT &&
+	    is_lane_port(p.source_port)) {
+		turn_back(ifindex, sandbox, &p, FROM_LANE_PORT);
+		action = DELIVER;
+	}
 	if (action == TC_ACT_REDIRECT || action == WITHIN_GROUP)
 		return NEXT;
 	return action == DELIVER ? to_edge(skb, pod) : action;
 }
 
 /*
- * On the ingress of the pod's own link. Only the edge and the pod's group may open a connection, and
- * there may be no connection tracking. An ifindex means nothing outside its namespace, so the address
- * names the pod.
+ * Only the edge and the pod's group may open a connection, and there may be no connection tracking.
+ * An ifindex means nothing outside its namespace, so the address names the pod. Returns
+ * TC_ACT_REDIRECT for a packet that is the edge's.
  */
-SEC("classifier")
-int to_pod(struct __sk_buff *skb)
+static __always_inline int judge_inbound(struct __sk_buff *skb)
 {
 	struct sandbox *sandbox;
 	struct packet p = {};
@@ -140,10 +188,6 @@ int to_pod(struct __sk_buff *skb)
 	__u32 ifindex, *owner;
 	int lane;
 
-	if (skb->mark == FROM_EDGE) {
-		skb->mark = 0;
-		return NEXT;
-	}
 	if (skb->protocol == bpf_htons(ETH_P_ARP))
 		return NEXT;
 	if (parse(skb, &p) != PARSED)
@@ -165,10 +209,53 @@ int to_pod(struct __sk_buff *skb)
 		return admit_member(skb, ifindex, sandbox, &p, lane) == FORWARDED ? NEXT : DROP;
 	if (p.opens)
 		return DROP;
+	if (is_for_lanes(skb, ifindex, &p))
+		return TC_ACT_REDIRECT;
 	key = inbound_key(ifindex, &p);
 	if (p.protocol == IPPROTO_UDP && p.fragment != LATER_FRAGMENT && !bpf_map_lookup_elem(&flows, &key))
 		return DROP;
 	return may_enter(skb, ifindex, sandbox, &p, lane) ? NEXT : DROP;
+}
+
+/* On the ingress of the pod's own link, from where the only way to the edge is back out. */
+SEC("classifier")
+int to_pod(struct __sk_buff *skb)
+{
+	__u64 cookie = turned_back;
+	int action;
+
+	if (skb->mark == FROM_EDGE || skb->tc_index == ADMITTED) {
+		skb->mark = 0;
+		skb->tc_index = 0;
+		return NEXT;
+	}
+	action = judge_inbound(skb);
+	if (action != TC_ACT_REDIRECT)
+		return action;
+	if (bpf_skb_store_bytes(skb, ETH_ALEN, &cookie, ETH_ALEN, 0))
+		return DROP;
+	return bpf_redirect(skb->ifindex, 0);
+}
+
+/* On the egress of the node's end, for a pod that has its own network stack. */
+SEC("classifier")
+int toward_pod(struct __sk_buff *skb)
+{
+	__u32 link = skb->ifindex;
+	struct pod *pod = bpf_map_lookup_elem(&pods, &link);
+	int action;
+
+	if (!pod)
+		return DROP;
+	action = judge_inbound(skb);
+	if (action == NEXT)
+		skb->tc_index = ADMITTED;
+	if (action != TC_ACT_REDIRECT)
+		return action;
+	/* Every end of our own veths has this address. */
+	if (bpf_skb_store_bytes(skb, 0, "\x02sgate", ETH_ALEN, 0))
+		return DROP;
+	return bpf_redirect(pod->shadow, 0);
 }
 
 /* On the shadow's end in the edge. Only there can a socket of the edge be assigned. */
@@ -183,15 +270,46 @@ int into_edge(struct __sk_buff *skb)
 	return DELIVER;
 }
 
-/* On the shadow's end on the node. */
+/* A reset that no socket has sent takes any pod's shadow. */
+static __always_inline struct pod *sender_of_reset(const struct packet *p)
+{
+	__u32 *owner = p->rst ? bpf_map_lookup_elem(&owners, &p->source) : NULL;
+	__u32 key;
+
+	if (!owner)
+		return NULL;
+	key = *owner | BY_SANDBOX;
+	return bpf_map_lookup_elem(&pods, &key);
+}
+
+/* On the shadow's end on the node. A packet is for the pod, or else is sent in its name. */
 SEC("classifier")
 int out_of_edge(struct __sk_buff *skb)
 {
-	__u32 link = skb->ifindex;
+	__u32 link = skb->ifindex, ifindex;
 	struct pod *pod = bpf_map_lookup_elem(&pods, &link);
+	struct sandbox *sandbox;
+	struct packet p = {};
+	int fault;
 
 	if (!pod)
 		return DROP;
+	ifindex = pod->sandbox;
+	sandbox = bpf_map_lookup_elem(&sandboxes, &ifindex);
+	if (!sandbox)
+		return DROP;
+	fault = parse(skb, &p);
 	skb->mark = FROM_EDGE;
-	return bpf_redirect_peer(pod->veth, 0);
+	/* A virtual machine takes only the frames that are addressed to it. */
+	if (is_address_of(sandbox, &p.destination))
+		return bpf_skb_store_bytes(skb, 0, pod->hardware, ETH_ALEN, 0) ? DROP : bpf_redirect_peer(pod->veth, 0);
+
+	if (fault != PARSED || is_icmp(&p) || !is_lane_port(p.source_port))
+		return DROP;
+	if (!is_address_of(sandbox, &p.source))
+		pod = sender_of_reset(&p);
+	if (!pod || bpf_skb_store_bytes(skb, 0, pod->node_hardware, ETH_ALEN, 0) ||
+	    bpf_skb_store_bytes(skb, ETH_ALEN, pod->hardware, ETH_ALEN, 0))
+		return DROP;
+	return bpf_redirect(pod->veth, BPF_F_INGRESS);
 }

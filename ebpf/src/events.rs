@@ -43,7 +43,7 @@ pub struct Events {
 pub struct LostEvents(Arc<Array<MapData, u64>>);
 
 /// In the order of `enum outcome` in bpf/layout.h.
-const OUTCOMES: [Outcome; 19] = [
+const OUTCOMES: [Outcome; 20] = [
     Outcome::Forwarded,
     Outcome::Refused,
     Outcome::Dropped("wrong source address"),
@@ -63,6 +63,7 @@ const OUTCOMES: [Outcome; 19] = [
     Outcome::Failed("the handshake timed out, and the client is trying again"),
     Outcome::Failed("cannot connect: the member has reached its limit of connections"),
     Outcome::DeniedByNeighbour,
+    Outcome::Failed("cannot connect: a pod may not use the source ports 2048 to 15999"),
 ];
 
 impl Outcome {

@@ -45,21 +45,22 @@ impl Hook {
         Ok(true)
     }
 
-    /// Runs `program` on all that arrives on `interface`, in place of an earlier one of ours.
-    pub(crate) fn attach_ingress(
+    /// Runs `program` on one side of `interface`, in place of an earlier one of ours.
+    pub(crate) fn attach_pinned(
         self,
         program: &mut SchedClassifier,
         interface: &str,
+        side: TcAttachType,
         pin: &Path,
     ) -> Outcome<()> {
         if self.switch(program, pin)? {
             return Ok(());
         }
         if self == Self::Tcx {
-            FdLink::try_from(add_link(program, interface, TcAttachType::Ingress)?)?.pin(pin)?;
+            FdLink::try_from(add_link(program, interface, side)?)?.pin(pin)?;
             return Ok(());
         }
-        set_filter(program, interface, TcAttachType::Ingress)?;
+        set_filter(program, interface, side)?;
         // A filter needs no pin, but the next process finds the filtered interfaces by theirs.
         match symlink(".", pin) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error.into()),

@@ -82,7 +82,7 @@ pub(crate) struct PodEntry {
     pub sandbox: u32,
     pub edge: u32,
     pub hardware: [u8; 6],
-    pub padding: [u8; 2],
+    pub node_hardware: [u8; 6],
 }
 
 #[repr(C)]

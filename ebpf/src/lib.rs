@@ -36,7 +36,7 @@ use nix::{
     sched::{CloneFlags, unshare},
     unistd::chroot,
 };
-pub use pods::PodInterfaces;
+pub use pods::{LANE_PORTS, PodInterfaces};
 pub use programs::{Direction, Programs, Throttle, is_kernel_too_old};
 pub use table::{MAX_PREFIXES, Table, TooComplex};
 pub use tracked::{Allowance, Tracked};
@@ -82,6 +82,7 @@ pub fn load(
     pins: Option<&Path>,
 ) -> Result<(Datapath, Programs, Events), Error> {
     let object = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/filter.o"));
+    let cookie = getrandom::u64().map_err(Error::during("draw a random number"))?;
     let mut loader = loader();
     if let Some(dir) = pins {
         for (map, pin) in flows::PINNED {
@@ -92,6 +93,7 @@ pub fn load(
         // The programs read no kernel structures, so there is nothing to relocate.
         .btf(None)
         .override_global("uplink_ifindex", &uplink_ifindex.unwrap_or_default(), true)
+        .override_global("turned_back", &cookie, true)
         .override_global("proxy_port", &PROXY_PORT, true)
         .override_global("dns_per_second", &limits.dns_per_second, true)
         .override_global("connections_per_second", &limits.connections_per_second, true)

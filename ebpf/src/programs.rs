@@ -3,7 +3,10 @@
 use std::path::Path;
 
 use aya::{
-    programs::{ProgramType, SchedClassifier, TestRun, TestRunOptions, tc::SchedClassifierLink},
+    programs::{
+        ProgramType, SchedClassifier, TcAttachType, TestRun, TestRunOptions,
+        tc::SchedClassifierLink,
+    },
     sys::{BpfHelper, is_helper_supported},
 };
 
@@ -23,6 +26,8 @@ pub enum Direction {
     /// The rest are for pods, and bpf/pod.h describes them.
     FromPod,
     ToPod,
+    /// It runs on what leaves the interface, and every other on what arrives.
+    TowardPod,
     IntoEdge,
     OutOfEdge,
 }
@@ -62,7 +67,7 @@ impl Routine {
 impl Programs {
     pub(crate) fn verify(ebpf: &mut aya::Ebpf, is_for_pods: bool) -> Result<(), Error> {
         let names = match is_for_pods {
-            true => &["from_pod", "to_pod", "into_edge", "out_of_edge"][..],
+            true => &["from_pod", "to_pod", "toward_pod", "into_edge", "out_of_edge"][..],
             false => &["from_sandbox", "from_node"],
         };
         names.iter().chain(&[FROM_LANES, SWEEP, EXPIRE, ADJUST, RENEW]).try_for_each(|name| {
@@ -83,7 +88,11 @@ impl Programs {
         interface: &str,
         pin: &Path,
     ) -> Result<(), Error> {
-        let attached = self.hook.attach_ingress(self.program(direction)?, interface, pin);
+        let side = match direction {
+            Direction::TowardPod => TcAttachType::Egress,
+            _ => TcAttachType::Ingress,
+        };
+        let attached = self.hook.attach_pinned(self.program(direction)?, interface, side, pin);
         attached.map_err(Error::during(
             "attach the eBPF program (this needs tcx, or CONFIG_NET_CLS_BPF and CONFIG_NET_SCH_INGRESS)",
         ))
@@ -124,6 +133,7 @@ fn program(ebpf: &mut aya::Ebpf, direction: Direction) -> Result<&mut SchedClass
         Direction::FromNode => "from_node",
         Direction::FromPod => "from_pod",
         Direction::ToPod => "to_pod",
+        Direction::TowardPod => "toward_pod",
         Direction::IntoEdge => "into_edge",
         Direction::OutOfEdge => "out_of_edge",
     };

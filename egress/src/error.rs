@@ -14,6 +14,8 @@ pub enum Error {
     SubnetFull(Ipv4Net),
     #[error("the node has no room for so many CIDRs ({0}); merge some, or delete a sandbox")]
     PolicyTooLarge(#[from] crate::shares::Exhausted),
+    #[error("a newer server has taken over")]
+    Superseded,
     #[error(transparent)]
     Unenforceable(#[from] Unenforceable),
 }

@@ -67,7 +67,7 @@ pub use secrets::{
     AuthorityError, Binding, CertificateAuthority, Credential, Form, HeaderResolver, HeaderRule,
     KEY_VARIABLE, Substitution,
 };
-pub use service::{Adopted, Egress, Starting};
+pub use service::{Adopted, Egress, InheritedSockets, Starting};
 pub use settings::{Settings, Wiring};
 pub use shares::{Exhausted, Level, Machine, Resource, Share, Shares};
 pub use token_store::{SealedTokens, TokenFiles, TokenStore};

@@ -47,6 +47,10 @@ pub enum Wiring {
         cluster: watch::Receiver<Vec<IpNet>>,
         /// The members of all groups at the start. `Egress::set_members` replaces them.
         members: Vec<Member>,
+        /// Any Service, by which to find out how the node balances them.
+        service: Option<SocketAddr>,
+        /// Whether the proxy and the resolver connect from the pod's address, through its veth.
+        leaves_as_pod: bool,
     },
 }
 
@@ -55,6 +59,7 @@ impl Settings {
         EdgeSettings {
             dir: &self.dir,
             is_cni: self.wiring.is_cni(),
+            leaves_as_pod: matches!(self.wiring, Wiring::Cni { leaves_as_pod: true, .. }),
             subnet: self.subnet,
             mtu: self.mtu,
             allow_internal: &self.allow_internal,

@@ -3,7 +3,7 @@
 use std::{io, net::SocketAddr, time::Duration};
 
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 
 /// Bytes that a socket queues beyond what its peer's window lets it send. Without this limit the
 /// kernel queues megabytes. It does not limit the bytes in flight, and so not the speed.
@@ -24,17 +24,16 @@ pub(crate) fn transparent(address: SocketAddr, kind: Type) -> io::Result<Socket>
 }
 
 /// A transparent TCP listener. Call it inside the edge namespace.
-pub(crate) fn listener(address: SocketAddr) -> io::Result<TcpListener> {
+pub(crate) fn listener(address: SocketAddr) -> io::Result<Socket> {
     let socket = transparent(address, Type::STREAM)?;
     // Accepted sockets inherit these.
     tune(&socket)?;
     socket.listen(4096)?;
-    TcpListener::from_std(socket.into())
+    Ok(socket)
 }
 
 /// A connection whose SYN has been sent. It becomes writable once it is open, or has failed.
-pub(crate) fn begin_connect(address: SocketAddr) -> io::Result<TcpStream> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+pub(crate) fn begin_connect(socket: Socket, address: SocketAddr) -> io::Result<TcpStream> {
     tune(&socket)?;
     match socket.connect(&address.into()) {
         Err(error) if error.raw_os_error() != Some(nix::libc::EINPROGRESS) => Err(error),

@@ -49,7 +49,6 @@ use http_body_util::BodyExt;
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
-use tokio_util::sync::CancellationToken;
 
 pub use crate::auth::{ShortKey, SigningKey};
 pub use crate::browser::bridge::{TCP_PATH, TCP_PROTOCOL, bridge};
@@ -61,7 +60,8 @@ pub use crate::routing::{
     Wake,
 };
 pub use crate::server::{
-    Body, Busy, ConnectionLimit, ConnectionSlot, Forward, Tls, TlsError, set_socket_options,
+    Body, Busy, ConnectionLimit, ConnectionSlot, Forward, Shutdown, Tls, TlsError,
+    set_socket_options,
 };
 pub use crate::settings::{EndpointStyle, Settings};
 pub use crate::upstream::connect;
@@ -139,8 +139,7 @@ impl Gateway {
         self.settings.scheme()
     }
 
-    /// Serves `listener` on `workers`, in turn, until `shutdown` is cancelled. Requests under
-    /// way then get five seconds to finish, and every client is disconnected.
+    /// Serves `listener` on `workers`, in turn, until `shutdown` has ended it and its connections.
     ///
     /// An unboxed future is compiled in the crate that polls it, and those are built for size.
     pub fn serve(
@@ -148,8 +147,9 @@ impl Gateway {
         listener: TcpListener,
         policy: Arc<dyn PolicyApi>,
         workers: Vec<Handle>,
-        shutdown: CancellationToken,
+        shutdown: impl Into<Shutdown>,
     ) -> BoxFuture<'static, ()> {
+        let shutdown = shutdown.into();
         let capacity = MAX_IDLE_CONNECTIONS.div_ceil(workers.len());
         let worker = || Arc::new(self.worker(policy.clone(), Pool::new(capacity)));
         let workers = workers.into_iter().map(|runtime| (runtime, worker())).collect();

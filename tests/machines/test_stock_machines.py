@@ -1,39 +1,20 @@
 """The Debian package on stock machines, from its install to its purge. The tests run in order."""
 
 import json
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
-from opensandbox import SandboxSync
-from opensandbox.config import ConnectionConfigSync
-from opensandbox.models.sandboxes import NetworkPolicy
 
+from harness import approvals, stories
 from harness.checks import limits
 from harness.lab.machine import GUEST, GUEST_V6, Machine
-from harness.lab.network import sh
-from harness.lab.node import API, BINARY, GATEWAY
-from harness.lab.world import ECHO_PORT, OTHER, PRIVATE, SITE
-from harness.observe import capture
-from harness.paths import REPOSITORY
-from harness.sandboxes import Sandbox, allow
-from harness.sockets import client
-from harness.vault import BEARER, STEM, bind, curl, received
+from harness.lab.world import ECHO_PORT, OTHER, SITE
+from harness.stories import create, has_kernel_lane
+from harness.streams import Paused
 from harness.wait import eventually
 
 pytestmark = pytest.mark.machines
 
 KERNELS = {"bookworm": "6.1.", "trixie": "6.12."}
-PATIENCE = timedelta(minutes=3)
-"""The processor is emulated."""
-
-
-@pytest.fixture(scope="session")
-def package(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("package")
-    sh("strip", "-o", str(directory / "sandgate"), BINARY)
-    build = ["env", "DPKG_DEB_COMPRESSOR_TYPE=none", f"{REPOSITORY}/control/deploy/debian/build"]
-    return Path(sh(*build, str(directory / "sandgate"), str(directory)).strip())
 
 
 @pytest.fixture(scope="module", params=KERNELS)
@@ -61,28 +42,9 @@ def sandbox(shared_machine):
         return create(shared_machine, resource={"cpu": "1500m", "memory": "256Mi"})
 
 
-def create(machine, **options):
-    config = ConnectionConfigSync(domain=API, api_key=machine.key, request_timeout=PATIENCE)
-    rules = [allow("allowed.example"), allow("*.sites.example"), allow(SITE, [ECHO_PORT])]
-    policy = NetworkPolicy(defaultAction="deny", egress=rules)
-    options |= {"timeout": timedelta(hours=1), "ready_timeout": PATIENCE}
-    sdk = SandboxSync.create("host", connection_config=config, network_policy=policy, **options)
-    return Sandbox(machine, sdk)
-
-
-def has_kernel_lane(sandbox):
-    return sandbox.run(f"timeout 3 bash -c 'echo >/dev/tcp/{SITE}/{ECHO_PORT}'")[0] == 0
-
-
 def assert_filtered(sandbox):
-    for port in [443, 8443]:
-        assert sandbox.fetch(f"-4 https://allowed.example:{port}")["client"] == GUEST
+    stories.egress(sandbox, GUEST)
     assert sandbox.fetch("-6 https://allowed.example:8443")["client"] == GUEST_V6
-    with capture(sandbox.node) as reached:
-        assert "resolve" in sandbox.curl_fails("https://denied.example")
-        for target in [f"{OTHER}:{ECHO_PORT}", OTHER, PRIVATE, f"{GUEST}:22"]:
-            sandbox.curl_fails(target)
-    assert not {OTHER, PRIVATE} & set(reached)
 
 
 def test_doctor_finds_nothing_in_the_way(machine):
@@ -93,19 +55,44 @@ def test_doctor_finds_nothing_in_the_way(machine):
     assert texts == [] and "a trial sandbox ran" in findings[-1]["text"]
 
 
+@pytest.mark.short
 def test_only_what_the_policy_allows_gets_out(machine, sandbox):
     assert_filtered(sandbox)
     assert sandbox.output("cat /proc/self/uid_map").split()[1] != "0"
 
 
+@pytest.mark.short
 def test_a_secret_reaches_its_origin_and_a_port_is_reached(machine, sandbox, origin):
-    assert received(bind(sandbox, origin), origin).authorization == BEARER
-    origin.routes["/echo"] = lambda exchange: exchange.answer(BEARER.encode())
-    assert STEM not in curl(sandbox, f"{origin.url}/echo")[1]
-    sandbox.output("mkdir site; echo hello >site/index.html; busybox httpd -p 8000 -h site")
-    assert client().get(f"http://{GATEWAY}/{sandbox.id}/8000/").text == "hello\n"
+    stories.secret(sandbox, origin)
+    stories.ingress(sandbox)
 
 
+@pytest.mark.short
+def test_the_package_upgrades_with_a_download_and_a_command_under_way(machine, sandbox, origin):
+    def main_pid():
+        return machine.run("systemctl show --property MainPID --value sandgate")
+
+    paused, old = Paused(origin), main_pid()
+    download = approvals.start(sandbox, f"curl -fsS {origin.url}/paused")
+    eventually(lambda: origin.requests, 60)
+    machine.run("dpkg --install sandgate.deb")
+    assert main_pid() != old and machine.run(f"cat /proc/{old}/comm") == "sandgate"
+    paused.release()
+    assert download.result(60)[1].split() == ["first", "last"]
+    eventually(lambda: old not in machine.run("ls /proc").split(), 60)
+    assert machine.run("systemctl is-active sandgate") == "active"
+
+    new = main_pid()
+    machine.run("mv /usr/bin/sandgate kept; cp /bin/false /usr/bin/sandgate")
+    failed = machine.run("./kept reload --config /etc/sandgate/sandgate.toml 2>&1 || true")
+    machine.run("mv kept /usr/bin/sandgate")
+    assert "the old process goes on" in failed and main_pid() == new
+    # systemd waits for a server that it did not start itself, so the next one finds the lock free.
+    machine.run("systemctl restart sandgate")
+    assert machine.run("systemctl show --property NRestarts --value sandgate") == "0"
+
+
+@pytest.mark.short
 def test_limits_hold_when_systemd_reloads(machine, sandbox):
     machine.run("systemd-run --wait --property CPUQuota=50% true; systemctl daemon-reload")
     machine.run("systemctl daemon-reexec")
@@ -135,17 +122,16 @@ def test_the_kernel_lane_comes_back_under_each_firewall(machine, sandbox, name):
         machine.run(undo)
 
 
-def test_a_policy_holds_while_the_server_is_dead_and_through_an_upgrade(machine, sandbox):
+def test_a_policy_holds_while_the_server_is_dead(machine, sandbox):
     pid = machine.run(f"cat /var/lib/sandgate/node/runtime/bundles/{sandbox.id}/pid")
     machine.run("systemctl kill --kill-who=main --signal=KILL sandgate; systemctl stop sandgate")
     connect = f"nsenter --net -t {pid} timeout 10 bash -c 'echo >/dev/tcp/%s/{ECHO_PORT}'; echo $?"
     assert [machine.run(f"set +e; {connect % it}") for it in [SITE, OTHER]] == ["0", "1"]
 
-    machine.run("systemctl start sandgate; dpkg --install sandgate.deb")
+    machine.run("systemctl start sandgate")
     machine.await_server()
     assert_filtered(sandbox)
-    sandbox.sdk.delete_egress_rules([SITE, "allowed.example"])
-    assert not has_kernel_lane(sandbox)
+    stories.revocation(sandbox)
 
 
 def test_it_starts_at_a_reboot_and_a_purge_leaves_the_network_clean(machine, sandbox):

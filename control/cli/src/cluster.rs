@@ -10,17 +10,15 @@ use std::{
 use anyhow::Context;
 use clap::Subcommand;
 use prometheus_client::registry::Registry;
-use sandgate_cluster::{AgentParts, ApiParts, RegistryRules, ReplicaParts};
+use sandgate_cluster::{AgentParts, AgentStart, ApiParts, RegistryRules, ReplicaParts};
 use sandgate_egress::flowlog::{self, FlowLog};
 use sandgate_gateway::Gateway;
 use sandgate_server::{Catalog, Store, open_authority};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
 
 use crate::{
     config::{Config, Kubernetes},
-    launch,
-    node::{keys, listener::listen, preflight, state_lock::lock, workers},
+    launch::{self, until_signalled},
+    node::{keys, listener::listen, preflight, workers},
 };
 
 #[derive(Subcommand)]
@@ -86,8 +84,12 @@ async fn agent(mut config: Config, metrics: Registry) -> anyhow::Result<()> {
     config.sandboxes.audit.node = Some(node.clone());
     preflight::check(None)?;
     let (state, dir) = (config.private_dir("")?, config.private_dir("agent")?);
-    let _lock = lock(&dir)?;
     keys::load_webhook_secret(&mut config)?;
+    let stop = until_signalled()?;
+    let Some(start) = stop.run_until_cancelled(AgentStart::begin(dir.clone())).await else {
+        return Ok(());
+    };
+    let start = start?;
     let catalog = Catalog::open(config.policies.clone(), Some(dir.join("last-good-policies")))?;
     let database = dir.join("authority.db");
     let store = Store::open(&database).with_context(|| database.display().to_string())?;
@@ -115,8 +117,9 @@ async fn agent(mut config: Config, metrics: Registry) -> anyhow::Result<()> {
         store,
         authority,
         metrics,
+        drain_timeout: config.drain_timeout,
     };
-    Ok(sandgate_cluster::run_agent(parts, until_signalled()?).await?)
+    Ok(sandgate_cluster::run_agent(start, parts, stop).await?)
 }
 
 fn replica(
@@ -137,18 +140,4 @@ fn replica(
 
 fn take_kubernetes(config: &mut Config) -> anyhow::Result<Kubernetes> {
     config.kubernetes.take().context("this command needs [runtime] type = \"kubernetes\"")
-}
-
-fn until_signalled() -> io::Result<CancellationToken> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let shutdown = CancellationToken::new();
-    let guard = shutdown.clone().drop_guard();
-    tokio::spawn(async move {
-        tokio::select! {
-            _ = interrupt.recv() => drop(guard),
-            _ = terminate.recv() => drop(guard),
-        }
-    });
-    Ok(shutdown)
 }

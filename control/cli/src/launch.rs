@@ -3,6 +3,8 @@
 use std::io::{self, IsTerminal};
 
 use prometheus_client::registry::Registry;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 use tracing::Subscriber;
 use tracing_subscriber::{
     EnvFilter, Layer, layer::SubscriberExt, registry::LookupSpan, util::SubscriberInitExt,
@@ -41,6 +43,21 @@ pub(crate) fn daemon(
         exporting.close().await;
         outcome
     })
+}
+
+/// Cancelled by SIGINT or SIGTERM.
+pub(crate) fn until_signalled() -> io::Result<CancellationToken> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let shutdown = CancellationToken::new();
+    let guard = shutdown.clone().drop_guard();
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = interrupt.recv() => drop(guard),
+            _ = terminate.recv() => drop(guard),
+        }
+    });
+    Ok(shutdown)
 }
 
 fn init_log(log_level: &str, traces: Option<TracingLayer>) {

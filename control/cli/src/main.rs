@@ -21,6 +21,7 @@ mod run_socket;
 mod serve;
 mod setup;
 mod table;
+mod upgrade;
 
 use std::{
     io::{self, Write},
@@ -48,6 +49,15 @@ enum Command {
     /// Run the API, the gateway and the egress filter
     Serve {
         /// The server configuration; every key is optional
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+        /// Take the node from the server that has it. An upgrade starts the new process so
+        #[arg(long, hide = true)]
+        take_over: bool,
+    },
+    /// Have the binary on disk take over from the running server, with no connection dropped
+    Reload {
+        /// The server's configuration
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
     },
@@ -94,7 +104,10 @@ fn main() -> ExitCode {
         Err(usage) => usage.exit(),
     };
     let (outcome, failure) = match cli.command {
-        Command::Serve { config } => (serve(config).map(|()| 0), 1),
+        Command::Serve { config, take_over } => (serve(config, take_over).map(|()| 0), 1),
+        Command::Reload { config } => {
+            (block_on("warn", upgrade::reload(config.as_deref())).map(|()| 0), 1)
+        }
         Command::Run(options) => (block_on("warn", run::run(*options)), run::OWN_FAILURE),
         Command::Cluster(command) => (cluster::execute(command).map(|()| 0), 1),
         Command::Maintenance(command) => {
@@ -123,10 +136,12 @@ fn main() -> ExitCode {
     }))
 }
 
-fn serve(config: Option<PathBuf>) -> anyhow::Result<()> {
-    let config = config::Config::load(config.as_deref())?;
+fn serve(path: Option<PathBuf>, take_over: bool) -> anyhow::Result<()> {
+    let config = config::Config::load(path.as_deref())?;
     privileges::shed(&config)?;
-    launch::daemon(config, serve::serve)
+    launch::daemon(config, async |config, metrics| {
+        serve::serve(config, metrics, path, take_over).await
+    })
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<u8> {

@@ -4,15 +4,14 @@
 //! and its outcome, as JSON.
 
 use std::{
-    fs::{self, File},
-    io,
-    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    fs, io,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use sandgate_egress::approvals::Answer;
+use sandgate_server::RootSocket;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::{
@@ -53,8 +52,7 @@ impl Run {
 
     pub(crate) async fn call(&self, call: &Call) -> anyhow::Result<Value> {
         let exchange = async {
-            let dir = File::open(&self.dir)?;
-            let mut stream = UnixStream::connect(socket_in(&dir)).await?;
+            let mut stream = RootSocket(NAME).connect(&self.dir).await?;
             stream.write_all(&serde_json::to_vec(call)?).await?;
             stream.shutdown().await?;
             let mut reply = Vec::new();
@@ -68,8 +66,7 @@ impl Run {
 }
 
 pub(crate) fn listen(dir: &Path) -> io::Result<UnixListener> {
-    let dir = File::open(dir)?;
-    UnixListener::bind(socket_in(&dir))
+    RootSocket(NAME).listen(dir)
 }
 
 /// Reads one call from `stream`, and writes what `handle` makes of it.
@@ -80,26 +77,9 @@ pub(crate) async fn respond<F: Future<Output = anyhow::Result<Value>>>(
     let mut call = Vec::new();
     timeout(CALL_TIMEOUT, (&mut stream).take(MAX_CALL_BYTES).read_to_end(&mut call)).await??;
     let outcome = async {
-        check_peer(&stream)?;
+        RootSocket::check_peer(&stream)?;
         handle(serde_json::from_slice(&call)?).await
     };
     let outcome = outcome.await.map_err(|error| format!("{error:#}"));
     Ok(stream.write_all(&serde_json::to_vec(&outcome)?).await?)
-}
-
-/// A sandbox that mounts the state directory can reach the socket, and may be root. But it has a
-/// network namespace of its own.
-fn check_peer(stream: &UnixStream) -> anyhow::Result<()> {
-    let peer = stream.peer_cred()?;
-    let network = |process: &str| Some(fs::metadata(format!("/proc/{process}/ns/net")).ok()?.ino());
-    let theirs = peer.pid().and_then(|pid| network(&pid.to_string()));
-    if peer.uid() != 0 || theirs.is_none() || theirs != network("self") {
-        bail!("only root, in the network namespace that the run was started in, may answer it");
-    }
-    Ok(())
-}
-
-/// A socket's path may have only 107 bytes, so it goes through the directory's descriptor.
-fn socket_in(dir: &File) -> String {
-    format!("/proc/self/fd/{}/{NAME}", dir.as_raw_fd())
 }

@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, Write},
+    path::PathBuf,
     sync::Arc,
 };
 
@@ -10,37 +11,53 @@ use prometheus_client::registry::Registry;
 use sandgate_egress::flowlog::FlowLog;
 use sandgate_gateway::Gateway;
 use sandgate_runtime::{Docker, Local, Login, Source};
-use sandgate_server::{Api, Catalog, Dependencies, Lifecycle, SandboxApi, Store, open_authority};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
+use sandgate_server::{
+    Api, Catalog, Dependencies, Inheritance, Lifecycle, Listeners, SandboxApi, Store, Tenure,
+    open_authority,
+};
 
 use crate::{
     config::Config,
+    launch::until_signalled,
     node::{
         disk_reserve, keys,
-        listener::{listen, scheme},
-        memory, preflight,
-        state_lock::lock,
-        workers,
+        listener::{inherit_or_listen, scheme},
+        memory, preflight, state_lock, workers,
     },
+    upgrade::{Upgrades, notify_ready},
 };
 
-pub(crate) async fn serve(mut config: Config, mut metrics: Registry) -> anyhow::Result<()> {
+/// `path` is where `config` came from. With `take_over`, another server has the node.
+pub(crate) async fn serve(
+    mut config: Config,
+    mut metrics: Registry,
+    path: Option<PathBuf>,
+    take_over: bool,
+) -> anyhow::Result<()> {
     if let Some(kubernetes) = config.kubernetes.take() {
         return crate::cluster::api(config, kubernetes, metrics).await;
     }
     preflight::check(config.docker.is_none().then_some(&config.local.program))?;
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let stop = until_signalled()?;
+    let mut upgrades = Upgrades::new(path)?;
+    let (lock, mut inherited, takeover) = if take_over {
+        let claimed = Inheritance::claim(&config.egress.dir.join("node")).await;
+        let Inheritance { lock, listeners, takeover } = claimed.context("cannot take over")?;
+        (Some(lock), listeners, Some(takeover))
+    } else {
+        (None, Vec::new(), None)
+    };
     // Whatever is likely to fail comes before the first change to the node.
-    let api_listener = listen(config.api).context("the API cannot listen; set [server] port")?;
-    let gateway_listener = listen(config.gateway.address)
+    let api_listener = inherit_or_listen(&mut inherited, config.api)
+        .context("the API cannot listen; set [server] port")?;
+    let gateway_listener = inherit_or_listen(&mut inherited, config.gateway.address)
         .context("the gateway cannot listen; set [gateway] listen")?;
+    drop(inherited);
     let (api_address, gateway_address) =
         (api_listener.local_addr()?, gateway_listener.local_addr()?);
 
     let (state, node) = (config.private_dir("")?, config.private_dir("node")?);
-    let _lock = lock(&node)?;
+    let lock = lock.map_or_else(|| state_lock::lock(&node), Ok)?;
     let room = disk_reserve::release(&state);
     keys::load_webhook_secret(&mut config)?;
     let catalog = Catalog::open(config.policies.clone(), Some(state.join("last-good-policies")))?;
@@ -90,6 +107,7 @@ pub(crate) async fn serve(mut config: Config, mut metrics: Registry) -> anyhow::
         flows,
         catalog,
         settings: config.sandboxes,
+        takeover,
     };
     let lifecycle = Lifecycle::start(dependencies, &mut metrics).await?;
     if let Err(error) = store.reserve() {
@@ -99,33 +117,37 @@ pub(crate) async fn serve(mut config: Config, mut metrics: Registry) -> anyhow::
 
     let (api_scheme, gateway_scheme) =
         (scheme(config.api_tls.as_ref()), scheme(gateway_tls.as_ref()));
-    let shutdown = CancellationToken::new();
-    let gateway = tokio::spawn(gateway.serve(
-        gateway_listener,
-        SandboxApi::new(lifecycle.clone()),
-        workers,
-        shutdown.clone(),
-    ));
-    let api = tokio::spawn(Api { lifecycle: lifecycle.clone(), key, metrics }.serve(
-        api_listener,
-        config.api_tls,
-        shutdown.clone(),
-    ));
+    let policy = SandboxApi::new(lifecycle.clone());
+    let api = Api { lifecycle: lifecycle.clone(), key, metrics: Arc::new(metrics) };
+    let listeners = Listeners::default()
+        .with(api_listener, move |it, shutdown| {
+            api.clone().serve(it, config.api_tls.clone(), shutdown)
+        })
+        .with(gateway_listener, move |it, shutdown| {
+            gateway.clone().serve(it, policy.clone(), workers.clone(), shutdown)
+        });
+    let reloads = Upgrades::listen(&node).context("cannot listen for reloads")?;
+    let tenure = Tenure::begin(lifecycle.clone(), (node, lock), listeners)?;
+    if !take_over {
+        notify_ready();
+    }
     // stdout may be closed, which must not stop the server.
     let _ = writeln!(
         io::stdout(),
         "Sandgate is ready.\n  API      {api_scheme}://{api_address}\n  Console  {api_scheme}://{api_address}/\n  Gateway  {gateway_scheme}://{gateway_address}\n  API key  {key_notice}"
     );
 
-    tokio::select! {
-        _ = interrupt.recv() => {}
-        _ = terminate.recv() => {}
-        () = memory::give_back_with_workers() => {}
+    tokio::spawn(memory::give_back_with_workers());
+    let drain = tokio::select! {
+        drain = tenure.run(&stop, async || {}) => drain?,
+        never = upgrades.follow(reloads, &stop) => match never {},
+    };
+    if let Some(drain) = drain {
+        let pid = drain.successor();
+        upgrades.let_go(pid);
+        drain.run(config.drain_timeout, &stop, async || upgrades.answer(Ok(pid)).await).await;
+        return Ok(());
     }
-    shutdown.cancel();
-    gateway.await?;
-    api.await?;
-    lifecycle.stop().await?;
     match lifecycle.running() {
         0 => tracing::info!("stopped"),
         count => tracing::info!(

@@ -38,7 +38,7 @@ mod records;
 mod rpc;
 mod settings;
 
-pub use agent::{AgentParts, run_agent};
+pub use agent::{AgentParts, AgentStart, run_agent};
 pub use api::{ApiParts, RegistryRules, run_api};
 pub use crds::definitions;
 pub use error::{Error, FieldError};

@@ -16,6 +16,8 @@ pub struct Settings {
     /// The runtime class of pods whose template names none.
     pub runtime_class: Option<String>,
     pub image_pull_policy: Option<String>,
+    /// Whether the web lanes and DNS leave through a pod's own link, and not from its node.
+    pub leaves_as_pod: bool,
     /// The template for pods that the API or a `[[pool]]` makes.
     pub template: PodTemplateSpec,
     /// The mounts that every sandbox gets.

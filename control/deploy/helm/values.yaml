@@ -46,6 +46,8 @@ files: {}
 createNamespaces: true
 # How long an API or gateway pod keeps serving while its Service forgets it.
 drainSeconds: 5
+# How long an agent that has been replaced keeps the connections that it has.
+agentDrainSeconds: 3600
 
 api:
   replicas: 2

@@ -29,9 +29,9 @@ pub use docker::{Docker, DockerSettings, SharedImage};
 pub use kernel::usage::{Controller, Usage};
 pub use local::{Local, LocalSettings, is_in_host_image};
 pub use model::{
-    Cause, Command, Console, Credentials, Error, Exit, HOST_IMAGE, Init, Limits, Login, Mount,
-    MountSource, Owner, RecoveredSandbox, Runtime, SnapshotStore, Source, Spec, Stdio, Volume,
-    VolumeStore,
+    Cause, Command, Console, Credentials, Error, Exit, HOST_IMAGE, Handover, Init, Limits, Login,
+    Mount, MountSource, Network, Owner, RecoveredSandbox, Runtime, SnapshotStore, Source, Spec,
+    Stdio, Volume, VolumeStore,
 };
 pub use profile::{DEFAULT_PATH, Privileges};
 pub use sandgate_images::Caller;

@@ -85,6 +85,10 @@ pub enum Error {
     /// An error that already has its status and code, such as one from another node.
     #[error("{message}")]
     Refused { status: http::StatusCode, code: String, message: String },
+    #[error("the server has just been upgraded; send the request again")]
+    Superseded,
+    #[error("cannot listen again")]
+    Listen(#[source] std::io::Error),
     #[error("the operation was interrupted")]
     Interrupted,
     #[error(

@@ -5,8 +5,10 @@
 //!
 //! | Module                          | Holds                                                      |
 //! |---------------------------------|------------------------------------------------------------|
+//! | `tenure/`                       | Serving until a stop or an upgrade, and then draining      |
 //! | `api/`                          | The listener, API keys, the route table and the handlers   |
 //! | `sandbox/`                      | [`Lifecycle`]: create, edit, pause, supervise and recover  |
+//! | `handover/`, `gate`             | An upgrade's messages; holding changes back for it         |
 //! | `fleet`                         | The trait through which an API replica reaches many nodes  |
 //! | `pools`, `snapshots`, `volumes` | Warm sandboxes, snapshots and named volumes                |
 //! | `audit/`                        | The audit trail: who changed what                          |
@@ -22,6 +24,8 @@ mod api;
 mod audit;
 mod error;
 mod fleet;
+mod gate;
+mod handover;
 mod keys;
 mod metrics;
 mod model;
@@ -34,6 +38,7 @@ mod sandbox;
 mod snapshots;
 mod storage;
 mod store;
+mod tenure;
 mod vault;
 mod volumes;
 
@@ -41,6 +46,8 @@ pub use api::{Api, ApiError, FleetApi, SandboxApi, TENANT_HEADER, node_routes, s
 pub use audit::record_restore;
 pub use error::{Error, chain};
 pub use fleet::{Fleet, ScheduledSandbox};
+pub use gate::Pass;
+pub use handover::{Inheritance, RootSocket, Takeover};
 pub use keys::{
     authority::{open_authority, renew_authority, replace_authority},
     reseal::{is_sealed_with, reseal},
@@ -64,4 +71,5 @@ pub use pools::PoolLevel;
 pub use record_store::RecordStore;
 pub use sandbox::{Dependencies, Lifecycle, MutableSpec};
 pub use store::Store;
+pub use tenure::{Drain, Listeners, Tenure};
 pub use vault::VaultKey;

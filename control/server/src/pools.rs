@@ -36,7 +36,12 @@ const MAX_REFILL_DELAY: Duration = Duration::from_secs(1);
 const MIN_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
-pub(crate) struct Pools(Vec<Arc<Pool>>);
+pub(crate) struct Pools {
+    all: Vec<Arc<Pool>>,
+    /// Ends the tasks that keep them full.
+    filling: parking_lot::Mutex<Option<CancellationToken>>,
+    tasks: TaskTracker,
+}
 
 pub(crate) struct Pool {
     pub settings: PoolSettings,
@@ -64,14 +69,27 @@ impl Pools {
             dead: Default::default(),
             claimed: Notify::new(),
         };
-        Self(settings.iter().map(pool).map(Arc::new).collect())
+        let all = settings.iter().map(pool).map(Arc::new).collect();
+        Self { all, filling: <_>::default(), tasks: TaskTracker::new() }
     }
 
-    /// Keeps each pool full until `stopping` is cancelled, and then empties it.
-    pub(crate) fn start_filling(&self, tasks: &TaskTracker, stopping: &CancellationToken) {
-        for pool in &self.0 {
-            tasks.spawn(pool.clone().keep_full(stopping.clone()));
+    /// Keeps each pool full until [`Self::empty`].
+    pub(crate) fn start_filling(&self) {
+        self.filling.lock().get_or_insert_with(|| {
+            let stopping = CancellationToken::new();
+            for pool in &self.all {
+                self.tasks.spawn(pool.clone().keep_full(stopping.clone()));
+            }
+            stopping
+        });
+    }
+
+    pub(crate) async fn empty(&self) {
+        if let Some(stopping) = self.filling.lock().take() {
+            stopping.cancel();
         }
+        self.tasks.close();
+        self.tasks.wait().await;
     }
 
     /// A pool that is not listed for `tenant` is reported as unknown. `image`, if given, must be
@@ -83,7 +101,7 @@ impl Pools {
         tenant: Option<&Tenant>,
     ) -> Result<Arc<Pool>, Error> {
         let may_use = tenant.is_none_or(|tenant| tenant.pools.iter().any(|pool| pool == name));
-        let pool = self.0.iter().find(|pool| may_use && pool.settings.name == name);
+        let pool = self.all.iter().find(|pool| may_use && pool.settings.name == name);
         let pool = pool.ok_or_else(|| Error::UnknownPool(name.to_owned()))?;
         if image.is_some_and(|image| image != pool.settings.image) {
             return Err(Error::OtherImage {
@@ -101,7 +119,7 @@ impl Pools {
             size: pool.settings.size,
             ready: pool.ready.lock().len(),
         };
-        self.0.iter().map(level).collect()
+        self.all.iter().map(level).collect()
     }
 }
 

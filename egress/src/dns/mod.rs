@@ -120,26 +120,17 @@ pub(crate) async fn addresses_of(
     v4.iter().chain(&v6).flat_map(|answer| answer.addresses.iter().copied()).collect()
 }
 
-fn handle_query(
-    connector: &Connector,
-    sandbox: &Arc<Sandbox>,
-    query: &[u8],
-    transport: Transport,
-) -> Step {
+fn handle_query(sandbox: &Arc<Sandbox>, query: &[u8], transport: Transport) -> Step {
     let start = Instant::now();
-    let step = decide(connector, sandbox, query, transport);
+    let step = decide(sandbox, query, transport);
     if let Step::Reply(_) = step {
         sandbox.sink.timed(Stage::DnsLocal, start.elapsed());
     }
     step
 }
 
-fn decide(
-    connector: &Connector,
-    sandbox: &Arc<Sandbox>,
-    query: &[u8],
-    transport: Transport,
-) -> Step {
+fn decide(sandbox: &Arc<Sandbox>, query: &[u8], transport: Transport) -> Step {
+    let connector = &sandbox.connector;
     let Some(query) =
         Message::from_vec(query).ok().filter(|query| query.message_type == MessageType::Query)
     else {
@@ -200,7 +191,7 @@ fn decide(
         // These advertise ECH keys and HTTP/3, and either would hide the name from the checked lane.
         RecordType::HTTPS | RecordType::SVCB => Err(ResponseCode::NoError),
         _ if gets_stand_in || own.is_some() => Ok(Some(Found::StandIn)),
-        _ => Ok(connector.cached(name, kind)),
+        _ => Ok(connector.cached(name, kind).map(|found| connector.for_sandbox(name, found))),
     };
     let error = if let Ok(Some(Found::Answer(answer))) = &ready { answer.error } else { None };
     let step = match ready {
@@ -251,7 +242,7 @@ fn decide(
 }
 
 impl Pending {
-    async fn finish(self, connector: &Connector) -> Vec<u8> {
+    async fn finish(self) -> Vec<u8> {
         let Self { reply, sandbox, host, kind, gets_stand_in, credited, rule, audited, _permit } =
             self;
         let failed = |error: &str| {
@@ -263,9 +254,10 @@ impl Pending {
             sandbox.sink.amend(&flow, &FlowRecord { error: Some(error), ..flow });
         };
         let start = Instant::now();
+        let connector = &sandbox.connector;
         let found =
             if gets_stand_in { Ok(Found::StandIn) } else { connector.lookup(&host, kind).await };
-        let answer = match found {
+        let answer = match found.map(|found| connector.for_sandbox(&host, found)) {
             Ok(Found::Answer(answer)) => answer,
             Ok(Found::StandIn) if kind != RecordType::A => {
                 return reply.encode(ResponseCode::NoError);

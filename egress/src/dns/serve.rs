@@ -16,19 +16,19 @@ use nix::{
         sendmmsg, setsockopt, sockopt,
     },
 };
-use socket2::Type;
+use socket2::{Socket, Type};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::{TcpListener, TcpStream, UdpSocket},
     time::timeout,
 };
+use tokio_util::task::TaskTracker;
 use tracing::{Instrument, debug_span};
 
 use super::{Step, Transport, handle_query};
 use crate::{
     sandbox::{Acceptor, Registry, Sandbox},
     socket,
-    upstream::Connector,
 };
 
 const MAX_QUERY: usize = 4096;
@@ -50,7 +50,7 @@ enum PacketInfo {
 }
 
 /// Call it inside the edge.
-pub(crate) fn datagram_socket(address: SocketAddr) -> io::Result<UdpSocket> {
+pub(crate) fn datagram_socket(address: SocketAddr) -> io::Result<Socket> {
     let socket = socket::transparent(address, Type::DGRAM)?;
     match address {
         SocketAddr::V4(_) => setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?,
@@ -58,14 +58,11 @@ pub(crate) fn datagram_socket(address: SocketAddr) -> io::Result<UdpSocket> {
     }
     // Room for a whole second's allowance of queries from each of 16 sandboxes.
     setsockopt(&socket, sockopt::RcvBufForce, &(32 << 20))?;
-    UdpSocket::from_std(socket.into())
+    Ok(socket)
 }
 
-pub(crate) async fn serve_udp(
-    socket: UdpSocket,
-    registry: Arc<Registry>,
-    connector: Arc<Connector>,
-) {
+/// A query that has to wait is finished by a task of `lookups`.
+pub(crate) async fn serve_udp(socket: UdpSocket, registry: Arc<Registry>, lookups: TaskTracker) {
     let socket = Arc::new(socket);
     let mut query = vec![0; MAX_QUERY];
     let mut control = cmsg_space!(in6_pktinfo);
@@ -77,13 +74,12 @@ pub(crate) async fn serve_udp(
                 socket.try_io(Interest::READABLE, || receive(&socket, &mut query, &mut control));
             let Ok(Some((length, addressing))) = received else { break };
             let Some(sandbox) = sandboxes.get(&addressing.ifindex()) else { continue };
-            match handle_query(&connector, sandbox, &query[..length], Transport::Udp) {
+            match handle_query(sandbox, &query[..length], Transport::Udp) {
                 Step::Reply(reply) => replies.push((addressing, reply)),
                 Step::Wait(pending) => {
                     let socket = socket.clone();
-                    let connector = connector.clone();
-                    tokio::spawn(async move {
-                        send(&socket, &[(addressing, pending.finish(&connector).await)]);
+                    lookups.spawn(async move {
+                        send(&socket, &[(addressing, pending.finish().await)]);
                     });
                 }
                 Step::Ignore => {}
@@ -96,30 +92,18 @@ pub(crate) async fn serve_udp(
     }
 }
 
-pub(crate) async fn serve_tcp(
-    listener: TcpListener,
-    registry: Arc<Registry>,
-    connector: Arc<Connector>,
-) {
+pub(crate) async fn serve_tcp(listener: TcpListener, registry: Arc<Registry>) {
     let mut acceptor = Acceptor::new(listener, registry);
     loop {
         let (stream, sandbox, guard) = acceptor.accept().await;
-        let connector = connector.clone();
         tokio::spawn(async move {
             let span = debug_span!("dns_connection", sandbox = sandbox.id);
-            guard
-                .unless_revoked(serve_connection(stream, &sandbox, &connector))
-                .instrument(span)
-                .await
+            guard.unless_revoked(serve_connection(stream, &sandbox)).instrument(span).await
         });
     }
 }
 
-async fn serve_connection(
-    mut stream: TcpStream,
-    sandbox: &Arc<Sandbox>,
-    connector: &Connector,
-) -> io::Result<()> {
+async fn serve_connection(mut stream: TcpStream, sandbox: &Arc<Sandbox>) -> io::Result<()> {
     loop {
         let length = usize::from(timeout(TCP_IDLE_TIMEOUT, stream.read_u16()).await??);
         if length > MAX_QUERY {
@@ -127,9 +111,9 @@ async fn serve_connection(
         }
         let mut query = vec![0; length];
         timeout(TCP_IDLE_TIMEOUT, stream.read_exact(&mut query)).await??;
-        let reply = match handle_query(connector, sandbox, &query, Transport::Tcp) {
+        let reply = match handle_query(sandbox, &query, Transport::Tcp) {
             Step::Reply(reply) => reply,
-            Step::Wait(pending) => pending.finish(connector).await,
+            Step::Wait(pending) => pending.finish().await,
             Step::Ignore => return Ok(()),
         };
         let framed = [&(reply.len() as u16).to_be_bytes(), reply.as_slice()].concat();

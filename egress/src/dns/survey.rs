@@ -64,10 +64,10 @@ pub(crate) async fn survey(sandbox: &Arc<Sandbox>, connector: &Arc<Connector>) {
 }
 
 /// As [`survey`] after a change of policy, unless no connection has needed one yet.
-pub(crate) async fn survey_again(sandbox: &Arc<Sandbox>, connector: &Arc<Connector>) {
+pub(crate) async fn survey_again(sandbox: &Arc<Sandbox>) {
     let last = sandbox.guarded.survey.try_lock();
     if last.map_or(true, |last| !last.policy.ptr_eq(&std::sync::Weak::new())) {
-        survey(sandbox, connector).await;
+        survey(sandbox, &sandbox.connector).await;
     }
 }
 

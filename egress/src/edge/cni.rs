@@ -9,15 +9,16 @@ use std::{
     net::{IpAddr, Ipv4Addr},
     os::fd::OwnedFd,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use ipnet::Ipv4Net;
 use parking_lot::Mutex;
-use sandgate_ebpf::{Direction, Interface, PodInterfaces, Programs};
+use sandgate_ebpf::{Direction, Interface, LANE_PORTS, PodInterfaces, Programs};
 
 use super::{
-    Attachment, Edge, LINK_PREFIX, NAMESPACE_FILE, PIN_DIR, configure_edge, create_edge,
-    ignore_not_found, link_name,
+    Attachment, Edge, LINK_PREFIX, NAMESPACE_FILE, PIN_DIR, PodSource, configure_edge, create_edge,
+    default_route, ignore_not_found, link_name,
     namespace::{Namespace, sysctl},
     netlink::{LOOPBACK, Link, Netlink, Via},
     subnet::Subnet,
@@ -36,6 +37,7 @@ const READY_FILE: &str = "ready";
 const VETH_PIN_PREFIX: &str = "veth-";
 const FROM_POD_PIN: &str = "from";
 const TO_POD_PIN: &str = "inside";
+const TOWARD_POD_PIN: &str = "toward";
 /// The pin of release 0.1's inbound filter, on the node's end. A pod that survives an upgrade still
 /// has it, with maps that nothing updates, so it is removed once the pod has the current filter.
 const RETIRED_PIN: &str = "to";
@@ -53,7 +55,7 @@ struct CniInterface {
 
 impl Edge {
     /// The edge of an earlier process is always kept, since its pins are all that filters a pod.
-    pub(super) fn open_for_pods(dir: &Path) -> Result<Self, Error> {
+    pub(super) fn open_for_pods(dir: &Path, leaves_as_pod: bool) -> Result<Self, Error> {
         let ipv6 = Path::new("/proc/sys/net/ipv6").exists();
         let whole =
             Namespace::open(&dir.join(NAMESPACE_FILE)).filter(|_| dir.join(READY_FILE).exists());
@@ -69,12 +71,16 @@ impl Edge {
                 edge
             }
         };
+        let ports = format!("{}\t{}", LANE_PORTS.start(), LANE_PORTS.end());
+        let limited = edge.enter(|| sysctl("ipv4/ip_local_port_range", &ports));
+        limited.context("configure the edge namespace")?;
         let dir = dir.to_owned();
         let slots = Mutex::default();
         let throttles = Mutex::default();
         Ok(Self {
             dir,
-            namespace: edge,
+            namespace: Arc::new(edge),
+            leaves_as_pod,
             subnet: SUBNET,
             mtu: 0,
             uplink_ifindex: None,
@@ -85,20 +91,38 @@ impl Edge {
         })
     }
 
+    /// `None` if the sandbox's connections leave from the node.
+    pub(crate) fn source_of(&self, attachment: Attachment) -> Option<PodSource> {
+        let Interface { ifindex, v4, v6 } = attachment.interface;
+        let v6 = Some(v6).filter(|v6| !SUBNET.v6().contains(v6));
+        self.leaves_as_pod.then(|| PodSource { edge: self.namespace.clone(), ifindex, v4, v6 })
+    }
+
     /// The pod drops everything from the first step on, until the maps know its interface.
     pub(super) fn attach_pod(
         &self,
         id: &str,
         pod: OwnedFd,
+        own_stack: Option<Vec<IpAddr>>,
         programs: &Mutex<Programs>,
     ) -> Result<Attachment, Error> {
         let node = Netlink::open().context("open a netlink socket")?;
         let pod = Namespace::from(pod);
-        let found = CniInterface::of(&pod, &node).context("filter the pod")?;
+        let has_own_stack = own_stack.is_some();
+        let found = CniInterface::of(&pod, own_stack, &node).context("filter the pod")?;
+        if self.leaves_as_pod && found.veth.is_switched {
+            let cause = "its veth is a port of a switch such as Open vSwitch, whose gateway is not \
+                known; set [kubernetes] egress_source = \"node\"";
+            return Err(io::Error::other(cause)).context("connect in the pod's name");
+        }
         self.sweep().context("remove the pins of pods that have gone")?;
         let outbound = self.veth_pin(found.veth.index, FROM_POD_PIN);
         programs.lock().attach(Direction::FromPod, &found.veth.name, &outbound)?;
         self.filter_inbound(found.veth.index, &pod, &found.name, programs)?;
+        if has_own_stack {
+            let pin = self.veth_pin(found.veth.index, TOWARD_POD_PIN);
+            programs.lock().attach(Direction::TowardPod, &found.veth.name, &pin)?;
+        }
 
         let slot = self.slots.lock().take(SUBNET).ok_or(Error::SubnetFull(SUBNET.0))?;
         let attachment =
@@ -120,6 +144,7 @@ impl Edge {
         programs: &Mutex<Programs>,
     ) -> Result<(), Error> {
         self.connect_pod(attachment, pod, programs)?;
+        self.route_outward(attachment).context("connect the pod to the edge")?;
         self.switch_veth(pod.veth, programs)
     }
 
@@ -240,6 +265,10 @@ impl Edge {
         let switch = || {
             let outbound = self.veth_pin(veth, FROM_POD_PIN);
             programs.lock().attach(Direction::FromPod, &link.name, &outbound)?;
+            let toward = self.veth_pin(veth, TOWARD_POD_PIN);
+            if toward.exists() {
+                programs.lock().attach(Direction::TowardPod, &link.name, &toward)?;
+            }
             if programs.lock().switch(Direction::ToPod, &self.veth_pin(veth, TO_POD_PIN))? {
                 return Ok(());
             }
@@ -275,6 +304,7 @@ impl Edge {
             sandbox,
             edge,
             hardware: found.hardware,
+            node_hardware: found.veth.hardware[..].try_into().map_err(io::Error::other)?,
         };
         Ok(Attachment { slot, interface: Interface { ifindex: sandbox, v4, v6 }, pod: Some(pod) })
     }
@@ -298,7 +328,23 @@ impl Edge {
         found
             .addresses
             .iter()
-            .try_for_each(|address| edge.add_route((*address).into(), ifindex, Via::Link))
+            .try_for_each(|address| edge.add_route((*address).into(), ifindex, Via::Link))?;
+        self.route_outward(attachment)
+    }
+
+    /// Gives the sockets of [`Self::source_of`] their routes, unless they have them.
+    fn route_outward(&self, attachment: Attachment) -> io::Result<()> {
+        let Some(PodSource { ifindex, v4, v6, .. }) = self.source_of(attachment) else {
+            return Ok(());
+        };
+        let edge = self.enter(Netlink::open)?;
+        for own in [IpAddr::V4(v4)].into_iter().chain(v6.map(IpAddr::V6)) {
+            match edge.add_route(default_route(own), ifindex, Via::BoundLink) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                added => added?,
+            }
+        }
+        Ok(())
     }
 
     fn veth_pin(&self, veth: u32, which: &str) -> PathBuf {
@@ -311,14 +357,16 @@ impl Edge {
 }
 
 impl CniInterface {
-    fn of(pod: &Namespace, node: &Netlink) -> io::Result<Self> {
+    fn of(pod: &Namespace, own_stack: Option<Vec<IpAddr>>, node: &Netlink) -> io::Result<Self> {
         let refuse = |cause: &str| Err(io::Error::other(cause.to_owned()));
         let inside = pod.enter(Netlink::open)?;
         // Tunnel modules put a link of theirs, which is down, in every namespace.
         let links = inside
             .links()?
             .into_iter()
-            .filter(|link| link.index != LOOPBACK && (link.is_up || link.peer.is_some()));
+            .filter(|link| link.index != LOOPBACK && (link.is_up || link.peer.is_some()))
+            // A virtual machine's tap device leads nowhere but to the veth.
+            .filter(|link| !(link.is_tap && own_stack.is_some()));
         let own = match <[Link; 1]>::try_from(Vec::from_iter(links)) {
             Ok([own]) if own.is_veth => own,
             Err(links) if !links.is_empty() => {
@@ -335,7 +383,7 @@ impl CniInterface {
             return refuse("the other end of its veth is not on the node");
         };
 
-        let mut addresses = inside.addresses()?;
+        let mut addresses = own_stack.map_or_else(|| inside.addresses(), Ok)?;
         addresses.retain(|address| !address.is_loopback());
         let count = |is_v4| addresses.iter().filter(|address| address.is_ipv4() == is_v4).count();
         if count(true) != 1 || count(false) > 1 {
@@ -373,8 +421,10 @@ fn read_alias(link: &Link, node: &Netlink) -> Option<(String, Attachment)> {
         return None;
     };
     let shadow = node.link(&shadow_name(slot)).ok()?;
+    let veth = veth.parse().ok()?;
     let pod = PodInterfaces {
-        veth: veth.parse().ok()?,
+        veth,
+        node_hardware: node.link_at(veth).ok()??.hardware.try_into().ok()?,
         shadow: shadow.index,
         sandbox: link.index,
         edge: shadow.peer?.1,

@@ -17,8 +17,10 @@ mod forwarding;
 mod namespace;
 mod netlink;
 mod node;
+mod pod_source;
 mod raw;
 mod resets;
+mod socket_balancing;
 pub(crate) mod sockets;
 mod subnet;
 mod uplink;
@@ -40,9 +42,11 @@ use netlink::{LOOPBACK, Netlink, Via};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 pub(crate) use node::{AddressWatch, addresses as node_addresses};
 use parking_lot::Mutex;
+pub(crate) use pod_source::{PodSource, socket_towards};
 pub(crate) use resets::ResetSender;
 use sandgate_ebpf::{Direction, Interface, PodInterfaces, Programs, Throttle};
 use sandgate_policies::Cidr;
+pub(crate) use socket_balancing::is_balanced_in_socket;
 pub use subnet::SubnetChoice;
 use subnet::{Slots, Subnet};
 pub(crate) use uplink::NodeWatch;
@@ -56,6 +60,7 @@ const PIN_DIR: &str = "pins";
 const NAME_FILE: &str = "uplink";
 const UPLINK: &str = "uplink";
 const LINK_PREFIX: &str = "sb";
+const CHANGE_CURE: &str = "delete them first, and then stop the server";
 
 const EDGE_SYSCTLS: [(&str, &str); 9] = [
     // A new namespace copies the node's settings.
@@ -83,8 +88,9 @@ const EDGE_SYSCTLS_V6: [(&str, &str); 5] = [
 
 pub(crate) struct EdgeSettings<'a> {
     pub dir: &'a Path,
-    /// A CNI makes the sandboxes' veths, and the remaining fields do not apply.
+    /// A CNI makes the sandboxes' veths. Only the next field then applies.
     pub is_cni: bool,
+    pub leaves_as_pod: bool,
     pub subnet: SubnetChoice,
     pub mtu: Option<u32>,
     pub allow_internal: &'a [Cidr],
@@ -92,7 +98,9 @@ pub(crate) struct EdgeSettings<'a> {
 
 pub(crate) struct Edge {
     dir: PathBuf,
-    namespace: Namespace,
+    namespace: Arc<Namespace>,
+    /// Whether the proxy and the resolver connect from each pod's own address.
+    leaves_as_pod: bool,
     subnet: Subnet,
     mtu: u32,
     /// The edge's end of the uplink. With pods there is none.
@@ -119,7 +127,7 @@ impl Edge {
     pub(crate) fn open(settings: &EdgeSettings, adopt: bool) -> Result<Self, Error> {
         let dir = settings.dir;
         if settings.is_cni {
-            return Self::open_for_pods(dir);
+            return Self::open_for_pods(dir, settings.leaves_as_pod);
         }
         let adopted =
             if adopt { Self::adopt(dir).context("inspect the sandbox network")? } else { None };
@@ -130,11 +138,11 @@ impl Edge {
         if let SubnetChoice::Fixed(wanted) = settings.subnet
             && wanted != edge.subnet.0
         {
-            let cause = format!("running sandboxes use {}; delete them first", edge.subnet.0);
+            let cause = format!("running sandboxes use {}; {CHANGE_CURE}", edge.subnet.0);
             return Err(io::Error::other(cause)).context("change [network] subnet");
         }
         if settings.mtu.is_some_and(|wanted| wanted != edge.mtu) {
-            let cause = format!("running sandboxes use {}; delete them first", edge.mtu);
+            let cause = format!("running sandboxes use {}; {CHANGE_CURE}", edge.mtu);
             return Err(io::Error::other(cause)).context("change [network] mtu");
         }
         Ok(edge.with_uplink(name, settings))
@@ -178,10 +186,11 @@ impl Edge {
         &self,
         id: &str,
         sandbox: OwnedFd,
+        own_stack: Option<Vec<IpAddr>>,
         programs: &Mutex<Programs>,
     ) -> Result<Attachment, Error> {
         if self.uplink_ifindex.is_none() {
-            return self.attach_pod(id, sandbox, programs);
+            return self.attach_pod(id, sandbox, own_stack, programs);
         }
         let slot = self.take_slot()?;
         let sandbox = Namespace::from(sandbox);
@@ -242,6 +251,11 @@ impl Edge {
             self.throttles.lock().insert(ifindex, throttle);
         }
         Ok(())
+    }
+
+    /// For when another process limits the bandwidth.
+    pub(crate) fn drop_throttles(&self) {
+        self.throttles.lock().clear();
     }
 
     pub(crate) fn detach(
@@ -372,7 +386,8 @@ impl Edge {
         let slots = Mutex::default();
         Ok(Self {
             dir,
-            namespace: edge,
+            namespace: Arc::new(edge),
+            leaves_as_pod: false,
             subnet,
             mtu: uplink.mtu,
             uplink_ifindex: Some(uplink.index),
@@ -414,6 +429,8 @@ impl Edge {
         for (address, gateway) in own.into_iter().zip(gateways) {
             inside.add_address(eth0, address)?;
             inside.add_route(default_route(address), eth0, Via::Gateway(gateway))?;
+            // gVisor and Kata copy it. They would otherwise ask, and nothing answers.
+            inside.add_neighbour(eth0, gateway)?;
             edge.add_route(address.into(), attachment.interface.ifindex, Via::Link)?;
         }
         Ok(())

@@ -31,6 +31,13 @@ impl Namespace {
         Ok(Self(File::open(CURRENT)?.into()))
     }
 
+    /// Runs `work` in a new namespace, which ends with it.
+    pub(super) fn enter_scratch<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        let _restore = RestoreNamespace(File::open(CURRENT)?);
+        unshare(CloneFlags::CLONE_NEWNET)?;
+        work()
+    }
+
     /// The namespace mounted at `path`, unless a reboot has left only the mount point.
     pub(crate) fn open(path: &Path) -> Option<Self> {
         let file = File::open(path).ok()?;

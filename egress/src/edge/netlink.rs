@@ -8,13 +8,17 @@ use nix::errno::Errno;
 use rtnetlink::{
     LinkMessageBuilder, LinkUnspec, LinkVeth, RouteMessageBuilder,
     packet_core::{
-        NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST, NetlinkDeserializable,
-        NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+        NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE, NLM_F_REQUEST,
+        NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
     },
     packet_route::{
         AddressFamily, RouteNetlinkMessage as Message,
         address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
-        link::{InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags, LinkInfo, LinkMessage},
+        link::{
+            InfoData, InfoKind, InfoPortKind, InfoVeth, LinkAttribute, LinkFlags, LinkInfo,
+            LinkMessage,
+        },
+        neighbour::{NeighbourAttribute, NeighbourMessage, NeighbourState},
         nsid::{NsidAttribute, NsidMessage},
         route::{RouteAddress, RouteAttribute, RouteMessage, RouteScope, RouteType},
         rule::{RuleAction, RuleAttribute, RuleMessage},
@@ -44,6 +48,9 @@ pub(crate) struct Link {
     pub mtu: u32,
     pub is_up: bool,
     pub is_veth: bool,
+    pub is_tap: bool,
+    /// It is a port of a switch other than a Linux bridge.
+    pub is_switched: bool,
     pub hardware: Vec<u8>,
     /// The index of its other end, and the id of the namespace that has it, if that is another.
     pub peer: Option<(u32, u32)>,
@@ -59,7 +66,8 @@ pub(crate) struct Route {
 pub(crate) enum Via {
     /// Straight out of the link.
     Link,
-
+    /// The same, beside other links' routes to the destination, for sockets that are bound to this one.
+    BoundLink,
     Gateway(IpAddr),
     /// The destination is this host.
     Local,
@@ -151,6 +159,18 @@ impl Netlink {
         self.create(Message::NewAddress(message))
     }
 
+    /// Says for good that `address` is at the other end of one of our veths.
+    pub(crate) fn add_neighbour(&self, link: u32, address: IpAddr) -> io::Result<()> {
+        let mut message = NeighbourMessage::default();
+        message.header.family = family(address);
+        message.header.ifindex = link;
+        message.header.state = NeighbourState::Permanent;
+        message.attributes.push(NeighbourAttribute::Destination(address.into()));
+        message.attributes.push(NeighbourAttribute::LinkLayerAddress(HARDWARE_ADDRESS.to_vec()));
+        self.request(Message::NewNeighbour(message), NLM_F_ACK | NLM_F_CREATE | NLM_F_REPLACE)
+            .map(drop)
+    }
+
     /// Every address of the namespace that is not confined to one host or link.
     pub(crate) fn addresses(&self) -> io::Result<Vec<IpAddr>> {
         let replies = self.request(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?;
@@ -176,7 +196,7 @@ impl Netlink {
             .output_interface(link);
         let route = match via {
             Via::Link => route.scope(RouteScope::Link),
-
+            Via::BoundLink => route.scope(RouteScope::Link).priority(link),
             Via::Gateway(gateway) => route.gateway(gateway).map_err(io::Error::other)?.onlink(),
             Via::Local => {
                 route.kind(RouteType::Local).scope(RouteScope::Host).table_id(LOCAL_TABLE.into())
@@ -299,7 +319,9 @@ impl Link {
                 LinkAttribute::Link(index) => peer = Some(index),
                 LinkAttribute::LinkNetNsId(id) => namespace = u32::try_from(id).ok(),
                 LinkAttribute::LinkInfo(info) => {
-                    link.is_veth = info.contains(&LinkInfo::Kind(InfoKind::Veth))
+                    link.is_veth = info.contains(&LinkInfo::Kind(InfoKind::Veth));
+                    link.is_tap = info.contains(&LinkInfo::Kind(InfoKind::Tun));
+                    link.is_switched = info.iter().any(|it| matches!(it, LinkInfo::PortKind(kind) if *kind != InfoPortKind::Bridge));
                 }
                 _ => {}
             }

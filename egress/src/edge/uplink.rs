@@ -66,6 +66,7 @@ impl Uplink {
     }
 
     pub(super) fn connect(&self) -> Result<(), Error> {
+        self.installed.lock().take();
         self.forward()?;
         self.pass_legacy_chains();
         self.pass_other_chains()

@@ -23,6 +23,7 @@ use crate::{
 
 const OVER_QUOTA: &str = "quota: held_requests";
 const GAVE_UP: &str = "the connection was closed before anyone answered";
+const UPGRADED: &str = "the server was upgraded before anyone answered; try again";
 /// No one could read more, and the API, the webhook and the database would all have to carry it.
 const MAX_READINGS: usize = 256;
 const MAX_SUBJECT_BYTES: usize = 64 << 10;
@@ -135,6 +136,9 @@ impl ProxyFlow<'_> {
                 }
                 () = &mut closed, if !has_half_closed => {
                     return Err(deny(&format!("{}: {GAVE_UP}", held.question.rule)));
+                }
+                () = sandbox.draining.cancelled() => {
+                    return Err(deny(&format!("{}: {UPGRADED}", held.question.rule)));
                 }
                 () = &mut expired => {
                     let cause = silence(&held, max_wait);

@@ -47,7 +47,6 @@ use crate::{
     sandbox::{Acceptor, Age, MALFORMED_HELLO, Registry},
     secrets::{CertificateAuthority, Issuers, Login},
     socket::reset_on_close,
-    upstream::Connector,
 };
 
 /// A fatal TLS `access_denied` alert.
@@ -57,7 +56,6 @@ const ACCESS_DENIED: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
 pub(crate) async fn serve(
     listener: TcpListener,
     registry: Arc<Registry>,
-    connector: Arc<Connector>,
     issuers: Arc<Issuers>,
     authority: Arc<CertificateAuthority>,
     workers: Vec<Handle>,
@@ -67,7 +65,7 @@ pub(crate) async fn serve(
         // The connection is registered before it is authorised, so no policy change can miss it.
         let (client, sandbox, guard) = acceptor.accept().await;
         let client = client.into_std();
-        let connector = connector.clone();
+        let connector = sandbox.connector.clone();
         let issuers = issuers.clone();
         let authority = authority.clone();
         worker.spawn(async move {

@@ -103,6 +103,10 @@ impl Connections {
         Arc::new(Self { limit: limit_or_max(limit), account, state: Mutex::default() })
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.state.lock().open.is_empty()
+    }
+
     /// Whether the sandbox has used most of its quota.
     pub(super) fn is_nearly_full(&self) -> bool {
         self.state.lock().open.len() >= self.limit - self.limit / 8

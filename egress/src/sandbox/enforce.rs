@@ -1,6 +1,13 @@
 //! Keeps a sandbox's table in the kernel in step with its policy, its FQDN cache and its group.
 
-use std::{io, net::IpAddr, sync::Arc};
+use std::{
+    io,
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -30,6 +37,8 @@ const MAX_EVICTION_SWEEPS_PER_SECOND: u32 = 10;
 pub(crate) struct Kernel {
     pub datapath: Datapath,
     pub shares: Arc<Shares>,
+    /// Another process has the links, and owns what the two share: the flows and the journals.
+    pub is_superseded: AtomicBool,
     resets: ResetSender,
     eviction_sweeps: RateLimit,
 }
@@ -50,7 +59,7 @@ pub(super) struct KernelTable {
 impl Kernel {
     pub(crate) fn new(datapath: Datapath, shares: Arc<Shares>, resets: ResetSender) -> Self {
         let eviction_sweeps = RateLimit::new(3 * MAX_EVICTION_SWEEPS_PER_SECOND);
-        Self { datapath, shares, resets, eviction_sweeps }
+        Self { datapath, shares, is_superseded: false.into(), resets, eviction_sweeps }
     }
 }
 
@@ -220,6 +229,9 @@ impl Sandbox {
     ) -> Result<(), Error> {
         let mut writer = self.table.writer.lock();
         let Some(journal) = writer.as_mut() else { return Ok(()) };
+        if self.table.kernel.is_superseded.load(SeqCst) {
+            return Err(Error::Superseded);
+        }
         let policy = self.policy.load_full();
         let ifindex = self.attachment.interface.ifindex;
         let update_kernel = |address, names: &[Host]| {
@@ -262,7 +274,10 @@ impl Sandbox {
     /// Resets the kernel-lane connections that the table denies. Their packets are already dropped,
     /// so a failure here leaves the policy in force.
     fn reset_denied(&self) {
-        let Kernel { datapath, resets, .. } = &*self.table.kernel;
+        let Kernel { datapath, resets, is_superseded, .. } = &*self.table.kernel;
+        if is_superseded.load(SeqCst) {
+            return;
+        }
         let revoked = datapath.revoke(self.attachment.interface);
         let sent = revoked.map_err(io::Error::other).and_then(|all| resets.send(&all));
         if let Err(error) = sent {

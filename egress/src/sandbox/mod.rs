@@ -56,6 +56,7 @@ use sandgate_policies::{
 pub(crate) use scans::RangeQuery;
 use scans::Scans;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     approvals::Questions,
@@ -66,7 +67,7 @@ use crate::{
     secrets::Vault,
     shares::Account,
     target::FlowTarget,
-    upstream::Pool,
+    upstream::{Connector, Pool},
 };
 
 pub struct Sandbox {
@@ -82,6 +83,9 @@ pub struct Sandbox {
     pub(crate) denials: Arc<RecentDenials>,
     /// Its open connections to the proxy and the DNS server.
     pub(crate) connections: Arc<Connections>,
+    /// Cancelled once another process takes its new connections.
+    pub(crate) draining: CancellationToken,
+    pub(crate) connector: Arc<Connector>,
     /// Its idle upstream connections.
     pub(crate) pool: Arc<Pool>,
     pub(crate) event_streams: EventStreams,
@@ -102,10 +106,15 @@ impl Sandbox {
         self.policy.load_full()
     }
 
+    /// Whether it has a connection to this process's proxy or DNS server.
+    pub fn is_connected(&self) -> bool {
+        !self.connections.is_empty()
+    }
+
     /// Nothing is allowed until the first [`Self::enforce`].
     pub(crate) fn new(
         id: &str,
-        attachment: Attachment,
+        (attachment, connector): (Attachment, Arc<Connector>),
         journal: PathBuf,
         quota: Quota,
         kernel: Arc<Kernel>,
@@ -127,6 +136,8 @@ impl Sandbox {
             guarded: GuardedAddresses::default(),
             denials,
             connections: Connections::new(quota.connections, account.clone()),
+            draining: CancellationToken::new(),
+            connector,
             pool: Pool::new(quota.connections),
             event_streams: EventStreams::default(),
             scans: Scans::default(),

@@ -3,8 +3,11 @@
 mod addresses;
 mod approvals;
 mod groups;
+mod handover;
+mod listen;
 mod reclaim;
 mod startup;
+mod tasks;
 
 use std::{
     collections::HashMap,
@@ -12,16 +15,18 @@ use std::{
     net::{IpAddr, Ipv4Addr},
     num::NonZeroU32,
     os::fd::OwnedFd,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::SeqCst},
 };
 
 use arc_swap::ArcSwap;
 use groups::Rosters;
+use listen::EdgeSockets;
 use parking_lot::Mutex;
 use sandgate_ebpf::{LostEvents, Programs, Table};
 use sandgate_policies::{Host, Node, Policy};
 use socket2::SockRef;
-pub use startup::Starting;
+pub use startup::{InheritedSockets, Starting};
+use tasks::TaskGroup;
 use tokio::{
     net::{TcpSocket, TcpStream},
     sync::mpsc,
@@ -37,7 +42,7 @@ use crate::{
     error::{Error, Unenforceable},
     flowlog::FlowSink,
     sandbox::{ClosingConnections, Grants, Kernel, Registry, Rules, Sandbox},
-    secrets::Issuers,
+    secrets::{CertificateAuthority, Issuers},
     settings::Settings,
     shares::Shares,
     upstream::Connector,
@@ -60,6 +65,7 @@ pub struct Egress {
     node: ArcSwap<Node>,
     connector: Arc<Connector>,
     issuers: Arc<Issuers>,
+    authority: Arc<CertificateAuthority>,
     registry: Arc<Registry>,
     rosters: Rosters,
     sink: Arc<dyn FlowSink>,
@@ -68,6 +74,12 @@ pub struct Egress {
     raised: Mutex<Option<mpsc::UnboundedReceiver<Raised>>>,
     stop: CancellationToken,
     tasks: TaskTracker,
+    sockets: EdgeSockets,
+    /// The tasks that read `sockets`, and the lookups that they have begun.
+    listening: TaskGroup,
+    lookups: TaskTracker,
+    /// The tasks that change the node unasked.
+    upkeep: TaskGroup,
 }
 
 impl Egress {
@@ -97,17 +109,19 @@ impl Egress {
     }
 
     /// Connects the network namespace `namespace`, under `rules` from its first packet on.
+    /// `own_stack` has the addresses of a pod that does not use the node's network stack.
     #[instrument(level = "debug", skip_all, fields(sandbox = id))]
     pub async fn attach(
         self: &Arc<Self>,
         id: &str,
         namespace: OwnedFd,
+        own_stack: Option<Vec<IpAddr>>,
         rules: Rules,
     ) -> Result<Arc<Sandbox>, Error> {
         let egress = self.clone();
         let id = id.to_owned();
         run_blocking(move || {
-            let attachment = egress.edge.attach(&id, namespace, &egress.programs)?;
+            let attachment = egress.edge.attach(&id, namespace, own_stack, &egress.programs)?;
             debug!(ifindex = attachment.interface.ifindex, address = %attachment.interface.v4, "created the veth");
             let sandbox = egress.register(&id, attachment);
             match egress.enforce(&sandbox, rules) {
@@ -129,7 +143,7 @@ impl Egress {
         let changed = sandbox.clone();
         run_blocking(move || egress.enforce(&changed, rules)).await?.wait().await;
         sandbox.pool.clear();
-        dns::survey_again(sandbox, &self.connector).await;
+        dns::survey_again(sandbox).await;
         debug!("closed the revoked connections");
         Ok(())
     }
@@ -152,7 +166,7 @@ impl Egress {
         host: &Host,
         lookup: Lookup,
     ) -> Vec<IpAddr> {
-        dns::addresses_of(sandbox, &self.connector, host, lookup).await
+        dns::addresses_of(sandbox, &sandbox.connector, host, lookup).await
     }
 
     /// Connects to a port of the sandbox. This is the only way in.
@@ -168,12 +182,17 @@ impl Egress {
     /// Stops serving, after recording the kernel's last verdicts. Sandboxes that remain stay
     /// filtered by the pinned programs. If none remains, the whole network is removed.
     pub async fn stop(&self) -> Result<(), Error> {
+        self.listening.cancel().await;
+        self.upkeep.cancel().await;
         self.stop.cancel();
         self.issuers.stop().await;
         self.tasks.close();
         self.tasks.wait().await;
         // A pod can outlive its sandbox, and only its pins keep it closed.
         let has_pods = || self.edge.sweep().map_or(true, |veths| !veths.is_empty());
+        if self.kernel.is_superseded.load(SeqCst) {
+            return Ok(());
+        }
         if !self.registry.load().is_empty() || self.settings.wiring.is_cni() && has_pods() {
             return Ok(());
         }
@@ -207,9 +226,13 @@ impl Egress {
 
     fn register(&self, id: &str, attachment: Attachment) -> Arc<Sandbox> {
         let journal = self.settings.dir.join(NAMES_DIR).join(id);
+        let connector = match self.edge.source_of(attachment) {
+            Some(source) => Arc::new(self.connector.for_pod(source)),
+            None => self.connector.clone(),
+        };
         let sandbox = Arc::new(Sandbox::new(
             id,
-            attachment,
+            (attachment, connector),
             journal,
             self.settings.quota,
             self.kernel.clone(),

@@ -3,40 +3,42 @@
 use std::{
     collections::HashMap,
     fs, io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::Arc,
+    net::Ipv4Addr,
+    os::fd::OwnedFd,
+    sync::{Arc, atomic::Ordering::Relaxed},
     thread,
     time::Duration,
 };
 
 use arc_swap::ArcSwap;
+use futures_util::future::{BoxFuture, OptionFuture};
 use parking_lot::Mutex;
-use sandgate_ebpf::{Datapath, Events, PROXY_PORT, Programs};
-use tokio::runtime::Handle;
+use sandgate_ebpf::{Datapath, Events, Programs};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     Adopted, Egress, NAMES_DIR, UNENFORCEABLE,
     addresses::{Addresses, describe_node},
     groups::Rosters,
+    listen::EdgeSockets,
 };
 use crate::{
     approvals::Questions,
     blocking::{join, run_blocking},
-    dns,
     edge::{self, AddressWatch, Attachment, Edge, NodeWatch},
     error::{Context, Error},
     flowlog::FlowSink,
-    proxy,
     sandbox::{Grants, Kernel},
     secrets::{CertificateAuthority, Issuers},
     settings::{Settings, Wiring},
     shares::{Resource, Shares},
-    socket,
 };
 
 /// A pod's veth outlives its sandbox, and its pins must then be found and removed.
 const SWEEP_PERIOD: Duration = Duration::from_secs(30);
+
+/// Resolves to what [`Egress::release_sockets`] returns in the process that is serving the edge.
+pub type InheritedSockets = BoxFuture<'static, io::Result<Vec<OwnedFd>>>;
 
 /// An [`Egress`] that has only its edge. That has its address, so a sandbox can be made during
 /// [`Self::finish`].
@@ -46,6 +48,8 @@ pub struct Starting {
     edge: Edge,
     watch: AddressWatch,
     node_watch: Option<NodeWatch>,
+    /// Whether the edge is our own, has no sandbox, and is not being served by another process.
+    is_fresh: bool,
 }
 
 impl Starting {
@@ -54,13 +58,30 @@ impl Starting {
         settings: Settings,
         survivors: HashMap<String, Grants>,
     ) -> Result<Self, Error> {
+        let is_fresh = survivors.is_empty() && !settings.wiring.is_cni();
+        Self::with_edge(settings, survivors, is_fresh).await
+    }
+
+    /// As [`Self::open`], while the earlier process still serves the edge.
+    pub async fn inheriting(
+        settings: Settings,
+        survivors: HashMap<String, Grants>,
+    ) -> Result<Self, Error> {
+        Self::with_edge(settings, survivors, false).await
+    }
+
+    async fn with_edge(
+        settings: Settings,
+        survivors: HashMap<String, Grants>,
+        is_fresh: bool,
+    ) -> Result<Self, Error> {
         // Opened before anything is read or set up, so that no change falls between the two.
         let watch = AddressWatch::open().context("watch the node's addresses")?;
         let node_watch = (!settings.wiring.is_cni()).then(NodeWatch::open).transpose();
         let node_watch = node_watch.context("watch the node's links and firewall")?;
         run_blocking(move || {
-            let edge = Edge::open(&settings.edge(), !survivors.is_empty())?;
-            Ok(Self { settings, survivors, edge, watch, node_watch })
+            let edge = Edge::open(&settings.edge(), !is_fresh)?;
+            Ok(Self { settings, survivors, edge, watch, node_watch, is_fresh })
         })
         .await
     }
@@ -71,31 +92,36 @@ impl Starting {
     }
 
     /// Takes over and returns the survivors whose link still exists. Any other link is removed.
+    ///
+    /// `sockets` is awaited as late as can be, since lookups wait from then on.
     pub async fn finish(
         self,
         authority: Arc<CertificateAuthority>,
         sink: Arc<dyn FlowSink>,
+        sockets: Option<InheritedSockets>,
     ) -> Result<(Arc<Egress>, Adopted), Error> {
-        let made_dir = self.is_fresh().then(|| self.settings.dir.clone());
-        run_blocking(move || {
-            let started = Egress::assemble(self, authority, sink);
-            if let (Err(_), Some(dir)) = (&started, made_dir) {
-                let _ = edge::dismantle(&dir);
-            }
-            started
-        })
-        .await
-    }
-
-    /// Whether the edge is our own, and has no sandbox.
-    fn is_fresh(&self) -> bool {
-        self.survivors.is_empty() && !self.settings.wiring.is_cni()
+        let made_dir = self.is_fresh.then(|| self.settings.dir.clone());
+        let start = async {
+            let (loaded, this) = run_blocking(move || (self.load(), self)).await;
+            let loaded = loaded?;
+            let sockets = match OptionFuture::from(sockets).await {
+                Some(inherited) => inherited.map(EdgeSockets::inherit),
+                None => EdgeSockets::open(&this.edge),
+            };
+            let sockets = sockets.context("listen in the edge namespace")?;
+            run_blocking(move || Egress::assemble(this, loaded, sockets, authority, sink)).await
+        };
+        let started = start.await;
+        if let (Err(_), Some(dir)) = (&started, made_dir) {
+            let _ = run_blocking(move || edge::dismantle(&dir)).await;
+        }
+        started
     }
 
     /// Loads the programs. That takes longest, so the node is set up meanwhile.
     fn load(&self) -> Result<(Datapath, Programs, Events), Error> {
         let Self { edge, settings, .. } = self;
-        let is_fresh = self.is_fresh();
+        let is_fresh = self.is_fresh;
         thread::scope(|scope| {
             let connecting = scope.spawn(|| {
                 edge.connect_node()?;
@@ -112,11 +138,12 @@ impl Starting {
 impl Egress {
     fn assemble(
         starting: Starting,
+        (datapath, programs, events): (Datapath, Programs, Events),
+        sockets: EdgeSockets,
         authority: Arc<CertificateAuthority>,
         sink: Arc<dyn FlowSink>,
     ) -> Result<(Arc<Self>, Adopted), Error> {
-        let (datapath, programs, events) = starting.load()?;
-        let Starting { settings, mut survivors, edge, watch, node_watch } = starting;
+        let Starting { settings, mut survivors, edge, watch, node_watch, .. } = starting;
         let addresses = Addresses::read(&settings.wiring)?;
         let programs = Mutex::new(programs);
         let attachments = edge.reclaim(|id| survivors.contains_key(id), &programs)?;
@@ -135,6 +162,7 @@ impl Egress {
             shares,
             programs,
             lost_events: events.lost(),
+            authority,
             registry: Arc::default(),
             rosters: Rosters::default(),
             sink,
@@ -142,6 +170,10 @@ impl Egress {
             raised: Mutex::new(Some(raised)),
             stop: CancellationToken::new(),
             tasks: TaskTracker::new(),
+            sockets,
+            listening: <_>::default(),
+            lookups: TaskTracker::new(),
+            upkeep: <_>::default(),
         });
 
         // The groups are whole before the first table, which would otherwise reset their connections.
@@ -169,27 +201,37 @@ impl Egress {
         }
         // The veths are switched to the new program only once the new maps hold every policy, since
         // a packet within a group needs those of both its ends.
-        for sandbox in adopted.values() {
-            egress.edge.filter(Some(sandbox.attachment), &egress.programs)?;
-        }
-        egress.edge.filter(None, &egress.programs)?;
+        egress.attach_programs()?;
         egress.kernel.datapath.prune();
         egress.kernel.datapath.tracked.allow(egress.shares.share(Resource::Conntrack).into())?;
-        egress.spawn(egress.clone().reclaim());
-        egress.listen(&authority).context("listen in the edge namespace")?;
+        egress.listen().context("listen in the edge namespace")?;
         egress.follow_events(events);
         egress.spawn(egress.clone().follow_addresses(watch, addresses));
-        if let Some((uplink, watch)) = egress.edge.uplink.clone().zip(node_watch) {
-            egress.spawn(uplink.follow(watch));
-        }
-        if egress.settings.wiring.is_cni() {
-            egress.spawn(egress.clone().sweep());
-        }
+        egress.start_upkeep(node_watch);
         Ok((egress, adopted))
+    }
+
+    /// Puts this process's programs on every link. Blocks.
+    pub(super) fn attach_programs(&self) -> Result<(), Error> {
+        let sandboxes = self.registry.load_full();
+        let links = sandboxes.values().map(|sandbox| Some(sandbox.attachment)).chain([None]);
+        links.into_iter().try_for_each(|link| self.edge.filter(link, &self.programs))
+    }
+
+    pub(super) fn start_upkeep(self: &Arc<Self>, node_watch: Option<NodeWatch>) {
+        self.upkeep.spawn(self.clone().reclaim());
+        if let Some((uplink, watch)) = self.edge.uplink.clone().zip(node_watch) {
+            self.upkeep.spawn(uplink.follow(watch));
+        }
+        if self.settings.wiring.is_cni() {
+            self.upkeep.spawn(self.clone().sweep());
+        }
     }
 
     async fn sweep(self: Arc<Self>) {
         loop {
+            let egress = self.clone();
+            run_blocking(move || egress.probe_services()).await;
             tokio::time::sleep(SWEEP_PERIOD).await;
             let egress = self.clone();
             if let Err(error) = run_blocking(move || egress.edge.sweep()).await {
@@ -198,38 +240,17 @@ impl Egress {
         }
     }
 
-    fn listen(&self, authority: &Arc<CertificateAuthority>) -> io::Result<()> {
-        let connector = &self.connector;
-        let mut workers = self.settings.workers.clone();
-        if workers.is_empty() {
-            workers.push(Handle::current());
+    /// Repeated, since the CNI may start after us, or be configured anew. Blocks.
+    fn probe_services(&self) {
+        let Wiring::Cni { service: Some(service), .. } = self.settings.wiring else { return };
+        match edge::is_balanced_in_socket(service) {
+            Ok(hides) if self.connector.hides_services.swap(hides, Relaxed) || !hides => {}
+            Ok(_) => tracing::warn!(
+                "this node balances Services in the socket, so a sandbox reaches one only by name \
+                 and over TCP; to lift that with Cilium, set socketLB.hostNamespaceOnly=true"
+            ),
+            Err(error) => tracing::warn!("cannot tell how this node balances Services: {error}"),
         }
-        let v4 = (IpAddr::from(Ipv4Addr::UNSPECIFIED), IpAddr::from(Ipv4Addr::LOCALHOST));
-        let v6 = (Ipv6Addr::UNSPECIFIED.into(), Ipv6Addr::LOCALHOST.into());
-        for (any, loopback) in [v4].into_iter().chain(self.edge.ipv6.then_some(v6)) {
-            let (udp, tcp, proxy_listener) = self.edge.enter(|| {
-                // A socket is polled by the runtime that opened it.
-                let _first = workers[0].enter();
-                let dns = SocketAddr::new(any, 53);
-                Ok((
-                    dns::datagram_socket(dns)?,
-                    socket::listener(dns)?,
-                    socket::listener((loopback, PROXY_PORT).into())?,
-                ))
-            })?;
-            let _first = workers[0].enter();
-            self.spawn(dns::serve_udp(udp, self.registry.clone(), connector.clone()));
-            self.spawn(dns::serve_tcp(tcp, self.registry.clone(), connector.clone()));
-            self.spawn(proxy::serve(
-                proxy_listener,
-                self.registry.clone(),
-                connector.clone(),
-                self.issuers.clone(),
-                authority.clone(),
-                workers.clone(),
-            ));
-        }
-        Ok(())
     }
 
     fn follow_events(&self, events: Events) {

@@ -1,9 +1,9 @@
-//! Opens TCP and TLS connections from the node, directly or through a proxy.
+//! Opens TCP and TLS connections from the node or in a pod's name, directly or through a proxy.
 
 use std::{
     io,
     net::{IpAddr, SocketAddr},
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -26,9 +26,10 @@ use super::{
     Resolver, SandboxProxy, UpstreamProxy,
     happy_eyeballs::connect_first,
     loopback,
+    resolver::PodNameServers,
     tunnel::{self, TunnelError},
 };
-use crate::shares::Account;
+use crate::{edge::PodSource, shares::Account};
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -38,6 +39,10 @@ pub(crate) struct Connector {
     proxy: Option<Arc<UpstreamProxy>>,
     /// Set in a copy that serves one client.
     pub(super) sandbox_proxy: Option<Arc<SandboxProxy>>,
+    /// Set in a copy that serves one pod, and connects in its name.
+    pub(super) pod: Option<Arc<PodNameServers>>,
+    /// Whether a pod's socket replaces the address of a Service before any packet is sent.
+    pub hides_services: Arc<AtomicBool>,
     extra_roots: Arc<str>,
     /// One whose ALPN offers only HTTP/1.1, and one that adds HTTP/2. The roots are read at first
     /// use.
@@ -55,9 +60,19 @@ impl Connector {
             resolver: Arc::new(Resolver::new(name_servers)?),
             proxy: proxy.map(Arc::new),
             sandbox_proxy: None,
+            pod: None,
+            hides_services: Arc::default(),
             extra_roots: extra_roots.into(),
             tls_configs: Arc::default(),
         })
+    }
+
+    pub(crate) fn for_pod(&self, source: PodSource) -> Self {
+        Self { pod: Some(Arc::new(PodNameServers::new(source))), ..self.clone() }
+    }
+
+    fn source(&self) -> Option<&PodSource> {
+        self.pod.as_ref().map(|pod| &pod.source)
     }
 
     pub(crate) fn has_proxy(&self) -> bool {
@@ -93,7 +108,7 @@ impl Connector {
         account: Option<&Arc<Account>>,
     ) -> io::Result<(TcpStream, SocketAddr)> {
         let Some(&first) = addresses.first() else {
-            return connect_first(addresses, account).await;
+            return connect_first(addresses, account, self.source()).await;
         };
         let real = Some(first.ip()).filter(|address| !is_stand_in(*address));
         let stream = if host.and_then(OwnName::of) == Some(OwnName::Loopback) {
@@ -103,7 +118,7 @@ impl Connector {
         {
             Box::pin(self.tunnel(proxy, &target, account)).await?
         } else if real.is_some() {
-            return connect_first(addresses, account).await;
+            return connect_first(addresses, account, self.source()).await;
         } else {
             return Err(io::Error::other("a stand-in address cannot be dialled"));
         };
@@ -152,9 +167,12 @@ impl Connector {
         account: Option<&Arc<Account>>,
     ) -> io::Result<TcpStream> {
         let open = async {
-            let (mut stream, _) =
-                connect_first(&self.resolve_configured(&proxy.host, proxy.port).await?, account)
-                    .await?;
+            let (mut stream, _) = connect_first(
+                &self.resolve_configured(&proxy.host, proxy.port).await?,
+                account,
+                self.source(),
+            )
+            .await?;
             tunnel::request(&mut stream, target, &proxy.headers()?).await?;
             Ok(stream)
         };
@@ -169,7 +187,8 @@ impl Connector {
         port: u16,
     ) -> io::Result<Vec<SocketAddr>> {
         if let Some(host) = Host::from_wire(name.as_bytes())
-            && let Ok(answer) = self.resolver.lookup(&host, RecordType::A).await
+            && let Ok(answer) =
+                self.resolver.lookup(&host, RecordType::A, self.pod.as_deref()).await
             && !answer.addresses.is_empty()
         {
             return Ok(answer.addresses.iter().map(|address| (*address, port).into()).collect());

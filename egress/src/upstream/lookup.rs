@@ -1,6 +1,9 @@
 //! Lookups on a node behind a proxy, which may know public names that the node cannot resolve.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use hickory_proto::rr::RecordType;
 use hickory_resolver::net::NetError;
@@ -31,12 +34,14 @@ impl Connector {
 
     pub(crate) async fn lookup(&self, host: &Host, kind: RecordType) -> Result<Found, NetError> {
         if !self.may_leave_to_proxy(host, kind) {
-            return self.resolver.lookup(host, kind).await.map(Found::Answer);
+            return self.resolver.lookup(host, kind, self.pod.as_deref()).await.map(Found::Answer);
         }
         if let Some(found) = self.cached(host, kind) {
             return Ok(found);
         }
-        match timeout(PROXIED_LOOKUP_TIMEOUT, self.resolver.lookup(host, kind)).await {
+        match timeout(PROXIED_LOOKUP_TIMEOUT, self.resolver.lookup(host, kind, self.pod.as_deref()))
+            .await
+        {
             Ok(Ok(answer)) => Ok(Found::unless_missing(answer, kind)),
             Ok(Err(_)) | Err(_) => {
                 self.resolver.remember_failure(host);
@@ -48,6 +53,23 @@ impl Connector {
     /// Whether the name is below a search domain of the node's /etc/resolv.conf.
     pub(crate) fn is_under_search_domain(&self, host: &Host) -> bool {
         self.resolver.is_under_search_domain(host)
+    }
+
+    /// What to tell a sandbox. A rule for a Service cannot match once its address has been replaced,
+    /// so such a name leads to the proxy, which judges the real address.
+    pub(crate) fn for_sandbox(&self, host: &Host, found: Found) -> Found {
+        match found {
+            Found::Answer(answer)
+                if self.hides_services.load(Relaxed)
+                    && !answer.addresses.is_empty()
+                    && answer.aliases.is_empty()
+                    && host.as_str().split('.').nth(2) == Some("svc")
+                    && self.is_under_search_domain(host) =>
+            {
+                Found::StandIn
+            }
+            found => found,
+        }
     }
 
     /// The proxy resolves a name unjudged, so it gets none that stands for a closed address.

@@ -26,7 +26,7 @@ static IS_OWN: LazyLock<Cache<(u16, u64), bool>> = LazyLock::new(|| Cache::new(2
 pub(super) async fn connect(port: u16, account: Option<&Arc<Account>>) -> io::Result<TcpStream> {
     let addresses: [SocketAddr; 2] =
         [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
-    Ok(connect_first(&addresses, account).await?.0)
+    Ok(connect_first(&addresses, account, None).await?.0)
 }
 
 /// Whether a Sandgate process listens on this TCP port of the node, at any address.

@@ -10,8 +10,10 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, Id, JoinError, JoinSet};
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 use tracing::warn;
+
+use super::Shutdown;
 
 const MAX_UNWATCHED: usize = 256;
 
@@ -75,10 +77,12 @@ impl ConnectionLimit {
         std::future::pending().await
     }
 
-    /// Waits up to `grace` for the connections to end, and then closes the rest.
-    pub async fn shutdown(mut self, grace: Duration) {
-        let _too_slow =
-            timeout(grace, async { while self.tasks.join_next().await.is_some() {} }).await;
+    /// Waits for the connections to end, and closes those that are left at the deadline.
+    pub async fn shutdown(mut self, shutdown: &Shutdown) {
+        tokio::select! {
+            () = async { while self.tasks.join_next().await.is_some() {} } => {}
+            () = shutdown.deadline() => {}
+        }
         self.tasks.shutdown().await;
     }
 

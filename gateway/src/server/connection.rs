@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::watch;
 use tracing::Instrument;
 
 use super::conn_limit::ConnectionSlot;
@@ -11,6 +12,18 @@ use crate::proxy::{Decision, Downstream, Failure, Upgrade, Worker, admission, re
 
 /// From the accept, or from the end of a response, to the end of the next request's head.
 pub(super) const HEAD_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// How far the listener's shutdown has got.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) enum Phase {
+    Open,
+    NoKeepAlive,
+    NoIdle,
+}
+
+pub(super) async fn reached(mut phase: watch::Receiver<Phase>, wanted: Phase) {
+    let _listener_gone = phase.wait_for(|phase| *phase >= wanted).await;
+}
 
 pub(super) struct ClientConnection {
     pub(super) worker: Arc<Worker>,

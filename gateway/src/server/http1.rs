@@ -16,7 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::connection::{ClientConnection, HEAD_TIMEOUT};
+use super::connection::{ClientConnection, HEAD_TIMEOUT, Phase, reached};
 use crate::protocol::fields::MAX_HEAD_SIZE;
 use crate::protocol::socket::{BoxIo, Socket, queued, read_chunk};
 use crate::protocol::{Chunk, Rejection, raw_target, trailers};
@@ -40,13 +40,12 @@ pub(super) async fn serve(
     connection: ClientConnection,
     (io, mut input): (BoxIo, BytesMut),
     deadline: Instant,
-    stopping: watch::Receiver<bool>,
+    phase: watch::Receiver<Phase>,
 ) -> Option<BoxFuture<'static, ()>> {
     let mut socket = Socket::new(io, Version::HTTP_11);
     // One timer and one wait serve the whole connection, since starting either takes a shared lock.
     let mut head_timer = pin!(sleep_until(deadline));
-    let mut watching = stopping.clone();
-    let mut stopped = pin!(async { drop(watching.wait_for(|is_stopping| *is_stopping).await) });
+    let mut stopped = pin!(reached(phase.clone(), Phase::NoIdle));
     let final_response = loop {
         let mut downstream = Http1::new(&socket);
         // Pingora would allow a head of 1 MiB, and time each read rather than the whole.
@@ -68,7 +67,7 @@ pub(super) async fn serve(
         let is_upgrade = downstream.session.is_upgrade_req();
         downstream.session.set_pipelining_enabled(!is_upgrade);
         let sends_no_more = !downstream.session.will_keepalive() && downstream.is_body_done();
-        if *stopping.borrow() {
+        if *phase.borrow() != Phase::Open {
             downstream.disable_keepalive();
         }
 

@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::Instrument;
 
-use super::connection::{ClientConnection, HEAD_TIMEOUT};
+use super::connection::{ClientConnection, HEAD_TIMEOUT, Phase, reached};
 use crate::protocol::fields::MAX_HEAD_SIZE;
 use crate::protocol::socket::{BoxIo, Socket};
 use crate::protocol::{Chunk, H2Sender};
@@ -47,7 +47,7 @@ pub(super) async fn serve(
     connection: ClientConnection,
     io: BoxIo,
     deadline: Instant,
-    mut stopping: watch::Receiver<bool>,
+    phase: watch::Receiver<Phase>,
 ) {
     let mut options = H2Options::new();
     options
@@ -61,13 +61,13 @@ pub(super) async fn serve(
 
     let (connection, digest) = (Arc::new(connection), Arc::new(Digest::default()));
     let mut streams = JoinSet::new();
-    let mut stopped = pin!(stopping.changed().fuse());
+    let mut stopped = pin!(reached(phase, Phase::NoKeepAlive).fuse());
     let mut period = pin!(sleep(PERIOD));
     let (mut cancelled, mut was_used, mut is_draining) = (0, false, false);
     while cancelled <= MAX_CANCELLED {
         tokio::select! {
             biased;
-            _ = &mut stopped => h2.graceful_shutdown(),
+            () = &mut stopped => h2.graceful_shutdown(),
             // An idle connection is sent GOAWAY, and is closed if it is still idle a period later.
             () = &mut period => {
                 if !was_used && streams.is_empty() {

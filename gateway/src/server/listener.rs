@@ -14,19 +14,17 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_rustls::TlsAcceptor;
-use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, debug_span, info, warn};
 
 use super::conn_limit::{ConnectionLimit, max_connections, set_socket_options};
-use super::connection::{ClientConnection, HEAD_TIMEOUT};
+use super::connection::{ClientConnection, HEAD_TIMEOUT, Phase, reached};
 use super::tls::Tls;
-use super::{http1, http2};
+use super::{Shutdown, http1, http2};
 use crate::auth::Peer;
 use crate::protocol::socket::BoxIo;
 use crate::proxy::Worker;
 
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
-const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 const MAX_CONNECTIONS: usize = 65_536;
 /// A client's connection and its upstream one take a descriptor each. The third is left for the
 /// rest of the process.
@@ -43,7 +41,7 @@ pub(crate) async fn serve(
     listener: TcpListener,
     (tls, is_https): (Option<Tls>, bool),
     workers: Vec<(Handle, Arc<Worker>)>,
-    shutdown: CancellationToken,
+    shutdown: Shutdown,
 ) -> io::Result<()> {
     set_socket_options(&listener);
     // `new` is unsound only for a type that can lose its descriptor, which a listener cannot.
@@ -51,14 +49,14 @@ pub(crate) async fn serve(
     let listener = AsyncFd::new(listener.into_std()?)?;
     let tls = tls.map(|tls| tls.acceptor(&["h2", "http/1.1"]));
     let mut turns = workers.iter().cycle();
-    let (stop, stopping) = watch::channel(false);
+    let (advance, phase) = watch::channel(Phase::Open);
     let mut connections = ConnectionLimit::new(MAX_CONNECTIONS, DESCRIPTORS_EACH);
     let mut failing = false;
 
     loop {
         let accepted = tokio::select! {
             biased;
-            () = shutdown.cancelled() => break,
+            () = shutdown.begun().cancelled() => break,
             () = connections.reap() => continue,
             accepted = listener.async_io(Interest::READABLE, accept) => accepted,
         };
@@ -71,7 +69,7 @@ pub(crate) async fn serve(
                 let peer = Peer::new(&worker.proxy.trusted_proxies, address.ip(), is_https);
                 connections.admit(runtime, |slot| {
                     let connection = ClientConnection { worker: worker.clone(), peer, slot };
-                    serve_connection(connection, socket, tls.clone(), stopping.clone())
+                    serve_connection(connection, socket, tls.clone(), phase.clone())
                         .instrument(debug_span!("connection", peer = %address))
                 });
             }
@@ -88,8 +86,10 @@ pub(crate) async fn serve(
     }
 
     drop(listener);
-    stop.send_replace(true);
-    connections.shutdown(SHUTDOWN_GRACE).await;
+    advance.send_replace(Phase::NoKeepAlive);
+    shutdown.idle_deadline().await;
+    advance.send_replace(Phase::NoIdle);
+    connections.shutdown(&shutdown).await;
     Ok(())
 }
 
@@ -105,20 +105,20 @@ async fn serve_connection(
     connection: ClientConnection,
     socket: net::TcpStream,
     tls: Option<TlsAcceptor>,
-    mut stopping: watch::Receiver<bool>,
+    phase: watch::Receiver<Phase>,
 ) {
     let deadline = Instant::now() + HEAD_TIMEOUT;
     let negotiated = tokio::select! {
         biased;
         negotiated = Box::pin(timeout_at(deadline, negotiate(socket, tls))) => negotiated,
-        _ = stopping.changed() => return,
+        () = Box::pin(reached(phase.clone(), Phase::NoIdle)) => return,
     };
     let websocket = match negotiated {
         Ok(Ok((io, Some(input)))) => {
-            Box::pin(http1::serve(connection, (io, input), deadline, stopping)).await
+            Box::pin(http1::serve(connection, (io, input), deadline, phase)).await
         }
         Ok(Ok((io, None))) => {
-            return Box::pin(http2::serve(connection, io, deadline, stopping)).await;
+            return Box::pin(http2::serve(connection, io, deadline, phase)).await;
         }
         _ => return,
     };

@@ -7,10 +7,12 @@ mod forward;
 mod http1;
 mod http2;
 mod listener;
+mod shutdown;
 mod tls;
 
 pub use self::conn_limit::{Busy, ConnectionLimit, ConnectionSlot, set_socket_options};
 pub(crate) use self::forward::forward;
 pub use self::forward::{Body, Forward};
 pub(crate) use self::listener::{max_in_flight_per_sandbox, serve};
+pub use self::shutdown::Shutdown;
 pub use self::tls::{Tls, TlsError};

@@ -45,7 +45,7 @@ class Cluster:
             self._undo.callback(sh, "umount", "--lazy", str(self.directory))
             self._undo.callback(self._keep_logs)
             self.registry = self._undo.enter_context(Registry(world, tls=True))
-            self._pause = self.registry.push("pause:1", cluster_images.pause())
+            self.pause = self.registry.push("pause:1", cluster_images.pause())
 
             self.control = ControlPlane(self.node, self.directory)
             self._undo.callback(self.control.close)
@@ -58,7 +58,10 @@ class Cluster:
     def add_worker(self, cni: str, **settings: object) -> Worker:
         """`settings` are added to those of the CNI plugin."""
         node = self._new_node() if self.workers else self.node
-        worker = Worker(node, self.control, {"type": cni, **settings}, self._pause)
+        return self.join(Worker(node, self.control, {"type": cni, **settings}, self.pause))
+
+    def join(self, worker: Worker) -> Worker:
+        """Returns once the worker is ready."""
         self._undo.callback(worker.close)
         self.workers.append(worker)
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+from harness.lab import vm_runtime
 from harness.lab.cluster_cgroups import Cgroup
 from harness.lab.cluster_control import DNS_SERVICE, TOOLS, ControlPlane
 from harness.lab.network import ip, sh
@@ -56,6 +57,9 @@ cni = {{ bin_dir = "{tools}/lib/cni", conf_dir = "{directory}/cni" }}
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes]
 runc = {{ runtime_type = "io.containerd.runc.v2" }}
 {second} = {{ runtime_type = "io.containerd.runc.v2", options = {{ Root = "/run/{second}" }} }}
+vm = {{ runtime_type = "io.containerd.runc.v2", options = {{ BinaryName = "{vm}" }} }}
+# Debian has no shim for runsc, so runc's shim runs it.
+runsc = {{ runtime_type = "io.containerd.runc.v2", options = {{ BinaryName = "runsc" }} }}
 """
 MASQUERADE = f"""
 table inet lab {{
@@ -83,10 +87,15 @@ class Worker:
         (self.directory / "cni/lab.conflist").write_text(json.dumps(self._network(cni)))
         self._route()
 
-        self.cgroup = Cgroup()
         settings = {"directory": self.directory, "tools": TOOLS, "second": SECOND_HANDLER}
+        settings["vm"] = vm_runtime.install(self.directory)
         (self.directory / "containerd.toml").write_text(CONTAINERD.format(pause=pause, **settings))
-        (self.directory / "kubelet.yml").write_text(json.dumps(self._kubelet(control)))
+        self._start(control)
+
+    def _start(self, control: ControlPlane) -> None:
+        node, self.cgroup = self.node, Cgroup()
+        kubelet = self._kubelet(control) | {"cgroupRoot": f"/{self.cgroup.name}"}
+        (self.directory / "kubelet.yml").write_text(json.dumps(kubelet))
         env = {
             "PATH": f"{TOOLS}/bin:{os.environ['PATH']}",
             "SSL_CERT_FILE": str(node.world.ca_file),
@@ -155,7 +164,6 @@ class Worker:
             "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
             "volumePluginDir": str(self.directory / "plugins"),
             "cgroupDriver": "cgroupfs",
-            "cgroupRoot": f"/{self.cgroup.name}",
             "enforceNodeAllocatable": ["none"],
             "failCgroupV1": False,
             "failSwapOn": False,

@@ -15,13 +15,15 @@ from harness.lab.world import NAME_SERVER, World
 from harness.paths import REPOSITORY
 
 IMAGES = Path(os.environ.get("SANDGATE_MACHINES", REPOSITORY / "target/machines"))
-GUEST, GUEST_V6 = "192.0.2.2", "2001:db8:ffff::2"
+GUEST, GUEST_V6 = "203.0.113.254", "2001:db8:ffff::2"
 KEY = "the-key-of-the-stock-machine"
 BOOT_SECONDS = 600
+QEMU = [str(IMAGES / "qemu/usr/bin/qemu-system-x86_64"), "-nodefaults", "-accel", "tcg"]
+QEMU += ["-cpu", "max,-avx,-avx2", "-display", "none", "-device", "virtio-rng-pci"]
 
 
 class Machine(Node):
-    """`release` names a directory that `.ci/machine` has made. `package` is put in /root."""
+    """`release` names a directory that `.ci/machine` has made. `package` is copied to /root."""
 
     def __init__(self, world: World, release: str, package: Path) -> None:
         super().__init__(world)
@@ -37,7 +39,7 @@ class Machine(Node):
             self.qemu = subprocess.Popen(self._command(package), stdin=subprocess.DEVNULL)
         try:
             self._connect()
-            self.run(f"head -c {package.stat().st_size} /dev/vdb >sandgate.deb")
+            self.run(f"head -c {package.stat().st_size} /dev/vdb >sandgate{package.suffix}")
         except BaseException:
             self.close()
             raise
@@ -50,6 +52,9 @@ class Machine(Node):
     def install(self) -> None:
         self.run("dpkg --install sandgate.deb")
         self.run("cat >/etc/sandgate/lab.pem", self.world.ca_file.read_text())
+        self.send_configuration()
+
+    def send_configuration(self) -> None:
         self.run("cat >/etc/sandgate/sandgate.toml", self.config.read_text())
 
     def await_server(self) -> None:
@@ -70,7 +75,7 @@ class Machine(Node):
     def _route(self) -> None:
         with self.namespace.entered():
             ip("tuntap add guest mode tap", "link set guest up")
-            ip("address add 192.0.2.1/30 dev guest")
+            ip("address add 203.0.113.253/30 dev guest")
             ip("address add 2001:db8:ffff::1/64 dev guest nodad")
             for switch in ["ipv4/ip_forward", "ipv6/conf/all/forwarding"]:
                 Path("/proc/sys/net", switch).write_text("1")
@@ -80,23 +85,15 @@ class Machine(Node):
 
     def _command(self, package: Path) -> list[str]:
         options = {
-            "-accel": "tcg",
-            "-cpu": "max,-avx,-avx2",
             "-smp": "2",
             "-m": "3G",
-            "-display": "none",
             "-serial": f"file:{self.directory / 'console.log'}",
             "-kernel": str(self.image / "kernel"),
             "-initrd": str(self.image / "initrd"),
             "-append": "root=/dev/vda rw console=ttyS0 quiet mitigations=off",
             "-nic": "tap,ifname=guest,script=no,downscript=no,model=virtio-net-pci",
-            "-device": "virtio-rng-pci",
         }
-        argv = [
-            "qemu-system-x86_64",
-            "-nodefaults",
-            *(it for pair in options.items() for it in pair),
-        ]
+        argv = [*QEMU, *(it for pair in options.items() for it in pair)]
         for disk in [self.image / "disk", package]:
             argv += ["-drive", f"file={disk},format=raw,if=virtio,snapshot=on"]
         return argv

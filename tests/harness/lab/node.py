@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import select
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -23,6 +25,24 @@ Table = Mapping[str, object]
 Config = Mapping[str, Table | Sequence[Table]]
 
 
+class Successor:
+    """A server that another has started. It is not our child, so its exit code is not known."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid, self._pidfd = pid, os.pidfd_open(pid)
+
+    def send_signal(self, how: signal.Signals) -> None:
+        signal.pidfd_send_signal(self._pidfd, how)
+
+    def poll(self) -> int | None:
+        return 0 if select.select([self._pidfd], [], [], 0)[0] else None
+
+    def wait(self, timeout: float) -> int:
+        if not select.select([self._pidfd], [], [], timeout)[0]:
+            raise TimeoutError(f"the process {self.pid} has not ended")
+        return 0
+
+
 class Node:
     def __init__(self, world: World, *, ipv6: bool = True) -> None:
         world.links += 1
@@ -38,7 +58,7 @@ class Node:
         self.link = f"node{number}"
         self.address = f"198.51.100.{2 * self.slot + 1}"
         self.address_v6 = f"2001:db8:{number}::2"
-        self.server: subprocess.Popen[str] | None = None
+        self.server: subprocess.Popen[str] | Successor | None = None
         self.key = ""
         self.docker: Dockerd | None = None
         self.defaults: dict[str, Table] = {
@@ -87,11 +107,10 @@ class Node:
         argv = [self.binary, "serve", *(["--config", str(self.config)] if configured else [])]
         env = {**os.environ, "DOCKER_HOST": self.docker.host} if self.docker else None
         with self.namespace.entered(), self.log.open("a") as log:
-            self.server = subprocess.Popen(
-                argv, stdout=subprocess.PIPE, stderr=log, text=True, env=env
-            )
-        assert self.server.stdout
-        with self.server.stdout as banner:
+            server = subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=log, text=True, env=env)
+        self.server = server
+        assert server.stdout
+        with server.stdout as banner:
             for line in banner:
                 if "API key" in line:
                     self.key = line.split()[-1]
@@ -104,6 +123,17 @@ class Node:
         server, self.server = self.server, None
         server.send_signal(how)
         return server.wait(30)
+
+    def reload(self) -> "subprocess.Popen[str] | Successor":
+        """Returns the old process, which drains."""
+        assert self.server
+        argv = [BINARY, "reload", "--config", str(self.config)]
+        with self.namespace.entered():
+            done = subprocess.run(argv, capture_output=True, text=True, timeout=120, check=False)
+        if not (pid := re.fullmatch(r"The process (\d+) serves now.\n", done.stderr)):
+            raise RuntimeError(f"{done.stderr}{self.log.read_text()[-3000:]}")
+        old, self.server = self.server, Successor(int(pid[1]))
+        return old
 
     def api(self) -> httpx.Client:
         """Use it inside the node's namespace."""

@@ -1,13 +1,17 @@
 """A pod's traffic, in both directions, on a bridge and on a routed CNI."""
 
 import socket
+from contextlib import contextmanager
 
 import pytest
 
+from harness.bpf import compile_program
 from harness.chart_values import SERVICE, SERVICE_ADDRESS
 from harness.checks import serve
 from harness.lab.cluster import core
-from harness.lab.cluster_control import APISERVER_SERVICE
+from harness.lab.cluster_cgroups import ROOT, UNIFIED
+from harness.lab.cluster_control import APISERVER_SERVICE, DNS_SERVICE
+from harness.lab.network import sh
 from harness.lab.node import GATEWAY
 from harness.lab.world import ECHO_PORT, OTHER, SITE
 from harness.observe import capture
@@ -15,6 +19,34 @@ from harness.sandboxes import allow
 from harness.sockets import client, echoes
 from harness.vault import BEARER, bind, received
 from harness.wait import eventually
+
+# What Cilium's socket load balancer does for two Services, in a pod's namespace and in the host's.
+BALANCER = """
+SEC("cgroup/connect4")
+int balance(struct bpf_sock_addr *to)
+{
+    if (bpf_ntohl(to->user_ip4) == SERVICE) {
+        to->user_ip4 = bpf_htonl(BACKEND);
+        to->user_port = bpf_htons(80);
+    } else if (bpf_ntohl(to->user_ip4) == APISERVER) {
+        to->user_ip4 = bpf_htonl(CONTROL_PLANE);
+        to->user_port = bpf_htons(6443);
+    }
+    return 1;
+}
+"""
+
+
+@contextmanager
+def cluster_rule(node, hook, rule):
+    """Stands for what a CNI writes for a NetworkPolicy or an egress address."""
+    with node.namespace.entered():
+        sh("nft", "-f", "-", stdin=f"table ip cni {{\nchain own {{\ntype {hook}\n{rule}\n}}\n}}\n")
+    try:
+        yield
+    finally:
+        with node.namespace.entered():
+            sh("nft", "delete table ip cni")
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +57,8 @@ def shop(shared_platform, world):
     pod = core("Pod", "shop", "web", spec={"containers": [container]})
     pod["metadata"]["labels"] = {"app": "web"}
     pod["spec"]["terminationGracePeriodSeconds"] = 1
-    service = {"clusterIP": SERVICE_ADDRESS, "selector": {"app": "web"}, "ports": [{"port": 80}]}
+    ports = [{"name": "web", "port": 80}, {"name": "other", "port": 81, "targetPort": 80}]
+    service = {"clusterIP": SERVICE_ADDRESS, "selector": {"app": "web"}, "ports": ports}
     cluster.apply(core("Namespace", "", "shop"), core("Service", "shop", "web", spec=service))
     cluster.wait("an account", lambda: cluster.get("serviceaccounts", "shop", "default"))
     cluster.apply(pod)
@@ -111,3 +144,59 @@ def test_a_service_is_found_through_the_search_domains(either_node, create_on, s
     assert sandbox.fetch("https://allowed.example")["path"] == "/"
     assert "resolve" in sandbox.curl_fails("till.shop")
     assert set(world.zone.queries[asked:]) <= {SERVICE, "allowed.example"}
+
+
+def test_the_web_lanes_and_dns_meet_the_cluster_s_rules_for_the_pod(
+    either_node, create_on, origin, world
+):
+    sandbox = bind(create_on(either_node, allow("*.example")), origin)
+    pod, forward = sandbox.address, "filter hook forward priority -1"
+    with cluster_rule(either_node, forward, f"ip saddr {pod} tcp dport 443 reject with tcp reset"):
+        for url in ["https://allowed.example", origin.url]:
+            sandbox.curl_fails(f"-4 {url}")
+        assert sandbox.fetch("-4 http://allowed.example")["path"] == "/"
+
+    name = f"{sandbox.id}.sites.example"
+    world.zone.add(name, "A", SITE)
+    with cluster_rule(
+        either_node, forward, f"ip saddr {pod} ct original ip daddr {DNS_SERVICE} drop"
+    ):
+        assert SITE not in sandbox.run(f"nslookup -type=a -timeout=1 -retry=1 {name}.")[1]
+    assert name not in world.zone.queries
+    eventually(lambda: SITE in sandbox.run(f"nslookup -type=a {name}.")[1])
+
+    with cluster_rule(
+        either_node, "nat hook postrouting priority 90", f"ip saddr {pod} snat to {pod}"
+    ):
+        assert sandbox.fetch("-4 https://allowed.example")["client"] == pod
+        assert received(sandbox, origin).peer[0] == pod
+
+    with sandbox.new_socket(SITE) as own, pytest.raises(ConnectionRefusedError):
+        own.bind((pod, 9999))
+        own.connect((SITE, ECHO_PORT))
+
+
+def test_a_service_is_reached_by_name_where_sockets_are_balanced(node, sandboxes, shop, tmp_path):
+    addresses = {"SERVICE": SERVICE_ADDRESS, "BACKEND": node.pod("web")["status"]["podIP"]}
+    addresses |= {"APISERVER": APISERVER_SERVICE, "CONTROL_PLANE": node.address}
+    numbers = {name: int.from_bytes(socket.inet_aton(it)) for name, it in addresses.items()}
+    program, pin = compile_program(BALANCER, tmp_path / "balance.o", **numbers), tmp_path / "pins"
+    cgroup = (ROOT if UNIFIED else ROOT / "unified") / node.worker.cgroup.name
+    attachment = [str(cgroup), "connect4", "pinned", f"{pin}/balance"]
+    sandbox = sandboxes.create(allow(SERVICE), allow(SERVICE_ADDRESS))
+    pin.mkdir()
+    sh("mount", "-t", "bpf", "bpf", str(pin))
+    sh("bpftool", "prog", "load", program, f"{pin}/balance")
+    sh("bpftool", "cgroup", "attach", *attachment, "multi")
+    try:
+        sandbox.curl_fails(f"{SERVICE_ADDRESS}:81")
+        node.stop()
+        node.start()
+        assert sandbox.output(f"curl -fsS --max-time 10 {SERVICE}:81") == "for sale"
+        sandbox.curl_fails(f"{addresses['BACKEND']}:80")
+        assert "socketLB.hostNamespaceOnly" in node.log.read_text()
+    finally:
+        sh("bpftool", "cgroup", "detach", *attachment)
+        sh("umount", str(pin))
+        node.stop()
+        node.start()

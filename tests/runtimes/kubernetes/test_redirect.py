@@ -1,12 +1,12 @@
 """Inbound packets that skip the node's end of a pod's veth, as Cilium and Calico deliver them."""
 
 import json
-import platform as machine
 import socket
 from contextlib import contextmanager
 
 import pytest
 
+from harness.bpf import compile_program
 from harness.checks import serve
 from harness.gateway import Route
 from harness.lab.network import sh
@@ -15,11 +15,6 @@ from harness.sandboxes import allow
 from harness.sockets import echoes
 
 PROGRAM = """
-#include <linux/bpf.h>
-#include <linux/pkt_cls.h>
-#include <bpf/bpf_endian.h>
-#include <bpf/bpf_helpers.h>
-
 SEC("tc")
 int deliver(struct __sk_buff *skb)
 {
@@ -47,14 +42,12 @@ def delivered_by_redirect(sandbox, scratch):
     with sandbox.network():
         [link] = json.loads(sh("ip", "-j", "link", "show", "eth0"))
     number = int.from_bytes(socket.inet_aton(sandbox.address))
-    flags = [f"-DPOD={number}u", f"-DVETH={link['link_index']}", "-o", f"{scratch}/deliver.o"]
-    flags += ["-idirafter", f"/usr/include/{machine.machine()}-linux-gnu"]
-    sh("clang", "-target", "bpf", "-O2", *flags, "-c", "-x", "c", "-", stdin=PROGRAM)
+    program = compile_program(PROGRAM, scratch / "deliver.o", POD=number, VETH=link["link_index"])
     sh("nft", "-f", "-", stdin=UNTRACKED.format(address=sandbox.address))
     sh("tc", "qdisc", "add", "dev", "eth0", "clsact")
     try:
         attach = "tc filter add dev eth0 ingress protocol ip bpf direct-action object-file"
-        sh(*attach.split(), f"{scratch}/deliver.o", "section", "tc")
+        sh(*attach.split(), program, "section", "tc")
         yield
     finally:
         sh("tc", "qdisc", "delete", "dev", "eth0", "clsact")
@@ -62,7 +55,7 @@ def delivered_by_redirect(sandbox, scratch):
 
 
 def test_only_replies_and_the_gateway_get_in(world, node, sandboxes, tmp_path):
-    sandbox = sandboxes.create(allow(SITE))
+    sandbox = sandboxes.create(allow(SITE), allow("allowed.example"))
     serve(sandbox, "hello")
     address = sandbox.address
 
@@ -79,6 +72,8 @@ def test_only_replies_and_the_gateway_get_in(world, node, sandboxes, tmp_path):
             assert echoes(inside)
         with sandbox.connect(SITE, ECHO_PORT) as stream:
             assert echoes(stream)
+        # The proxy's replies come that way too.
+        assert sandbox.fetch(f"http://{SITE} -H 'Host: allowed.example'")["client"] == address
         assert Route.of(sandbox, "path").get().text == "hello"
 
     with delivered_by_redirect(sandbox, tmp_path):

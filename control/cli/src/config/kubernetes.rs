@@ -20,6 +20,15 @@ pub(super) struct Table {
     sandbox_create_timeout_seconds: Option<NonZeroU32>,
     agent_service_account: Option<String>,
     pod_template: Option<Spanned<serde_json::Value>>,
+    egress_source: EgressSource,
+}
+
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum EgressSource {
+    #[default]
+    Pod,
+    Node,
 }
 
 pub(crate) struct Kubernetes {
@@ -75,6 +84,7 @@ pub(super) fn settings(
             "Always" | "IfNotPresent" | "Never" => Ok(policy.clone()),
             _ => Err(anyhow!("image_pull_policy is \"Always\", \"IfNotPresent\" or \"Never\"")),
         })?,
+        leaves_as_pod: table.egress_source == EgressSource::Pod,
         template: <_>::default(),
         mounts: Vec::new(),
         default_memory: file.runtime.default_memory(check)?,

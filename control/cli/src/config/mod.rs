@@ -19,6 +19,7 @@ use std::{
     net::SocketAddr,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::Context;
@@ -40,6 +41,7 @@ use toml::Spanned;
 pub(crate) const TEMPLATE: &str = include_str!("template.toml");
 /// It outranks the file, as in OpenSandbox.
 const KEY_VARIABLE: &str = "OPENSANDBOX_SERVER_API_KEY";
+const DRAIN_TIMEOUT: Duration = Duration::from_hours(1);
 const STATE_DIR: &str = "/var/lib/sandgate";
 
 /// A configuration that has been checked.
@@ -47,6 +49,8 @@ pub(crate) struct Config {
     pub api: SocketAddr,
     pub api_key: Option<String>,
     pub api_tls: Option<Tls>,
+    /// How long a process keeps its connections after an upgrade.
+    pub drain_timeout: Duration,
     pub gateway: sandgate_gateway::Settings,
     pub sandboxes: sandgate_server::Settings,
     /// Not read yet: a broken policy file must not stop a command that has no use for it.
@@ -104,6 +108,7 @@ struct Server {
     tls_certificate: Option<Spanned<String>>,
     tls_key: Option<Spanned<String>>,
     max_sandbox_timeout_seconds: Option<Spanned<i64>>,
+    drain_timeout: Option<Spanned<String>>,
     /// OpenSandbox's name for the host of `public_address`.
     eip: Option<Spanned<String>>,
 }
@@ -187,6 +192,10 @@ impl Config {
             false => Ok(source.resolve(dir)),
         })?;
         let state_dir = state_dir.unwrap_or(STATE_DIR.into());
+        let drain_timeout = check.one(&server.drain_timeout, |text| {
+            humantime::parse_duration(text.trim())
+                .map_err(|_| anyhow!("{text:?} is not a time such as \"90s\" or \"1h\""))
+        })?;
 
         let (gateway, access) = gateway::settings(&check, &file, api)?;
         let egress = egress::settings(&check, &file, state_dir)?;
@@ -218,6 +227,7 @@ impl Config {
             api,
             api_key,
             api_tls: check.tls(&server.tls_certificate, &server.tls_key)?,
+            drain_timeout: drain_timeout.unwrap_or(DRAIN_TIMEOUT),
             gateway,
             sandboxes,
             policies: egress::policy_paths(&check, &file)?,

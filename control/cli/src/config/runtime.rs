@@ -17,6 +17,8 @@ use super::{
     check::{self, Checker},
 };
 
+/// The secure runtime that every runtime has, and its usual RuntimeClass.
+pub(super) const GVISOR: &str = "gvisor";
 const DISK_QUOTA: u64 = 20 << 30;
 /// Twice what the SDKs ask for: room for a compiler or a browser.
 const DEFAULT_MEMORY: u64 = 4 << 30;
@@ -99,12 +101,20 @@ impl Runtime {
 }
 
 impl SecureRuntime {
+    fn is_gvisor(&self) -> bool {
+        self.r#type.as_ref().is_some_and(|kind| kind.get_ref().trim().eq_ignore_ascii_case(GVISOR))
+    }
+
     /// Absent if no secure runtime is asked for.
     pub(super) fn runtime_class(&self, check: &Checker) -> Result<Option<String>, SourceError> {
         let named = self.k8s_runtime_class.clone().filter(|name| !name.is_empty());
         let kind = self.r#type.clone().filter(|kind| !kind.get_ref().is_empty());
         let needed = check.one(&kind, |_| {
-            named.clone().ok_or_else(|| anyhow!("on Kubernetes, set k8s_runtime_class too"))
+            let usual = self.is_gvisor().then(|| GVISOR.to_owned());
+            named
+                .clone()
+                .or(usual)
+                .ok_or_else(|| anyhow!("on Kubernetes, set k8s_runtime_class too"))
         })?;
         Ok(needed.or(named))
     }
@@ -148,7 +158,9 @@ pub(super) fn local(
     file: &File,
     egress: &sandgate_egress::Settings,
 ) -> Result<LocalSettings, SourceError> {
-    let program = file.runtime.oci_runtime.as_deref().unwrap_or("runc");
+    let needs_gvisor = file.secure_runtime.is_gvisor();
+    let usual = if needs_gvisor { "runsc" } else { "runc" };
+    let program = file.runtime.oci_runtime.as_deref().unwrap_or(usual);
     let absolute = |path: PathBuf| std::path::absolute(&path).unwrap_or(path);
     let user_namespace = file.runtime.user_namespace.unwrap_or(true);
     let nested =
@@ -164,6 +176,7 @@ pub(super) fn local(
         } else {
             program.into()
         },
+        needs_gvisor,
         images: file.images.settings(check, egress)?,
         data_dir: absolute(egress.dir.join("data")),
         privileges: file.docker.privileges(check)?,
@@ -208,8 +221,8 @@ pub(super) fn docker(
         &secure_runtime.docker_runtime,
     ]
     .map(set);
-    let usual = check.one(&kind, |kind| match kind.to_ascii_lowercase().as_str() {
-        "gvisor" => Ok("runsc".to_owned()),
+    let usual = check.one(&kind, |kind| match kind.trim().to_ascii_lowercase().as_str() {
+        GVISOR => Ok("runsc".to_owned()),
         "kata" => Ok("kata-runtime".to_owned()),
         _ => {
             Err(anyhow!("{kind:?} is not a secure runtime for Docker; use \"gvisor\" or \"kata\""))

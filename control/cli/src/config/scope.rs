@@ -5,7 +5,10 @@ use std::ops::Range;
 use sandgate_policies::{Source, SourceError};
 use toml::de::{DeTable, DeValue};
 
-use super::runtime::RuntimeKind::{self, Docker, Kubernetes, Local};
+use super::runtime::{
+    GVISOR,
+    RuntimeKind::{self, Docker, Kubernetes, Local},
+};
 
 /// A key that only some runtimes honour.
 struct Key {
@@ -13,7 +16,7 @@ struct Key {
     path: &'static str,
     acts_on: &'static [RuntimeKind],
     role: Role,
-    /// A value that asks for what every runtime does anyway.
+    /// A value that every runtime honours.
     harmless: Option<&'static str>,
 }
 
@@ -42,6 +45,7 @@ const KEYS: &[Key] = &[
     Key::new("images.max_size", ONE_MACHINE, Role::Commands),
     Key::new("images.max_total_size", &[Local], Role::Commands),
     Key::new("kubernetes.agent_service_account", &[Kubernetes], Role::Server),
+    Key::new("kubernetes.egress_source", &[Kubernetes], Role::Server),
     Key::new("kubernetes.image_pull_policy", &[Kubernetes], Role::Server),
     Key::new("kubernetes.namespace", &[Kubernetes], Role::Server),
     Key::new("kubernetes.pod_template", &[Kubernetes], Role::Confinement),
@@ -52,7 +56,7 @@ const KEYS: &[Key] = &[
     Key::new("runtime.nested_namespaces", &[Local], Role::Commands).unless("false"),
     Key::new("runtime.oci_runtime", &[Local], Role::Isolation).unless("runc"),
     Key::new("runtime.user_namespace", &[Local], Role::Confinement).unless("false"),
-    Key::new("secure_runtime.type", &[Docker, Kubernetes], Role::Isolation),
+    Key::new("secure_runtime.type", &[Docker, Kubernetes], Role::Isolation).unless(GVISOR),
     Key::new("secure_runtime.docker_runtime", &[Docker], Role::Isolation),
     Key::new("secure_runtime.k8s_runtime_class", &[Kubernetes], Role::Isolation),
     Key::new("storage.sandbox_quota", ONE_MACHINE, Role::Server).unless("0"),
@@ -110,7 +114,8 @@ impl<'a> Scope<'a> {
         runtime: RuntimeKind,
     ) -> Result<Vec<&'static str>, SourceError> {
         // One file may serve several runtimes, or a server and its node's runs.
-        let is_isolated = runtime != Local && self.picks_oci_runtime(runtime);
+        let is_isolated =
+            self.picks_gvisor() || runtime != Local && self.picks_oci_runtime(runtime);
         let mut unused = Vec::new();
         for (key, span) in self.without_effect(runtime) {
             if key.role == Role::Commands || (key.role == Role::Isolation && is_isolated) {
@@ -119,7 +124,9 @@ impl<'a> Scope<'a> {
             }
             let needed: Vec<_> = key.acts_on.iter().map(|it| format!("\"{it}\"")).collect();
             let cure = match (key.role, runtime) {
-                (Role::Isolation, Local) => "use [runtime] oci_runtime",
+                (Role::Isolation, Local) => {
+                    "use [secure_runtime] type = \"gvisor\", or [runtime] oci_runtime"
+                }
                 (Role::Isolation, Docker) => "use [secure_runtime] docker_runtime",
                 (Role::Isolation, Kubernetes) => "use [kubernetes] runtime_class",
                 (Role::Confinement, Kubernetes) => "see [kubernetes] pod_template",
@@ -140,7 +147,7 @@ impl<'a> Scope<'a> {
         for (key, span) in self.without_effect(Local) {
             let cure = match key.role {
                 Role::Confinement => "give the run a configuration without it",
-                Role::Isolation if !self.picks_oci_runtime(Local) => {
+                Role::Isolation if !self.picks_gvisor() && !self.picks_oci_runtime(Local) => {
                     "say what runs use with [runtime] oci_runtime"
                 }
                 _ => continue,
@@ -159,13 +166,21 @@ impl<'a> Scope<'a> {
         self.given.iter().any(|(key, _)| picks(key))
     }
 
+    fn picks_gvisor(&self) -> bool {
+        self.given.iter().any(|given| given.0.harmless == Some(GVISOR) && self.is_harmless(given))
+    }
+
+    fn is_harmless(&self, (key, span): &(&Key, Range<usize>)) -> bool {
+        let value = self.source.text()[span.clone()].trim_matches(['"', '\'', ' ']);
+        key.harmless.is_some_and(|harmless| harmless.eq_ignore_ascii_case(value))
+    }
+
     fn without_effect(
         &self,
         runtime: RuntimeKind,
     ) -> impl Iterator<Item = &(&'static Key, Range<usize>)> {
-        self.given.iter().filter(move |(key, span)| {
-            let value = self.source.text()[span.clone()].trim_matches(['"', '\'', ' ']);
-            !key.acts_on.contains(&runtime) && key.harmless != Some(value)
-        })
+        self.given
+            .iter()
+            .filter(move |given| !given.0.acts_on.contains(&runtime) && !self.is_harmless(given))
     }
 }

@@ -32,7 +32,7 @@ pub(super) async fn boot(
     let open = async {
         let starting = Starting::open(edge.settings, HashMap::new()).await?;
         let address = starting.edge_address();
-        anyhow::Ok((address, tokio::spawn(starting.finish(edge.authority, edge.sink))))
+        anyhow::Ok((address, tokio::spawn(starting.finish(edge.authority, edge.sink, None))))
     };
     let (opened, runtime) = tokio::join!(open, runtime);
     let (nameserver, finishing) = opened?;
@@ -41,7 +41,7 @@ pub(super) async fn boot(
         let runtime = runtime?;
         anyhow::Ok((runtime.create(&spec).await?, runtime))
     };
-    let (namespace, runtime) = match create.await {
+    let (network, runtime) = match create.await {
         Ok(created) => created,
         Err(error) => {
             let _ = finishing.await;
@@ -52,7 +52,7 @@ pub(super) async fn boot(
     let attach = async {
         let (egress, _) = finishing.await??;
         let rules = policy.first_rules(&egress).await?;
-        anyhow::Ok((egress.attach(&spec.id, namespace, rules).await?, egress))
+        anyhow::Ok((egress.attach(&spec.id, network.namespace, None, rules).await?, egress))
     };
     let start = async {
         if runtime.needs_veth_first() {

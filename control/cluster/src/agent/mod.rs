@@ -9,11 +9,12 @@ mod pods;
 mod ranges;
 mod routes;
 mod runtime;
+mod start;
 mod store;
 mod tokens;
 mod view;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use api_client::ApiClient;
 use groups::GroupPods;
@@ -23,8 +24,10 @@ use sandgate_egress::{CertificateAuthority, Wiring, flowlog::FlowLog};
 use sandgate_gateway::Gateway;
 use sandgate_runtime::Limits;
 use sandgate_server::{
-    Catalog, Dependencies, Lifecycle, ProcessSpec, Record, Store, VaultKey, serve_health,
+    Catalog, Dependencies, Lifecycle, Listeners, ProcessSpec, Record, Store, Tenure, VaultKey,
+    serve_health,
 };
+pub use start::AgentStart;
 use store::ResourceStore;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -35,12 +38,10 @@ use crate::{
         ranges::ClusterRanges,
         runtime::{Pods, PodsSettings},
     },
-    apiserver,
     error::{ApiResult, Error},
     records,
     rpc::{
-        keys::fetch_ca_certificate,
-        protocol::{CONTROL_PORT, Enrolment, HEALTH_PORT, Vaults, api, bind},
+        protocol::{Enrolment, Vaults, api},
         transport,
     },
     settings::Settings,
@@ -66,6 +67,7 @@ pub struct AgentParts {
     /// For the runtime's own files.
     pub dir: PathBuf,
     pub metrics: Registry,
+    pub drain_timeout: Duration,
 }
 
 struct Agent {
@@ -82,17 +84,19 @@ struct Agent {
 
 /// Runs the agent. Until it has reached an API replica and knows the cluster's addresses, it starts
 /// no sandbox and changes nothing, and pods stay filtered as they were.
-pub async fn run_agent(dependencies: AgentParts, shutdown: CancellationToken) -> Result<(), Error> {
-    let AgentParts { node, sandboxes, catalog, roots, dir, mut metrics, .. } = dependencies;
-    let client = apiserver::connect().await?;
+pub async fn run_agent(
+    start: AgentStart,
+    dependencies: AgentParts,
+    shutdown: CancellationToken,
+) -> Result<(), Error> {
+    let AgentParts { node, sandboxes, catalog, roots, dir, mut metrics, drain_timeout, .. } =
+        dependencies;
+    let AgentStart { client, ca_certificate, api, enrolment, .. } = start;
     let settings = Arc::new(dependencies.cluster);
     let env = sandboxes.env.clone();
     let pids = sandboxes.pids;
     let namespaces = settings.namespaces();
     let join = async {
-        let ca_certificate = fetch_ca_certificate(&client).await?;
-        let api = ApiClient::start(&client, &ca_certificate).await?;
-        let enrolment: Enrolment = api.call_until_ok(api::ENROL, &()).await;
         let share = settings.share.clone();
         let pods = Pods::start(
             client.clone(),
@@ -104,13 +108,13 @@ pub async fn run_agent(dependencies: AgentParts, shutdown: CancellationToken) ->
         let ranges = ClusterRanges::start(&client, &enrolment.service_ranges).await;
         let vaults: Vaults = api.call_until_ok(api::VAULTS, &()).await;
         let groups = GroupPods::start(&client, settings.clone()).await;
-        Ok::<_, Error>((ca_certificate, api, enrolment, view, ranges, vaults, groups))
+        let service = ranges::apiserver_service(&client).await;
+        Ok::<_, Error>((view, ranges, vaults, groups, service))
     };
     let Some(joined) = shutdown.run_until_cancelled(join).await else { return Ok(()) };
-    let (ca_certificate, api, Enrolment { identity, vault_key, .. }, view, ranges, vaults, groups) =
-        joined?;
-    let control = bind(CONTROL_PORT).await?;
-    let health = bind(HEALTH_PORT).await?;
+    let (view, ranges, vaults, groups, service) = joined?;
+    let Enrolment { identity, vault_key, .. } = enrolment;
+    let leaves_as_pod = settings.leaves_as_pod;
     let acceptor = identity.acceptor(Some(&ca_certificate))?;
 
     let resources = ResourceStore::new(api.clone(), settings);
@@ -122,7 +126,12 @@ pub async fn run_agent(dependencies: AgentParts, shutdown: CancellationToken) ->
         runtime: view.pods.clone(),
         gateway: dependencies.gateway,
         egress: sandgate_egress::Settings {
-            wiring: Wiring::Cni { cluster: ranges.subscribe(), members: groups.members() },
+            wiring: Wiring::Cni {
+                cluster: ranges.subscribe(),
+                members: groups.members(),
+                service,
+                leaves_as_pod,
+            },
             token_store: Arc::new(tokens::ClusterTokens(api.clone())),
             ..dependencies.egress
         },
@@ -131,6 +140,7 @@ pub async fn run_agent(dependencies: AgentParts, shutdown: CancellationToken) ->
         key: VaultKey::parse(&vault_key.into())
             .map_err(Error::during("read the node's vault key"))?,
         authority: dependencies.authority,
+        takeover: start.takeover,
     };
     let lifecycle = Lifecycle::start(dependencies, &mut metrics).await?;
     let agent = Arc::new(Agent {
@@ -150,11 +160,30 @@ pub async fn run_agent(dependencies: AgentParts, shutdown: CancellationToken) ->
     tasks.spawn(agent.clone().follow_batches());
     tasks.spawn(agent.clone().follow_groups());
     tasks.spawn(agent.clone().confirm_groups());
-    tasks.spawn(serve_health(health, metrics, shutdown.clone()));
+    let [control, health] = start.listeners;
+    let (served, metrics) = (agent.clone(), Arc::new(metrics));
+    let listeners = Listeners::default()
+        .with(control, move |it, shutdown| {
+            transport::serve(
+                it,
+                acceptor.clone(),
+                served.routes(shutdown.begun().clone()),
+                shutdown,
+            )
+        })
+        .with(health, move |it, shutdown| serve_health(it, metrics.clone(), shutdown));
+    let tenure = Tenure::begin(lifecycle.clone(), (start.dir, start.lock), listeners);
+    let tenure = tenure.map_err(Error::during("listen"))?;
+    start::report_started();
     tracing::info!(node = agent.view.node, sandboxes = lifecycle.running(), "the agent is ready");
-    transport::serve(control, acceptor, agent.routes(shutdown.clone()), shutdown).await;
-    tasks.shutdown().await;
-    Ok(lifecycle.stop().await?)
+    let run = tenure.run(&shutdown, async || tasks.shutdown().await);
+    let Some(drain) = run.await? else { return Ok(()) };
+    let successor_ended = drain.successor_ended().map_err(Error::during("watch the new agent"))?;
+    // SIGTERM comes as soon as the new pod is ready, and the pod's grace period is for this.
+    drain.run(drain_timeout, &CancellationToken::new(), async || {}).await;
+    // The kubelet would restart a container that ended unasked, and that would take the node back.
+    shutdown.run_until_cancelled(successor_ended).await;
+    Ok(())
 }
 
 impl Agent {
@@ -176,6 +205,7 @@ impl Agent {
         let id = record.id.clone();
         // The lifecycle remembers a failure here, and returns it again from the start below.
         let _ = self.lifecycle.prepare(&id).await;
+        let _pass = self.lifecycle.enter().await;
         let pod = self.view.pods.get(&id);
         let namespace = self.view.settings.namespace_of(record.tenant.as_deref());
         if pod.as_ref().is_some_and(|pod| pod.metadata.namespace.as_deref() != Some(namespace)) {

@@ -58,7 +58,7 @@ pub async fn run_gateway(
     tracing::info!("the gateway is ready");
     tokio::join!(
         gateway.serve(public, ingress, workers, shutdown.clone()),
-        serve_health(listener, metrics, shutdown),
+        serve_health(listener, Arc::new(metrics), shutdown.into()),
     );
     Ok(())
 }

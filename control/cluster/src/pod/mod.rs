@@ -32,8 +32,8 @@ use sandgate_runtime::pod as pod_runtime;
 use sandgate_server::{InvalidAmount, cpu_millis, memory_bytes};
 use serde_json::json;
 pub(crate) use state::{
-    Failure, address, barrier, condition, container, entrypoint, failure, has_ended, is_available,
-    is_ready, node, unschedulable,
+    Failure, address, addresses, barrier, condition, container, entrypoint, failure, has_ended,
+    is_available, is_ready, node, unschedulable,
 };
 pub(crate) use strict::read;
 pub(crate) use volumes::{claim_name, mount};

@@ -153,3 +153,9 @@ pub(crate) fn is_ready(pod: &Pod) -> bool {
 pub(crate) fn address(pod: &Pod) -> Option<IpAddr> {
     pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()
 }
+
+/// One for each family that the pod has.
+pub(crate) fn addresses(pod: &Pod) -> Vec<IpAddr> {
+    let listed = pod.status.iter().flat_map(|status| status.pod_ips.iter().flatten());
+    listed.filter_map(|listed| listed.ip.parse().ok()).collect()
+}

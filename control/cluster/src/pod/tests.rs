@@ -9,6 +9,7 @@ pub(crate) fn settings() -> Settings {
         namespace: "boxes".into(),
         tenants: Default::default(),
         share: "/var/lib/sandgate/share".into(),
+        leaves_as_pod: true,
         runtime_class: Some("gvisor".into()),
         image_pull_policy: Some("Never".into()),
         template: PodTemplateSpec::default(),

@@ -6,7 +6,7 @@
 use std::{collections::HashMap, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::{
-    Router,
+    Extension, Router,
     body::{Body, to_bytes},
     middleware::{self, Next},
     serve::Listener,
@@ -29,6 +29,7 @@ use rustls::{
     server::WebPkiClientVerifier,
     version::TLS13,
 };
+use sandgate_gateway::Shutdown;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
@@ -36,7 +37,7 @@ use tokio::{
     time::timeout,
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::task::TaskTracker;
 use tracing::{Instrument, debug, debug_span};
 
 use crate::{
@@ -47,7 +48,6 @@ use crate::{
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The idle time before an HTTP/2 ping, and the timeout for its answer.
 const PING_INTERVAL: Duration = Duration::from_secs(10);
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// Without TCP keepalive, the tunnels to a node that vanished would stay open for ever.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
 /// The ALPN name of HTTP/1.1. A connection that names no protocol speaks HTTP/2.
@@ -181,12 +181,15 @@ pub(crate) async fn serve(
     mut listener: TcpListener,
     acceptor: TlsAcceptor,
     router: Router,
-    shutdown: CancellationToken,
+    shutdown: impl Into<Shutdown>,
 ) {
-    let router = router.layer(middleware::from_fn(trace_request));
+    let shutdown = shutdown.into();
+    // A tunnel runs in a task of its own, which counts as a connection.
     let connections = TaskTracker::new();
+    let router =
+        router.layer(middleware::from_fn(trace_request)).layer(Extension(connections.clone()));
     while let Some((stream, peer)) =
-        shutdown.run_until_cancelled(Listener::accept(&mut listener)).await
+        shutdown.begun().run_until_cancelled(Listener::accept(&mut listener)).await
     {
         let _ = set_socket_options(&stream);
         let handshake = acceptor.accept(stream);
@@ -200,8 +203,8 @@ pub(crate) async fn serve(
             if stream.get_ref().1.alpn_protocol() == Some(HTTP1) {
                 let mut builder = http1::Builder::new();
                 builder.timer(TokioTimer::new());
-                let connection = builder.serve_connection(TokioIo::new(stream), service);
-                shutdown.run_until_cancelled(connection.with_upgrades()).await;
+                let _ =
+                    builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
                 return;
             }
             let mut builder = http2::Builder::new(TokioExecutor::new());
@@ -210,7 +213,7 @@ pub(crate) async fn serve(
             builder.keep_alive_interval(3 * PING_INTERVAL).keep_alive_timeout(PING_INTERVAL);
             let mut connection =
                 std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
-            if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
+            if shutdown.begun().run_until_cancelled(connection.as_mut()).await.is_none() {
                 connection.as_mut().graceful_shutdown();
                 let _ = connection.await;
             }
@@ -219,7 +222,10 @@ pub(crate) async fn serve(
     }
     drop(listener);
     connections.close();
-    let _ = timeout(DRAIN_TIMEOUT, connections.wait()).await;
+    tokio::select! {
+        () = connections.wait() => {}
+        () = shutdown.deadline() => {}
+    }
 }
 
 async fn trace_request(request: Request<Body>, next: Next) -> Response<Body> {
@@ -273,6 +279,8 @@ fn roots(ca_certificate: &[u8]) -> Result<RootCertStore, Error> {
 
 #[cfg(test)]
 mod tests {
+    use tokio_util::sync::CancellationToken;
+
     use super::*;
     use crate::rpc::keys::{Keys, agent_name};
 

@@ -22,6 +22,7 @@ use tokio::{
     sync::Mutex,
     time::timeout,
 };
+use tokio_util::task::TaskTracker;
 
 use crate::rpc::{protocol::agent, transport::RpcClient};
 
@@ -101,7 +102,8 @@ pub(crate) async fn accept(
         }
         _ => return StatusCode::SERVICE_UNAVAILABLE.into_response(),
     };
-    tokio::spawn(async move {
+    let tasks = request.extensions().get::<TaskTracker>().cloned().unwrap_or_default();
+    tasks.spawn(async move {
         if let Ok(tunnel) = upgrade::on(request).await {
             relay(tunnel, socket).await;
         }

@@ -55,7 +55,7 @@ also before Linux 6.3, where a pod's Secret volumes cannot be idmapped. */}}
   {{- $config = mergeOverwrite $config (deepCopy .Values.config) -}}
 
   {{- $spec := dig "pod_template" "spec" dict $config.kubernetes -}}
-  {{- $class := $spec.runtimeClassName | default $config.kubernetes.runtime_class | default (dig "secure_runtime" "k8s_runtime_class" "" $config) -}}
+  {{- $class := $spec.runtimeClassName | default $config.kubernetes.runtime_class | default (dig "secure_runtime" "k8s_runtime_class" "" $config) | default (dig "secure_runtime" "type" "" $config | lower) -}}
   {{- if and (not (hasKey $spec "hostUsers")) (include "sandgate.hasUserNamespaces" $class) -}}
     {{- $template := $config.kubernetes.pod_template | default dict -}}
     {{- $_ := set $config.kubernetes "pod_template" (set $template "spec" (set $spec "hostUsers" false)) -}}
@@ -71,6 +71,7 @@ also before Linux 6.3, where a pod's Secret volumes cannot be idmapped. */}}
     {{- end -}}
   {{- end -}}
   {{- if eq .role "agent" -}}
+    {{- $_ := set $config.server "drain_timeout" (printf "%ds" (int .Values.agentDrainSeconds)) -}}
     {{- $_ := set $config "gateway" (omit $config.gateway "tls_certificate" "tls_key" "signing_keys") -}}
   {{- end -}}
   {{- if ne .role "agent" -}}

@@ -55,7 +55,7 @@ volumes:
   {{- end }}
 {{- end -}}
 
-{{/* It also takes .command and .probe, and ends in the list of mounts. */}}
+{{/* It also takes .command, .probe and perhaps another for the start, .started. It ends in the list of mounts. */}}
 {{- define "sandgate.container" -}}
 {{- $own := get .Values .role -}}
 name: {{ .role }}
@@ -64,7 +64,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 args: {{ concat .command (list "--config" "/etc/sandgate/config/sandgate.toml") | toJson }}
 resources: {{ toJson ($own.resources | default dict) }}
 terminationMessagePolicy: FallbackToLogsOnError
-startupProbe: {httpGet: {{ toJson .probe }}, periodSeconds: 1, timeoutSeconds: 5, failureThreshold: 300}
+startupProbe: {{ merge (dict "periodSeconds" 1 "timeoutSeconds" 5 "failureThreshold" 600) (.started | default (dict "httpGet" .probe)) | toJson }}
 readinessProbe: {httpGet: {{ toJson .probe }}, periodSeconds: 5, timeoutSeconds: 5}
 livenessProbe: {httpGet: {{ toJson .probe }}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6}
 volumeMounts:

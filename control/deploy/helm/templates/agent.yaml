@@ -1,7 +1,8 @@
 {{- $agent := merge (dict
   "role" "agent"
   "command" (list "cluster" "agent")
-  "probe" (dict "path" "/health" "port" "status")
+  "probe" (dict "path" "/health" "port" 28893)
+  "started" (dict "exec" (dict "command" (list "test" "-e" "/sandgate-started")))
 ) . -}}
 {{- $webhookSecret := include "sandgate.webhookSecret" . -}}
 apiVersion: apps/v1
@@ -10,12 +11,16 @@ metadata: {{- include "sandgate.metadata" $agent | nindent 2 }}
 spec:
   selector:
     matchLabels: {sandgate.internal/role: agent}
+  # The new agent starts beside the old one, and takes the node from it.
+  updateStrategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   template:
     metadata: {{- include "sandgate.podMetadata" $agent | nindent 6 }}
     spec:
       # It attaches programs to the node's ends of pods' links, and finds pods by their processes.
       hostNetwork: true
       hostPID: true
+      terminationGracePeriodSeconds: {{ add .Values.agentDrainSeconds 30 }}
       dnsPolicy: ClusterFirstWithHostNet
       {{- include "sandgate.pod" $agent | nindent 6 }}
         - name: state
@@ -49,9 +54,7 @@ spec:
             {{- range .Values.agent.env }}
             - {{ toJson . }}
             {{- end }}
-          ports:
-            - {name: control, containerPort: 28891}
-            - {name: status, containerPort: 28893}
+          # It listens on 28891 and 28893. To declare them would keep two agents off one node.
           securityContext:
             privileged: true
 {{- if and $webhookSecret (not .Values.webhookSecret) }}

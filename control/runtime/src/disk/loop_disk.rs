@@ -124,7 +124,8 @@ impl LoopDisk {
         let wanted = usage.available.saturating_sub(room);
         let mut state = self.state.lock();
         if wanted == 0 {
-            (state.balloon, state.balloon_bytes) = (None, 0);
+            drop(state);
+            self.deflate();
             return Ok(());
         }
         if wanted.abs_diff(state.balloon_bytes) <= room / 8 {
@@ -145,6 +146,12 @@ impl LoopDisk {
             Err(rustix::io::Errno::NOSPC) => Ok(()),
             inflated => Ok(inflated?),
         }
+    }
+
+    /// Undoes [`Self::leave_room`].
+    pub(crate) fn deflate(&self) {
+        let mut state = self.state.lock();
+        (state.balloon, state.balloon_bytes) = (None, 0);
     }
 
     /// Gives the blocks of deleted files back to the node, if there are enough of them.

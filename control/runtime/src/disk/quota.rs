@@ -89,6 +89,10 @@ impl Quota {
         self.accounts.lock().remove(id);
     }
 
+    pub(crate) fn forget_all(&self) {
+        self.accounts.lock().clear();
+    }
+
     /// Sets the exit's cause to [`Cause::DiskQuota`] if the quota killed the sandbox.
     pub(crate) fn explain(&self, id: &str, exit: Exit) -> Exit {
         match self.accounts.lock().get(id) {

@@ -20,7 +20,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, File, Permissions},
     io::{self, Read},
-    os::{fd::OwnedFd, unix::fs::PermissionsExt},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -44,8 +44,8 @@ use crate::{
     disk::Quota,
     execd,
     model::{
-        Console, Error, Exit, Limits, RecoveredSandbox, Runtime, SnapshotStore, Source, Spec,
-        Volume, VolumeStore,
+        Console, Error, Exit, Handover, Limits, Network, RecoveredSandbox, Runtime, SnapshotStore,
+        Source, Spec, Volume, VolumeStore,
     },
     profile::Privileges,
     rootfs::nested_mounts::StartingSandboxes,
@@ -148,8 +148,8 @@ impl Runtime for Docker {
     }
 
     #[tracing::instrument(level = "debug", skip_all, fields(sandbox = spec.id))]
-    async fn create(&self, spec: &Spec) -> Result<OwnedFd, Error> {
-        self.launch(spec).await
+    async fn create(&self, spec: &Spec) -> Result<Network, Error> {
+        self.launch(spec).await.map(Network::from)
     }
 
     #[tracing::instrument(level = "debug", skip_all, fields(sandbox = spec.id))]
@@ -161,6 +161,12 @@ impl Runtime for Docker {
         self.starting.leave(&spec.id);
         self.watch_disk(&spec.id, &container, true).await?;
         Ok(Console::None)
+    }
+
+    async fn note_handover(&self, stage: Handover) {
+        if stage == Handover::Done {
+            self.quota.forget_all();
+        }
     }
 
     async fn source_bytes(&self, source: &Source) -> Result<u64, Error> {

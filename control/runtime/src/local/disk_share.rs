@@ -15,14 +15,19 @@ use crate::{
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
-/// Ends when the runtime that owns `dir` is dropped.
-pub(super) async fn run(dir: PathBuf, sandboxes: Weak<Sandboxes>, volumes: Arc<Volumes>) {
+/// Ends when the runtime that owns `dir` is dropped. Each round holds `turn`.
+pub(super) async fn run(
+    dir: PathBuf,
+    sandboxes: Weak<Sandboxes>,
+    volumes: Arc<Volumes>,
+    turn: Arc<tokio::sync::Mutex<()>>,
+) {
     let mut was_spent = false;
     loop {
         tokio::time::sleep(INTERVAL).await;
+        let _turn = turn.lock().await;
         let Some(sandboxes) = sandboxes.upgrade() else { return };
-        let mut disks = volumes.disks();
-        disks.extend(sandboxes.lock().values().filter_map(|sandbox| sandbox.disk.clone()));
+        let disks = all_disks(&sandboxes, &volumes);
         if disks.is_empty() {
             continue;
         }
@@ -43,6 +48,12 @@ pub(super) async fn run(dir: PathBuf, sandboxes: Weak<Sandboxes>, volumes: Arc<V
         }
         was_spent = is_spent;
     }
+}
+
+pub(super) fn all_disks(sandboxes: &Sandboxes, volumes: &Volumes) -> Vec<Arc<LoopDisk>> {
+    let mut disks = volumes.disks();
+    disks.extend(sandboxes.lock().values().filter_map(|sandbox| sandbox.disk.clone()));
+    disks
 }
 
 /// Kills each sandbox that can write to one of `disks`. Which of a volume's users filled it cannot

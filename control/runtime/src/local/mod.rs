@@ -5,6 +5,7 @@ mod base;
 mod bundle;
 mod config;
 mod disk_share;
+mod handover;
 mod host_image;
 mod id_range;
 mod maintenance;
@@ -29,10 +30,7 @@ use std::{
     collections::{BTreeMap, HashMap, HashSet},
     fs::{self, DirBuilder, Permissions},
     io,
-    os::{
-        fd::OwnedFd,
-        unix::fs::{DirBuilderExt, PermissionsExt},
-    },
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -49,6 +47,7 @@ use rootfs_setup::{SetupCache, SetupHandle};
 use runc::Runc;
 use rustix::process::{Signal, getpid, set_child_subreaper};
 use sandgate_images::{Store, remove_tree};
+use tokio::sync::OwnedMutexGuard;
 use volumes::Volumes;
 
 use crate::{
@@ -58,8 +57,8 @@ use crate::{
         unblock,
     },
     model::{
-        Console, Error, Exit, Limits, Login, Mount, MountSource, RecoveredSandbox, Runtime,
-        SnapshotStore, Source, Spec, VolumeStore, blocking,
+        Console, Error, Exit, Handover, Limits, Login, Mount, MountSource, Network,
+        RecoveredSandbox, Runtime, SnapshotStore, Source, Spec, VolumeStore, blocking,
     },
     profile::Privileges,
     rootfs::{
@@ -75,6 +74,8 @@ const PINS: &str = "pins";
 pub struct LocalSettings {
     /// The OCI runtime, by name or path.
     pub program: PathBuf,
+    /// Whether `program` has to be gVisor.
+    pub needs_gvisor: bool,
     /// Snapshots are kept with the images, whose layers they share.
     pub images: sandgate_images::Settings,
     /// Where named volumes are kept. Unlike the runtime's own directory, it is data.
@@ -101,6 +102,9 @@ pub struct Local {
     quota: Arc<Quota>,
     starting: StartingSandboxes,
     sandboxes: Arc<Sandboxes>,
+    /// Held for each round of dividing the node's disk, and throughout a handover.
+    balancing: Arc<tokio::sync::Mutex<()>>,
+    paused_balancing: Mutex<Option<OwnedMutexGuard<()>>>,
 }
 
 type Sandboxes = Mutex<HashMap<String, Sandbox>>;
@@ -147,13 +151,19 @@ impl Local {
             let bundles = entries(&dir.join(BUNDLES))?.into_iter().map(|id| bundle_dir(&dir, &id));
             let in_use = bundles.flat_map(|bundle| bundle::lower_dirs(&bundle)).collect();
             let runc = Runc::choose(&dir, &settings.program)?;
+            let is_gvisor = runc.is_gvisor();
+            if settings.needs_gvisor && !is_gvisor {
+                let program = settings.program.display();
+                let cause = format!("[secure_runtime] asks for gVisor, and {program} is not runsc");
+                return Err(io::Error::other(cause));
+            }
             let base = Base::open(&cache, &in_use)?;
             let template = Template {
                 execd: base.execd(),
                 privileges: settings.privileges,
                 user_namespace: settings.user_namespace,
                 nested_namespaces: settings.nested_namespaces,
-                is_gvisor: runc.is_gvisor(),
+                is_gvisor,
                 layer_dirs: [store.layers_dir(), dir.join(rootfs_setup::DIR), cache],
                 disk_quota: settings.disk_quota,
             };
@@ -165,14 +175,17 @@ impl Local {
                 quota: Quota::start(),
                 starting: StartingSandboxes::default(),
                 sandboxes: Arc::default(),
+                balancing: Arc::default(),
+                paused_balancing: Mutex::default(),
                 store,
                 dir,
             })
         });
-        let local = local.await.map_err(Error::during("prepare the host image"))?;
+        let local = local.await.map_err(Error::during("prepare the local runtime"))?;
         let sandboxes = Arc::downgrade(&local.sandboxes);
         tokio::spawn(maintenance::run(local.dir.clone(), sandboxes.clone()));
-        tokio::spawn(disk_share::run(local.dir.clone(), sandboxes, local.volumes.clone()));
+        let (volumes, turn) = (local.volumes.clone(), local.balancing.clone());
+        tokio::spawn(disk_share::run(local.dir.clone(), sandboxes, volumes, turn));
         Ok(local)
     }
 
@@ -326,7 +339,7 @@ impl Runtime for Local {
     }
 
     #[tracing::instrument(level = "debug", skip_all, fields(sandbox = spec.id))]
-    async fn create(&self, spec: &Spec) -> Result<OwnedFd, Error> {
+    async fn create(&self, spec: &Spec) -> Result<Network, Error> {
         let (image, lease) = source::fetch(&self.store, &spec.source).await?;
         tracing::debug!(image = image.name, "the image is in the store");
         let login = spec.init.command().map(|command| command.login.clone()).unwrap_or_default();
@@ -355,7 +368,7 @@ impl Runtime for Local {
         let (network, sandbox) = created.await?;
         tracing::debug!("wrote the bundle");
         self.sandboxes.lock().insert(id, sandbox);
-        Ok(network)
+        Ok(network.into())
     }
 
     #[tracing::instrument(level = "debug", skip_all, fields(sandbox = spec.id))]
@@ -475,6 +488,10 @@ impl Runtime for Local {
             .into_iter()
             .map(|id| RecoveredSandbox { running: running.contains(&id), id })
             .collect())
+    }
+
+    async fn note_handover(&self, stage: Handover) {
+        self.follow_handover(stage).await;
     }
 
     fn snapshots(&self) -> Result<&dyn SnapshotStore, Error> {

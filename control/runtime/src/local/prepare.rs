@@ -77,8 +77,13 @@ impl Template {
         let (bundle, stack) = write().map_err(Error::during(DOING))?;
         let uid = setup.account.uid;
         let uid_on_node = stage.users.as_ref().and_then(|it| it.map.outside(uid)).unwrap_or(uid);
-        // gVisor ignores a filter unless it is told otherwise.
-        let flags: &[&str] = if filter.allows_the_rest { &["--oci-seccomp"] } else { &[] };
+        // Unless it is told otherwise, gVisor ignores a filter, and keeps a sandbox's changes where
+        // neither a snapshot nor the quota would see them.
+        let flags: &[&str] = match (self.is_gvisor, filter.allows_the_rest) {
+            (true, true) => &["--overlay2=none", "--oci-seccomp"],
+            (true, false) => &["--overlay2=none"],
+            (false, _) => &[],
+        };
         Ok((bundle, Prepared { stage, stack, uid_on_node, flags }))
     }
 

@@ -97,6 +97,10 @@ impl SetupCache {
         Ok(handle)
     }
 
+    pub(super) fn clear(&self) {
+        self.known.lock().clear();
+    }
+
     /// Returns an unused path. Whatever a crash leaves there is removed at the next start.
     pub(super) fn fresh_path(&self) -> PathBuf {
         format!("{}{}", self.prefix, self.count.fetch_add(1, Ordering::Relaxed)).into()

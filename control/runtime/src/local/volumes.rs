@@ -77,6 +77,11 @@ impl Volumes {
         self.disks.lock().values().filter_map(|disk| disk.mounted.clone()).collect()
     }
 
+    /// Closes our handles on the disks, which stay mounted.
+    pub(super) fn close(&self) {
+        self.disks.lock().clear();
+    }
+
     pub(super) fn list(&self, prefix: &str) -> Vec<Volume> {
         let disks = self.disks.lock().clone();
         let mut names = BTreeSet::from_iter(entries(&self.dir).unwrap_or_default());

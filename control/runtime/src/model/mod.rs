@@ -9,7 +9,8 @@ pub use error::Error;
 pub(crate) use error::blocking;
 pub use login::{Login, Owner};
 pub use runtime::{
-    Cause, Console, Exit, RecoveredSandbox, Runtime, SnapshotStore, Volume, VolumeStore,
+    Cause, Console, Exit, Handover, Network, RecoveredSandbox, Runtime, SnapshotStore, Volume,
+    VolumeStore,
 };
 pub use spec::{
     Command, Credentials, HOST_IMAGE, Init, Limits, Mount, MountSource, Source, Spec, Stdio,

@@ -1,6 +1,6 @@
 //! The traits that a runtime implements, and what they return.
 
-use std::{collections::BTreeMap, os::fd::OwnedFd};
+use std::{collections::BTreeMap, net::IpAddr, os::fd::OwnedFd};
 
 use async_trait::async_trait;
 use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
@@ -12,9 +12,12 @@ pub trait Runtime: Send + Sync + 'static {
     /// The runtime's name, as `[runtime] type` spells it.
     fn name(&self) -> &'static str;
 
+    /// Waits until a scheduler has made the sandbox, or never will. It changes nothing on the node.
+    async fn await_scheduled(&self, _id: &str) {}
+
     /// Prepares the sandbox, pulling its image if need be, and returns its network namespace, which
     /// has no interface yet. Call [`Self::destroy`] whether or not this succeeds.
-    async fn create(&self, spec: &Spec) -> Result<OwnedFd, Error>;
+    async fn create(&self, spec: &Spec) -> Result<Network, Error>;
 
     /// Whether the veth must exist before [`Self::start`]. gVisor and Kata read the namespace's
     /// interfaces only as they start.
@@ -68,6 +71,9 @@ pub trait Runtime: Send + Sync + 'static {
     /// Finds the sandboxes that an earlier process left, and takes over those that still run.
     async fn recover(&self) -> Result<Vec<RecoveredSandbox>, Error>;
 
+    /// Hears how far a handover to another process has got. No other call is under way.
+    async fn note_handover(&self, _stage: Handover) {}
+
     /// Fails on a runtime that keeps no snapshots.
     fn snapshots(&self) -> Result<&dyn SnapshotStore, Error> {
         Err(Error::Unavailable(format!("the {} runtime keeps no snapshots", self.name())))
@@ -118,6 +124,20 @@ pub struct Volume {
     pub quota_bytes: Option<u64>,
 }
 
+#[derive(Debug)]
+pub struct Network {
+    pub namespace: OwnedFd,
+    /// The addresses of a pod with a network stack of its own, as under gVisor or in a virtual
+    /// machine. The namespace need not have them.
+    pub own_stack: Option<Vec<IpAddr>>,
+}
+
+impl From<OwnedFd> for Network {
+    fn from(namespace: OwnedFd) -> Self {
+        Self { namespace, own_stack: None }
+    }
+}
+
 /// Our end of the entrypoint's standard streams.
 #[derive(Debug)]
 pub enum Console {
@@ -145,6 +165,16 @@ pub enum Cause {
     DiskQuota,
     /// Someone else removed the container.
     Removed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Handover {
+    /// The other process is about to recover the sandboxes.
+    Begun,
+    /// It has gone, and may have removed whatever no sandbox was using.
+    Failed,
+    /// The sandboxes are its own.
+    Done,
 }
 
 #[derive(Debug)]

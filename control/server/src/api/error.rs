@@ -71,6 +71,7 @@ impl From<Error> for ApiError {
                 let body = ErrorBody { code: code.clone().into(), message: message.clone() };
                 return Self { status: *status, body };
             }
+            E::Superseded => (S::SERVICE_UNAVAILABLE, "SERVER_UPGRADED"),
             E::Taken => (S::CONFLICT, "TAKEN"),
             E::NotFound(_) => (S::NOT_FOUND, "SANDBOX_NOT_FOUND"),
             E::NotRunning => (S::CONFLICT, "SANDBOX_NOT_RUNNING"),
@@ -124,6 +125,7 @@ impl From<Error> for ApiError {
             ) => (S::SERVICE_UNAVAILABLE, "NO_CAPACITY"),
             E::Unresponsive(_)
             | E::Interrupted
+            | E::Listen(_)
             | E::OtherRuntime { .. }
             | E::Runtime(_)
             | E::Egress(_)

@@ -9,6 +9,7 @@ use axum::{
     serve::Listener,
 };
 use futures_util::TryFutureExt;
+use http::{HeaderValue, header::CONNECTION};
 use http_body_util::BodyExt;
 use hyper::{
     server::conn::http1,
@@ -18,14 +19,13 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use sandgate_gateway::{Busy, ConnectionLimit, ConnectionSlot, Tls, set_socket_options};
+use sandgate_gateway::{Busy, ConnectionLimit, ConnectionSlot, Shutdown, Tls, set_socket_options};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpListener,
     runtime::Handle,
     time::timeout,
 };
-use tokio_util::sync::CancellationToken;
 use tower::Layer;
 use tracing::Instrument;
 
@@ -38,7 +38,6 @@ const MAX_CONNECTIONS: usize = 16_384;
 const DESCRIPTORS_PER_CONNECTION: u64 = 8;
 /// No response to an unauthenticated request is longer than this.
 const MAX_SHORT_RESPONSE_BYTES: u64 = 1 << 20;
-const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
 /// The other end of a request's connection.
 #[derive(Clone, Copy)]
@@ -51,7 +50,7 @@ pub(crate) async fn serve(
     mut listener: TcpListener,
     tls: Option<Tls>,
     router: Router,
-    shutdown: CancellationToken,
+    shutdown: Shutdown,
 ) {
     set_socket_options(&listener);
     let acceptor = tls.map(|tls| tls.acceptor(&["http/1.1"]));
@@ -59,7 +58,7 @@ pub(crate) async fn serve(
     loop {
         let (stream, from) = tokio::select! {
             biased;
-            () = shutdown.cancelled() => break,
+            () = shutdown.begun().cancelled() => break,
             () = connections.reap() => continue,
             accepted = Listener::accept(&mut listener) => accepted,
         };
@@ -80,7 +79,7 @@ pub(crate) async fn serve(
         });
     }
     drop(listener);
-    connections.shutdown(SHUTDOWN_GRACE).await;
+    connections.shutdown(&shutdown).await;
 }
 
 async fn serve_connection(
@@ -88,12 +87,17 @@ async fn serve_connection(
     peer: Peer,
     slot: ConnectionSlot,
     router: Router,
-    shutdown: CancellationToken,
+    shutdown: Shutdown,
 ) {
     let routes = TowerToHyperService::new(Extension(peer).layer(router));
-    let service = service_fn(move |request| {
+    let service = service_fn(|request| {
         let busy = slot.occupy();
-        routes.call(request).map_ok(|response| stay_active_while_streaming(response, busy))
+        routes.call(request).map_ok(|mut response: Response| {
+            if shutdown.begun().is_cancelled() && !response.status().is_informational() {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            stay_active_while_streaming(response, busy)
+        })
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEADER_READ_TIMEOUT);
@@ -101,10 +105,12 @@ async fn serve_connection(
     builder.max_header_size(MAX_HEADER_BYTES).max_buf_size(MAX_HEADER_BYTES);
     let mut connection =
         pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
-    if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
-        connection.as_mut().graceful_shutdown();
-        let _ = connection.await;
+    tokio::select! {
+        biased;
+        _ = connection.as_mut() => return,
+        () = shutdown.idle_deadline() => connection.as_mut().graceful_shutdown(),
     }
+    let _ = connection.await;
 }
 
 /// Keeps the connection marked active until a streamed response ends. A short response does not, so

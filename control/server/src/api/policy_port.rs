@@ -4,13 +4,17 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use axum::{Router, middleware::from_fn, routing::get};
+use axum::{
+    Router,
+    middleware::{from_fn, from_fn_with_state},
+    routing::get,
+};
 use bytes::Bytes;
 use sandgate_gateway::PolicyApi;
 use tower::ServiceExt;
 
 use super::{
-    router::{trace, with_fallbacks},
+    router::{pass_gate, trace, with_fallbacks},
     routes,
     target::TargetSandbox,
 };
@@ -22,6 +26,7 @@ pub struct SandboxApi(Router);
 impl SandboxApi {
     pub fn new(lifecycle: Arc<Lifecycle>) -> Arc<Self> {
         let router = routes::for_policy_port().route("/healthz", get(async || "ok"));
+        let router = router.layer(from_fn_with_state(lifecycle.clone(), pass_gate));
         Arc::new(Self(with_fallbacks(router).layer(from_fn(trace)).with_state(lifecycle)))
     }
 }

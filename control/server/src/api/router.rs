@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::{
     Extension, Router,
-    extract::{DefaultBodyLimit, Request},
+    extract::{DefaultBodyLimit, Request, State},
     middleware::{Next, from_fn, from_fn_with_state},
     response::Response,
     routing::{any, get},
@@ -23,7 +23,7 @@ use super::{
     handlers::status,
     openapi, trace_context,
 };
-use crate::model::random::new_id;
+use crate::{error::Error, model::random::new_id, sandbox::Lifecycle};
 
 const REQUEST_ID: &str = "x-request-id";
 
@@ -32,7 +32,7 @@ pub(super) fn with_common_routes<S: Clone + Send + Sync + 'static>(
     routes: Router<S>,
     proxy: Router<S>,
     keys: ApiKeys,
-    metrics: Registry,
+    metrics: Arc<Registry>,
     shutdown: CancellationToken,
 ) -> Router<S> {
     let templates = any(async || ApiError::unimplemented("templates, which need microVMs"));
@@ -56,7 +56,7 @@ pub(super) fn with_common_routes<S: Clone + Send + Sync + 'static>(
         .merge(open.merge(console::routes()).method_not_allowed_fallback(wrong_method))
         .layer(Extension(shutdown))
         .layer(Extension(openapi::assemble(authenticated_paths, open_paths)))
-        .layer(Extension(Arc::new(metrics)))
+        .layer(Extension(metrics))
         .layer(from_fn(add_request_id))
         .layer(from_fn(trace))
 }
@@ -93,6 +93,18 @@ async fn add_request_id(request: Request, next: Next) -> Response {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     response
+}
+
+/// Keeps an upgrade waiting until the response begins. A request that arrives on an old connection
+/// after one is refused, since this process no longer knows the node.
+pub(super) async fn pass_gate(
+    State(lifecycle): State<Arc<Lifecycle>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    let pass = lifecycle.stopping.run_until_cancelled(lifecycle.enter()).await;
+    let _pass = pass.ok_or(Error::Superseded)?;
+    Ok(next.run(request).await)
 }
 
 /// Runs the request in a span.

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 pub(crate) use execd::{HookOutcome, http_request, start_entrypoint};
 use sandgate_egress::{Egress, Grants, Rules};
 use sandgate_gateway::{Dial, EXECD_PORT};
-use sandgate_runtime::{Init, Limits, Mount, Runtime, Source, Spec};
+use sandgate_runtime::{Init, Limits, Mount, Network, Runtime, Source, Spec};
 use tokio::net::TcpStream;
 
 use crate::{
@@ -69,10 +69,10 @@ impl Node {
         rules: Rules,
         attachment: &mut Option<Attachment>,
     ) -> Result<Attachment, Error> {
-        let namespace = self.runtime.create(spec).await?;
+        let Network { namespace, own_stack } = self.runtime.create(spec).await?;
         tracing::debug!("container created");
         let attach = async {
-            let attached = self.egress.attach(&spec.id, namespace, rules).await?;
+            let attached = self.egress.attach(&spec.id, namespace, own_stack, rules).await?;
             tracing::debug!("attached to egress");
             Ok::<_, Error>(attachment.insert(attached).clone())
         };

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use sandgate_egress::Grants;
-use sandgate_policies::{Layer, NetworkPolicy};
+use sandgate_egress::{Grants, HeaderResolver};
+use sandgate_policies::{Layer, NetworkPolicy, ResolverEndpoint};
 
 use super::OperatorConfig;
 use crate::{
@@ -16,24 +16,15 @@ use crate::{
 impl OperatorConfig {
     /// `key` unseals the record's vault.
     pub(crate) fn grants(&self, record: &Record, key: &VaultKey) -> Result<Grants, Error> {
-        let mut own = record.network_policy.as_ref().map(NetworkPolicy::compile).transpose()?;
-        if let Some(name) = record.policy_tenant() {
-            if self.settings.tenant(name).is_none() {
-                return Ok(Grants::closed("the tenant is no longer configured"));
-            }
-            own = own.map(Layer::into_tenant_rules);
+        if self.has_lost_tenant(record) {
+            return Ok(Grants::closed("the tenant is no longer configured"));
         }
-        let mut grants = combine(self.files(record), own.map(Grants::from));
-        for binding in &mut grants.bindings {
-            *binding = binding.clone().for_placeholders(&record.placeholders);
-        }
-        grants.approvals.clone_from(&record.approvals);
-        grants.membership = record.membership()?;
-        if let Some(vault) = Vault::of(record, key)? {
-            let tenant = record.policy_tenant();
-            grants.bindings.extend(vault.compile(|it| self.settings.resolver(it, tenant))?);
-        }
-        Ok(grants)
+        let resolver_at = |it: &_| self.settings.resolver(it, record.policy_tenant());
+        grants_under(self.files(record), record, key, resolver_at)
+    }
+
+    pub(crate) fn has_lost_tenant(&self, record: &Record) -> bool {
+        record.policy_tenant().is_some_and(|name| self.settings.tenant(name).is_none())
     }
 
     /// The variables and placeholders that a new sandbox would get from the record's files.
@@ -55,4 +46,27 @@ impl OperatorConfig {
         }
         files
     }
+}
+
+/// The record's own rules, approvals and vault, together with `files`.
+pub(crate) fn grants_under(
+    files: Vec<(Role, Option<Arc<LoadedFile>>)>,
+    record: &Record,
+    key: &VaultKey,
+    resolver_at: impl Fn(&ResolverEndpoint) -> Option<Arc<HeaderResolver>>,
+) -> Result<Grants, Error> {
+    let mut own = record.network_policy.as_ref().map(NetworkPolicy::compile).transpose()?;
+    if record.policy_tenant().is_some() {
+        own = own.map(Layer::into_tenant_rules);
+    }
+    let mut grants = combine(files, own.map(Grants::from));
+    for binding in &mut grants.bindings {
+        *binding = binding.clone().for_placeholders(&record.placeholders);
+    }
+    grants.approvals.clone_from(&record.approvals);
+    grants.membership = record.membership()?;
+    if let Some(vault) = Vault::of(record, key)? {
+        grants.bindings.extend(vault.compile(resolver_at)?);
+    }
+    Ok(grants)
 }

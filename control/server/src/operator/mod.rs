@@ -9,6 +9,7 @@ mod route;
 use std::sync::Arc;
 
 pub(crate) use admission::check_metadata_size;
+pub(crate) use grants::grants_under;
 use tokio::sync::watch;
 
 use crate::{

@@ -8,28 +8,16 @@ use std::{
     sync::Arc,
 };
 
-use data_encoding::{BASE64, HEXLOWER};
+use data_encoding::HEXLOWER;
 use ring::digest::{SHA256, digest};
-use serde::{Deserialize, Serialize};
 
-use super::{
-    Role,
-    loaded::{LoadedFile, text_of},
-};
+use super::{FileCopy, LoadedFile, Role};
 
 type Files = BTreeMap<Role, Arc<LoadedFile>>;
 
 /// A directory with one JSON file for each role.
 #[derive(Clone)]
 pub(super) struct LastGood(PathBuf);
-
-#[derive(Deserialize, Serialize)]
-struct Stored {
-    role: Role,
-    path: PathBuf,
-    /// The file and its includes, in base64.
-    texts: Vec<(PathBuf, String)>,
-}
 
 impl LastGood {
     pub(super) fn new(dir: PathBuf) -> Self {
@@ -70,9 +58,7 @@ impl LastGood {
     }
 
     fn write(&self, role: &Role, loaded: &LoadedFile) -> io::Result<()> {
-        let texts = loaded.texts.iter().map(|(path, text)| (path.clone(), BASE64.encode(text)));
-        let stored =
-            Stored { role: role.clone(), path: loaded.path.clone(), texts: texts.collect() };
+        let stored = FileCopy::of(role.clone(), loaded);
         let mut temporary = tempfile::Builder::new().prefix(".").tempfile_in(&self.0)?;
         temporary.write_all(&serde_json::to_vec(&stored)?)?;
         temporary.as_file().sync_all()?;
@@ -101,10 +87,6 @@ fn read(copy: &Path) -> io::Result<(Role, Arc<LoadedFile>)> {
     if copy.extension().is_none() {
         return Err(io::Error::other("a crash left it unfinished"));
     }
-    let Stored { role, path, texts } = serde_json::from_slice(&fs::read(copy)?)?;
-    let texts = texts.into_iter().map(|(path, text)| Ok((path, BASE64.decode(text.as_bytes())?)));
-    let texts: Vec<_> =
-        texts.collect::<Result<_, data_encoding::DecodeError>>().map_err(io::Error::other)?;
-    let loaded = LoadedFile::read(&role, &path, |path| text_of(&texts, path));
-    Ok((role, Arc::new(loaded.map_err(io::Error::other)?)))
+    let copy: FileCopy = serde_json::from_slice(&fs::read(copy)?)?;
+    Ok((copy.role.clone(), Arc::new(copy.load()?)))
 }

@@ -1,6 +1,7 @@
 //! The operator's policy files: the guardrails, and those that a sandbox may pick by name.
 
 mod changes;
+mod copy;
 mod last_good;
 mod lease;
 mod loaded;
@@ -15,6 +16,7 @@ use std::{
 };
 
 use changes::FileChange;
+pub(crate) use copy::FileCopy;
 use last_good::LastGood;
 pub(crate) use loaded::LoadedFile;
 use sandgate_egress::Grants;

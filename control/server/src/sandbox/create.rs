@@ -188,7 +188,7 @@ impl Lifecycle {
         let status = Status::new(State::Pending, "PRE_START", "The preStart hook is running.");
         self.set_status(locked, status).await?;
         let finish = self.clone().finish_start(locked.entry.clone(), starting);
-        self.tasks.spawn(finish.in_current_span());
+        self.spawn_change(finish.in_current_span()).await;
         Ok(())
     }
 

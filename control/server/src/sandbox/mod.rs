@@ -9,7 +9,9 @@ mod approvals;
 mod create;
 mod edit;
 mod events;
+mod handover;
 mod idle;
+mod leftovers;
 mod metrics;
 mod pause;
 mod periodic;
@@ -29,6 +31,7 @@ use std::sync::Arc;
 
 pub(crate) use allow::{AllowOutcome, Denial};
 use jiff::Timestamp;
+pub(crate) use leftovers::Leftovers;
 use metrics::LifecycleMetrics;
 pub use recover::Dependencies;
 use registry::{Locked, Sandboxes};
@@ -37,12 +40,15 @@ use sandgate_egress::flowlog::{FlowLog, Metadata};
 use sandgate_gateway::Gateway;
 pub use scheduled::MutableSpec;
 use scheduled::PreparedSlots;
+use tokio::task::JoinHandle;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{Instrument, Span};
 
 use crate::{
     audit::AuditTrail,
     error::Error,
+    gate::Gate,
+    handover::Predecessors,
     model::record::{Record, Status},
     node::Node,
     operator::{OperatorConfig, check_metadata_size},
@@ -71,9 +77,12 @@ pub struct Lifecycle {
     /// Held from reading a tenant's use of storage to adding to it.
     storage_turn: tokio::sync::Mutex<()>,
 
+    pub(crate) gate: Gate,
+    pub(crate) predecessors: Predecessors,
+
     metrics: LifecycleMetrics,
     tasks: TaskTracker,
-    stopping: CancellationToken,
+    pub(crate) stopping: CancellationToken,
 }
 
 impl Lifecycle {
@@ -81,7 +90,8 @@ impl Lifecycle {
     pub async fn stop(&self) -> Result<(), Error> {
         self.stopping.cancel();
         self.tasks.close();
-        self.tasks.wait().await;
+        tokio::join!(self.tasks.wait(), self.pools.empty());
+        self.predecessors.close().await;
         let stopped = self.node.egress.stop().await;
         self.flows.flush().await;
         Ok(stopped?)
@@ -150,8 +160,15 @@ impl Lifecycle {
         T: Send + 'static,
         F: Future<Output = Result<T, Error>> + Send + 'static,
     {
-        let locked = self.sandboxes.lock(id).await?;
-        self.run_to_completion(operation_span(operation, id), work(self.clone(), locked)).await
+        let _pass = self.enter().await;
+        let work = work(self.clone(), self.sandboxes.lock(id).await?);
+        let (this, sandbox) = (self.clone(), id.to_owned());
+        self.run_to_completion(operation_span(operation, id), async move {
+            let outcome = work.await;
+            this.tell_predecessors(&sandbox).await;
+            outcome
+        })
+        .await
     }
 
     /// Runs `work` in its own task, which goes on if the caller is dropped.
@@ -160,7 +177,19 @@ impl Lifecycle {
         span: Span,
         work: impl Future<Output = Result<T, Error>> + Send + 'static,
     ) -> Result<T, Error> {
-        self.tasks.spawn(work.instrument(span)).await.unwrap_or(Err(Error::Interrupted))
+        self.spawn_change(work.instrument(span)).await.await.unwrap_or(Err(Error::Interrupted))
+    }
+
+    /// Starts a task that neither a stop nor an upgrade cuts short.
+    async fn spawn_change<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<T> {
+        let pass = self.enter().await;
+        self.tasks.spawn(async move {
+            let _pass = pass;
+            work.await
+        })
     }
 
     /// Stores `record`, and then shows it to readers.

@@ -22,13 +22,14 @@ impl Lifecycle {
         let hook = periodic.hook();
         while let Some(next) = schedule.after(Timestamp::now()) {
             sleep_until(Some(next)).await;
+            let pass = self.enter().await;
             let Some(locked) = entry.clone().lock().await else { return };
             let attachment = match (entry.record().status.state, locked.attachment.clone()) {
                 (State::Running, Some(attachment)) => attachment,
                 (state, _) if state.has_ended() => return,
                 _ => continue,
             };
-            drop(locked);
+            drop((locked, pass));
             let failure = match self.node.run_hook(&attachment, &hook).await {
                 Ok(HookOutcome { timed_out: true, output, .. }) => format!("timed out. {output}"),
                 Ok(HookOutcome { exit_code: 0, .. }) => continue,

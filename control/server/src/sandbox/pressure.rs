@@ -57,6 +57,7 @@ impl Lifecycle {
                 rest = Duration::from_secs_f64(tasks.min(memory));
                 continue;
             }
+            let _pass = self.enter().await;
             self.find_members(&mut members, Imposed::Own).await;
             let start = Instant::now();
             let egress = self.node.egress.clone();

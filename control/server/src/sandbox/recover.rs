@@ -24,6 +24,7 @@ use super::{
 use crate::{
     audit::AuditTrail,
     error::{Error, chain},
+    handover::Takeover,
     metrics::FlowMetrics,
     model::{
         record::{Record, State, Status},
@@ -53,6 +54,8 @@ pub struct Dependencies {
     pub catalog: Catalog,
     pub key: VaultKey,
     pub authority: Arc<CertificateAuthority>,
+    /// Present if an earlier process is still serving the node.
+    pub takeover: Option<Takeover>,
 }
 
 impl Lifecycle {
@@ -72,6 +75,7 @@ impl Lifecycle {
             catalog,
             key,
             authority,
+            takeover,
         } = dependencies;
         let config = OperatorConfig::new(settings, catalog);
         let records = record_store.all().await?;
@@ -90,8 +94,12 @@ impl Lifecycle {
         let sink = Arc::new((FlowMetrics::new(registry), flows.clone()));
         let ingress_flows = IngressFlows(sink.clone());
         gateway.report_to(Box::new(ingress_flows.clone()));
-        let (egress, mut attachments) =
-            Starting::open(egress, survivors).await?.finish(authority, sink).await?;
+        let starting = match takeover {
+            Some(_) => Starting::inheriting(egress, survivors).await?,
+            None => Starting::open(egress, survivors).await?,
+        };
+        let sockets = takeover.as_ref().map(Takeover::edge_sockets);
+        let (egress, mut attachments) = starting.finish(authority, sink, sockets).await?;
 
         let node = Arc::new(Node { runtime: runtime.clone(), egress, config: config.clone() });
         let this = Arc::new(Self {
@@ -109,6 +117,8 @@ impl Lifecycle {
             vault_key: key,
             sandboxes: Sandboxes::default(),
             slots: PreparedSlots::default(),
+            gate: <_>::default(),
+            predecessors: takeover.as_ref().map(|it| it.0.clone()).unwrap_or_default(),
             metrics: LifecycleMetrics::new(registry),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
@@ -144,6 +154,9 @@ impl Lifecycle {
         for (id, mut locked) in unfinished {
             log_recovery_failure(&id, this.remove(&mut locked).await);
         }
+        if takeover.is_some() {
+            this.complete_takeover().await;
+        }
         for entry in entries {
             this.supervise(entry);
         }
@@ -151,7 +164,7 @@ impl Lifecycle {
         this.tasks.spawn(this.clone().follow_policy_files());
         let sharing = this.clone().share_the_node();
         this.tasks.spawn(this.stopping.clone().run_until_cancelled_owned(sharing));
-        this.pools.start_filling(&this.tasks, &this.stopping);
+        this.pools.start_filling();
         Ok(this)
     }
 

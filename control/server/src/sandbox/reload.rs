@@ -24,9 +24,8 @@ impl Lifecycle {
     }
 
     pub(super) async fn follow_policy_files(self: Arc<Self>) {
-        while let Some(next) =
-            self.stopping.run_until_cancelled(self.config.catalog().successor()).await
-        {
+        let changed = async || (self.config.catalog().successor().await, self.enter().await);
+        while let Some((next, _pass)) = self.stopping.run_until_cancelled(changed()).await {
             self.audit.add_file_changes(&next).await;
             self.apply_catalog(next);
         }
@@ -55,6 +54,7 @@ impl Lifecycle {
     fn spawn_reload(self: &Arc<Self>, entry: Arc<Entry>) {
         let this = self.clone();
         self.tasks.spawn(async move {
+            let Some(_pass) = this.stopping.run_until_cancelled(this.enter()).await else { return };
             let span = operation_span("reload_policy", &entry.record().id);
             if let Err(error) = this.reload_policy(entry.clone()).instrument(span).await {
                 let sandbox = &entry.record().id;
@@ -63,6 +63,7 @@ impl Lifecycle {
                 entry.events.add("POLICY_NOT_RELOADED", &cause);
                 *entry.reload_error.lock() = Some(format!("sandbox {sandbox}: {cause}"));
             }
+            this.tell_predecessors(&entry.record().id).await;
         });
     }
 

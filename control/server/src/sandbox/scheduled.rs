@@ -10,6 +10,7 @@ use std::{
     time::Instant,
 };
 
+use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use sandgate_policies::{Member, NetworkPolicy};
 use sandgate_runtime::{Caller, Limits, Source, Spec};
@@ -26,7 +27,7 @@ use crate::{
         create_spec::ProcessSpec,
         record::{Record, State},
     },
-    node::Attachment,
+    node::{Attachment, MAX_CONCURRENT_REMOVALS},
     operator::check_metadata_size,
 };
 
@@ -74,6 +75,11 @@ impl Lifecycle {
     /// Returns once the sandbox is filtered and its execd answers. The error is the message for its
     /// status.
     pub async fn prepare(self: &Arc<Self>, id: &str) -> Result<(), String> {
+        // A pod's pull must not keep an upgrade waiting.
+        if !self.slots.lock().contains_key(id) && self.sandboxes.get(id).is_err() {
+            self.node.runtime.await_scheduled(id).await;
+        }
+        let _pass = self.enter().await;
         match &*self.slot(id).await {
             PreparedSlot::Failed(error) => Err(chain(error)),
             _ => Ok(()),
@@ -82,6 +88,7 @@ impl Lifecycle {
 
     /// Sets the members of the cluster's groups. They are in force when this returns.
     pub async fn set_members(&self, members: Vec<Member>) -> Result<(), Error> {
+        let _pass = self.enter().await;
         Ok(self.node.egress.set_members(members).await?)
     }
 
@@ -92,11 +99,30 @@ impl Lifecycle {
 
     /// Frees a prepared sandbox that has left the node without having been started.
     pub async fn vacate(&self, id: &str) {
+        let _pass = self.enter().await;
         let Some(slot) = self.slots.lock().remove(id) else { return };
         let slot = mem::replace(&mut *slot.lock().await, PreparedSlot::Taken);
         if let PreparedSlot::Prepared(attachment) = slot {
             self.node.discard(id.to_owned(), Some(attachment)).await;
         }
+    }
+
+    /// Takes the sandboxes that were never started out of egress. They stay closed, and whichever
+    /// process starts one prepares it again.
+    pub(super) async fn detach_prepared(&self) {
+        let slots = mem::take(&mut *self.slots.lock());
+        let detach = |(id, slot): (String, Arc<tokio::sync::Mutex<PreparedSlot>>)| async move {
+            let slot_now = slot.lock().await;
+            if let PreparedSlot::Prepared(attachment) = &*slot_now {
+                if let Err(error) = self.node.egress.detach(attachment).await {
+                    tracing::warn!(sandbox = id, "{}", chain(&error));
+                }
+                return;
+            }
+            drop(slot_now);
+            self.slots.lock().insert(id, slot);
+        };
+        stream::iter(slots).for_each_concurrent(MAX_CONCURRENT_REMOVALS, detach).await;
     }
 
     /// Starts a prepared sandbox. `limits` are those that it was scheduled with. `on_claimed` is

@@ -47,7 +47,7 @@ impl Lifecycle {
                 Err(error) => events.add("SNAPSHOT_FAILED", &chain(&error)),
             }
         };
-        self.tasks.spawn(work.instrument(operation_span("snapshot", id)));
+        self.spawn_change(work.instrument(operation_span("snapshot", id))).await;
         replied.await.unwrap_or(Err(Error::Interrupted))
     }
 

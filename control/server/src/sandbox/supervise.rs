@@ -52,9 +52,13 @@ impl Lifecycle {
                     exit = this.node.runtime.wait(&record.id), if is_alive => Wakeup::Exit(exit),
                     () = this.node.runtime.freezer_event(&record.id), if is_alive => Wakeup::Freezer,
                 };
+                let Some(pass) = this.stopping.run_until_cancelled(this.enter()).await else { return };
                 let Some(locked) = entry.clone().lock().await else { return };
                 let span = operation_span("supervise", &record.id);
-if let Err(error) = this.handle_wakeup(locked, wakeup).instrument(span).await {
+                let handled = this.handle_wakeup(locked, wakeup).instrument(span).await;
+                this.tell_predecessors(&record.id).await;
+                drop(pass);
+                if let Err(error) = handled {
                     tracing::error!(sandbox = record.id, "will try again: {}", chain(&error));
                     this.stopping.run_until_cancelled(sleep(RETRY_DELAY)).await;
                 }

@@ -12,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use http::{Request, Response, StatusCode};
 use hyper::{body::Incoming, server::conn::http2::Builder, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -74,8 +75,17 @@ pub(super) async fn serve(
     // hyper has no limit on an idle HTTP/2 connection, or on a head that never ends.
     let idle_timeout = sandbox.limits.request_head_timeout.unwrap_or(Duration::MAX);
     let mut has_sent_goaway = false;
+    let mut draining = pin!(sandbox.draining.cancelled().fuse());
     loop {
-        if let Ok(served) = timeout(idle_timeout, connection.as_mut()).await {
+        let served = tokio::select! {
+            biased;
+            served = timeout(idle_timeout, connection.as_mut()) => served,
+            () = &mut draining => {
+                connection.as_mut().graceful_shutdown();
+                continue;
+            }
+        };
+        if let Ok(served) = served {
             let cause = served
                 .as_ref()
                 .err()

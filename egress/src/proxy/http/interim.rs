@@ -60,10 +60,13 @@ pub(super) async fn serve(
         request.extensions_mut().insert(awaits.clone());
     }
     relay_interim_replies(&mut request, &session, outbox.clone(), awaits.clone());
+    let sandbox = session.downstream.sandbox.clone();
     let mut response = session.serve(request).await?;
     poll_fn(|context| outbox.poll_flushed(context)).await;
-    if awaits.is_some_and(|awaits| !awaits.0.is_cancelled()) {
-        // The client may or may not send the body now, so the next request could not be found.
+    // The client may or may not send the body now, so the next request could not be found.
+    let is_body_uncertain = awaits.is_some_and(|awaits| !awaits.0.is_cancelled());
+    let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+    if is_body_uncertain || sandbox.draining.is_cancelled() && !is_upgrade {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     let is_chunked = response.headers().contains_key(header::TRANSFER_ENCODING);

@@ -7,7 +7,7 @@ use std::{
 };
 
 use foldhash::HashMap;
-use sandgate_ebpf::{Datapath, Interface, Route};
+use sandgate_ebpf::{Datapath, Interface, LANE_PORTS, Route};
 use sandgate_policies::Transport;
 
 use super::{RELAXED_PERIOD, heavy_use};
@@ -186,9 +186,12 @@ impl ConntrackReclaimer {
             .flat_map(|interface| addresses(interface).map(|address| (address, interface.ifindex)))
             .collect();
 
+        let is_cni = egress.settings.wiring.is_cni();
         let mut tally = Tally::default();
         let deleted = conntrack::delete_where(|entry| {
-            let Some(&ifindex) = owners.get(&entry.source.ip()) else {
+            let is_of_lanes = is_cni && LANE_PORTS.contains(&entry.source.port());
+            let is_of_proxy = is_of_lanes && entry.transport == Transport::Tcp;
+            let Some(&ifindex) = owners.get(&entry.source.ip()).filter(|_| !is_of_proxy) else {
                 return self.closed.has(entry);
             };
             let route =
@@ -196,6 +199,7 @@ impl ConntrackReclaimer {
             let is_heavy =
                 self.counts.get(&ifindex).is_some_and(|it| it.tracked >= heavy_use(share));
             let is_left_over = is_heavy
+                && !(is_of_lanes && entry.destination.port() == 53)
                 && !matches!(entry.state, State::Stream | State::Closing)
                 && !flows.has(route, entry.source.port());
             if !is_left_over {

@@ -30,7 +30,7 @@ pub(super) struct SocketReclaimer {
 /// One sandbox's sockets.
 #[derive(Default)]
 struct Holding {
-    /// On the node.
+    /// On the node, or for a pod in the edge.
     upstreams: Vec<TcpSocket>,
     /// In the edge.
     clients: Vec<TcpSocket>,
@@ -92,20 +92,19 @@ impl SocketReclaimer {
     ) -> Result<(), Error> {
         let mut holdings = HashMap::<u32, Holding>::default();
         let mut list = || {
-            let node = SocketTable::open()?;
-            node.for_each(|socket| {
+            let mut note = |socket: TcpSocket, is_in_edge| {
                 if let Some(upstream) = known.remove(&socket.cookie) {
                     holdings.entry(upstream.ifindex()).or_default().upstreams.push(socket);
                     self.upstreams.insert(socket.cookie, upstream);
-                }
-            })?;
-            let edge = egress.edge.enter(SocketTable::open)?;
-            edge.for_each(|socket| {
-                // A client's socket has its sandbox's ifindex for a mark. The gateway's have none.
-                if socket.mark != 0 {
+                } else if is_in_edge && socket.mark != 0 {
+                    // A client's socket has its sandbox's ifindex for a mark. The gateway's have none.
                     holdings.entry(socket.mark).or_default().clients.push(socket);
                 }
-            })?;
+            };
+            let node = SocketTable::open()?;
+            node.for_each(|socket| note(socket, false))?;
+            let edge = egress.edge.enter(SocketTable::open)?;
+            edge.for_each(|socket| note(socket, true))?;
             io::Result::Ok((node, edge))
         };
         let (node, edge) = list().context("list sockets (this needs CONFIG_INET_DIAG)")?;
@@ -134,7 +133,7 @@ impl Holding {
     fn shed(&mut self, excess: u64, node: &SocketTable, edge: &SocketTable) -> io::Result<()> {
         let is_stuck = |socket: &TcpSocket| socket.is_orphan && socket.memory > 0;
         let stuck: Vec<_> = self.upstreams.iter().copied().filter(is_stuck).collect();
-        node.destroy(&stuck)?;
+        node.destroy(&stuck).and(edge.destroy(&stuck))?;
         let excess = excess.saturating_sub(stuck.iter().map(|socket| socket.memory).sum());
 
         self.clients.sort_unstable_by_key(|socket| Reverse(socket.memory));

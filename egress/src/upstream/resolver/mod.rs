@@ -1,6 +1,7 @@
 //! The recursive lookups of the daemon, and the DNS cache that all sandboxes share.
 
 mod name_servers;
+mod sockets;
 mod system;
 mod template;
 
@@ -17,6 +18,7 @@ use hickory_proto::{
 };
 use hickory_resolver::net::{DnsError, NetError};
 use name_servers::LOOKUP_TIMEOUT;
+pub(super) use name_servers::PodNameServers;
 use quick_cache::{Weighter, sync::Cache};
 use sandgate_policies::{Host, OwnName, is_stand_in};
 use system::System;
@@ -89,17 +91,19 @@ impl Resolver {
         self.failures.insert(host.clone(), Instant::now());
     }
 
-    pub(crate) async fn lookup(
+    /// A query that has to leave does so in the name of `pod`.
+    pub(super) async fn lookup(
         &self,
         host: &Host,
         kind: RecordType,
+        pod: Option<&PodNameServers>,
     ) -> Result<Arc<Answer>, NetError> {
         if let Some(answer) = self.cached(host, kind) {
             return Ok(answer);
         }
         // The future is boxed, so that those of cache hits stay small. It has its own timeout,
         // because hickory's restarts for a retry over TCP and for each CNAME.
-        let fetch = Box::pin(timeout(LOOKUP_TIMEOUT, self.fetch(host, kind)));
+        let fetch = Box::pin(timeout(LOOKUP_TIMEOUT, self.fetch(host, kind, pod)));
         let answer = Arc::new(fetch.await.map_err(|_| NetError::Timeout)??);
         self.cache.insert((host.clone(), kind), answer.clone());
         Ok(answer)
@@ -114,7 +118,12 @@ impl Resolver {
     }
 
     /// The query is built afresh, so nothing of a sandbox's own message leaves the node.
-    async fn fetch(&self, host: &Host, kind: RecordType) -> Result<Answer, NetError> {
+    async fn fetch(
+        &self,
+        host: &Host,
+        kind: RecordType,
+        pod: Option<&PodNameServers>,
+    ) -> Result<Answer, NetError> {
         self.follow_system();
         let mut name = name_of(host)?;
         let question = Query::query(name.clone(), kind);
@@ -122,7 +131,8 @@ impl Resolver {
         if let Some(listed) = self.system.listed(&name, kind) {
             return Answer::new(question, ResponseCode::NoError, listed, None, briefly);
         }
-        let name_servers = self.system.name_servers();
+        let shared = self.system.name_servers();
+        let name_servers = pod.map(|pod| pod.like(&shared)).unwrap_or(shared);
         let mut records = Vec::new();
         loop {
             // A CNAME may lead to such a name too.

@@ -18,10 +18,14 @@ use hickory_proto::op::{DnsRequestOptions, DnsResponse, Query, ResponseCode};
 use hickory_resolver::{
     NameServerPool, PoolContext, TlsConfig,
     config::{NameServerConfig, ResolverOpts},
-    net::{DnsError, DnsHandle, NetError, runtime::TokioRuntimeProvider},
+    net::{DnsError, DnsHandle, NetError},
     system_conf::read_system_conf,
 };
+use parking_lot::Mutex;
 use tokio::time::timeout;
+
+use super::sockets::Sockets;
+use crate::edge::PodSource;
 
 /// Less than a stub resolver's five seconds, so that it gets SERVFAIL and not a timeout.
 pub(super) const LOOKUP_TIMEOUT: Duration = Duration::from_secs(4);
@@ -31,9 +35,35 @@ const ATTEMPT_DELAY: Duration = Duration::from_millis(300);
 const MAX_QUERIES_PER_CONNECTION: usize = 4096;
 
 pub(super) struct NameServers {
-    servers: Vec<NameServerPool<TokioRuntimeProvider>>,
+    configs: Arc<[NameServerConfig]>,
+    context: Arc<PoolContext>,
+    servers: Vec<NameServerPool<Sockets>>,
     /// The index of the server that answered last.
     preferred: AtomicUsize,
+}
+
+/// The node's name servers, asked in the name of one pod.
+pub(crate) struct PodNameServers {
+    pub source: PodSource,
+    /// Made at the pod's first query.
+    own: Mutex<Option<Arc<NameServers>>>,
+}
+
+impl PodNameServers {
+    pub(crate) fn new(source: PodSource) -> Self {
+        Self { source, own: Mutex::default() }
+    }
+
+    pub(super) fn like(
+        &self,
+        NameServers { configs, context, .. }: &NameServers,
+    ) -> Arc<NameServers> {
+        let mut own = self.own.lock();
+        own.take_if(|own| !Arc::ptr_eq(&own.configs, configs));
+        let make =
+            || NameServers::asked_by(Some(self.source.clone()), configs.clone(), context.clone());
+        own.get_or_insert_with(|| Arc::new(make())).clone()
+    }
 }
 
 impl NameServers {
@@ -57,10 +87,19 @@ impl NameServers {
         options.max_active_requests = MAX_QUERIES_PER_CONNECTION;
         let context =
             Arc::new(PoolContext::new(options, TlsConfig::new().map_err(io::Error::other)?));
-        let pool = |server| {
-            NameServerPool::from_config([server], context.clone(), TokioRuntimeProvider::default())
+        Ok(Self::asked_by(None, servers.into(), context))
+    }
+
+    fn asked_by(
+        pod: Option<PodSource>,
+        configs: Arc<[NameServerConfig]>,
+        context: Arc<PoolContext>,
+    ) -> Self {
+        let pool = |server: &NameServerConfig| {
+            let sockets = Sockets { tasks: <_>::default(), pod: pod.clone() };
+            NameServerPool::from_config([server.clone()], context.clone(), sockets)
         };
-        Ok(Self { servers: servers.into_iter().map(pool).collect(), preferred: 0.into() })
+        Self { servers: configs.iter().map(pool).collect(), configs, context, preferred: 0.into() }
     }
 
     /// The first answer of any server. One that says there are no records comes as an error.

@@ -3,13 +3,14 @@
 
 mod sources;
 
-use std::{collections::HashMap, mem, pin::pin, sync::Arc, time::Duration};
+use std::{collections::HashMap, mem, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::StreamExt;
 use ipnet::IpNet;
+use k8s_openapi::api::core::v1::Service;
 use kube::{
-    Client, ResourceExt,
-    api::DynamicObject,
+    Api, Client, ResourceExt,
+    api::{DynamicObject, ListParams},
     runtime::watcher::{self, Event},
 };
 use parking_lot::Mutex;
@@ -63,6 +64,18 @@ impl ClusterRanges {
     pub(crate) fn subscribe(&self) -> watch::Receiver<Vec<IpNet>> {
         self.shared.merged.subscribe()
     }
+}
+
+/// The address of the `kubernetes` Service, which every cluster has.
+pub(crate) async fn apiserver_service(client: &Client) -> Option<SocketAddr> {
+    // An agent may list Services, and may not get one.
+    let named = ListParams::default().fields("metadata.name=kubernetes");
+    let found = Api::<Service>::namespaced(client.clone(), "default").list(&named).await;
+    let found =
+        found.inspect_err(|error| tracing::warn!("cannot find the kubernetes Service: {error}"));
+    let spec = found.ok()?.items.pop()?.spec?;
+    let port = spec.ports?.first()?.port.try_into().ok()?;
+    Some(SocketAddr::new(spec.cluster_ip?.parse().ok()?, port))
 }
 
 impl Shared {

@@ -7,7 +7,6 @@ mod startup;
 use std::{
     collections::{BTreeMap, HashMap},
     fs, io,
-    os::fd::OwnedFd,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -18,7 +17,7 @@ use k8s_openapi::api::core::v1::{ContainerStateTerminated, Pod};
 use kube::{Client, ResourceExt, runtime::watcher};
 use parking_lot::Mutex;
 use sandgate_runtime::{
-    Cause, Console, Error, Exit, Limits, RecoveredSandbox, Runtime, Spec,
+    Cause, Console, Error, Exit, Limits, Network, RecoveredSandbox, Runtime, Spec,
     pod::{Barriers, CgroupFinder, Container, RootfsSetup, Stage},
 };
 use serde_json::json;
@@ -121,6 +120,12 @@ impl Pods {
         container.ok_or_else(|| Error::Unavailable("the sandbox's container is not running".into()))
     }
 
+    fn network(&self, id: &str, container: &Container) -> Result<Network, Error> {
+        let addresses = || self.get(id).map(|pod| pod::addresses(&pod)).unwrap_or_default();
+        let own_stack = (!container.place.is_execd).then(addresses);
+        Ok(Network { namespace: container.network()?, own_stack })
+    }
+
     fn barrier_file(&self, id: &str) -> Option<PathBuf> {
         pod::barrier_file(&*self.get(id)?).map(Path::to_owned)
     }
@@ -190,13 +195,20 @@ impl Runtime for Pods {
         true
     }
 
-    async fn create(&self, Spec { id, .. }: &Spec) -> Result<OwnedFd, Error> {
+    async fn await_scheduled(&self, id: &str) {
+        if self.container(id).is_err() {
+            // `create` meets the same failure, and reports it.
+            let _ = self.await_container(id, &[Stage::Barrier, Stage::Sandbox]).await;
+        }
+    }
+
+    async fn create(&self, Spec { id, .. }: &Spec) -> Result<Network, Error> {
         if let Ok(container) = self.container(id) {
-            return container.network();
+            return self.network(id, &container);
         }
         let (stage, container) =
             self.await_container(id, &[Stage::Barrier, Stage::Sandbox]).await?;
-        let network = container.network()?;
+        let network = self.network(id, &container)?;
         match stage {
             Stage::Barrier => self.check_targets(id, container).await?,
             Stage::Sandbox => self.adopt(id, container).await?,

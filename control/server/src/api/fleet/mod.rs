@@ -72,9 +72,14 @@ impl FleetApi {
     ) {
         let keys = ApiKeys::new(key, &self.operator_config.settings, &self.gateway);
         let proxy = proxy::mount(any(proxy_to_sandbox));
-        let router =
-            with_common_routes(routes::for_replica(), proxy, keys, metrics, shutdown.clone());
-        listener::serve(listener, tls, router.with_state(Arc::new(self)), shutdown).await;
+        let router = with_common_routes(
+            routes::for_replica(),
+            proxy,
+            keys,
+            Arc::new(metrics),
+            shutdown.clone(),
+        );
+        listener::serve(listener, tls, router.with_state(Arc::new(self)), shutdown.into()).await;
     }
 }
 
