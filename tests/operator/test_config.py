@@ -77,7 +77,7 @@ limits = { cpu = "100m" }
         ('[server]\ntls_key = "k.pem"', "2:11: tls_certificate and tls_key go together"),
         ('[runtime]\ntype = "podman"', '2:8: "podman" is not a runtime'),
         ('[docker]\nnetwork_mode = "host"', "2:16: a sandbox on the host's network"),
-        ('[secure_runtime]\ntype = "gvisor"', '2:8: this key needs [runtime] type = "docker"'),
+        ('[secure_runtime]\ntype = "kata"', '2:8: this key needs [runtime] type = "docker"'),
         ('[gateway]\nsigning_keys = ["short"]', "2:17: a signing key needs"),
         ('[egress]\n\ndns_upstreams = ["dns"]', '3:18: "dns" is not a name server'),
         ('[egress]\nextra_ca_files = ["c.toml"]', "holds no PEM certificate"),

@@ -66,7 +66,7 @@ def test_a_file_may_name_its_secure_runtime_for_docker_and_kubernetes_alike(own_
 @pytest.mark.parametrize(
     ("key", "config"),
     [
-        ("secure_runtime.type", DOCKER | {"secure_runtime": {"type": "gvisor"}}),
+        ("secure_runtime.type", DOCKER | {"secure_runtime": {"type": "kata"}}),
         ("apparmor_profile", DOCKER | {"docker": {"apparmor_profile": "strict"}}),
         ("runtime_class", KUBERNETES | {"kubernetes": {"runtime_class": "gvisor"}}),
     ],
@@ -75,6 +75,18 @@ def test_a_run_refuses_confinement_that_it_cannot_give(own_node, key, config):
     own_node.configure(config)
     done = run(own_node, "echo ran")
     assert (done.returncode, done.stdout, key in done.stderr) == (125, "", True)
+
+
+def test_gvisor_is_never_replaced_by_a_weaker_runtime(own_node):
+    own_node.configure({"secure_runtime": {"type": "gvisor"}, "runtime": {"oci_runtime": "runc"}})
+    done = run(own_node, "echo ran")
+    assert (done.returncode, done.stdout, "runc is not runsc" in done.stderr) == (125, "", True)
+
+
+def test_doctor_finds_gvisor_working_or_names_the_cure(own_node):
+    own_node.configure({"secure_runtime": {"type": "gvisor"}})
+    last = sandgate("doctor", "--config", own_node.config).stdout.splitlines()[-1]
+    assert "a trial sandbox ran" in last or "install a newer runsc" in last, last
 
 
 def test_the_keys_that_shape_a_sandbox_act_on_the_local_runtime_and_in_a_run(own_node, tmp_path):

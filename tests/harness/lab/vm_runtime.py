@@ -1,5 +1,5 @@
 """An OCI runtime with the network of Kata and Firecracker: the container runs in a virtual machine,
-whose tap device is mirrored to the pod's veth. It is runc, with the container's bundle rewritten."""
+whose tap device is mirrored to the pod's veth. It is runc, with the bundle rewritten."""
 
 import json
 import os
@@ -21,16 +21,20 @@ ip tuntap add tap0 mode tap
 ip link set tap0 up
 for pair in eth0:tap0 tap0:eth0; do
     tc qdisc add dev ${{pair%:*}} ingress
-    tc filter add dev ${{pair%:*}} ingress u32 match u32 0 0 action mirred egress redirect dev ${{pair#*:}}
+    tc filter add dev ${{pair%:*}} ingress u32 match u32 0 0 \
+        action mirred egress redirect dev ${{pair#*:}}
 done
+read -r hardware </sys/class/net/eth0/address
 cd /files
 cat >start <<END
 #!/bin/sh
-modprobe -a virtio_pci virtio_net virtio_rng
+modprobe -a virtio_pci virtio_net
 ip="/guest/bin/busybox ip"
 mkdir -p /guest/proc
 mount -t proc proc /guest/proc
-for device in "null c 1 3" "urandom c 1 9"; do /guest/bin/busybox mknod /guest/dev/\$device; done
+for device in "null c 1 3" "random c 1 8" "urandom c 1 9"; do
+    /guest/bin/busybox mknod /guest/dev/\$device
+done
 \$ip link set lo up
 \$ip link set eth0 up
 \$ip address add ${{address%/*}}/32 dev eth0
@@ -42,7 +46,7 @@ chmod +x start
 find start guest | busybox cpio -o -H newc | cat - {kernel}/initrd >initrd
 exec {qemu} -m 768 -serial stdio -kernel {kernel}/kernel -initrd initrd \
     -append "console=ttyS0 quiet mitigations=off rdinit=/start" \
-    -nic tap,ifname=tap0,script=no,downscript=no,model=virtio-net-pci,mac=$(cat /sys/class/net/eth0/address)
+    -nic tap,ifname=tap0,script=no,downscript=no,model=virtio-net-pci,mac=$hardware
 """
 
 

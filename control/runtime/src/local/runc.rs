@@ -212,7 +212,12 @@ fn not_installed(program: &Path, error: io::Error) -> io::Error {
 fn last_error(log: &Path) -> Option<String> {
     let entry: serde_json::Value =
         serde_json::from_str(fs::read_to_string(log).ok()?.lines().last()?).ok()?;
-    Some(entry["msg"].as_str()?.to_owned())
+    let message = entry["msg"].as_str()?;
+    // runsc up to mid-2024 tells the node's namespace by a sysctl that newer kernels show in all.
+    Some(match message.contains("in root network namespace") {
+        true => "this runsc cannot start its network stack on this kernel; install a newer runsc".into(),
+        false => message.to_owned(),
+    })
 }
 
 /// runc has sent the descriptor by the time it exits, so this does not wait.
