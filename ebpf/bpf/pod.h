@@ -13,8 +13,7 @@
  *
  * Inbound packets are judged on the pod's own end of the veth. Cilium and Calico deliver with
  * bpf_redirect_peer, which skips every hook of the node's end. But gVisor reads the link through a
- * packet socket, which precedes any hook there. So a pod with its own stack is judged on the node's
- * end too.
+ * packet socket, which precedes any hook there. So its pods are judged on the node's end too.
  */
 #pragma once
 
@@ -29,12 +28,14 @@
 #define FROM_EDGE 0x5a9d6a7e
 /* In the tc_index of a packet that the node's end has admitted. Unlike a mark, that crosses a veth. */
 #define ADMITTED 0x5a00
+/* In the tc_index of a reply that the pod's end has sent back out. A packet socket cannot set that. */
+#define TURNED_BACK 0x5a01
 /* The ports that the proxy and the resolver connect from. */
 #define FIRST_LANE_PORT 2048
 #define LAST_LANE_PORT 15999
 #define BY_SANDBOX (1u << 31)
 
-/* Set at random. It is the hardware source of a reply that the pod's end has sent back out. */
+/* Set at random. It is the hardware source of such a reply, since a filter in the pod can set tc_index. */
 const volatile __u64 turned_back = 0;
 
 /* Each pod is here under its veth, under its shadow's end on the node, and BY_SANDBOX. */
@@ -147,7 +148,7 @@ int from_pod(struct __sk_buff *skb)
 		skb->mark = 0;
 		return NEXT;
 	}
-	if (same_hardware(frame.h_source, (__u8 *)&cookie))
+	if (skb->tc_index == TURNED_BACK && same_hardware(frame.h_source, (__u8 *)&cookie))
 		return to_edge(skb, pod);
 	if (!same_hardware(frame.h_source, pod->hardware))
 		return DROP;
@@ -164,9 +165,9 @@ int from_pod(struct __sk_buff *skb)
 
 	p.edge = pod->edge + 1;
 	action = leave(skb, ifindex, sandbox, &p, fault);
-	/* It could otherwise write into a connection of the proxy's. The edge refuses it. */
-	if (action == TC_ACT_REDIRECT && p.protocol == IPPROTO_TCP && p.fragment != LATER_FRAGMENT &&
-	    is_lane_port(p.source_port)) {
+	/* It could otherwise write into a connection of the proxy's, or pass for one. The edge refuses it. */
+	if ((action == TC_ACT_REDIRECT || (action == WITHIN_GROUP && p.opens)) && p.protocol == IPPROTO_TCP &&
+	    p.fragment != LATER_FRAGMENT && is_lane_port(p.source_port)) {
 		turn_back(ifindex, sandbox, &p, FROM_LANE_PORT);
 		action = DELIVER;
 	}
@@ -177,10 +178,10 @@ int from_pod(struct __sk_buff *skb)
 
 /*
  * Only the edge and the pod's group may open a connection, and there may be no connection tracking.
- * An ifindex means nothing outside its namespace, so the address names the pod. Returns
- * TC_ACT_REDIRECT for a packet that is the edge's.
+ * An ifindex means nothing outside its namespace, so there the address names the pod, and `only` is
+ * 0. Returns TC_ACT_REDIRECT for a packet that is the edge's.
  */
-static __always_inline int judge_inbound(struct __sk_buff *skb)
+static __always_inline int judge_inbound(struct __sk_buff *skb, __u32 only)
 {
 	struct sandbox *sandbox;
 	struct packet p = {};
@@ -195,7 +196,7 @@ static __always_inline int judge_inbound(struct __sk_buff *skb)
 	if (is_discovery(&p))
 		return NEXT;
 	owner = bpf_map_lookup_elem(&owners, &p.destination);
-	if (!owner)
+	if (!owner || (only && *owner != only))
 		return DROP;
 	ifindex = *owner;
 	sandbox = bpf_map_lookup_elem(&sandboxes, &ifindex);
@@ -229,15 +230,16 @@ int to_pod(struct __sk_buff *skb)
 		skb->tc_index = 0;
 		return NEXT;
 	}
-	action = judge_inbound(skb);
+	action = judge_inbound(skb, 0);
 	if (action != TC_ACT_REDIRECT)
 		return action;
 	if (bpf_skb_store_bytes(skb, ETH_ALEN, &cookie, ETH_ALEN, 0))
 		return DROP;
+	skb->tc_index = TURNED_BACK;
 	return bpf_redirect(skb->ifindex, 0);
 }
 
-/* On the egress of the node's end, for a pod that has its own network stack. */
+/* On the egress of the node's end, for a pod that is read through a packet socket. */
 SEC("classifier")
 int toward_pod(struct __sk_buff *skb)
 {
@@ -247,7 +249,7 @@ int toward_pod(struct __sk_buff *skb)
 
 	if (!pod)
 		return DROP;
-	action = judge_inbound(skb);
+	action = judge_inbound(skb, pod->sandbox);
 	if (action == NEXT)
 		skb->tc_index = ADMITTED;
 	if (action != TC_ACT_REDIRECT)

@@ -37,7 +37,7 @@ use nix::{
     unistd::chroot,
 };
 pub use pods::{LANE_PORTS, PodInterfaces};
-pub use programs::{Direction, Programs, Throttle, is_kernel_too_old};
+pub use programs::{Direction, Programs, Throttle, is_kernel_too_old, is_program_loaded};
 pub use table::{MAX_PREFIXES, Table, TooComplex};
 pub use tracked::{Allowance, Tracked};
 

@@ -127,6 +127,11 @@ pub fn is_kernel_too_old() -> bool {
     is_helper_supported(ProgramType::SchedClassifier, newest).is_ok_and(|has_it| !has_it)
 }
 
+/// Whether the node has a program of this name, whoever has loaded it.
+pub fn is_program_loaded(name: &str) -> bool {
+    aya::programs::loaded_programs().flatten().any(|program| program.name() == name.as_bytes())
+}
+
 fn program(ebpf: &mut aya::Ebpf, direction: Direction) -> Result<&mut SchedClassifier, Error> {
     let name = match direction {
         Direction::FromSandbox => "from_sandbox",

@@ -68,7 +68,7 @@ pub use secrets::{
     KEY_VARIABLE, Substitution,
 };
 pub use service::{Adopted, Egress, InheritedSockets, Starting};
-pub use settings::{Settings, Wiring};
+pub use settings::{Services, Settings, Wiring};
 pub use shares::{Exhausted, Level, Machine, Resource, Share, Shares};
 pub use token_store::{SealedTokens, TokenFiles, TokenStore};
 pub use upstream::UpstreamProxy;

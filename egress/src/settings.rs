@@ -47,11 +47,17 @@ pub enum Wiring {
         cluster: watch::Receiver<Vec<IpNet>>,
         /// The members of all groups at the start. `Egress::set_members` replaces them.
         members: Vec<Member>,
-        /// Any Service, by which to find out how the node balances them.
-        service: Option<SocketAddr>,
+        services: Option<Services>,
         /// Whether the proxy and the resolver connect from the pod's address, through its veth.
         leaves_as_pod: bool,
     },
+}
+
+#[derive(Debug, Clone)]
+pub struct Services {
+    /// Any one, by which to find out how the node balances them.
+    pub any: SocketAddr,
+    pub ranges: Vec<IpNet>,
 }
 
 impl Settings {

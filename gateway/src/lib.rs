@@ -115,6 +115,11 @@ impl Gateway {
         let _ = self.proxy.api_keys.0.set(Box::new(is_key));
     }
 
+    /// One for each key under which a signed URL is valid.
+    pub fn key_fingerprints(&self) -> Vec<Vec<u8>> {
+        auth::signing::fingerprints(&self.settings.signing_keys)
+    }
+
     /// Inserts or replaces a sandbox's route. It decides every request that arrives after this
     /// returns, and inherits no pooled connection. Exchanges under way continue, except that
     /// a change of [`Tokens`] ends those that a signed URL opened.

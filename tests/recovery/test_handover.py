@@ -182,6 +182,36 @@ def test_the_new_configuration_and_policy_files_decide_draining_connections(own_
     assert was_reset(kept)
 
 
+@pytest.mark.parametrize("kind", ["signing", "api"])
+def test_adding_a_key_cuts_nothing_and_removing_one_cuts_what_it_may_have_opened(own_node, kind):
+    def with_keys(*keys):
+        keys = [key * 32 for key in keys]
+        tenants = {"tenant": [{"name": "acme", "api_keys": keys}]}
+        own_node.configure(tenants if kind == "api" else {"gateway": {"signing_keys": keys}})
+
+    with_keys("a")
+    own_node.start()
+    sandbox = Sandboxes(own_node).create()
+    sandbox.serve()
+    with Route.signed(sandbox, "path").websocket() as linked:
+        with_keys("b", "a")
+        own_node.reload()
+        linked.send("still here")
+        assert linked.recv(10) == "still here"
+        with_keys("b")
+        own_node.reload()
+        with pytest.raises(ConnectionClosedError):
+            linked.recv(5)
+
+
+def test_a_resolver_s_tcp_connection_is_closed_so_that_it_moves(own_node):
+    own_node.start()
+    with Sandboxes(own_node).create().connect(SITE, 53) as connection:
+        old = own_node.reload()
+        assert connection.recv(1) == b""
+    assert old.wait(10) == 0
+
+
 def test_a_kept_alive_client_is_served_once_more_and_told_to_move(own_node, origin):
     own_node.start()
     sandbox = bind(Sandboxes(own_node).create(allow(origin.name)), origin)
@@ -215,7 +245,8 @@ def test_draining_connections_never_outlive_their_supervision(own_node, end):
             works(connection)
 
 
-# The last is killed after it has attached its own programs, as it removes an orphan.
+# The last is killed after it has attached its own programs, as it removes an orphan. By then a
+# sandbox has lost its link, as one does that ends during the handover.
 @pytest.mark.parametrize("failure", ["missing", "configuration", "subnet", "late"])
 def test_if_the_new_process_fails_the_old_one_goes_on(own_node, installed, failure, held):
     pool = {"name": "warm", "image": "host", "size": 1}
@@ -238,9 +269,9 @@ def test_if_the_new_process_fails_the_old_one_goes_on(own_node, installed, failu
         orphan = own_node.state / "node/runtime/runc/orphan"
         for made in [orphan, own_node.state / "node/runtime/pins/orphan"]:
             made.mkdir(parents=True)
-        runc.write_text(
-            '#!/bin/sh\ncase "$*" in *delete*orphan) kill -9 $PPID; exit ;; esac\nexec runc "$@"\n'
-        )
+        unlink = f"nsenter -t {own_node.pid(sandboxes.create().id)} -n ip link delete eth0"
+        fail = f"*delete*orphan) {unlink}; kill -9 $PPID; exit"
+        runc.write_text(f'#!/bin/sh\ncase "$*" in {fail} ;; esac\nexec runc "$@"\n')
     done = sandgate("reload", "--config", own_node.config)
     assert done.returncode == 1 and "the old process goes on" in done.stderr, done.stderr
 

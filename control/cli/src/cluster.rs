@@ -83,6 +83,10 @@ async fn agent(mut config: Config, metrics: Registry) -> anyhow::Result<()> {
     let node = env::var("NODE_NAME").context("set NODE_NAME to the name of this node")?;
     config.sandboxes.audit.node = Some(node.clone());
     preflight::check(None)?;
+    // The kubelet gives this only to pods of a system class.
+    if let Err(error) = std::fs::write("/proc/self/oom_score_adj", "-997") {
+        tracing::warn!("the agent may be killed before a sandbox if memory runs out: {error}");
+    }
     let (state, dir) = (config.private_dir("")?, config.private_dir("agent")?);
     keys::load_webhook_secret(&mut config)?;
     let stop = until_signalled()?;

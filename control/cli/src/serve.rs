@@ -118,7 +118,7 @@ pub(crate) async fn serve(
     let (api_scheme, gateway_scheme) =
         (scheme(config.api_tls.as_ref()), scheme(gateway_tls.as_ref()));
     let policy = SandboxApi::new(lifecycle.clone());
-    let api = Api { lifecycle: lifecycle.clone(), key, metrics: Arc::new(metrics) };
+    let api = Api { lifecycle: lifecycle.clone(), key: key.clone(), metrics: Arc::new(metrics) };
     let listeners = Listeners::default()
         .with(api_listener, move |it, shutdown| {
             api.clone().serve(it, config.api_tls.clone(), shutdown)
@@ -127,7 +127,7 @@ pub(crate) async fn serve(
             gateway.clone().serve(it, policy.clone(), workers.clone(), shutdown)
         });
     let reloads = Upgrades::listen(&node).context("cannot listen for reloads")?;
-    let tenure = Tenure::begin(lifecycle.clone(), (node, lock), listeners)?;
+    let tenure = Tenure::begin(lifecycle.clone(), (node, lock), listeners, &[&key])?;
     if !take_over {
         notify_ready();
     }
@@ -145,7 +145,9 @@ pub(crate) async fn serve(
     if let Some(drain) = drain {
         let pid = drain.successor();
         upgrades.let_go(pid);
-        drain.run(config.drain_timeout, &stop, async || upgrades.answer(Ok(pid)).await).await;
+        drain
+            .run(config.drain_timeout, &stop, async |serves| upgrades.conclude(pid, serves).await)
+            .await;
         return Ok(());
     }
     match lifecycle.running() {

@@ -11,6 +11,8 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail};
+use futures_util::FutureExt;
+use rustix::process::{self, Pid, kill_process};
 use sandgate_server::RootSocket;
 use sd_notify::NotifyState;
 use tokio::{
@@ -85,6 +87,19 @@ impl Upgrades {
         notify(&[NotifyState::MainPid(pid.cast_unsigned())]);
     }
 
+    /// Call it once it is known whether that process `serves`.
+    pub(crate) async fn conclude(&mut self, pid: i32, serves: bool) {
+        if !serves {
+            let cause = "the new process has ended after it took the node; start the server again";
+            return self.answer(Err(cause.into())).await;
+        }
+        self.answer(Ok(pid)).await;
+        // It may have read its configuration before the edit that this signal was sent for.
+        if let Some(pid) = self.hangup.recv().now_or_never().and(Pid::from_raw(pid)) {
+            let _already_gone = kill_process(pid, process::Signal::HUP);
+        }
+    }
+
     /// Returns only if the new process fails.
     async fn attempt(&mut self) -> anyhow::Result<Infallible> {
         if env::var_os(CONTAINER_VARIABLE).is_some() {
@@ -102,7 +117,7 @@ impl Upgrades {
     }
 
     /// Gives `sandgate reload` the new process's pid, or why there is none.
-    pub(crate) async fn answer(&mut self, outcome: Result<i32, String>) {
+    async fn answer(&mut self, outcome: Result<i32, String>) {
         if let Some(mut caller) = self.caller.take() {
             let _caller_gone =
                 caller.write_all(serde_json::json!(outcome).to_string().as_bytes()).await;

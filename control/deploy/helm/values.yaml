@@ -82,4 +82,6 @@ agent:
     requests: {cpu: 100m, memory: 128Mi}
   tolerations:
     - operator: Exists
-  priorityClassName: system-node-critical
+  # The chart's own class, which preempts nothing. In a rollout a node has two agents, and a class
+  # such as system-node-critical would evict sandboxes from a full one.
+  priorityClassName: sandgate-agent

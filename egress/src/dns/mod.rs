@@ -191,7 +191,7 @@ fn decide(sandbox: &Arc<Sandbox>, query: &[u8], transport: Transport) -> Step {
         // These advertise ECH keys and HTTP/3, and either would hide the name from the checked lane.
         RecordType::HTTPS | RecordType::SVCB => Err(ResponseCode::NoError),
         _ if gets_stand_in || own.is_some() => Ok(Some(Found::StandIn)),
-        _ => Ok(connector.cached(name, kind).map(|found| connector.for_sandbox(name, found))),
+        _ => Ok(connector.cached(name, kind).map(|found| connector.for_sandbox(found))),
     };
     let error = if let Ok(Some(Found::Answer(answer))) = &ready { answer.error } else { None };
     let step = match ready {
@@ -257,7 +257,7 @@ impl Pending {
         let connector = &sandbox.connector;
         let found =
             if gets_stand_in { Ok(Found::StandIn) } else { connector.lookup(&host, kind).await };
-        let answer = match found.map(|found| connector.for_sandbox(&host, found)) {
+        let answer = match found.map(|found| connector.for_sandbox(found)) {
             Ok(Found::Answer(answer)) => answer,
             Ok(Found::StandIn) if kind != RecordType::A => {
                 return reply.encode(ResponseCode::NoError);

@@ -105,7 +105,11 @@ pub(crate) async fn serve_tcp(listener: TcpListener, registry: Arc<Registry>) {
 
 async fn serve_connection(mut stream: TcpStream, sandbox: &Arc<Sandbox>) -> io::Result<()> {
     loop {
-        let length = usize::from(timeout(TCP_IDLE_TIMEOUT, stream.read_u16()).await??);
+        // Only the process that has the node can open a name's addresses, so the client must move there.
+        let next =
+            sandbox.draining.run_until_cancelled(timeout(TCP_IDLE_TIMEOUT, stream.read_u16()));
+        let Some(length) = next.await else { return Ok(()) };
+        let length = usize::from(length??);
         if length > MAX_QUERY {
             return Ok(());
         }

@@ -14,7 +14,7 @@ use std::{
 
 use ipnet::Ipv4Net;
 use parking_lot::Mutex;
-use sandgate_ebpf::{Direction, Interface, LANE_PORTS, PodInterfaces, Programs};
+use sandgate_ebpf::{Direction, Interface, LANE_PORTS, PodInterfaces, Programs, is_program_loaded};
 
 use super::{
     Attachment, Edge, LINK_PREFIX, NAMESPACE_FILE, PIN_DIR, PodSource, configure_edge, create_edge,
@@ -42,6 +42,10 @@ const TOWARD_POD_PIN: &str = "toward";
 /// has it, with maps that nothing updates, so it is removed once the pod has the current filter.
 const RETIRED_PIN: &str = "to";
 
+/// Cilium keeps this loaded only with endpoint routes. It undoes a Service's NAT on the node's end of
+/// the veth, after our program there has run. The kernel has cut the name to 15 bytes.
+const CILIUM_ENDPOINT_PROGRAM: &str = "cil_to_containe";
+
 /// A pod's network interface, as its CNI has configured it.
 struct CniInterface {
     /// The node's end.
@@ -51,6 +55,8 @@ struct CniInterface {
     hardware: [u8; 6],
     mtu: u32,
     addresses: Vec<IpAddr>,
+    /// Whether its own stack reads the link that way, as gVisor does, and not through a tap device.
+    has_packet_socket: bool,
 }
 
 impl Edge {
@@ -108,18 +114,13 @@ impl Edge {
     ) -> Result<Attachment, Error> {
         let node = Netlink::open().context("open a netlink socket")?;
         let pod = Namespace::from(pod);
-        let has_own_stack = own_stack.is_some();
         let found = CniInterface::of(&pod, own_stack, &node).context("filter the pod")?;
-        if self.leaves_as_pod && found.veth.is_switched {
-            let cause = "its veth is a port of a switch such as Open vSwitch, whose gateway is not \
-                known; set [kubernetes] egress_source = \"node\"";
-            return Err(io::Error::other(cause)).context("connect in the pod's name");
-        }
+        self.check_way_out(&found.veth, found.has_packet_socket)?;
         self.sweep().context("remove the pins of pods that have gone")?;
         let outbound = self.veth_pin(found.veth.index, FROM_POD_PIN);
         programs.lock().attach(Direction::FromPod, &found.veth.name, &outbound)?;
         self.filter_inbound(found.veth.index, &pod, &found.name, programs)?;
-        if has_own_stack {
+        if found.has_packet_socket {
             let pin = self.veth_pin(found.veth.index, TOWARD_POD_PIN);
             programs.lock().attach(Direction::TowardPod, &found.veth.name, &pin)?;
         }
@@ -134,6 +135,21 @@ impl Edge {
                 .context("connect the pod to the edge")
         });
         configured.inspect_err(|_| drop(self.detach(attachment, programs))).map(|()| attachment)
+    }
+
+    /// Fails if replies to the connections that leave in the pod's name would not come back.
+    fn check_way_out(&self, veth: &Link, has_packet_socket: bool) -> Result<(), Error> {
+        let cause = if !self.leaves_as_pod {
+            return Ok(());
+        } else if veth.is_switched {
+            "its veth is a port of a switch such as Open vSwitch, whose gateway is not known"
+        } else if has_packet_socket && is_program_loaded(CILIUM_ENDPOINT_PROGRAM) {
+            "under Cilium's endpoint routes, a Service's replies cannot be taken before gVisor's"
+        } else {
+            return Ok(());
+        };
+        let error = io::Error::other(format!("{cause}; set [kubernetes] egress_source = \"node\""));
+        Err(error).context("connect in the pod's name")
     }
 
     /// The programs on the CNI's veth come last, so that a restart switches over to a whole path.
@@ -262,6 +278,7 @@ impl Edge {
         let node = Netlink::open().context("open a netlink socket")?;
         let find = || node.link_at(veth).context("find a pod's veth");
         let Some(link) = find()? else { return Ok(()) };
+        self.check_way_out(&link, false)?;
         let switch = || {
             let outbound = self.veth_pin(veth, FROM_POD_PIN);
             programs.lock().attach(Direction::FromPod, &link.name, &outbound)?;
@@ -339,7 +356,7 @@ impl Edge {
         };
         let edge = self.enter(Netlink::open)?;
         for own in [IpAddr::V4(v4)].into_iter().chain(v6.map(IpAddr::V6)) {
-            match edge.add_route(default_route(own), ifindex, Via::BoundLink) {
+            match edge.add_route(default_route(own), ifindex, Via::BoundGateway(own)) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 added => added?,
             }
@@ -360,9 +377,10 @@ impl CniInterface {
     fn of(pod: &Namespace, own_stack: Option<Vec<IpAddr>>, node: &Netlink) -> io::Result<Self> {
         let refuse = |cause: &str| Err(io::Error::other(cause.to_owned()));
         let inside = pod.enter(Netlink::open)?;
+        let links = inside.links()?;
+        let has_packet_socket = own_stack.is_some() && !links.iter().any(|link| link.is_tap);
         // Tunnel modules put a link of theirs, which is down, in every namespace.
-        let links = inside
-            .links()?
+        let links = links
             .into_iter()
             .filter(|link| link.index != LOOPBACK && (link.is_up || link.peer.is_some()))
             // A virtual machine's tap device leads nowhere but to the veth.
@@ -390,7 +408,7 @@ impl CniInterface {
             return refuse("it needs one IPv4 address, and may have one IPv6 address");
         }
         let hardware = own.hardware.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
-        Ok(Self { veth, name: own.name, hardware, mtu: own.mtu, addresses })
+        Ok(Self { veth, name: own.name, hardware, mtu: own.mtu, addresses, has_packet_socket })
     }
 }
 

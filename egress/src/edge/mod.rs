@@ -232,6 +232,12 @@ impl Edge {
         }
     }
 
+    /// Whether the sandbox's link has certainly gone.
+    pub(crate) fn has_lost(&self, attachment: Attachment) -> bool {
+        let link = self.enter(|| Netlink::open()?.link_at(attachment.interface.ifindex));
+        matches!(link, Ok(None))
+    }
+
     /// Attaches a program, and the bandwidth limit if there is one, to a link of the edge.
     fn attach_program(
         &self,

@@ -66,9 +66,10 @@ pub(crate) struct Route {
 pub(crate) enum Via {
     /// Straight out of the link.
     Link,
-    /// The same, beside other links' routes to the destination, for sockets that are bound to this one.
-    BoundLink,
     Gateway(IpAddr),
+    /// A gateway that has a route, for the sockets that are bound to the link. Other links may have
+    /// routes to the same destination.
+    BoundGateway(IpAddr),
     /// The destination is this host.
     Local,
 }
@@ -196,7 +197,9 @@ impl Netlink {
             .output_interface(link);
         let route = match via {
             Via::Link => route.scope(RouteScope::Link),
-            Via::BoundLink => route.scope(RouteScope::Link).priority(link),
+            Via::BoundGateway(gateway) => {
+                route.gateway(gateway).map_err(io::Error::other)?.priority(link)
+            }
             Via::Gateway(gateway) => route.gateway(gateway).map_err(io::Error::other)?.onlink(),
             Via::Local => {
                 route.kind(RouteType::Local).scope(RouteScope::Host).table_id(LOCAL_TABLE.into())

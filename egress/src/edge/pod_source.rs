@@ -15,7 +15,7 @@ use super::namespace::Namespace;
 #[derive(Clone)]
 pub(crate) struct PodSource {
     pub(super) edge: Arc<Namespace>,
-    pub(super) ifindex: u32,
+    pub ifindex: u32,
     pub(super) v4: Ipv4Addr,
     pub(super) v6: Option<Ipv6Addr>,
 }

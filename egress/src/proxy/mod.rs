@@ -27,7 +27,7 @@ mod resolve;
 mod sniff;
 mod ssh;
 
-use std::{io, sync::Arc};
+use std::{io, pin::pin, sync::Arc};
 
 use flow::{Downstream, ProxyFlow};
 use login::LoginTarget;
@@ -82,7 +82,7 @@ pub(crate) async fn serve(
                 approval: None,
             };
             let outcome = guard
-                .unless_revoked(serve_connection(downstream, &authority, &mut client))
+                .unless_revoked(serve_in_turns(downstream, &authority, &mut client))
                 .instrument(span.clone())
                 .await;
             match &outcome {
@@ -102,12 +102,21 @@ pub(crate) async fn serve(
 }
 
 /// An error resets the connection.
+async fn serve_in_turns(
+    downstream: Downstream,
+    authority: &CertificateAuthority,
+    client: &mut TcpStream,
+) -> io::Result<()> {
+    downstream.sandbox.take_turn(client, &downstream.handle).await;
+    let turns = downstream.sandbox.account.turns.clone();
+    turns.run(pin!(serve_connection(downstream, authority, client))).await
+}
+
 async fn serve_connection(
     mut downstream: Downstream,
     authority: &CertificateAuthority,
     client: &mut TcpStream,
 ) -> io::Result<()> {
-    downstream.sandbox.take_turn(client, &downstream.handle).await;
     if let Some(target) = LoginTarget::of(&downstream) {
         return match &target.login {
             Login::Ssh(_) => Box::pin(ssh::serve(&target, authority, client)).await,

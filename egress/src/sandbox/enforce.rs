@@ -206,8 +206,7 @@ impl Sandbox {
     }
 
     /// Takes the sandbox out of the kernel's maps for good. Blocks.
-    pub(crate) fn retire(&self) -> ClosingConnections {
-        self.pool.close();
+    pub(crate) fn retire(&self) {
         if let Some(journal) = self.table.writer.lock().take() {
             self.table.kernel.datapath.remove(self.attachment.interface);
             self.table.entries.lock().take();
@@ -218,7 +217,6 @@ impl Sandbox {
                 );
             }
         }
-        self.connections.close_all()
     }
 
     fn write_resolved(

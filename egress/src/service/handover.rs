@@ -47,7 +47,9 @@ impl Egress {
         let egress = self.clone();
         run_blocking(move || {
             let watch = NodeWatch::open().context("watch the node's links and firewall")?;
-            egress.edge.connect_node()?;
+            if let Err(error) = egress.edge.connect_node() {
+                tracing::error!(?error, "cannot restore the node's routes and firewall");
+            }
             egress.attach_programs()?;
             egress.start_upkeep(Some(watch));
             egress.listen().context("listen in the edge namespace")

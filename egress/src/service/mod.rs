@@ -126,7 +126,7 @@ impl Egress {
             let sandbox = egress.register(&id, attachment);
             match egress.enforce(&sandbox, rules) {
                 Ok(_) => Ok(sandbox),
-                Err(error) => egress.unregister(&sandbox).and(Err(error)),
+                Err(error) => egress.unregister(&sandbox, false).and(Err(error)),
             }
         })
         .await
@@ -151,9 +151,12 @@ impl Egress {
     /// Removes the sandbox's link, map entries and connections. It may be called again if it fails.
     #[instrument(level = "debug", skip_all, fields(sandbox = sandbox.id))]
     pub async fn detach(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<(), Error> {
+        // A pod's upstream connections can tell their peers only while it has its link.
+        let has_lane_entries = self.settings.wiring.is_cni() && sandbox.is_connected();
+        self.disconnect(sandbox).await;
         let egress = self.clone();
         let sandbox = sandbox.clone();
-        run_blocking(move || egress.unregister(&sandbox)).await?.wait().await;
+        run_blocking(move || egress.unregister(&sandbox, has_lane_entries)).await?;
         debug!("removed the veth and closed all connections");
         Ok(())
     }
@@ -248,13 +251,14 @@ impl Egress {
         sandbox
     }
 
-    fn unregister(&self, sandbox: &Arc<Sandbox>) -> Result<ClosingConnections, Error> {
+    /// With `has_lane_entries`, conntrack may have the proxy's connections under its address.
+    fn unregister(&self, sandbox: &Arc<Sandbox>, has_lane_entries: bool) -> Result<(), Error> {
         let interface = sandbox.attachment.interface;
         let tracked = self.kernel.datapath.tracked.count(interface.ifindex);
-        let closing = sandbox.retire();
+        sandbox.retire();
         // Before its address can go to another.
         self.place(sandbox, None)?;
-        reclaim::forget_departed(self, interface, tracked);
+        reclaim::forget_departed(self, interface, tracked, has_lane_entries);
         self.edge.detach(sandbox.attachment, &self.programs)?;
         self.registry.rcu(|all| {
             let mut all = (**all).clone();
@@ -262,6 +266,6 @@ impl Egress {
             all
         });
         self.shares.set_sandboxes(self.registry.load().len());
-        Ok(closing)
+        Ok(())
     }
 }

@@ -1,13 +1,7 @@
 //! Builds the edge, adopts the sandboxes of an earlier process, and starts the background tasks.
 
 use std::{
-    collections::HashMap,
-    fs, io,
-    net::Ipv4Addr,
-    os::fd::OwnedFd,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    thread,
-    time::Duration,
+    collections::HashMap, fs, io, net::Ipv4Addr, os::fd::OwnedFd, sync::Arc, thread, time::Duration,
 };
 
 use arc_swap::ArcSwap;
@@ -215,7 +209,14 @@ impl Egress {
     pub(super) fn attach_programs(&self) -> Result<(), Error> {
         let sandboxes = self.registry.load_full();
         let links = sandboxes.values().map(|sandbox| Some(sandbox.attachment)).chain([None]);
-        links.into_iter().try_for_each(|link| self.edge.filter(link, &self.programs))
+        links.into_iter().try_for_each(|link| {
+            let filtered = self.edge.filter(link, &self.programs);
+            // A process that failed to take over has removed the links of the sandboxes that had ended.
+            if filtered.is_err() && link.is_some_and(|it| self.edge.has_lost(it)) {
+                return Ok(());
+            }
+            filtered
+        })
     }
 
     pub(super) fn start_upkeep(self: &Arc<Self>, node_watch: Option<NodeWatch>) {
@@ -242,9 +243,11 @@ impl Egress {
 
     /// Repeated, since the CNI may start after us, or be configured anew. Blocks.
     fn probe_services(&self) {
-        let Wiring::Cni { service: Some(service), .. } = self.settings.wiring else { return };
-        match edge::is_balanced_in_socket(service) {
-            Ok(hides) if self.connector.hides_services.swap(hides, Relaxed) || !hides => {}
+        let Wiring::Cni { services: Some(services), .. } = &self.settings.wiring else { return };
+        let hidden = &self.connector.hidden_services;
+        match edge::is_balanced_in_socket(services.any) {
+            Ok(false) => hidden.store(None),
+            Ok(true) if hidden.swap(Some(services.ranges.clone().into())).is_some() => {}
             Ok(_) => tracing::warn!(
                 "this node balances Services in the socket, so a sandbox reaches one only by name \
                  and over TCP; to lift that with Cilium, set socketLB.hostNamespaceOnly=true"

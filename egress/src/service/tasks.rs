@@ -2,18 +2,26 @@
 
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
+use tokio_util::task::TaskTracker;
+
+use crate::blocking::BLOCKING_WORK;
 
 #[derive(Default)]
-pub(super) struct TaskGroup(Mutex<JoinSet<()>>);
+pub(super) struct TaskGroup {
+    tasks: Mutex<JoinSet<()>>,
+    blocking: TaskTracker,
+}
 
 impl TaskGroup {
     pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.0.lock().spawn(task);
+        self.tasks.lock().spawn(BLOCKING_WORK.scope(self.blocking.clone(), task));
     }
 
-    /// Returns once none of them runs.
+    /// Returns once none of them runs, nor any blocking work of theirs.
     pub(super) async fn cancel(&self) {
-        let mut tasks = std::mem::take(&mut *self.0.lock());
+        let mut tasks = std::mem::take(&mut *self.tasks.lock());
         tasks.shutdown().await;
+        self.blocking.close();
+        self.blocking.wait().await;
     }
 }

@@ -5,12 +5,13 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
 };
 
-use super::{Exhausted, Resource, Shares};
+use super::{Exhausted, Resource, Shares, Turns};
 
 pub(crate) struct Account {
     /// The sandbox's, which the edge does not reuse.
     pub ifindex: u32,
     pub shares: Arc<Shares>,
+    pub turns: Turns,
     held: [AtomicU64; Resource::ALL.len()],
     /// Whether its last connection to an origin found few ports left.
     pub(super) is_short_of_ports: AtomicBool,
@@ -29,6 +30,12 @@ pub(crate) struct Claim {
 
 /// A place in one of the sandbox's quotas, with the claim that goes with it.
 pub(crate) type Permit = (tokio::sync::OwnedSemaphorePermit, Claim);
+
+impl Claim {
+    pub(crate) fn turns(&self) -> Turns {
+        self.account.turns.clone()
+    }
+}
 
 impl Cost {
     /// A client's socket, and one more: a relay's upstream, or the duplicate that HTTP/1 watches.
@@ -57,7 +64,8 @@ impl Cost {
 impl Account {
     pub(crate) fn new(shares: Arc<Shares>, ifindex: u32) -> Arc<Self> {
         let is_short_of_ports = AtomicBool::new(false);
-        Arc::new(Self { ifindex, shares, held: Default::default(), is_short_of_ports })
+        let (turns, held) = Default::default();
+        Arc::new(Self { ifindex, shares, turns, held, is_short_of_ports })
     }
 
     /// Counts a refusal if the sandbox's allowance has no room for `cost`.

@@ -9,6 +9,7 @@ mod account;
 mod capacity;
 mod ports;
 mod share;
+mod turns;
 
 use std::{
     fmt,
@@ -23,6 +24,7 @@ pub use capacity::Machine;
 use ports::Ports;
 pub(crate) use ports::{PortClaim, UpstreamSocket};
 pub use share::Share;
+pub(crate) use turns::Turns;
 
 /// How the name of a share begins, where it stands for a rule in the flow log.
 pub(crate) const RULE_PREFIX: &str = "share: ";

@@ -3,12 +3,14 @@
 use std::{
     io,
     net::{IpAddr, SocketAddr},
-    sync::{Arc, OnceLock, atomic::AtomicBool},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use hickory_proto::rr::RecordType;
 
+use arc_swap::ArcSwapOption;
+use ipnet::IpNet;
 use rustls::{
     ClientConfig, RootCertStore,
     crypto::CryptoProvider,
@@ -41,8 +43,8 @@ pub(crate) struct Connector {
     pub(super) sandbox_proxy: Option<Arc<SandboxProxy>>,
     /// Set in a copy that serves one pod, and connects in its name.
     pub(super) pod: Option<Arc<PodNameServers>>,
-    /// Whether a pod's socket replaces the address of a Service before any packet is sent.
-    pub hides_services: Arc<AtomicBool>,
+    /// The ranges of Services, if a pod's socket replaces such an address before any packet is sent.
+    pub hidden_services: Arc<ArcSwapOption<Vec<IpNet>>>,
     extra_roots: Arc<str>,
     /// One whose ALPN offers only HTTP/1.1, and one that adds HTTP/2. The roots are read at first
     /// use.
@@ -61,7 +63,7 @@ impl Connector {
             proxy: proxy.map(Arc::new),
             sandbox_proxy: None,
             pod: None,
-            hides_services: Arc::default(),
+            hidden_services: Arc::default(),
             extra_roots: extra_roots.into(),
             tls_configs: Arc::default(),
         })

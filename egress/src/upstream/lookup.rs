@@ -1,9 +1,6 @@
 //! Lookups on a node behind a proxy, which may know public names that the node cannot resolve.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use hickory_proto::rr::RecordType;
 use hickory_resolver::net::NetError;
@@ -24,12 +21,13 @@ pub(crate) enum Found {
 impl Connector {
     /// As [`Self::lookup`], if no query has to leave.
     pub(crate) fn cached(&self, host: &Host, kind: RecordType) -> Option<Found> {
-        let answer = self.resolver.cached(host, kind);
+        let pod = self.pod.as_deref();
+        let answer = self.resolver.cached(host, kind, pod);
         if !self.may_leave_to_proxy(host, kind) {
             return answer.map(Found::Answer);
         }
         let answer = answer.map(|answer| Found::unless_missing(answer, kind));
-        answer.or_else(|| self.resolver.has_failed_lately(host).then_some(Found::StandIn))
+        answer.or_else(|| self.resolver.has_failed_lately(host, pod).then_some(Found::StandIn))
     }
 
     pub(crate) async fn lookup(&self, host: &Host, kind: RecordType) -> Result<Found, NetError> {
@@ -44,7 +42,7 @@ impl Connector {
         {
             Ok(Ok(answer)) => Ok(Found::unless_missing(answer, kind)),
             Ok(Err(_)) | Err(_) => {
-                self.resolver.remember_failure(host);
+                self.resolver.remember_failure(host, self.pod.as_deref());
                 Ok(Found::StandIn)
             }
         }
@@ -57,17 +55,11 @@ impl Connector {
 
     /// What to tell a sandbox. A rule for a Service cannot match once its address has been replaced,
     /// so such a name leads to the proxy, which judges the real address.
-    pub(crate) fn for_sandbox(&self, host: &Host, found: Found) -> Found {
+    pub(crate) fn for_sandbox(&self, found: Found) -> Found {
+        let hidden = self.hidden_services.load();
+        let is_hidden = |address| hidden.iter().flat_map(|it| &**it).any(|it| it.contains(address));
         match found {
-            Found::Answer(answer)
-                if self.hides_services.load(Relaxed)
-                    && !answer.addresses.is_empty()
-                    && answer.aliases.is_empty()
-                    && host.as_str().split('.').nth(2) == Some("svc")
-                    && self.is_under_search_domain(host) =>
-            {
-                Found::StandIn
-            }
+            Found::Answer(answer) if answer.addresses.iter().any(is_hidden) => Found::StandIn,
             found => found,
         }
     }

@@ -17,7 +17,7 @@ use hyper::{
     body::Incoming,
     client::conn::{TrySendError, http1, http2},
 };
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use sandgate_policies::{Host, Protocol};
 use tokio::{
@@ -87,10 +87,11 @@ impl UpstreamConn {
         socket: AbortHandle,
         permit: Permit,
     ) -> hyper::Result<Self> {
+        let turns = permit.1.turns();
         let sender = if is_http2 {
             let restores = Arc::new(AtomicBool::new(false));
             let stream = TokioIo::new(EditedWrites::new(stream, Restorer::new(restores.clone())));
-            let mut builder = http2::Builder::new(TokioExecutor::new());
+            let mut builder = http2::Builder::new(turns.clone());
             let (sender, connection) = builder
                 .initial_stream_window_size(HTTP2_WINDOW)
                 // With less, a sandbox could stall one reply at a byte of its choice by leaving
@@ -99,7 +100,7 @@ impl UpstreamConn {
                 .max_header_list_size(MAX_HEAD as u32)
                 .handshake(stream)
                 .await?;
-            tokio::spawn(async move { (connection.await, drop(permit)) });
+            turns.spawn(async move { (connection.await, drop(permit)) });
             Sender::Http2(sender, restores)
         } else {
             let outbox = Outbox::default();
@@ -116,7 +117,7 @@ impl UpstreamConn {
                 .allow_spaces_after_header_name_in_responses(true)
                 .ignore_invalid_headers_in_responses(true);
             let (sender, connection) = builder.handshake(stream).await?;
-            tokio::spawn(async move { (connection.with_upgrades().await, drop(permit)) });
+            turns.spawn(async move { (connection.with_upgrades().await, drop(permit)) });
             Sender::Http1(sender, outbox)
         };
         Ok(Self { key, address, socket, sender })
@@ -199,10 +200,11 @@ impl Pool {
         self.idle.lock().clear();
     }
 
-    /// Closes the idle connections, and permits no new ones.
+    /// Resets the idle connections at once, and permits no new ones.
     pub(crate) fn close(&self) {
         self.permits.close();
-        self.clear();
+        let idle = std::mem::take(&mut *self.idle.lock());
+        idle.iter().filter_map(|(_, it)| it.socket.upgrade()).for_each(|socket| socket.abort());
     }
 
     pub(crate) fn take(&self, key: &PoolKey) -> Option<UpstreamConn> {

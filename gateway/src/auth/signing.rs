@@ -47,9 +47,19 @@ pub fn derive_keys(signing_keys: &[SigningKey], sandbox: &str, tokens: &Tokens) 
         context.update(&link_generation.to_be_bytes());
         hmac::Key::new(HMAC_SHA256, context.sign().as_ref())
     };
+    map_keys(signing_keys, derive)
+}
+
+/// Tells the keys apart, and gives none of them away.
+pub(crate) fn fingerprints(signing_keys: &[SigningKey]) -> Vec<Vec<u8>> {
+    map_keys(signing_keys, |key| hmac::sign(key, b"sandgate fingerprint").as_ref().to_vec())
+}
+
+/// With no keys, the empty one stands in.
+fn map_keys<T>(signing_keys: &[SigningKey], map: impl Fn(&hmac::Key) -> T) -> Vec<T> {
     match signing_keys {
-        [] => vec![derive(&hmac::Key::new(HMAC_SHA256, &[]))],
-        keys => keys.iter().map(|key| derive(&key.0)).collect(),
+        [] => vec![map(&hmac::Key::new(HMAC_SHA256, &[]))],
+        keys => keys.iter().map(|key| map(&key.0)).collect(),
     }
 }
 

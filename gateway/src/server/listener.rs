@@ -14,6 +14,7 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_rustls::TlsAcceptor;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{Instrument, debug_span, info, warn};
 
 use super::conn_limit::{ConnectionLimit, max_connections, set_socket_options};
@@ -67,9 +68,10 @@ pub(crate) async fn serve(
                 }
                 let Some((runtime, worker)) = turns.next() else { break };
                 let peer = Peer::new(&worker.proxy.trusted_proxies, address.ip(), is_https);
+                let tls = tls.clone().map(|acceptor| (acceptor, shutdown.handshake()));
                 connections.admit(runtime, |slot| {
                     let connection = ClientConnection { worker: worker.clone(), peer, slot };
-                    serve_connection(connection, socket, tls.clone(), phase.clone())
+                    serve_connection(connection, socket, tls, phase.clone())
                         .instrument(debug_span!("connection", peer = %address))
                 });
             }
@@ -104,7 +106,7 @@ fn accept(listener: &net::TcpListener) -> io::Result<(net::TcpStream, net::Socke
 async fn serve_connection(
     connection: ClientConnection,
     socket: net::TcpStream,
-    tls: Option<TlsAcceptor>,
+    tls: Option<(TlsAcceptor, TaskTrackerToken)>,
     phase: watch::Receiver<Phase>,
 ) {
     let deadline = Instant::now() + HEAD_TIMEOUT;
@@ -128,10 +130,10 @@ async fn serve_connection(
 /// Ends TLS, if there is any. Also returns what it has read of HTTP/1, or `None` for HTTP/2.
 async fn negotiate(
     socket: net::TcpStream,
-    tls: Option<TlsAcceptor>,
+    tls: Option<(TlsAcceptor, TaskTrackerToken)>,
 ) -> io::Result<(BoxIo, Option<BytesMut>)> {
     let mut socket = TcpStream::from_std(socket)?;
-    if let Some(tls) = tls {
+    if let Some((tls, _under_way)) = tls {
         let stream = tls.accept(socket).await?;
         let is_http1 = stream.get_ref().1.alpn_protocol() != Some(b"h2");
         return Ok((Box::new(stream), is_http1.then(BytesMut::new)));

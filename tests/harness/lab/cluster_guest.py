@@ -13,6 +13,12 @@ PROGRAMS = [
     "bin/kube-proxy",
     *(f"lib/cni/{it}" for it in ["ptp", "host-local", "loopback"]),
 ]
+RUNSC = "/usr/local/bin/quiet-runsc"
+RUNSC_SCRIPT = """#!/bin/sh
+# runc's shim reads the output of `start` to its end, and a gofer would keep that open.
+case " $* " in *" start "*) exec >/dev/null 2>&1 ;; esac
+exec runsc "$@"
+"""
 
 
 def programs(directory: Path) -> Path:
@@ -53,7 +59,8 @@ class GuestWorker(Worker):
         text = containerd.read_text().replace(
             usual, f"{usual}, options = {{ SystemdCgroup = true }}"
         )
-        containerd.write_text(text.replace('"runsc" }', '"runsc", SystemdCgroup = true }'))
+        containerd.write_text(text.replace('"runsc" }', f'"{RUNSC}", SystemdCgroup = true }}'))
+        self.node.run(f"install /dev/stdin {RUNSC}", RUNSC_SCRIPT)
 
         roots, kubeconfig = self.node.world.ca_file, control.system_kubeconfig
         files = [containerd, self.directory / "kubelet.yml", self.directory / "cni/lab.conflist"]

@@ -3,10 +3,13 @@
 import ctypes
 import itertools
 import json
+import signal
 import socket
 import ssl
 import subprocess
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -98,6 +101,15 @@ class Registry:
         """How often the blob has been sent."""
         lines = self.log.read_text().splitlines()
         return sum('"GET ' in line and f"/blobs/{digest(blob)} " in line for line in lines)
+
+    @contextmanager
+    def stalled(self) -> Iterator[None]:
+        """Pulls wait during the block."""
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
 
     def close(self) -> None:
         self._client.close()

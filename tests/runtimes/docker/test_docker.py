@@ -179,6 +179,10 @@ def test_a_named_runtime_joins_a_network_that_is_already_closed(
     assert copy.output("cat /kept") == "hello"
     with platform.manager() as manager:
         manager.delete_snapshot(snapshot)
+    # As a later runsc does by default, which then keeps all changes in that file.
+    copy.output("touch /.gvisor.filestore.0")
+    with pytest.raises(AssertionError, match="--overlay2=none"):
+        platform.snapshot(copy)
     for each in [sandbox, copy]:
         each.sdk.kill()
     assert platform.holdings() == before

@@ -52,6 +52,13 @@ def test_bad_values_are_refused_by_name(tmp_path, values, cause):
         helm(tmp_path, "template", str(CHART), *options)
 
 
+def test_a_system_priority_class_gets_the_quota_that_gke_requires(tmp_path):
+    options = ["--kube-version=1.34", "--set=agent.priorityClassName=system-node-critical"]
+    manifests = helm(tmp_path, "template", str(CHART), *options)
+    assert 'values: ["system-node-critical"]' in manifests
+    assert "kind: PriorityClass" not in manifests
+
+
 def test_the_default_memory_limit_can_be_set(tmp_path):
     options = ["--kube-version=1.34", "--set=config.runtime.default_memory=1Gi"]
     manifests = helm(tmp_path, "template", str(CHART), *options)

@@ -4,7 +4,7 @@ import pytest
 
 from harness.checks import limits
 from harness.lab.cluster import path
-from harness.lab.cluster_release import NAMESPACE, SANDBOXES
+from harness.lab.cluster_release import SANDBOXES
 from harness.sandboxes import REQUEST
 from harness.wait import eventually
 
@@ -45,14 +45,12 @@ def test_a_limit_range_s_default_comes_before_sandgate_s(limit_range, manifests,
         assert resources == {"limits": {"memory": "512Mi"}, "requests": {"memory": "32Mi"}}
 
 
-def test_a_pod_is_kept_from_the_autoscalers_and_the_agent_s_class_has_a_quota(platform, sandboxes):
+def test_neither_an_autoscaler_nor_a_second_agent_evicts_a_sandbox(platform, sandboxes):
     annotations = platform.node.pod(sandboxes.create().id)["metadata"]["annotations"]
     assert annotations["karpenter.sh/do-not-disrupt"] == "true"
     assert annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "false"
-    [quota] = platform.cluster.items("resourcequotas", NAMESPACE)
-    assert quota["spec"]["scopeSelector"]["matchExpressions"][0]["values"] == [
-        "system-node-critical"
-    ]
+    agent = platform.release.pods("agent")[0]["spec"]
+    assert (agent["priority"], agent["preemptionPolicy"]) == (1_000_000_000, "Never")
 
 
 def test_a_platform_decides_the_node(platform, api):

@@ -1,5 +1,6 @@
 """A group whose members are on two nodes."""
 
+import errno
 import json
 import re
 import signal
@@ -39,6 +40,11 @@ def test_members_on_two_nodes_reach_each_other_and_nothing_else_does(
     agent = create_on(node, extensions=member("spread", "agent", "8000"))
     assert (lookup(agent, "server"), lookup(server, "agent")) == (server.address, agent.address)
     assert is_closed(agent, server, 7001)
+
+    # The node would take a connection from this port for one of the proxy's.
+    with listen(server, 7000), agent.new_socket(server.address) as attempt:
+        attempt.bind((agent.address, 9999))
+        assert attempt.connect_ex((server.address, 7000)) == errno.ECONNREFUSED
 
     first_lease = members_lease(node)
 

@@ -20,6 +20,7 @@ from harness.sockets import client, echoes
 from harness.vault import BEARER, bind, received
 from harness.wait import eventually
 
+HEADLESS = "peers.shop.svc.cluster.local"
 # What Cilium's socket load balancer does for two Services, in a pod's namespace and in the host's.
 BALANCER = """
 SEC("cgroup/connect4")
@@ -164,6 +165,10 @@ def test_the_web_lanes_and_dns_meet_the_cluster_s_rules_for_the_pod(
         assert SITE not in sandbox.run(f"nslookup -type=a -timeout=1 -retry=1 {name}.")[1]
     assert name not in world.zone.queries
     eventually(lambda: SITE in sandbox.run(f"nslookup -type=a {name}.")[1])
+    # Its answer does not serve a pod that the cluster keeps from DNS.
+    other = create_on(either_node, allow("*.example"))
+    with cluster_rule(either_node, forward, f"ip saddr {other.address} udp dport 53 drop"):
+        assert SITE not in other.run(f"nslookup -type=a -timeout=1 -retry=1 {name}.")[1]
 
     with cluster_rule(
         either_node, "nat hook postrouting priority 90", f"ip saddr {pod} snat to {pod}"
@@ -176,6 +181,25 @@ def test_the_web_lanes_and_dns_meet_the_cluster_s_rules_for_the_pod(
         own.connect((SITE, ECHO_PORT))
 
 
+def test_a_delete_ends_the_connections_that_were_opened_in_the_pod_s_name(
+    node, sandboxes, origin, world, held
+):
+    def established():
+        with world.namespace.entered():
+            return sh(
+                "ss", "-Htn", "state", "established", f"src {OTHER}:443 or src {origin.address}:443"
+            )
+
+    sandbox = bind(sandboxes.create(allow("other.example"), allow(origin.name)), origin)
+    before = set(established().splitlines())
+    held(sandbox.tls("other.example", OTHER))
+    received(sandbox, origin)
+    opened = set(established().splitlines()) - before
+    assert len(opened) == 2
+    sandbox.sdk.kill()
+    eventually(lambda: not opened & set(established().splitlines()))
+
+
 def test_a_service_is_reached_by_name_where_sockets_are_balanced(node, sandboxes, shop, tmp_path):
     addresses = {"SERVICE": SERVICE_ADDRESS, "BACKEND": node.pod("web")["status"]["podIP"]}
     addresses |= {"APISERVER": APISERVER_SERVICE, "CONTROL_PLANE": node.address}
@@ -183,7 +207,7 @@ def test_a_service_is_reached_by_name_where_sockets_are_balanced(node, sandboxes
     program, pin = compile_program(BALANCER, tmp_path / "balance.o", **numbers), tmp_path / "pins"
     cgroup = (ROOT if UNIFIED else ROOT / "unified") / node.worker.cgroup.name
     attachment = [str(cgroup), "connect4", "pinned", f"{pin}/balance"]
-    sandbox = sandboxes.create(allow(SERVICE), allow(SERVICE_ADDRESS))
+    sandbox = sandboxes.create(*map(allow, [SERVICE, SERVICE_ADDRESS, HEADLESS]))
     pin.mkdir()
     sh("mount", "-t", "bpf", "bpf", str(pin))
     sh("bpftool", "prog", "load", program, f"{pin}/balance")
@@ -194,6 +218,9 @@ def test_a_service_is_reached_by_name_where_sockets_are_balanced(node, sandboxes
         node.start()
         assert sandbox.output(f"curl -fsS --max-time 10 {SERVICE}:81") == "for sale"
         sandbox.curl_fails(f"{addresses['BACKEND']}:80")
+        # A headless Service has the addresses of its pods, which no socket replaces.
+        node.world.zone.add(HEADLESS, "A", addresses["BACKEND"])
+        assert addresses["BACKEND"] in sandbox.output(f"nslookup -type=a {HEADLESS}.")
         assert "socketLB.hostNamespaceOnly" in node.log.read_text()
     finally:
         sh("bpftool", "cgroup", "detach", *attachment)

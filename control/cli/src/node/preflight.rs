@@ -50,8 +50,9 @@ pub(crate) fn missing(oci_runtime: Option<&PathBuf>) -> Vec<String> {
             missing.push("nft on PATH: install the package nftables".into());
         }
         missing.extend(oci_runtime.filter(|program| !is_installed(program)).map(|program| {
+            let package = if program.ends_with("runsc") { "runsc" } else { "runc" };
             format!(
-                "{} on PATH: install the package runc, or set [runtime] oci_runtime",
+                "{} on PATH: install the package {package}, or set [runtime] oci_runtime",
                 program.display()
             )
         }));

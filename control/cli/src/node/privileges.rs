@@ -1,4 +1,5 @@
-//! The capabilities that the server keeps. It needs no others even to start.
+//! The capabilities that the server keeps. It needs no others even to start. A reload cannot regain
+//! one, so a release that adds to these has a restart as its upgrade step.
 
 use anyhow::Context;
 use rustix::{

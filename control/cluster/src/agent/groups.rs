@@ -80,7 +80,7 @@ impl Agent {
                 Ok(Ok(_)) if self.groups.pods.is_failing() => {
                     Err(unavailable("the watch of their pods is failing"))
                 }
-                Ok(Ok(_)) => self.lifecycle.confirm_members(),
+                Ok(Ok(_)) => self.lifecycle.confirm_members().await,
                 _ => Err(unavailable("the apiserver does not answer")),
             };
             if let Err(error) = confirmed {
@@ -102,7 +102,7 @@ impl Agent {
         shown.await.map_err(late)?;
         self.enforce_members().await?;
         // Only a pod that has joined proves that the watch is current.
-        if change.has_joined { self.lifecycle.confirm_members() } else { Ok(()) }
+        if change.has_joined { self.lifecycle.confirm_members().await } else { Ok(()) }
     }
 
     async fn enforce_members(&self) -> ApiResult<()> {

@@ -108,11 +108,11 @@ pub async fn run_agent(
         let ranges = ClusterRanges::start(&client, &enrolment.service_ranges).await;
         let vaults: Vaults = api.call_until_ok(api::VAULTS, &()).await;
         let groups = GroupPods::start(&client, settings.clone()).await;
-        let service = ranges::apiserver_service(&client).await;
-        Ok::<_, Error>((view, ranges, vaults, groups, service))
+        let services = ranges::services(&client, &enrolment.service_ranges).await;
+        Ok::<_, Error>((view, ranges, vaults, groups, services))
     };
     let Some(joined) = shutdown.run_until_cancelled(join).await else { return Ok(()) };
-    let (view, ranges, vaults, groups, service) = joined?;
+    let (view, ranges, vaults, groups, services) = joined?;
     let Enrolment { identity, vault_key, .. } = enrolment;
     let leaves_as_pod = settings.leaves_as_pod;
     let acceptor = identity.acceptor(Some(&ca_certificate))?;
@@ -129,7 +129,7 @@ pub async fn run_agent(
             wiring: Wiring::Cni {
                 cluster: ranges.subscribe(),
                 members: groups.members(),
-                service,
+                services,
                 leaves_as_pod,
             },
             token_store: Arc::new(tokens::ClusterTokens(api.clone())),
@@ -171,8 +171,8 @@ pub async fn run_agent(
                 shutdown,
             )
         })
-        .with(health, move |it, shutdown| serve_health(it, metrics.clone(), shutdown));
-    let tenure = Tenure::begin(lifecycle.clone(), (start.dir, start.lock), listeners);
+        .with_unpaused(health, move |it, shutdown| serve_health(it, metrics.clone(), shutdown));
+    let tenure = Tenure::begin(lifecycle.clone(), (start.dir, start.lock), listeners, &[]);
     let tenure = tenure.map_err(Error::during("listen"))?;
     start::report_started();
     tracing::info!(node = agent.view.node, sandboxes = lifecycle.running(), "the agent is ready");
@@ -180,7 +180,7 @@ pub async fn run_agent(
     let Some(drain) = run.await? else { return Ok(()) };
     let successor_ended = drain.successor_ended().map_err(Error::during("watch the new agent"))?;
     // SIGTERM comes as soon as the new pod is ready, and the pod's grace period is for this.
-    drain.run(drain_timeout, &CancellationToken::new(), async || {}).await;
+    drain.run(drain_timeout, &CancellationToken::new(), async |_| {}).await;
     // The kubelet would restart a container that ended unasked, and that would take the node back.
     shutdown.run_until_cancelled(successor_ended).await;
     Ok(())
@@ -205,7 +205,7 @@ impl Agent {
         let id = record.id.clone();
         // The lifecycle remembers a failure here, and returns it again from the start below.
         let _ = self.lifecycle.prepare(&id).await;
-        let _pass = self.lifecycle.enter().await;
+        let _pass = self.lifecycle.try_enter().await?;
         let pod = self.view.pods.get(&id);
         let namespace = self.view.settings.namespace_of(record.tenant.as_deref());
         if pod.as_ref().is_some_and(|pod| pod.metadata.namespace.as_deref() != Some(namespace)) {

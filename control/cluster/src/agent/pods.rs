@@ -40,6 +40,10 @@ impl Agent {
         let of =
             ObjectName { namespace: pod.namespace().unwrap_or_default(), name: pod.name_any() };
         let problem = self.lifecycle.prepare(&of.name).await.err();
+        // After an upgrade, this is for the new agent to find out.
+        if self.lifecycle.try_enter().await.is_err() {
+            return;
+        }
         if let Some(problem) = &problem {
             tracing::warn!(sandbox = of.name, "cannot be enforced: {problem}");
         }

@@ -8,7 +8,7 @@ use std::{
 
 use axum::body::Body;
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{Request, Response, header::RETRY_AFTER};
 use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
 use sandgate_server::chain;
@@ -63,9 +63,16 @@ impl Agents {
         request: Request<Bytes>,
     ) -> ApiResult<Response<Body>> {
         let address = self.address(node).map_err(unavailable)?;
-        self.rpc.send(address, &agent_name(node), request).await.map_err(|error| {
-            unavailable(format!("the agent of the node {node} does not answer: {}", chain(&error)))
-        })
+        let send = async |request| {
+            self.rpc.send(address, &agent_name(node), request).await.map_err(|error| {
+                let cause = chain(&error);
+                unavailable(format!("the agent of the node {node} does not answer: {cause}"))
+            })
+        };
+        let reply = send(request.clone()).await?;
+        // An agent that has handed its node over has done nothing, and the next has its port.
+        let is_superseded = reply.headers().get(RETRY_AFTER).is_some_and(|delay| delay == "0");
+        if is_superseded { send(request).await } else { Ok(reply) }
     }
 
     pub(super) async fn tunnel(

@@ -15,6 +15,7 @@ use bytes::Bytes;
 use http::{Request, Response, header};
 use http_body_util::Full;
 use hyper::{
+    body::Incoming,
     client::conn::http2::SendRequest,
     server::conn::{http1, http2},
 };
@@ -37,7 +38,7 @@ use tokio::{
     time::timeout,
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
-use tokio_util::task::TaskTracker;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{Instrument, debug, debug_span};
 
 use crate::{
@@ -73,6 +74,13 @@ pub(crate) struct RpcClient {
     open: Mutex<HashMap<(SocketAddr, String), Sender>>,
 }
 
+/// A server's connections. A tunnel runs in a task of its own, which counts as one.
+#[derive(Clone, Default)]
+pub(super) struct Connections {
+    tasks: TaskTracker,
+    cut: CancellationToken,
+}
+
 #[derive(Deserialize)]
 struct ErrorBody {
     code: String,
@@ -106,20 +114,24 @@ impl RpcClient {
         *request.uri_mut() = format!("https://{name}{path}").parse().map_err(io::Error::other)?;
         *request.version_mut() = http::Version::HTTP_2;
         let peer = (address, name.to_owned());
-        let open = self.open.lock().get(&peer).filter(|sender| !sender.is_closed()).cloned();
-        let mut sender = match open {
-            Some(sender) => sender,
-            None => {
-                let sender = timeout(CONNECT_TIMEOUT, self.connect(address, name)).await??;
-                let mut open = self.open.lock();
-                open.retain(|_, sender| !sender.is_closed());
-                open.entry(peer).or_insert(sender).clone()
+        let open = self.open.lock().get(&peer).cloned();
+        if let Some(mut sender) = open {
+            match sender.try_send_request(request).await {
+                Ok(reply) => return Ok(forwardable(reply)),
+                // It comes back unsent if the peer has closed the connection, or is draining it.
+                Err(mut error) => {
+                    request =
+                        error.take_message().ok_or_else(|| io::Error::other(error.into_error()))?;
+                }
             }
+        }
+        let sender = timeout(CONNECT_TIMEOUT, self.connect(address, name)).await??;
+        let mut sender = {
+            let mut open = self.open.lock();
+            open.retain(|_, sender| !sender.is_closed());
+            open.entry(peer).or_insert(sender).clone()
         };
-        let mut reply = sender.send_request(request).await.map_err(io::Error::other)?;
-        // The reply may be forwarded to a client that does not speak HTTP/2.
-        *reply.version_mut() = http::Version::default();
-        Ok(reply.map(Body::new))
+        sender.send_request(request).await.map(forwardable).map_err(io::Error::other)
     }
 
     /// Sends `request` on a new HTTP/1.1 connection, which its reply may upgrade.
@@ -148,6 +160,18 @@ impl RpcClient {
         let (sender, connection) = builder.handshake(stream).await.map_err(io::Error::other)?;
         tokio::spawn(connection);
         Ok(sender)
+    }
+}
+
+/// The reply may go on to a client that does not speak HTTP/2.
+fn forwardable(mut reply: Response<Incoming>) -> Response<Body> {
+    *reply.version_mut() = http::Version::default();
+    reply.map(Body::new)
+}
+
+impl Connections {
+    pub(super) fn spawn(&self, connection: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.cut.clone().run_until_cancelled_owned(connection));
     }
 }
 
@@ -184,8 +208,8 @@ pub(crate) async fn serve(
     shutdown: impl Into<Shutdown>,
 ) {
     let shutdown = shutdown.into();
-    // A tunnel runs in a task of its own, which counts as a connection.
-    let connections = TaskTracker::new();
+    let connections = Connections::default();
+    let _cut_at_the_end = connections.cut.clone().drop_guard();
     let router =
         router.layer(middleware::from_fn(trace_request)).layer(Extension(connections.clone()));
     while let Some((stream, peer)) =
@@ -221,9 +245,9 @@ pub(crate) async fn serve(
         connections.spawn(connection.instrument(debug_span!("rpc_connection", %peer)));
     }
     drop(listener);
-    connections.close();
+    connections.tasks.close();
     tokio::select! {
-        () = connections.wait() => {}
+        () = connections.tasks.wait() => {}
         () = shutdown.deadline() => {}
     }
 }
@@ -279,8 +303,6 @@ fn roots(ca_certificate: &[u8]) -> Result<RootCertStore, Error> {
 
 #[cfg(test)]
 mod tests {
-    use tokio_util::sync::CancellationToken;
-
     use super::*;
     use crate::rpc::keys::{Keys, agent_name};
 

@@ -22,9 +22,11 @@ use tokio::{
     sync::Mutex,
     time::timeout,
 };
-use tokio_util::task::TaskTracker;
 
-use crate::rpc::{protocol::agent, transport::RpcClient};
+use crate::rpc::{
+    protocol::agent,
+    transport::{Connections, RpcClient},
+};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The payload of one TLS record.
@@ -102,7 +104,7 @@ pub(crate) async fn accept(
         }
         _ => return StatusCode::SERVICE_UNAVAILABLE.into_response(),
     };
-    let tasks = request.extensions().get::<TaskTracker>().cloned().unwrap_or_default();
+    let tasks = request.extensions().get::<Connections>().cloned().unwrap_or_default();
     tasks.spawn(async move {
         if let Ok(tunnel) = upgrade::on(request).await {
             relay(tunnel, socket).await;

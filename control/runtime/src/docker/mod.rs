@@ -267,7 +267,11 @@ impl Runtime for Docker {
 impl SnapshotStore for Docker {
     #[tracing::instrument(level = "debug", skip_all, fields(sandbox = id, snapshot = snapshot))]
     async fn snapshot(&self, id: &str, snapshot: &str) -> Result<(), Error> {
-        self.snapshots.take(&self.container(id, "take the snapshot")?, snapshot).await
+        let container = self.container(id, "take the snapshot")?;
+        if self.template.needs_holder() {
+            self.snapshots.check_changes_show(&container).await?;
+        }
+        self.snapshots.take(&container, snapshot).await
     }
 
     async fn missing_snapshots(&self, snapshots: Vec<String>) -> Result<Vec<String>, Error> {

@@ -62,6 +62,21 @@ impl Snapshots {
         Ok(snapshots)
     }
 
+    /// Fails if gVisor keeps the container's changes in a file of its own, as it does by default
+    /// since 2023. A commit would then succeed without them.
+    pub(super) async fn check_changes_show(&self, container: &str) -> Result<(), Error> {
+        let changes = self.daemon.api.container_changes(container).await;
+        let changes = changes.map_err(self.daemon.failed("list the sandbox's changes"))?;
+        if changes.iter().flatten().any(|change| change.path.starts_with("/.gvisor.")) {
+            return Err(Error::Unavailable(
+                "gVisor hides this sandbox's changes from Docker, so a snapshot would miss them. \
+                 Add --overlay2=none to the runtimeArgs of runsc in daemon.json"
+                    .into(),
+            ));
+        }
+        Ok(())
+    }
+
     pub(super) async fn take(&self, container: &str, snapshot: &str) -> Result<(), Error> {
         let options = CommitContainerOptions {
             container: Some(container.to_owned()),

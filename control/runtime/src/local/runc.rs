@@ -215,7 +215,9 @@ fn last_error(log: &Path) -> Option<String> {
     let message = entry["msg"].as_str()?;
     // runsc up to mid-2024 tells the node's namespace by a sysctl that newer kernels show in all.
     Some(match message.contains("in root network namespace") {
-        true => "this runsc cannot start its network stack on this kernel; install a newer runsc".into(),
+        true => {
+            "this runsc cannot start its network stack on this kernel; install a newer runsc".into()
+        }
         false => message.to_owned(),
     })
 }

@@ -55,6 +55,9 @@ impl CgroupFinder {
     }
 }
 
+/// How containerd and CRI-O name a pod's link, as /proc/net/dev shows it.
+const POD_LINK: &str = "eth0:";
+
 impl PodCgroup {
     /// Until execd has been told its entrypoint, it is the only process that can look like this.
     pub fn execd(&self, stage: Stage) -> Option<Place> {
@@ -70,13 +73,18 @@ impl PodCgroup {
         self.processes().find(is_execd).map(|place| Place { is_execd: true, ..place })
     }
 
-    /// Any process in the pod's network namespace.
+    /// Any process in the pod's network namespace. gVisor also has processes in empty ones.
     pub fn networked(&self) -> Option<Place> {
         let namespace =
             |process: &str| fs::metadata(format!("/proc/{process}/ns/net")).map(|it| it.ino()).ok();
         let ours = namespace("thread-self");
+        let has_link = |pid| {
+            let links = fs::read_to_string(format!("/proc/{pid}/net/dev")).unwrap_or_default();
+            links.split_whitespace().any(|word| word.starts_with(POD_LINK))
+        };
         self.processes().find(|place| {
             namespace(&place.pid.to_string()).is_some_and(|theirs| Some(theirs) != ours)
+                && has_link(place.pid)
         })
     }
 
@@ -84,7 +92,8 @@ impl PodCgroup {
         let containers = children(&self.0);
         // CRI-O can put a container's processes one level further down.
         let inner: Vec<_> = containers.iter().flat_map(|container| children(container)).collect();
-        containers.into_iter().chain(inner).flat_map(|path| {
+        // runsc can join the pod's own cgroup.
+        containers.into_iter().chain(inner).chain([self.0.clone()]).flat_map(|path| {
             let cgroup = path.to_string_lossy().into_owned();
             let pids = Cgroup::at(&cgroup).pids().into_iter();
             pids.map(move |pid| Place { pid, cgroup: cgroup.clone(), is_execd: false })

@@ -18,6 +18,9 @@ use crate::{
     vault::VaultError,
 };
 
+/// Nothing was done, and the same request on a new connection reaches the new process.
+const UPGRADED: &str = "SERVER_UPGRADED";
+
 #[derive(Debug)]
 pub struct ApiError {
     status: StatusCode,
@@ -71,7 +74,7 @@ impl From<Error> for ApiError {
                 let body = ErrorBody { code: code.clone().into(), message: message.clone() };
                 return Self { status: *status, body };
             }
-            E::Superseded => (S::SERVICE_UNAVAILABLE, "SERVER_UPGRADED"),
+            E::Superseded => (S::SERVICE_UNAVAILABLE, UPGRADED),
             E::Taken => (S::CONFLICT, "TAKEN"),
             E::NotFound(_) => (S::NOT_FOUND, "SANDBOX_NOT_FOUND"),
             E::NotRunning => (S::CONFLICT, "SANDBOX_NOT_RUNNING"),
@@ -140,6 +143,7 @@ impl From<Error> for ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         tracing::debug!(code = %self.body.code, "refused");
-        (self.status, Json(self.body)).into_response()
+        let again = (self.body.code == UPGRADED).then_some([(http::header::RETRY_AFTER, "0")]);
+        (self.status, again, Json(self.body)).into_response()
     }
 }

@@ -63,15 +63,16 @@ pub(crate) async fn serve(
             accepted = Listener::accept(&mut listener) => accepted,
         };
         let peer = Peer { address: from.ip(), is_secure: acceptor.is_some() };
-        let acceptor = acceptor.clone();
+        let acceptor = acceptor.clone().map(|acceptor| (acceptor, shutdown.handshake()));
         let router = router.clone();
         let shutdown = shutdown.clone();
         connections.admit(&Handle::current(), |slot| {
             let connection = async move {
-                let Some(acceptor) = acceptor else {
+                let Some((acceptor, under_way)) = acceptor else {
                     return serve_connection(stream, peer, slot, router, shutdown).await;
                 };
                 if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await {
+                    drop(under_way);
                     serve_connection(stream, peer, slot, router, shutdown).await;
                 }
             };

@@ -23,7 +23,7 @@ use super::{
     handlers::status,
     openapi, trace_context,
 };
-use crate::{error::Error, model::random::new_id, sandbox::Lifecycle};
+use crate::{model::random::new_id, sandbox::Lifecycle};
 
 const REQUEST_ID: &str = "x-request-id";
 
@@ -102,8 +102,7 @@ pub(super) async fn pass_gate(
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let pass = lifecycle.stopping.run_until_cancelled(lifecycle.enter()).await;
-    let _pass = pass.ok_or(Error::Superseded)?;
+    let _pass = lifecycle.try_enter().await?;
     Ok(next.run(request).await)
 }
 

@@ -82,8 +82,9 @@ impl Predecessors {
         self.ask_each(|_| Some(&request), |_, IgnoredAny| {}).await;
     }
 
-    pub(crate) async fn report_ready(&self) {
-        self.ask_each(|_| Some(Request::Ready), |_, IgnoredAny| {}).await;
+    pub(crate) async fn report_ready(&self, keys: Vec<String>) {
+        let request = Request::Ready { keys };
+        self.ask_each(|_| Some(&request), |_, IgnoredAny| {}).await;
     }
 
     /// Returns the sandboxes that still have connections there, or `None` once all have ended.

@@ -21,8 +21,11 @@ pub(crate) enum Request {
         /// From `Egress::address_settings`.
         address_settings: String,
     },
-    /// The sender has told all that changed with its start, and is about to serve.
-    Ready,
+    /// The sender has told all that changed with its start, and serves.
+    Ready {
+        /// A digest of each key that admits a client.
+        keys: Vec<String>,
+    },
     /// Answered with [`Open`].
     Open,
     Changed {

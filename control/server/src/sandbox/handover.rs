@@ -3,6 +3,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use data_encoding::HEXLOWER;
+use ring::digest::{SHA256, digest};
 use sandgate_gateway::{Backend, Route};
 use sandgate_runtime::Handover;
 use serde_json::{Value, json};
@@ -18,8 +20,27 @@ const APPROVAL_PATIENCE: Duration = Duration::from_secs(60);
 impl Lifecycle {
     /// Keeps an upgrade waiting for as long as the pass is held. Once one has begun, this waits
     /// until it has failed.
-    pub async fn enter(&self) -> Pass {
+    pub(crate) async fn enter(&self) -> Pass {
         self.gate.enter().await
+    }
+
+    /// As [`Self::enter`], for a caller who is told if the upgrade succeeds.
+    pub async fn try_enter(&self) -> Result<Pass, Error> {
+        tokio::select! {
+            biased;
+            pass = self.enter() => Ok(pass),
+            () = self.stopping.cancelled() => Err(Error::Superseded),
+        }
+    }
+
+    /// Of `api_keys`, the tenants' keys and the gateway's signing keys.
+    pub(crate) fn key_digests(&self, api_keys: &[&str]) -> Vec<String> {
+        let tenants = self.config.settings.tenants.iter();
+        let theirs = tenants.flat_map(|it| it.keys.iter().map(|key| format!("{} {key}", it.name)));
+        let keys = api_keys.iter().map(|key| (*key).to_owned()).chain(theirs);
+        (keys.map(|key| key.into_bytes()).chain(self.gateway.key_fingerprints()))
+            .map(|key| HEXLOWER.encode(digest(&SHA256, &key).as_ref()))
+            .collect()
     }
 
     /// Does what can be done for a handover while the API is still open.
@@ -54,7 +75,6 @@ impl Lifecycle {
         for id in self.predecessors.poll(&self.gateway).await.unwrap_or_default() {
             self.tell_predecessors(&id).await;
         }
-        self.predecessors.report_ready().await;
         let this = self.clone();
         self.tasks.spawn(async move {
             let next_turn = async || {

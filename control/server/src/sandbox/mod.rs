@@ -160,7 +160,7 @@ impl Lifecycle {
         T: Send + 'static,
         F: Future<Output = Result<T, Error>> + Send + 'static,
     {
-        let _pass = self.enter().await;
+        let _pass = self.try_enter().await?;
         let work = work(self.clone(), self.sandboxes.lock(id).await?);
         let (this, sandbox) = (self.clone(), id.to_owned());
         self.run_to_completion(operation_span(operation, id), async move {

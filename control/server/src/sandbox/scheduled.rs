@@ -77,9 +77,9 @@ impl Lifecycle {
     pub async fn prepare(self: &Arc<Self>, id: &str) -> Result<(), String> {
         // A pod's pull must not keep an upgrade waiting.
         if !self.slots.lock().contains_key(id) && self.sandboxes.get(id).is_err() {
-            self.node.runtime.await_scheduled(id).await;
+            self.stopping.run_until_cancelled(self.node.runtime.await_scheduled(id)).await;
         }
-        let _pass = self.enter().await;
+        let _pass = self.try_enter().await.map_err(|error| chain(&error))?;
         match &*self.slot(id).await {
             PreparedSlot::Failed(error) => Err(chain(error)),
             _ => Ok(()),
@@ -88,12 +88,13 @@ impl Lifecycle {
 
     /// Sets the members of the cluster's groups. They are in force when this returns.
     pub async fn set_members(&self, members: Vec<Member>) -> Result<(), Error> {
-        let _pass = self.enter().await;
+        let _pass = self.try_enter().await?;
         Ok(self.node.egress.set_members(members).await?)
     }
 
-    /// Says that the members are still as they were last set.
-    pub fn confirm_members(&self) -> Result<(), Error> {
+    /// Says that the members are still as they were last set. During an upgrade that is not known.
+    pub async fn confirm_members(&self) -> Result<(), Error> {
+        let _pass = self.try_enter().await?;
         Ok(self.node.egress.confirm_members()?)
     }
 

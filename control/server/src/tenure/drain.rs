@@ -13,20 +13,34 @@ pub struct Drain {
     successor: Successor,
     /// The request that began it, which is still to be answered.
     first: Option<Request>,
-    address_settings: String,
+    is_successor_ready: bool,
+    premises: Premises,
     leftovers: Leftovers,
     listeners: Listeners,
+}
+
+/// The configuration that the connections were admitted under, beyond each sandbox's terms.
+pub(super) struct Premises {
+    pub address_settings: String,
+    pub keys: Vec<String>,
 }
 
 impl Drain {
     pub(super) fn new(
         successor: Successor,
         first: Request,
-        address_settings: String,
+        premises: Premises,
         leftovers: Leftovers,
         listeners: Listeners,
     ) -> Self {
-        Self { successor, first: Some(first), address_settings, leftovers, listeners }
+        Self {
+            successor,
+            first: Some(first),
+            is_successor_ready: false,
+            premises,
+            leftovers,
+            listeners,
+        }
     }
 
     /// The pid of the process that has the node now.
@@ -44,12 +58,13 @@ impl Drain {
     /// Returns when the last connection has ended, or has been closed. That is at `limit`, at `stop`,
     /// or as soon as no process is there to say what is allowed.
     ///
-    /// `on_ready` is called once the new process's configuration is in force here too.
+    /// `on_ready` is called with true once the new process serves, and its configuration is in force
+    /// here too. It is called with false if that never comes.
     pub async fn run(
         mut self,
         limit: Duration,
         stop: &CancellationToken,
-        on_ready: impl AsyncFnOnce(),
+        on_ready: impl AsyncFnOnce(bool),
     ) {
         let mut on_ready = Some(on_ready);
         tracing::info!(pid = self.successor.pid, "the new process has the node; draining");
@@ -71,31 +86,41 @@ impl Drain {
         self.listeners.abort().await;
         drop(self.successor);
         if let Some(on_ready) = on_ready {
-            on_ready().await;
+            on_ready(self.is_successor_ready).await;
         }
         self.leftovers.finish().await;
     }
 
-    async fn follow(&mut self, on_ready: &mut Option<impl AsyncFnOnce()>) -> io::Result<()> {
+    async fn follow(&mut self, on_ready: &mut Option<impl AsyncFnOnce(bool)>) -> io::Result<()> {
         let channel = &mut self.successor.channel;
+        let mut has_new_addresses = false;
         while !(self.leftovers.is_empty() && self.listeners.are_done() && on_ready.is_none()) {
             let request = match self.first.take() {
                 Some(request) => request,
                 None => channel.receive().await?.0,
             };
             match request {
-                Request::Drain { address_settings }
-                    if address_settings != self.address_settings =>
-                {
-                    return Err(io::Error::other(
-                        "[egress] internal or allow_internal has changed",
-                    ));
+                Request::Drain { address_settings } => {
+                    has_new_addresses = address_settings != self.premises.address_settings;
+                    if has_new_addresses {
+                        self.leftovers.disconnect().await;
+                    }
+                    channel.send(&(), &[]).await?;
                 }
-                Request::Drain { .. } => channel.send(&(), &[]).await?,
-                Request::Ready => {
+                Request::Ready { keys } => {
+                    self.is_successor_ready = true;
+                    if has_new_addresses {
+                        let cause = "[egress] internal or allow_internal has changed";
+                        return Err(io::Error::other(cause));
+                    }
+                    if !self.premises.keys.iter().all(|key| keys.contains(key)) {
+                        return Err(io::Error::other(
+                            "an API key or a signing key has been removed",
+                        ));
+                    }
                     channel.send(&(), &[]).await?;
                     if let Some(on_ready) = on_ready.take() {
-                        on_ready().await;
+                        on_ready(true).await;
                     }
                 }
                 Request::Open => channel.send(&self.leftovers.survey().await, &[]).await?,

@@ -14,6 +14,7 @@ use std::{
 };
 
 pub use drain::Drain;
+use drain::Premises;
 pub use listeners::Listeners;
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 use tokio::{net::UnixListener, time::timeout};
@@ -38,6 +39,8 @@ pub struct Tenure {
     lock: File,
     socket: UnixListener,
     listeners: Listeners,
+    /// A digest of each key that admits a client.
+    keys: Vec<String>,
     /// Whether a handover has got as far as [`Lifecycle::hold_still`].
     is_still: bool,
 }
@@ -49,15 +52,17 @@ struct Successor {
 }
 
 impl Tenure {
-    /// Starts to serve. `lock` is the lock on `dir`.
+    /// Starts to serve. `lock` is the lock on `dir`, and `api_keys` are the operator's.
     pub fn begin(
         lifecycle: Arc<Lifecycle>,
         (dir, lock): (PathBuf, File),
         mut listeners: Listeners,
+        api_keys: &[&str],
     ) -> io::Result<Self> {
         let socket = SOCKET.listen(&dir)?;
         listeners.open()?;
-        Ok(Self { lifecycle, lock, socket, listeners, is_still: false })
+        let keys = lifecycle.key_digests(api_keys);
+        Ok(Self { lifecycle, lock, socket, listeners, keys, is_still: false })
     }
 
     /// Returns `None` once the lifecycle has stopped, or else the connections that a handover has left.
@@ -67,6 +72,7 @@ impl Tenure {
         stop: &CancellationToken,
         end_work: impl AsyncFnOnce(),
     ) -> Result<Option<Drain>, Error> {
+        self.lifecycle.predecessors.report_ready(self.keys.clone()).await;
         while let Some(successor) = stop.run_until_cancelled(self.accept()).await {
             let mut successor = match successor {
                 Ok(successor) => successor,
@@ -83,7 +89,8 @@ impl Tenure {
                     self.listeners.close();
                     end_work().await;
                     let leftovers = Leftovers::of(self.lifecycle.clone()).await;
-                    let own = self.lifecycle.node.egress.address_settings();
+                    let address_settings = self.lifecycle.node.egress.address_settings();
+                    let own = Premises { address_settings, keys: self.keys };
                     return Ok(Some(Drain::new(
                         successor,
                         request,

@@ -15,7 +15,7 @@ use std::{
 use futures_util::FutureExt;
 use http::{Request, Response, StatusCode};
 use hyper::{body::Incoming, server::conn::http2::Builder, service::service_fn};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::timeout,
@@ -64,7 +64,7 @@ pub(super) async fn serve(
     });
     let client = EditedReads::new(EditedWrites::new(client, errors), Requests::escaping());
     let mut connection = pin!(
-        Builder::new(TokioExecutor::new())
+        Builder::new(sandbox.account.turns.clone())
             .auto_date_header(false)
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(MAX_HEAD as u32)

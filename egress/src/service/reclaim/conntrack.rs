@@ -61,12 +61,17 @@ struct Tally {
 
 /// Deletes the entries of a sandbox that has just been retired with `count` of them. The node would
 /// keep those of its open connections for days.
-pub(in crate::service) fn forget_departed(egress: &Egress, departed: Interface, count: u64) {
+pub(in crate::service) fn forget_departed(
+    egress: &Egress,
+    departed: Interface,
+    count: u64,
+    has_uncounted: bool,
+) {
     let others = egress.registry.load();
     // A CNI may have given the address to another pod already.
     let mut others = others.values().map(|sandbox| sandbox.attachment.interface);
     let is_reused = others.any(|it| it.ifindex != departed.ifindex && it.v4 == departed.v4);
-    if count >= FEW_ENTRIES
+    if (count >= FEW_ENTRIES || has_uncounted)
         && !is_reused
         && let Err(error) = conntrack::flush(|source| addresses(departed).contains(&source))
     {
@@ -198,8 +203,9 @@ impl ConntrackReclaimer {
                 Route { ifindex, transport: entry.transport, destination: entry.destination };
             let is_heavy =
                 self.counts.get(&ifindex).is_some_and(|it| it.tracked >= heavy_use(share));
+            let is_of_resolver = is_of_lanes && entry.destination.port() == 53;
             let is_left_over = is_heavy
-                && !(is_of_lanes && entry.destination.port() == 53)
+                && !is_of_resolver
                 && !matches!(entry.state, State::Stream | State::Closing)
                 && !flows.has(route, entry.source.port());
             if !is_left_over {

@@ -36,11 +36,15 @@ const STAND_IN_TTL: u32 = 5;
 const MAX_FAILURES: usize = 4096;
 const FAILURE_MEMORY: Duration = Duration::from_secs(60);
 
+/// A pod's ifindex, or `None` for the node. A CNI may refuse one pod's lookups, or learn from them
+/// what it may reach, so pods share no answers.
+type Asker = Option<u32>;
+
 pub(crate) struct Resolver {
     system: System,
-    cache: Cache<(Host, RecordType), Arc<Answer>, BySize>,
+    cache: Cache<(Asker, Host, RecordType), Arc<Answer>, BySize>,
     /// When the lookup of a name last failed. Kept only for names that a proxy may know instead.
-    failures: Cache<Host, Instant>,
+    failures: Cache<(Asker, Host), Instant>,
 }
 
 /// The records that answer one question, and nothing else that the upstream sent.
@@ -58,6 +62,10 @@ pub(crate) struct Answer {
 #[derive(Clone)]
 struct BySize;
 
+fn asker(pod: Option<&PodNameServers>) -> Asker {
+    pod.map(|pod| pod.source.ifindex)
+}
+
 impl Resolver {
     /// With no `name_servers`, those of /etc/resolv.conf are used.
     pub(crate) fn new(name_servers: &[SocketAddr]) -> io::Result<Self> {
@@ -68,12 +76,17 @@ impl Resolver {
         })
     }
 
-    pub(crate) fn cached(&self, host: &Host, kind: RecordType) -> Option<Arc<Answer>> {
+    pub(super) fn cached(
+        &self,
+        host: &Host,
+        kind: RecordType,
+        pod: Option<&PodNameServers>,
+    ) -> Option<Arc<Answer>> {
         let now = Instant::now();
         if self.system.is_poll_due(now) {
             self.follow_system();
         }
-        self.cache.get(&(host.clone(), kind)).filter(|answer| answer.expires > now)
+        self.cache.get(&(asker(pod), host.clone(), kind)).filter(|answer| answer.expires > now)
     }
 
     pub(super) fn is_under_search_domain(&self, host: &Host) -> bool {
@@ -83,12 +96,14 @@ impl Resolver {
         self.system.is_under_search_domain(host)
     }
 
-    pub(super) fn has_failed_lately(&self, host: &Host) -> bool {
-        self.failures.get(host).is_some_and(|time| time.elapsed() < FAILURE_MEMORY)
+    pub(super) fn has_failed_lately(&self, host: &Host, pod: Option<&PodNameServers>) -> bool {
+        self.failures
+            .get(&(asker(pod), host.clone()))
+            .is_some_and(|time| time.elapsed() < FAILURE_MEMORY)
     }
 
-    pub(super) fn remember_failure(&self, host: &Host) {
-        self.failures.insert(host.clone(), Instant::now());
+    pub(super) fn remember_failure(&self, host: &Host, pod: Option<&PodNameServers>) {
+        self.failures.insert((asker(pod), host.clone()), Instant::now());
     }
 
     /// A query that has to leave does so in the name of `pod`.
@@ -98,14 +113,14 @@ impl Resolver {
         kind: RecordType,
         pod: Option<&PodNameServers>,
     ) -> Result<Arc<Answer>, NetError> {
-        if let Some(answer) = self.cached(host, kind) {
+        if let Some(answer) = self.cached(host, kind, pod) {
             return Ok(answer);
         }
         // The future is boxed, so that those of cache hits stay small. It has its own timeout,
         // because hickory's restarts for a retry over TCP and for each CNAME.
         let fetch = Box::pin(timeout(LOOKUP_TIMEOUT, self.fetch(host, kind, pod)));
         let answer = Arc::new(fetch.await.map_err(|_| NetError::Timeout)??);
-        self.cache.insert((host.clone(), kind), answer.clone());
+        self.cache.insert((asker(pod), host.clone(), kind), answer.clone());
         Ok(answer)
     }
 
@@ -250,8 +265,8 @@ impl Answer {
     }
 }
 
-impl Weighter<(Host, RecordType), Arc<Answer>> for BySize {
-    fn weight(&self, (host, _): &(Host, RecordType), answer: &Arc<Answer>) -> u64 {
+impl Weighter<(Asker, Host, RecordType), Arc<Answer>> for BySize {
+    fn weight(&self, (_, host, _): &(Asker, Host, RecordType), answer: &Arc<Answer>) -> u64 {
         // The addresses, aliases and offsets together take about as much again as the message.
         (size_of::<Answer>() + host.as_str().len() + 2 * answer.template.len()) as u64
     }

@@ -14,6 +14,7 @@ use kube::{
     runtime::watcher::{self, Event},
 };
 use parking_lot::Mutex;
+use sandgate_egress::Services;
 use sandgate_policies::Node;
 use sources::{SOURCES, Source};
 use tokio::{sync::watch, time::sleep};
@@ -66,8 +67,18 @@ impl ClusterRanges {
     }
 }
 
+/// `fixed` are the ranges of an apiserver that has no `ServiceCIDR`.
+pub(crate) async fn services(client: &Client, fixed: &[IpNet]) -> Option<Services> {
+    let mut ranges = fixed.to_vec();
+    for source in SOURCES.iter().filter(|source| source.plural == "servicecidrs") {
+        let listed = source.watch(client.clone()).0.list(&ListParams::default()).await;
+        ranges.extend(listed.into_iter().flatten().flat_map(|it| source.ranges(&it.data)));
+    }
+    Some(Services { any: apiserver_service(client).await?, ranges })
+}
+
 /// The address of the `kubernetes` Service, which every cluster has.
-pub(crate) async fn apiserver_service(client: &Client) -> Option<SocketAddr> {
+async fn apiserver_service(client: &Client) -> Option<SocketAddr> {
     // An agent may list Services, and may not get one.
     let named = ListParams::default().fields("metadata.name=kubernetes");
     let found = Api::<Service>::namespaced(client.clone(), "default").list(&named).await;
