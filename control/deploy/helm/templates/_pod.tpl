@@ -55,7 +55,7 @@ volumes:
   {{- end }}
 {{- end -}}
 
-{{/* It also takes .command, .probe and perhaps another for the start, .started. It ends in the list of mounts. */}}
+{{/* It also takes .command, .probe, and .started if the startup probe differs. It ends in the list of mounts. */}}
 {{- define "sandgate.container" -}}
 {{- $own := get .Values .role -}}
 name: {{ .role }}
