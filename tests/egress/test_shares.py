@@ -299,3 +299,8 @@ def test_under_default_settings_unread_downloads_take_little_and_read_ones_get_r
             download.makefile("rb").read(16 << 20)
         # How far it then grows depends on the machine's speed.
         assert resizable() == 2
+
+
+def test_one_sandbox_cannot_take_the_node_s_terminals(node):
+    count = "python3 -c 'import os\nwhile os.openpty(): print()' 2>/dev/null | wc -l"
+    assert 250 <= int(Sandboxes(node).create().output(count)) <= 256

@@ -73,7 +73,7 @@ def test_the_package_upgrades_with_a_download_and_a_command_under_way(machine, s
         return machine.run("systemctl show --property MainPID --value sandgate")
 
     paused, old = Paused(origin), main_pid()
-    download = approvals.start(sandbox, f"curl -fsS {origin.url}/paused")
+    download = approvals.start(sandbox, f"curl -fsS http://{origin.name}/paused")
     eventually(lambda: origin.requests, 60)
     machine.run("dpkg --install sandgate.deb")
     assert main_pid() != old and machine.run(f"cat /proc/{old}/comm") == "sandgate"

@@ -22,7 +22,12 @@ impl Sandbox {
     /// Claims from the sandbox's shares, for a connection or a query that it has asked for.
     pub(crate) fn claim(&self, cost: Cost) -> Result<Claim, Exhausted> {
         let takes_over = self.account.is_running_short() && self.make_room();
-        if takes_over { Ok(self.account.overdraw(cost)) } else { self.account.claim(cost) }
+        // What was evicted may have cost less, so the overdraft is bounded.
+        if takes_over && !self.account.is_overdrawn() {
+            Ok(self.account.overdraw(cost))
+        } else {
+            self.account.claim(cost)
+        }
     }
 
     /// Takes a place in `quota`, which counts a kind of connection, and claims what that costs.

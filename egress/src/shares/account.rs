@@ -109,6 +109,12 @@ impl Account {
             || [Resource::Descriptors, Resource::ServerMemory].into_iter().any(is_short)
     }
 
+    /// Whether the sandbox is well past its allowance of something that connections need.
+    pub(crate) fn is_overdrawn(&self) -> bool {
+        let is_past = |resource| self.held(resource) / 5 > self.allowance(resource) / 4;
+        [Resource::Descriptors, Resource::ServerMemory].into_iter().any(is_past)
+    }
+
     /// Whether the sandbox is at or over its allowance of `resource`.
     pub(crate) fn has_exhausted(&self, resource: Resource) -> bool {
         self.held(resource) >= self.allowance(resource)
@@ -162,4 +168,21 @@ impl Drop for Claim {
 
 pub(super) fn is_near(held: u64, allowance: u64) -> bool {
     held > allowance / 2
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_overdraft_ends_before_it_reaches_the_neighbours_floors() {
+        let shares = Shares::new(2);
+        let [greedy, neighbour] = [1, 2].map(|ifindex| Account::new(shares.clone(), ifindex));
+        let mut held = Vec::new();
+        while !greedy.is_overdrawn() {
+            held.push(greedy.overdraw(Cost::STREAM));
+        }
+        assert!(greedy.claim(Cost::STREAM).is_err());
+        assert!(neighbour.claim(Cost::UPSTREAM).is_ok());
+    }
 }

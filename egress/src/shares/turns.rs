@@ -18,7 +18,8 @@ use tokio::{sync::Semaphore, task::yield_now};
 
 /// With no more tasks than this on a thread, a sandbox does not queue there.
 const FEW_TASKS: usize = 64;
-const POLLS_PER_ROUND: usize = 4;
+/// Fewer would spend a busy sandbox's time on `epoll`, and more would keep its neighbours waiting.
+const POLLS_PER_ROUND: usize = 8;
 
 /// One sandbox's queue on each thread. Each of its tasks there holds a reference.
 #[derive(Clone, Default)]

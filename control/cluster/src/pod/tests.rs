@@ -239,3 +239,15 @@ fn a_failed_pull_is_reported_without_the_registry_s_reply() {
         assert!(!failure.message.contains("the-reply"));
     }
 }
+
+#[test]
+fn the_operator_s_user_namespace_holds_for_every_template() {
+    let ours = read(&json!({"spec": {"hostUsers": false, "containers": []}})).expect("template");
+    let theirs = json!({"spec": {"hostUsers": true, "containers": [{"name": "a", "image": "b"}]}});
+    let settings = Settings { template: ours, ..settings() };
+    let pod = build(&read(&theirs).expect("template"), "id", "boxes", &settings).expect("pod");
+    let spec = json!(pod.spec);
+    assert_eq!(spec["hostUsers"], false);
+    let groups = json!({"name": "net.ipv4.ping_group_range", "value": "0 65535"});
+    assert!(spec["securityContext"]["sysctls"].as_array().expect("sysctls").contains(&groups));
+}

@@ -23,10 +23,9 @@ struct Space {
     free: u64,
 }
 
-#[derive(Default)]
 pub(crate) struct Outcome {
-    /// Whether nothing is left beyond the reserve.
-    pub is_spent: bool,
+    /// What is left beyond the reserve, on the fullest file system.
+    pub spare: u64,
     /// Disks that are eating into the node's half of the reserve. A balloon cannot stop them,
     /// because they write to blocks that they hold already, as after `fallocate`.
     pub overrunning: Vec<Arc<LoopDisk>>,
@@ -43,31 +42,39 @@ pub(crate) fn admit(disk: &LoopDisk) -> io::Result<()> {
     disk.leave_room(disk.usage()?, (space.spare(0) / 2).max(space.floor()))
 }
 
-/// Sets the room of each of `disks`, and trims them.
-pub(crate) fn balance(disks: Vec<Arc<LoopDisk>>) -> Outcome {
+/// Sets the room of each of `disks`.
+pub(crate) fn balance(disks: &[Arc<LoopDisk>]) -> Outcome {
     let mut by_file_system = HashMap::<u64, Vec<_>>::new();
     // A disk that cannot be read is being removed.
-    for (usage, disk) in disks.into_iter().filter_map(|it| Some((it.usage().ok()?, it))) {
+    for (usage, disk) in disks.iter().filter_map(|it| Some((it.usage().ok()?, it))) {
         by_file_system.entry(usage.node_device).or_default().push((usage, disk));
     }
-    let mut outcome = Outcome::default();
+    let mut outcome = Outcome { spare: u64::MAX, overrunning: Vec::new() };
     for disks in by_file_system.into_values() {
         let Some(space) = disks.iter().find_map(|(_, it)| Space::at(&it.image).ok()) else {
             continue;
         };
         let (spare, rooms) = space.divide(&Vec::from_iter(disks.iter().map(|(usage, _)| *usage)));
-        outcome.is_spent |= spare == 0;
+        outcome.spare = outcome.spare.min(spare);
         for ((usage, disk), room) in disks.into_iter().zip(rooms) {
-            let trimmed = disk.trim(usage);
-            if let Err(error) = disk.leave_room(usage, room).and(trimmed) {
+            if let Err(error) = disk.leave_room(usage, room) {
                 tracing::debug!("cannot adjust {}: {error}", disk.image.display());
             }
             if disk.has_grown(usage) && room == 0 && space.free < space.reserve() / 2 {
-                outcome.overrunning.push(disk);
+                outcome.overrunning.push(disk.clone());
             }
         }
     }
     outcome
+}
+
+/// Gives the node back the blocks of deleted files. It waits for each disk's unwritten data.
+pub(crate) fn trim(disks: &[Arc<LoopDisk>]) {
+    for disk in disks {
+        if let Err(error) = disk.usage().and_then(|usage| disk.trim(usage)) {
+            tracing::debug!("cannot trim {}: {error}", disk.image.display());
+        }
+    }
 }
 
 impl Space {

@@ -36,7 +36,7 @@ use crate::{
 const KERNEL_MOUNTS: [(&str, &str, &str); 7] = [
     ("/proc", "proc", "nosuid,noexec,nodev"),
     ("/dev", "tmpfs", "nosuid,strictatime,mode=755,size=64m"),
-    ("/dev/pts", "devpts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5"),
+    ("/dev/pts", "devpts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5,max=256"),
     ("/dev/shm", "tmpfs", "nosuid,noexec,nodev,mode=1777"),
     ("/dev/mqueue", "mqueue", "nosuid,noexec,nodev"),
     ("/sys", "sysfs", "nosuid,noexec,nodev,ro"),

@@ -4,7 +4,7 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{Arc, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::{Sandboxes, volumes::Volumes};
@@ -14,6 +14,10 @@ use crate::{
 };
 
 const INTERVAL: Duration = Duration::from_secs(1);
+const LEAST_INTERVAL: Duration = Duration::from_millis(50);
+/// About as fast as sandboxes can fill the page cache. The next round comes before that spends
+/// what is spare.
+const FASTEST_BYTES_PER_SECOND: f64 = 4e9;
 
 /// Ends when the runtime that owns `dir` is dropped. Each round holds `turn`.
 pub(super) async fn run(
@@ -23,23 +27,34 @@ pub(super) async fn run(
     turn: Arc<tokio::sync::Mutex<()>>,
 ) {
     let mut was_spent = false;
+    let (mut pause, mut trimmed) = (INTERVAL, Instant::now());
     loop {
-        tokio::time::sleep(INTERVAL).await;
+        tokio::time::sleep(pause).await;
         let _turn = turn.lock().await;
         let Some(sandboxes) = sandboxes.upgrade() else { return };
         let disks = all_disks(&sandboxes, &volumes);
         if disks.is_empty() {
             continue;
         }
+        let trims = trimmed.elapsed() >= INTERVAL;
         let dir = dir.clone();
         let balanced = tokio::task::spawn_blocking(move || {
-            let outcome = share::balance(disks);
+            let outcome = share::balance(&disks);
             if !outcome.overrunning.is_empty() {
                 kill_writers(&dir, &sandboxes, &outcome.overrunning);
             }
-            outcome.is_spent
+            if trims {
+                share::trim(&disks);
+            }
+            outcome.spare
         });
-        let is_spent = balanced.await.unwrap_or_default();
+        let spare = balanced.await.unwrap_or(u64::MAX);
+        if trims {
+            trimmed = Instant::now();
+        }
+        let to_spend = Duration::from_secs_f64(spare as f64 / FASTEST_BYTES_PER_SECOND);
+        pause = to_spend.clamp(LEAST_INTERVAL, INTERVAL);
+        let is_spent = spare == 0;
         if is_spent && !was_spent {
             tracing::warn!(
                 share = "disk",

@@ -117,7 +117,8 @@ impl Whole<'_> {
         for _ in 0..MAX_ATTEMPTS {
             let (scan, queries) = downstream.sandbox.scans.of(object);
             if let Some(queries) = queries {
-                tokio::spawn(answer_queries(self.scan(part).await?, queries));
+                let answers = answer_queries(self.scan(part).await?, queries);
+                downstream.sandbox.account.turns.spawn(answers);
             }
             let (answer, answered) = oneshot::channel();
             if scan.send(RangeQuery { end: part.range.end, answer }).await.is_ok()

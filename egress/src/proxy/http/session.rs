@@ -106,13 +106,14 @@ impl Session {
         // The path is left out, since it may hold a token.
         let span = debug_span!(parent: &self.span, "request", method = %request.method());
         let is_http2 = request.version() == Version::HTTP_2;
+        let turns = &self.downstream.sandbox.account.turns;
         let mut request = request.map(body::streamed);
         let response = self.respond(&mut request).instrument(span.clone()).await?;
         debug!(parent: &span, status = response.status().as_u16(), "responding");
         if is_http2 && !request.body().is_end_stream() {
             // Dropping a denied upload resets its stream, and curl then ignores the response.
             let mut unread = request.into_body();
-            tokio::spawn(timeout(LINGER_TIMEOUT, async move {
+            turns.spawn(timeout(LINGER_TIMEOUT, async move {
                 while let Some(Ok(_)) = unread.frame().await {}
             }));
         }

@@ -117,7 +117,8 @@ impl SocketReclaimer {
             .copied()
             .filter(TcpSocket::is_finished)
             .collect();
-        node.destroy(&finished).context("end TIME_WAIT (this needs CONFIG_INET_DIAG_DESTROY)")?;
+        let ended = node.destroy(&finished).and(edge.destroy(&finished));
+        ended.context("end TIME_WAIT (this needs CONFIG_INET_DIAG_DESTROY)")?;
         known.extend(finished.iter().filter_map(|it| self.upstreams.remove_entry(&it.cookie)));
         Ok(())
     }
