@@ -245,6 +245,12 @@ def test_draining_connections_never_outlive_their_supervision(own_node, end):
             works(connection)
 
 
+def test_a_reload_that_leaves_no_time_to_drain_still_succeeds(own_node):
+    own_node.configure({"server": {"drain_timeout": "0s"}})
+    own_node.start()
+    assert own_node.reload().wait(10) == 0
+
+
 # The last is killed after it has attached its own programs, as it removes an orphan. By then a
 # sandbox has lost its link, as one does that ends during the handover.
 @pytest.mark.parametrize("failure", ["missing", "configuration", "subnet", "late"])

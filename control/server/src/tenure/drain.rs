@@ -59,7 +59,7 @@ impl Drain {
     /// or as soon as no process is there to say what is allowed.
     ///
     /// `on_ready` is called with true once the new process serves, and its configuration is in force
-    /// here too. It is called with false if that never comes.
+    /// here too. It is called with false if that process fails first.
     pub async fn run(
         mut self,
         limit: Duration,
@@ -68,8 +68,9 @@ impl Drain {
     ) {
         let mut on_ready = Some(on_ready);
         tracing::info!(pid = self.successor.pid, "the new process has the node; draining");
-        let cause = match stop.run_until_cancelled(timeout(limit, self.follow(&mut on_ready))).await
-        {
+        let outcome = stop.run_until_cancelled(timeout(limit, self.follow(&mut on_ready))).await;
+        let has_successor_failed = matches!(outcome, Some(Ok(Err(_)))) && !self.is_successor_ready;
+        let cause = match outcome {
             Some(Ok(Ok(()))) => None,
             Some(Ok(Err(error))) => Some(error.to_string()),
             Some(Err(_)) => Some("[server] drain_timeout has passed".into()),
@@ -86,7 +87,7 @@ impl Drain {
         self.listeners.abort().await;
         drop(self.successor);
         if let Some(on_ready) = on_ready {
-            on_ready(self.is_successor_ready).await;
+            on_ready(!has_successor_failed).await;
         }
         self.leftovers.finish().await;
     }

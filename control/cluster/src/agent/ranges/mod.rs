@@ -72,7 +72,11 @@ pub(crate) async fn services(client: &Client, fixed: &[IpNet]) -> Option<Service
     let mut ranges = fixed.to_vec();
     for source in SOURCES.iter().filter(|source| source.plural == "servicecidrs") {
         let listed = source.watch(client.clone()).0.list(&ListParams::default()).await;
-        ranges.extend(listed.into_iter().flatten().flat_map(|it| source.ranges(&it.data)));
+        match listed {
+            Ok(listed) => ranges.extend(listed.iter().flat_map(|it| source.ranges(&it.data))),
+            Err(kube::Error::Api(status)) if status.code == 404 => {}
+            Err(error) => tracing::warn!("cannot list the ranges of Services: {error}"),
+        }
     }
     Some(Services { any: apiserver_service(client).await?, ranges })
 }
