@@ -162,6 +162,8 @@ def test_init_config_writes_a_file_whose_every_key_is_real(own_node, world):
     for name in ["policies/agent", "guardrail", "acme-guardrail"]:
         (own_node.directory / f"{name}.toml").touch()
     every_key = re.sub(r"(?m)^# ", "", template).replace("/var/lib/sandgate", str(own_node.state))
+    # It rules out the template's `oci_runtime`.
+    every_key = every_key.replace('type = "gvisor"', "")
     path.write_text(every_key)
     assert "a key of your own" in sandgate("doctor", "--config", path).stdout
     path.write_text(every_key.replace("replace-with-", "now-it-is-"))

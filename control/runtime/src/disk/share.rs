@@ -91,9 +91,11 @@ impl Space {
         (self.reserve() / FLOOR_DIVISOR).max(MIN_ROOM_BYTES)
     }
 
-    /// `promised` is what files take on their disks, and not yet on the node.
+    /// `promised` is what files take on their disks, and not yet on the node. A last crumb counts as
+    /// nothing, since rooms that are halves of it would never use it up.
     fn spare(self, promised: u64) -> u64 {
-        self.free.saturating_sub(promised).saturating_sub(self.reserve())
+        let spare = self.free.saturating_sub(promised).saturating_sub(self.reserve());
+        if spare < MIN_ROOM_BYTES { 0 } else { spare }
     }
 
     /// Returns what is spare, and the room of each disk. There is at least one.
@@ -124,6 +126,8 @@ mod tests {
         assert_eq!(space.divide(&written), (20 * GIB, vec![10 * GIB, 11 * GIB]));
         let promised = [disk(20 * GIB, 0), disk(GIB, GIB)];
         assert_eq!(space.divide(&promised), (0, vec![0, 11 * GIB]));
+        let nearly = Space { free: 4 * GIB + 4096, ..space };
+        assert_eq!(nearly.divide(&written).0, 0);
         let full = Space { free: 0, ..space };
         assert_eq!(full.divide(&written), (0, vec![0, MIN_ROOM_BYTES]));
     }

@@ -188,7 +188,7 @@ impl Runc {
             return Err(io::Error::other(format!(
                 "{}: {}",
                 self.program.display(),
-                String::from_utf8_lossy(&output.stderr).trim()
+                explained(String::from_utf8_lossy(&output.stderr).trim())
             )));
         }
         Ok(output.stdout)
@@ -212,14 +212,15 @@ fn not_installed(program: &Path, error: io::Error) -> io::Error {
 fn last_error(log: &Path) -> Option<String> {
     let entry: serde_json::Value =
         serde_json::from_str(fs::read_to_string(log).ok()?.lines().last()?).ok()?;
-    let message = entry["msg"].as_str()?;
+    Some(explained(entry["msg"].as_str()?).to_owned())
+}
+
+fn explained(message: &str) -> &str {
     // runsc up to mid-2024 tells the node's namespace by a sysctl that newer kernels show in all.
-    Some(match message.contains("in root network namespace") {
-        true => {
-            "this runsc cannot start its network stack on this kernel; install a newer runsc".into()
-        }
-        false => message.to_owned(),
-    })
+    match message.contains("in root network namespace") {
+        true => "its network stack does not start on this kernel; install a newer runsc",
+        false => message,
+    }
 }
 
 /// runc has sent the descriptor by the time it exits, so this does not wait.
