@@ -113,6 +113,7 @@ pub async fn run_agent(
     };
     let Some(joined) = shutdown.run_until_cancelled(join).await else { return Ok(()) };
     let (view, ranges, vaults, groups, services) = joined?;
+    let [control, health] = start::listeners(start.inherited).await?;
     let Enrolment { identity, vault_key, .. } = enrolment;
     let leaves_as_pod = settings.leaves_as_pod;
     let acceptor = identity.acceptor(Some(&ca_certificate))?;
@@ -160,7 +161,6 @@ pub async fn run_agent(
     tasks.spawn(agent.clone().follow_batches());
     tasks.spawn(agent.clone().follow_groups());
     tasks.spawn(agent.clone().confirm_groups());
-    let [control, health] = start.listeners;
     let (served, metrics) = (agent.clone(), Arc::new(metrics));
     let listeners = Listeners::default()
         .with(control, move |it, shutdown| {

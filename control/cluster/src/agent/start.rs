@@ -34,8 +34,8 @@ pub struct AgentStart {
     pub(super) enrolment: Enrolment,
     pub(super) dir: PathBuf,
     pub(super) lock: File,
-    /// The control port and the health port.
-    pub(super) listeners: [TcpListener; 2],
+    /// The old agent's listeners, if it has handed over.
+    pub(super) inherited: Vec<TcpListener>,
     pub(super) takeover: Option<Takeover>,
 }
 
@@ -48,11 +48,15 @@ impl AgentStart {
         let enrolment = api.call_until_ok(api::ENROL, &()).await;
         let locking = || Error::during("lock the state directory");
         let (lock, inherited, takeover) = lock_or_inherit(&dir).await.map_err(locking())?;
-        let listeners = match inherited.try_into() {
-            Ok(both) => both,
-            Err(_) => [listen(CONTROL_PORT).await?, listen(HEALTH_PORT).await?],
-        };
-        Ok(Self { client, ca_certificate, api, enrolment, dir, lock, listeners, takeover })
+        Ok(Self { client, ca_certificate, api, enrolment, dir, lock, inherited, takeover })
+    }
+}
+
+/// The control port and the health port.
+pub(super) async fn listeners(inherited: Vec<TcpListener>) -> Result<[TcpListener; 2], Error> {
+    match inherited.try_into() {
+        Ok(both) => Ok(both),
+        Err(_) => Ok([listen(CONTROL_PORT).await?, listen(HEALTH_PORT).await?]),
     }
 }
 
